@@ -1,0 +1,3 @@
+from vllm_rocm.entrypoints.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,29 @@
+"""A device as plain data, so that dispatch can be asked about a card that is not there."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    platform: Literal["rocm", "cuda", "cpu"]
+    name: str
+    arch: str  # gfx942, sm_90, x86_64
+    memory_bytes: int = 0
+    compute_units: int = 1
+    wave_width: int = 1
+    lds_bytes: int = 0  # shared memory that one workgroup may take
+    matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None
+    fp8_format: Literal["e4m3fn", "e4m3fnuz"] | None = None
+    has_bfloat16: bool = True
+    runs_triton: bool = False
+    runs_onednn: bool = False
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform != "cpu"
+
+    @property
+    def torch_device(self) -> str:
+        """ROCm's torch calls its device `cuda` too."""
+        return "cuda" if self.is_gpu else "cpu"

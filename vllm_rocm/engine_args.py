@@ -1,0 +1,211 @@
+"""The engine's options. `LLM`'s keywords and the command line's flags are both these fields."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.options import takes_vllm_options
+
+DTYPE_NAMES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+IGNORED_OPTIONS = (
+    "swap_space",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "max_seq_len_to_capture",
+    "num_scheduler_steps",
+    "use_v2_block_manager",
+    "preemption_mode",
+    "long_prefill_token_threshold",
+    "prefix_caching_hash_algo",
+    "async_scheduling",
+    "attention_backend",
+    "attention_config",
+    "kernel_config",
+    "optimization_level",
+    "performance_mode",
+    "disable_cascade_attn",
+    "disable_async_output_proc",
+    "disable_hybrid_kv_cache_manager",
+    "disable_custom_all_reduce",
+    "max_parallel_loading_workers",
+    "safetensors_load_strategy",
+    "use_tqdm_on_load",
+    "stream_interval",
+    "max_logprobs",
+    "profiler_config",
+)
+
+# By name, the values that ask for nothing and so are accepted.
+LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "enable_expert_parallel": (False,),
+    "distributed_executor_backend": ("uni", "mp"),
+    "quantization": (),
+    "kv_cache_dtype": ("auto",),
+    "speculative_config": (),
+    "kv_transfer_config": (),
+    "structured_outputs_config": (),
+    "logits_processors": (),
+    "enable_lora": (False,),
+    "max_loras": (1,),
+    "max_lora_rank": (16,),
+    "limit_mm_per_prompt": (),
+    "mm_processor_kwargs": (),
+    "allowed_local_media_path": ("",),
+    "enable_prompt_embeds": (False,),
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "convert": ("auto", "none"),
+    "pooler_config": (),
+    "tokenizer_mode": ("auto", "hf"),
+    "config_format": ("auto", "hf"),
+    "model_impl": ("auto", "vllm"),
+    "cpu_offload_gb": (0,),
+    "disable_sliding_window": (False,),
+    "enable_sleep_mode": (False,),
+    "device": ("auto",),
+}
+
+
+def size(value: str) -> int:
+    """An integer, with k, m, g for powers of 1000 and K, M, G for powers of 1024."""
+    units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+    return int(float(value[:-1]) * units[value[-1]]) if value[-1:] in units else int(value)
+
+
+def json_object(value: str) -> Any:
+    return json.loads(value)
+
+
+def _option(default: Any, parse: Callable[[str], Any], doc: str, *choices: Any) -> Any:
+    return field(default=default, metadata={"parse": parse, "doc": doc, "choices": choices})
+
+
+@takes_vllm_options(IGNORED_OPTIONS, LACKING_OPTIONS)
+@dataclass
+class EngineArgs:
+    """None means the default."""
+
+    model: str = _option("", str, "A name on the Hugging Face hub, or a folder.")
+    tokenizer: str | None = _option(None, str, "Another name or folder for the tokenizer.")
+    skip_tokenizer_init: bool = _option(False, bool, "Take and return token ids only.")
+    trust_remote_code: bool = _option(False, bool, "Run config and tokenizer code from the hub.")
+    revision: str | None = _option(None, str, "A branch, tag or commit of the model.")
+    tokenizer_revision: str | None = _option(None, str, "The same for the tokenizer.")
+    download_dir: str | None = _option(None, str, "Where hub files are cached.")
+    hf_token: str | bool | None = _option(None, str, "A hub token, for gated models.")
+    served_model_name: str | None = _option(None, str, "The `model_name` label of the metrics.")
+    dtype: str = _option(
+        "auto", str, "`auto` follows the checkpoint where the device is fast at it.", *DTYPE_NAMES
+    )
+    load_format: str = _option(
+        "auto", str, "`dummy` makes random weights.", "auto", "safetensors", "dummy"
+    )
+    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _option(
+        None, json_object, "Values that replace those of config.json, or a function of the config."
+    )
+    generation_config: str = _option(
+        "auto", str, "Sampling defaults: the model's (`auto`), none (`vllm`), or a folder's."
+    )
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, json_object, "Values that replace those sampling defaults."
+    )
+    chat_template: str | None = _option(None, str, "A Jinja chat template, or a file with one.")
+    seed: int = _option(0, int, "Seeds the requests that have no seed of their own.")
+    max_model_len: int | None = _option(
+        None, size, "The most tokens of prompt and output together. Default, or -1: the model's."
+    )
+    max_num_seqs: int | None = _option(
+        None, size, "Sequences in a step. Default: 1024 on a GPU of 70 GiB, else 256."
+    )
+    max_num_batched_tokens: int | None = _option(
+        None, size, "Tokens in a step. Default: 16384 on a GPU of 70 GiB, 8192 below, CPU 2048."
+    )
+    block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
+    gpu_memory_utilization: float | None = _option(
+        None, float, "This engine's share of the GPU's memory. Default: 0.9, or what is free."
+    )
+    kv_cache_memory_bytes: int | None = _option(None, size, "An exact size for the KV cache.")
+    num_gpu_blocks_override: int | None = _option(None, size, "An exact number of KV blocks.")
+    enable_prefix_caching: bool = _option(True, bool, "Reuse the KV of tokens seen before.")
+    enable_chunked_prefill: bool = _option(True, bool, "Split prompts over several steps.")
+    scheduling_policy: str = _option(
+        "fcfs", str, "With `priority`, lower numbers run first.", "fcfs", "priority"
+    )
+    enforce_eager: bool = _option(False, bool, "Capture no graphs.")
+    disable_log_stats: bool = _option(
+        False, bool, "No periodic log line of throughput. `LLM` defaults to True."
+    )
+
+    def __post_init__(self) -> None:
+        self.dtype = str(self.dtype or "auto").removeprefix("torch.")
+        if self.max_model_len == -1:
+            self.max_model_len = None
+        for option in fields(self):
+            name, value, parse = option.name, getattr(self, option.name), option.metadata["parse"]
+            if value is None:
+                setattr(self, name, option.default)
+            elif option.metadata["choices"]:
+                checks.one_of(name, value, option.metadata["choices"])
+            elif parse is size:
+                setattr(self, name, checks.integer(name, value, 1))
+            elif parse is bool:
+                checks.boolean(name, value)
+            elif parse is json_object:
+                if not (isinstance(value, Mapping) or (name == "hf_overrides" and callable(value))):
+                    raise checks.invalid(name, "a dict", value)
+            elif isinstance(value, os.PathLike):
+                setattr(self, name, os.fspath(value))
+            elif parse is str and name != "hf_token":
+                checks.text(name, value)
+        self.seed = checks.integer("seed", self.seed)
+        if (share := self.gpu_memory_utilization) is not None:
+            checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)
+        if not self.model:
+            raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        group = parser.add_argument_group("engine options")
+        for option in fields(EngineArgs):
+            parse, choices = option.metadata["parse"], option.metadata["choices"]
+            how: dict[str, Any] = {"type": parse, "choices": choices or None}
+            if parse is bool:
+                how = {"action": argparse.BooleanOptionalAction}
+            group.add_argument(_flag(option.name), help=option.metadata["doc"], **how)
+        for name in (*IGNORED_OPTIONS, *LACKING_OPTIONS):
+            flags = [_flag(name), *(["-tp"] if name == "tensor_parallel_size" else [])]
+            group.add_argument(*flags, nargs="?", const=True, type=_literal, help=argparse.SUPPRESS)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
+        names = (*(option.name for option in fields(cls)), *IGNORED_OPTIONS, *LACKING_OPTIONS)
+        given: dict[str, Any] = {name: getattr(args, name, None) for name in names}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _literal(value: str) -> Any:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value

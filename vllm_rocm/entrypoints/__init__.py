@@ -1,0 +1,1 @@
+"""What users call: LLM, LLMEngine and the command line."""

@@ -1,0 +1,95 @@
+"""The requests of a benchmark, and its report."""
+
+import argparse
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm.entrypoints.cli import shared_flags
+from vllm_rocm.entrypoints.cli.text_files import read_text
+from vllm_rocm.entrypoints.llm import LLM
+from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.version import __version__
+
+
+@dataclass(frozen=True)
+class BenchRequest:
+    prompt: list[int]
+    output_len: int
+
+
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--n", type=int, default=1, help="Samples for each prompt.")
+    parser.add_argument("--disable-detokenize", action="store_true")
+    parser.add_argument(
+        "--output-json", type=_writable, help="Also write the results to this file."
+    )
+    shared_flags.add_profile_flag(parser)
+
+
+def _writable(name: str) -> Path:
+    if not Path(name).parent.is_dir() or Path(name).is_dir():
+        raise argparse.ArgumentTypeError(f"{name} is not a file in an existing folder")
+    return Path(name)
+
+
+def random_requests(
+    rng: random.Random,
+    vocab_size: int,
+    count: int,
+    input_len: int,
+    output_len: int,
+    spread: float = 0.0,
+    prefix_len: int = 0,
+) -> list[BenchRequest]:
+    """Lengths are uniform within `spread` times their mean, either way."""
+
+    def vary(mean: int) -> int:
+        return rng.randint(max(1, round(mean * (1 - spread))), round(mean * (1 + spread)))
+
+    vocabulary = range(vocab_size)
+    prefix = rng.choices(vocabulary, k=prefix_len)
+    return [
+        BenchRequest(prefix + rng.choices(vocabulary, k=vary(input_len)), vary(output_len))
+        for _ in range(count)
+    ]
+
+
+def sharegpt_requests(
+    rng: random.Random, tokenizer: Any, path: str, count: int, output_len: int | None
+) -> list[BenchRequest]:
+    """A first turn and the length of its answer, within the limits that vLLM's benchmark sets."""
+    try:
+        talks = [entry["conversations"] for entry in json.loads(read_text(path))]
+        pairs = [(talk[0]["value"], talk[1]["value"]) for talk in talks if len(talk) > 1]
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not in the ShareGPT format: {error!r}") from None
+    rng.shuffle(pairs)
+    requests = []
+    for question, answer in pairs:
+        prompt, length = tokenizer.encode(question), output_len or len(tokenizer.encode(answer))
+        if 4 <= len(prompt) <= min(1024, 2048 - length) and (output_len or length >= 4):
+            requests.append(BenchRequest(prompt, length))
+        if len(requests) == count:
+            return requests
+    raise ValueError(f"{path} has {len(requests)} usable conversations, fewer than {count}")
+
+
+def generate(llm: LLM, requests: list[BenchRequest], args: argparse.Namespace, bar: bool) -> None:
+    """Every request must make all of its tokens, or the figures would flatter."""
+    limit = llm.llm_engine._config.model.max_model_len
+    if (longest := max(len(r.prompt) + r.output_len for r in requests)) > limit:
+        raise ValueError(f"A request needs {longest} tokens, but max_model_len is {limit}")
+    options = {"n": args.n, "ignore_eos": True, "detokenize": not args.disable_detokenize}
+    params = [SamplingParams(max_tokens=request.output_len, **options) for request in requests]
+    for output in llm.generate([request.prompt for request in requests], params, use_tqdm=bar):
+        if output.outputs[0].finish_reason != "length":
+            raise RuntimeError(f"A request failed: {output.outputs[0].stop_reason}")
+
+
+def write_results(path: Path | None, results: dict[str, Any]) -> None:
+    if path is not None:
+        stamp = {"format_version": 1, "vllm_rocm_version": __version__}
+        path.write_text(json.dumps(stamp | results, indent=2) + "\n")

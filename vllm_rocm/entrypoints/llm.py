@@ -1,0 +1,150 @@
+"""The offline API."""
+
+import itertools
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
+from vllm_rocm.entrypoints.progress import Progress
+from vllm_rocm.inputs import PromptType
+from vllm_rocm.metrics import Metric
+from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.text import chat
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model, its tokenizer and its KV cache. The keywords are the fields of `EngineArgs`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._start(EngineArgs(model=os.fspath(model), **{"disable_log_stats": True, **options}))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
+
+    def _start(self, args: EngineArgs) -> None:
+        self._chat_template = chat.read_template(args.chat_template)
+        self.llm_engine = LLMEngine(args)
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        priority: Sequence[int] | None = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is refused, none is run."""
+        checks.known_options(options, (), (), LACKING_REQUEST_OPTIONS)
+        batch = (
+            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        )
+        if batch and isinstance(batch[0], numbers.Integral):
+            batch = [batch]
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        if isinstance(sampling_params, SamplingParams):
+            sampling_params = [sampling_params] * len(batch)
+        settings = _one_each("sampling_params", sampling_params, batch)
+        priorities = (
+            [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
+        )
+        ids = list(itertools.islice(self._request_ids, len(batch)))
+        try:
+            for index, request in enumerate(zip(ids, batch, settings, priorities, strict=True)):
+                try:
+                    self._add(*request)
+                except ValueError as error:
+                    where = f"Prompt {index}: " if len(batch) > 1 else ""
+                    raise ValueError(f"{where}{error}") from None
+            return self._run(ids, use_tqdm)
+        except BaseException:
+            self.llm_engine.abort_request(ids)
+            raise
+
+    def _add(self, request_id: str, prompt: Any, params: Any, priority: int) -> None:
+        if isinstance(params, SamplingParams):
+            params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        self.llm_engine.add_request(request_id, prompt, params, priority=priority)
+
+    def _run(self, ids: list[str], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+        wanted, done = set(ids), dict[str, RequestOutput]()
+        progress = Progress(use_tqdm, len(ids), self.llm_engine._stats)
+        try:
+            while len(done) < len(ids):
+                outputs = [o for o in self.llm_engine.step() if o.request_id in wanted]
+                done.update((output.request_id, output) for output in outputs)
+                progress.advance(len(outputs))
+        finally:
+            progress.close()
+        return [done[request_id] for request_id in ids]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        priority: Sequence[int] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        lacking = LACKING_REQUEST_OPTIONS | {"chat_template_content_format": ("auto", "string")}
+        checks.known_options(options, (), (), lacking)
+        conversations = checks.items("messages", messages)
+        if not conversations or isinstance(conversations[0], Mapping):
+            conversations = [conversations]
+        settings = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools or None,
+            **(chat_template_kwargs or {}),
+        }
+        template = chat.read_template(chat_template) or self._chat_template
+        tokenizer = self.get_tokenizer()
+        prompts = [chat.to_prompt(tokenizer, each, template, settings) for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+
+    def get_tokenizer(self) -> Any:
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses when given none: the model's generation config."""
+        return SamplingParams(**self.llm_engine._config.model.sampling_defaults)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests)
+
+    def get_metrics(self) -> list[Metric]:
+        return self.llm_engine.get_metrics()
+
+    def start_profile(self) -> None:
+        self.llm_engine.start_profile()
+
+    def stop_profile(self) -> Path:
+        return self.llm_engine.stop_profile()
+
+
+def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:
+    listed = checks.items(name, values)
+    if len(listed) != len(prompts):
+        raise ValueError(f"There are {len(prompts)} prompts, but {name} has {len(listed)} entries")
+    return listed

@@ -1,0 +1,173 @@
+"""The engine with text on both sides, driven a step at a time."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.engine.core import EngineCore
+from vllm_rocm.engine.sequence import Update
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.interrupts import uninterrupted
+from vllm_rocm.entrypoints.request_builder import RequestBuilder
+from vllm_rocm.entrypoints.stats import Stats
+from vllm_rocm.inputs import PromptType
+from vllm_rocm.logger import logger
+from vllm_rocm.metrics import Metric
+from vllm_rocm.outputs import RequestMetrics, RequestOutput
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.text.completion import Completion
+from vllm_rocm.text.tokenizer import load_tokenizer
+
+LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "lora_request": (),
+    "tokenization_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "guided_options_request": (),
+}
+
+
+@dataclass(slots=True)
+class _OpenRequest:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    completion: Completion
+    metrics: RequestMetrics
+    streams: bool
+
+
+class LLMEngine:
+    """Not thread-safe: call it from one thread at a time."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        # These import torch and transformers, which takes seconds.
+        from vllm_rocm.entrypoints.startup import resolve_config
+        from vllm_rocm.executor.in_process import InProcessExecutor
+
+        args = replace(engine_args)
+        self._config = resolve_config(args)
+        self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
+        self._core = EngineCore(self._config.scheduler, InProcessExecutor(self._config))
+        self._scheduler = self._core.scheduler
+        self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
+        self._stats = Stats(self._scheduler, args.served_model_name or args.model)
+        self._open: dict[str, _OpenRequest] = {}
+        self._undelivered: list[RequestOutput] = []
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        *,
+        priority: int = 0,
+        **options: Any,
+    ) -> str:
+        """Queue a request, or raise ValueError and change nothing."""
+        checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
+        if checks.text("request_id", request_id) in self._open:
+            raise ValueError(f"The request id {request_id!r} is already in use")
+        if arrival_time is None:
+            arrival_time = time.time()
+        arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
+        request, text, params = self._builder.build(request_id, prompt, params, priority)
+        state = _OpenRequest(
+            prompt=text,
+            prompt_token_ids=request.prompt[:],
+            completion=Completion(self._tokenizer, request.prompt, params),
+            metrics=RequestMetrics(arrival_time, queued_ts=time.monotonic()),
+            streams=params.output_kind is not RequestOutputKind.FINAL_ONLY,
+        )
+        with uninterrupted():
+            self._open[request_id] = state
+            self._scheduler.add(request)
+        return request_id
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drop requests and free their blocks. Unknown and finished ids are passed over."""
+        with uninterrupted():
+            ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+            for request_id in ids & self._open.keys():
+                self._close(request_id, "abort")
+            self._undelivered = [o for o in self._undelivered if o.request_id not in ids]
+
+    def step(self) -> list[RequestOutput]:
+        """Run one step. Returns the requests that have news, which may be none."""
+        # A Ctrl-C surfaces as the block ends; the next call then delivers this step's outputs.
+        with uninterrupted():
+            updates = self._core.step()
+            with self._core.executor.span("detokenize"):
+                now = time.monotonic()
+                self._undelivered += filter(None, (self._apply(update, now) for update in updates))
+        if not self._config.args.disable_log_stats:
+            self._stats.log_if_due(now)
+        outputs, self._undelivered = self._undelivered, []
+        return outputs
+
+    def _apply(self, update: Update, now: float) -> RequestOutput | None:
+        if (state := self._open.get(update.request_id)) is None:
+            return None
+        completion, metrics = state.completion, state.metrics
+        metrics.scheduled_ts, metrics.num_preemptions = update.scheduled_ts, update.num_preemptions
+        before = len(completion.token_ids)
+        completion.extend(update.tokens, update.finish_reason, update.error)
+        if count := len(completion.token_ids) - before:
+            self._stats.record_tokens(metrics, len(state.prompt_token_ids), count, now)
+        if update.error:
+            logger.error("Request %r failed: %s", update.request_id, update.error)
+        if completion.finish_reason is not None:
+            self._close(update.request_id, completion.finish_reason)
+        elif not state.streams:
+            return None
+        return RequestOutput(
+            request_id=update.request_id,
+            prompt=state.prompt,
+            prompt_token_ids=state.prompt_token_ids,
+            prompt_logprobs=None,
+            outputs=[completion.report()],
+            finished=completion.finish_reason is not None,
+            metrics=metrics,
+            num_cached_tokens=update.num_cached_tokens,
+        )
+
+    def _close(self, request_id: str, reason: str) -> None:
+        self._scheduler.abort(request_id)
+        self._stats.record_finish(self._open.pop(request_id).metrics, reason)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._open or self._undelivered)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._open)
+
+    def get_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise ValueError("With skip_tokenizer_init there is no tokenizer")
+        return self._tokenizer
+
+    def get_metrics(self) -> list[Metric]:
+        return self._stats.snapshot()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Returns False, and does nothing, if requests are running and are not to be recomputed."""
+        if self._scheduler.running and not reset_running_requests:
+            return False
+        with uninterrupted():
+            self._scheduler.restart()
+        return True
+
+    def start_profile(self) -> None:
+        self._core.executor.start_profile()
+
+    def stop_profile(self) -> Path:
+        """Write the trace under VLLM_TORCH_PROFILER_DIR and return its file."""
+        path = self._core.executor.stop_profile()
+        logger.info("Wrote the profile to %s", path)
+        return path

@@ -1,0 +1,17 @@
+"""From options to a resolved config. Importing this module imports torch and transformers."""
+
+from vllm_rocm import envs, logger
+from vllm_rocm.config import EngineConfig, scheduler_config
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.models.hf_config import load_model_config
+from vllm_rocm.platforms.detect import detect_device
+
+
+def resolve_config(args: EngineArgs) -> EngineConfig:
+    env = envs.read()
+    logger.configure(env.logging_level)
+    device = detect_device(env)
+    model = load_model_config(args, device, env)
+    return EngineConfig(
+        args, env, device, model, scheduler_config(args, env, device, model.max_model_len)
+    )

@@ -1,0 +1,145 @@
+"""Every environment variable, as one typed table. It is read when an engine starts."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.logger import warn_once
+
+# None: the engine chooses. True: use the path wherever it is eligible. False: never use it.
+Switch = bool | None
+
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+
+
+def _boolean(value: str) -> bool:
+    if value.lower() not in _BOOLEANS:
+        raise ValueError("expected 1 or 0")
+    return _BOOLEANS[value.lower()]
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        for choice in choices:
+            if choice.lower() == value.lower():
+                return choice
+        raise ValueError("expected one of " + ", ".join(choices))
+
+    return parse
+
+
+def _gibibytes(value: str) -> float:
+    return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
+
+
+def _path(value: str) -> Path:
+    return Path(os.path.expanduser(value))
+
+
+def _variable(*names: str, parse: Callable[[str], Any], default: Any = None, doc: str) -> Any:
+    return field(default=default, metadata={"names": names, "parse": parse, "doc": doc})
+
+
+def _switch(*names: str, doc: str) -> Any:
+    return _variable(*names, parse=_boolean, doc=doc)
+
+
+@dataclass(frozen=True)
+class Env:
+    triton_prefill_attention: Switch = _switch(
+        "VLLM_USE_TRITON_FLASH_ATTN", doc="Triton paged flash attention for prompts."
+    )
+    triton_decode_attention: Switch = _switch(
+        "VLLM_ROCM_TRITON_DECODE_ATTN", doc="Triton split attention for decoding."
+    )
+    triton_norm: Switch = _switch("VLLM_ROCM_TRITON_NORM", doc="Fused residual add and RMS norm.")
+    triton_rope: Switch = _switch(
+        "VLLM_ROCM_TRITON_ROPE", doc="Fused query and key norm, rotary and cache write."
+    )
+    triton_activation: Switch = _switch(
+        "VLLM_ROCM_TRITON_ACTIVATION", doc="Fused SiLU and multiply."
+    )
+    triton_sampler: Switch = _switch(
+        "VLLM_ROCM_TRITON_SAMPLER", doc="The one-kernel sampler, with no sort and no host sync."
+    )
+    onednn_linear: Switch = _switch(
+        "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, float32 GEMMs go through oneDNN."
+    )
+    graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
+    overlap: Switch = _switch(
+        "VLLM_ROCM_OVERLAP", doc="A step is queued before the last one's tokens reach the host."
+    )
+    reference_kernels: bool = _variable(
+        "VLLM_ROCM_REFERENCE_KERNELS",
+        parse=_boolean,
+        default=False,
+        doc="Run every operation's torch reference, whatever the other flags say.",
+    )
+    target_device: str | None = _variable(
+        "VLLM_TARGET_DEVICE",
+        parse=_choice("rocm", "cuda", "cpu"),
+        doc="`rocm`, `cuda` or `cpu`. Unset: the GPU if torch sees one, else the CPU.",
+    )
+    cache_root: Path = _variable(
+        "VLLM_CACHE_ROOT",
+        parse=_path,
+        default=Path("~/.cache/vllm"),
+        doc="Compiled kernels go in `vllm_rocm/` below it. It may be shared or read-only.",
+    )
+    cpu_kv_cache_gib: float = _variable(
+        "VLLM_CPU_KVCACHE_SPACE",
+        parse=_gibibytes,
+        default=2.0,
+        doc="The size of the KV cache on a CPU, in GiB.",
+    )
+    allow_long_max_model_len: bool = _variable(
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+        parse=_boolean,
+        default=False,
+        doc="Accept a `max_model_len` beyond what the model was trained for.",
+    )
+    logging_level: str = _variable(
+        "VLLM_LOGGING_LEVEL",
+        parse=_choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+        default="INFO",
+        doc="`DEBUG`, `INFO`, `WARNING`, `ERROR` or `CRITICAL`.",
+    )
+    profiler_dir: Path = _variable(
+        "VLLM_TORCH_PROFILER_DIR",
+        parse=_path,
+        default=Path("vllm_profile"),
+        doc="Where `--profile` and `stop_profile` write traces.",
+    )
+    triton_cache_dir: Path | None = _variable(
+        "TRITON_CACHE_DIR", parse=_path, doc="Triton's own. It overrides `VLLM_CACHE_ROOT`."
+    )
+    triton_interpret: bool = _variable(
+        "TRITON_INTERPRET",
+        parse=_boolean,
+        default=False,
+        doc="Triton's own. On a CPU, it lets a flag set to 1 run its Triton kernel, slowly.",
+    )
+
+
+def read(environ: Mapping[str, str] = os.environ) -> Env:
+    """Parse the table. An empty value counts as unset, and a bad one is an error."""
+    values: dict[str, Any] = {}
+    for variable in fields(Env):
+        for name in variable.metadata["names"]:
+            if not (raw := environ.get(name, "").strip()):
+                continue
+            try:
+                value = variable.metadata["parse"](raw)
+            except ValueError as error:
+                raise ValueError(f"{name}={raw!r} is not valid: {error}") from None
+            if values.setdefault(variable.name, value) != value:
+                names = " and ".join(variable.metadata["names"])
+                raise ValueError(f"{names} name the same setting, but their values differ")
+    known = [name for variable in fields(Env) for name in variable.metadata["names"]]
+    for name in environ:
+        if name.startswith("VLLM_ROCM_") and name not in known:
+            warn_once(f"{name} has no effect in vllm_rocm.{checks.suggestion(name, known)}")
+    return Env(**values)

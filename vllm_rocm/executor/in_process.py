@@ -1,0 +1,37 @@
+"""One worker, in the engine's own process."""
+
+import weakref
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.executor.interface import PendingResult
+from vllm_rocm.plan import Plan
+from vllm_rocm.worker.profiler import Profiler
+from vllm_rocm.worker.worker import Worker
+
+
+class InProcessExecutor:
+    def __init__(self, config: EngineConfig) -> None:
+        self.worker = Worker(config, SingleRank())
+        self.num_blocks = self.worker.num_blocks
+        self._profiler = Profiler(config.device, config.env.profiler_dir)
+        weakref.finalize(self, self.worker.close).atexit = False
+
+    def forward(self, plan: Plan) -> None:
+        with self.span("forward"):
+            self.worker.runner.forward(plan)
+
+    def sample(self) -> PendingResult:
+        with self.span("sample"):
+            return self.worker.runner.sample()
+
+    def span(self, name: str) -> AbstractContextManager[object]:
+        return self._profiler.span(name)
+
+    def start_profile(self) -> None:
+        self._profiler.start()
+
+    def stop_profile(self) -> Path:
+        return self._profiler.stop()

@@ -1,0 +1,29 @@
+"""What the step loop needs from its workers."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from vllm_rocm.plan import Plan, StepResult
+
+# Calling it waits for the device.
+PendingResult = Callable[[], StepResult]
+
+
+class Executor(Protocol):
+    num_blocks: int
+
+    def forward(self, plan: Plan) -> None:
+        """Queue the model. It is apart from `sample` so that the host can work in between."""
+
+    def sample(self) -> PendingResult:
+        """Queue the sampler for the last `forward`."""
+
+    def span(self, name: str) -> AbstractContextManager[object]:
+        """A named range of the profile, if one is being taken."""
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self) -> Path:
+        """Write the trace and return its file."""

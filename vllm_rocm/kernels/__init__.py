@@ -1,0 +1,1 @@
+"""Each operation as a torch reference and as faster kernels with the same signature."""

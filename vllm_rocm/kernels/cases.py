@@ -1,0 +1,99 @@
+"""Seeded inputs for attention kernels, shared by tests and benchmarks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_rocm.kernels.decode_split import split_decodes
+from vllm_rocm.kernels.interface import Attention, AttentionParams, PagedBatch
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    query: Tensor
+    cache: Tensor
+    batch: PagedBatch
+    params: AttentionParams
+
+    def run(self, *kernels: Attention) -> Tensor:
+        """The output starts as NaN, so that a row that no kernel writes shows."""
+        out = self.query.new_full(self.query.shape, math.nan)
+        for kernel in kernels:
+            kernel(self.query, self.cache, replace(self.batch, memo={}), self.params, out)
+        return out
+
+
+def attention_case(
+    cache: Tensor,
+    heads: int,
+    seq_lens: Sequence[int],
+    query_lens: Sequence[int] | None = None,
+    *,
+    window: int = 0,
+    alibi: bool = False,
+    fill: int = 16,
+    blocks: Sequence[int] | None = None,
+    table_shape: tuple[int, int] | None = None,
+    seed: int = 0,
+) -> AttentionCase:
+    """Write sequences into `blocks` of the cache, by default shuffled ones.
+
+    The places of those blocks that no query may see are NaN. Without `query_lens`, every row
+    decodes. `fill` is from `parts_to_fill`.
+    """
+    _, num_blocks, kv_heads, block_size, size = cache.shape
+    device, rng = cache.device, np.random.default_rng(seed)
+    generator = torch.Generator(device).manual_seed(seed)
+    lens = np.array(seq_lens, np.int32)
+    new = np.ones_like(lens) if query_lens is None else np.array(query_lens, np.int32)
+    needed = -(-lens // block_size)
+    chosen = rng.permutation(num_blocks) if blocks is None else np.array(blocks)
+    table = np.zeros(table_shape or (len(lens), -(-int(needed.max()) // 16) * 16), np.int32)
+    slots = rng.permutation(len(lens)).astype(np.int32)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=cache.dtype)
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.astype(np.int32)).to(device)
+
+    for slot, length, count, end, held in zip(
+        slots, lens, new, needed.cumsum(), needed, strict=True
+    ):
+        table[slot, :held] = chosen[end - held : end]
+        kv = random(2, held * block_size, kv_heads, size)
+        kv[:, length:] = math.nan
+        kv[:, : max(0, length - count + 1 - window) if window else 0] = math.nan
+        paged = kv.view(2, held, block_size, kv_heads, size).transpose(2, 3)
+        cache[:, on_device(table[slot, :held])] = paged
+
+    decodes = int(np.count_nonzero(new == 1))
+    parts, merges = split_decodes(lens[:decodes], slots[:decodes], fill)
+    starts = np.concatenate([[0], new.cumsum()])
+    batch = PagedBatch(
+        on_device(table),
+        on_device(slots),
+        on_device(lens),
+        on_device(starts),
+        decodes,
+        on_device(parts),
+        on_device(merges),
+    )
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads) if alibi else None
+    query = random(int(starts[-1]), heads + 2 * kv_heads, size)[:, :heads]  # strided, as in a model
+    return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes))
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's. One wrong token must not hide among many right ones; NaN counts as inf."""
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+# The most `relative_error` that rounding explains, by the name of the type.
+TOLERANCE = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.2e-2}

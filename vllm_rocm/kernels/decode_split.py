@@ -1,0 +1,45 @@
+"""Cuts the contexts of a decode step into parts of about equal size, once for all layers.
+
+The host only chooses how many parts each row gets. Kernels cut the true length, which only the
+device knows, so every split gives the right result and a good one gives it sooner.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_rocm.device_spec import DeviceSpec
+
+MAX_PARTS_PER_ROW = 128
+_MIN_PART_TOKENS = 64
+_WORKGROUPS_PER_UNIT = 3
+
+Table = NDArray[np.int32]
+
+
+def parts_to_fill(device: DeviceSpec, num_kv_heads: int) -> int:
+    """How many parts keep the device busy, at one workgroup for each part and KV head."""
+    return max(1, device.compute_units * _WORKGROUPS_PER_UNIT // num_kv_heads)
+
+
+def table_sizes(rows: int, fill: int) -> tuple[int, int]:
+    """The lengths of the two tables. They ignore the contexts, so a graph can launch over them."""
+    return min(rows + fill, rows * MAX_PARTS_PER_ROW), min(rows, fill)
+
+
+def split_decodes(max_lens: Table, slots: Table, fill: int) -> tuple[Table, Table]:
+    """Returns parts (row, slot, index, count) and merges (row, first part, count, 0).
+
+    A row of one part writes its output itself; the others each have a merge. A count of 0 pads.
+    """
+    rows = len(max_lens)
+    parts, merges = (np.zeros((size, 4), np.int32) for size in table_sizes(rows, fill))
+    part_tokens = max(_MIN_PART_TOKENS, -(-int(max_lens.sum()) // fill))
+    # Rounding down keeps equal rows within `fill`: a few parts too many would run alone at the end.
+    counts = np.clip((max_lens + part_tokens // 4) // part_tokens, 1, MAX_PARTS_PER_ROW)
+    firsts = np.cumsum(counts) - counts
+    row = np.repeat(np.arange(rows), counts)
+    index = np.arange(len(row)) - firsts[row]
+    parts[: len(row)] = np.stack([row, slots[row], index, counts[row]], axis=1)
+    split = np.flatnonzero(counts > 1)
+    merges[: len(split), :3] = np.stack([split, firsts[split], counts[split]], axis=1)
+    return parts, merges

@@ -1,0 +1,1 @@
+"""Plain torch: the oracle of every other kernel, and the CPU path."""

@@ -1,0 +1,153 @@
+"""Attention of one new token a row: a program for each part and KV head, then a merge."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
+from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.flash import LOWEST, attend
+
+
+@triton.jit
+def _decode_attention(
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
+    scale: float,
+    query_stride: int,
+    values_offset: tl.int64,
+    table_stride: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    row = tl.load(parts_ptr + part * 4).to(tl.int64)
+    slot = tl.load(parts_ptr + part * 4 + 1).to(tl.int64)
+    index = tl.load(parts_ptr + part * 4 + 2)
+    count = tl.load(parts_ptr + part * 4 + 3)
+    if count == 0:
+        return
+
+    length = tl.load(lens_ptr + row)
+    first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
+    part_len = tl.cdiv(tl.cdiv(length - first, count), 16) * 16
+    start = first + index * part_len
+    end = tl.minimum(start + part_len, length)
+
+    member = tl.arange(0, QUERIES)
+    head = kv_head * GROUP + member
+    dim = tl.arange(0, DIMS)[None, :]
+    real = (member < GROUP)[:, None] & (dim < SIZE)
+    at = head[:, None] * SIZE + dim
+    query = tl.load(query_ptr + row * query_stride + at, mask=real, other=0.0)
+    slope = None if slopes_ptr is None else tl.load(slopes_ptr + head, member < GROUP, 0.0)
+    keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
+    top, total, out = attend(
+        query, tl.zeros([QUERIES], tl.int32) + length - 1, slope,
+        tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, DIMS], tl.float32),
+        keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
+        start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, True,
+    )  # fmt: skip
+    total = tl.where(start < end, total, 1.0)  # an empty part is zeros of no weight
+    out /= total[:, None]
+    heads: tl.constexpr = KV_HEADS * GROUP
+    if count == 1:
+        tl.store(out_ptr + row * (heads * SIZE) + at, out.to(out_ptr.dtype.element_ty), mask=real)
+    else:
+        tl.store(partial_ptr + part * (heads * SIZE) + at, out, mask=real)
+        tl.store(log_total_ptr + part * heads + head, top + tl.log2(total), mask=member < GROUP)
+
+
+@triton.jit
+def _merge_parts(
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    merge, head = tl.program_id(0), tl.program_id(1)
+    row = tl.load(merges_ptr + merge * 4).to(tl.int64)
+    first = tl.load(merges_ptr + merge * 4 + 1)
+    count = tl.load(merges_ptr + merge * 4 + 2)
+    if count == 0:
+        return
+    dim = tl.arange(0, DIMS)
+    top, total = tl.full([], LOWEST, tl.float32), tl.full([], 0.0, tl.float32)
+    out = tl.zeros([DIMS], tl.float32)
+    for base in range(0, count, PARTS):
+        index = base + tl.arange(0, PARTS)
+        at = (first + index) * HEADS + head
+        log_total = tl.load(log_total_ptr + at, mask=index < count, other=LOWEST)
+        real = (index < count)[:, None] & (dim < SIZE)[None, :]
+        partial = tl.load(partial_ptr + at[:, None] * SIZE + dim[None, :], mask=real, other=0.0)
+        new_top = tl.maximum(top, tl.max(log_total))
+        weight, fade = tl.exp2(log_total - new_top), tl.exp2(top - new_top)
+        total = total * fade + tl.sum(weight)
+        out = out * fade + tl.sum(partial * weight[:, None], 0)
+        top = new_top
+    merged = (out / total).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + (row * HEADS + head) * SIZE + dim, merged, mask=dim < SIZE)
+
+
+def decode_attention(
+    query: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    params: AttentionParams,
+    out: Tensor,
+    *,
+    tiles: Tiles,
+) -> None:
+    _, heads, size = query.shape
+    kv_heads, block_size = cache.shape[2:4]
+    num_parts = batch.parts.shape[0]
+    partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
+    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    _decode_attention[(num_parts * kv_heads,)](
+        query,
+        cache,
+        out,
+        partial,
+        log_total,
+        batch.block_table,
+        batch.seq_lens,
+        batch.parts,
+        params.alibi_slopes,
+        params.scale,
+        query.stride(0),
+        cache.stride(0),
+        batch.block_table.stride(0),
+        GROUP=heads // kv_heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        DIMS=padded(size),
+        BLOCK_SIZE=block_size,
+        WINDOW=params.window,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    _merge_parts[batch.merges.shape[0], heads](
+        out, partial, log_total, batch.merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 4
+    )

@@ -1,0 +1,139 @@
+"""Causal flash attention of prompt chunks over the paged cache.
+
+A program takes consecutive (token, head) pairs of one KV head, so that any number of query heads
+a KV head fills its tile and shares one read of the keys.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.flash import LOWEST, attend
+
+
+@triton.jit
+def _first_tile(
+    query_start: tl.tensor, row: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """Adding the row leaves each one room for a ragged last tile."""
+    return query_start * GROUP // QUERIES + row
+
+
+@triton.jit(do_not_specialize=["num_decodes", "num_prefills"])
+def _prefill_attention(
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
+    scale: float,
+    query_stride: int,
+    values_offset: tl.int64,
+    table_stride: int,
+    num_decodes: int,
+    num_prefills: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have the most work: start there
+    kv_head = tl.program_id(1)
+    starts_ptr += num_decodes
+    prefill = -1
+    for base in range(0, num_prefills, 128):
+        rows = base + tl.arange(0, 128)
+        starts = tl.load(starts_ptr + rows, mask=rows < num_prefills, other=0) - num_decodes
+        begun = (rows < num_prefills) & (_first_tile(starts, rows, GROUP, QUERIES) <= tile)
+        prefill += tl.sum(begun.to(tl.int32))
+    query_start = tl.load(starts_ptr + prefill)
+    query_len = tl.load(starts_ptr + prefill + 1) - query_start
+    first_pair = (tile - _first_tile(query_start - num_decodes, prefill, GROUP, QUERIES)) * QUERIES
+    if first_pair >= query_len * GROUP:
+        return
+
+    pair = first_pair + tl.arange(0, QUERIES)
+    token = tl.minimum(pair // GROUP, query_len - 1)
+    head = kv_head * GROUP + pair % GROUP
+    dim = tl.arange(0, DIMS)[None, :]
+    batch_token = (query_start + token).to(tl.int64)
+    query_at = (batch_token * query_stride + head * SIZE)[:, None] + dim
+    query = tl.load(query_ptr + query_at, mask=dim < SIZE, other=0.0)
+    slope = None if slopes_ptr is None else tl.load(slopes_ptr + head)
+
+    context = tl.load(lens_ptr + num_decodes + prefill) - query_len
+    position = context + token
+    lowest = context + first_pair // GROUP
+    end = context + tl.minimum((first_pair + QUERIES - 1) // GROUP + 1, query_len)
+    blocks_ptr = table_ptr + tl.load(slots_ptr + num_decodes + prefill).to(tl.int64) * table_stride
+    keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
+    values_ptr = keys_ptr + values_offset
+
+    top = tl.full([QUERIES], LOWEST, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    out = tl.zeros([QUERIES, DIMS], tl.float32)
+    if WINDOW > 0:
+        masked_from = tl.maximum(lowest - WINDOW + 1, 0)
+    else:
+        masked_from = (lowest + 1) // KEYS * KEYS
+        top, total, out = attend(
+            query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
+            0, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, False,
+        )  # fmt: skip
+    top, total, out = attend(
+        query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
+        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, True,
+    )  # fmt: skip
+    out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
+    real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
+    tl.store(out_ptr + out_at, (out / total[:, None]).to(out_ptr.dtype.element_ty), mask=real)
+
+
+def prefill_attention(
+    query: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    params: AttentionParams,
+    out: Tensor,
+    *,
+    tiles: Tiles,
+) -> None:
+    tokens, heads, size = query.shape
+    kv_heads, block_size = cache.shape[2:4]
+    group, num_prefills = heads // kv_heads, batch.slots.shape[0] - batch.num_decodes
+    num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
+    _prefill_attention[num_tiles, kv_heads](
+        query,
+        cache,
+        out,
+        batch.block_table,
+        batch.slots,
+        batch.seq_lens,
+        batch.query_starts,
+        params.alibi_slopes,
+        params.scale,
+        query.stride(0),
+        cache.stride(0),
+        batch.block_table.stride(0),
+        batch.num_decodes,
+        num_prefills,
+        GROUP=group,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        DIMS=padded(size),
+        BLOCK_SIZE=block_size,
+        WINDOW=params.window,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )

@@ -1,0 +1,97 @@
+"""Query and key norm, rotary embedding and the cache write, in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import HeadNorm
+
+_HEADS_PER_PROGRAM = 16
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    query_weight_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    eps: float,
+    values_offset: tl.int64,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+) -> None:
+    all_heads: tl.constexpr = HEADS + 2 * KV_HEADS
+    per_token: tl.constexpr = (all_heads + TILE_HEADS - 1) // TILE_HEADS
+    token = (tl.program_id(0) // per_token).to(tl.int64)
+    head = (tl.program_id(0) % per_token * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    dim = tl.arange(0, TILE_HALF)[None, :]
+    inside = (head < all_heads) & (dim < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    source = qkv_ptr + (token * all_heads + head) * (2 * HALF) + dim
+    raw_first = tl.load(source, mask=inside, other=0.0)
+    raw_second = tl.load(source + HALF, mask=inside, other=0.0)
+    cos = tl.load(cos_ptr + token * HALF + dim, mask=dim < HALF)
+    sin = tl.load(sin_ptr + token * HALF + dim, mask=dim < HALF)
+    place = tl.load(places_ptr + token)
+
+    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    if query_weight_ptr is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, dim, HALF)
+        second *= scale * _weight(
+            query_weight_ptr + HALF, key_weight_ptr + HALF, is_query, dim, HALF
+        )
+    new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
+    new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
+
+    tl.store(source, new_first, mask=inside & is_query)
+    tl.store(source + HALF, new_second, mask=inside & is_query)
+    kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
+    row = (place // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + place % BLOCK_SIZE
+    target = cache_ptr + (is_value.to(tl.int64) * values_offset + row * (2 * HALF) + dim)
+    tl.store(target, new_first, mask=inside & ~is_query)
+    tl.store(target + HALF, new_second, mask=inside & ~is_query)
+
+
+@triton.jit
+def _weight(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    is_query: tl.tensor,
+    dim: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    query = tl.load(query_ptr + dim, mask=dim < HALF)
+    return tl.where(is_query, query, tl.load(key_ptr + dim, mask=dim < HALF)).to(tl.float32)
+
+
+def rope_and_cache(
+    qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, norm: HeadNorm | None
+) -> None:
+    assert qkv.is_contiguous()
+    tokens, all_heads, size = qkv.shape
+    kv_heads, block_size = cache.shape[2:4]
+    weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
+    _rope_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
+        qkv,
+        cos,
+        sin,
+        cache,
+        places,
+        *weights,
+        cache.stride(0),
+        HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HALF=size // 2,
+        BLOCK_SIZE=block_size,
+        TILE_HEADS=_HEADS_PER_PROGRAM,
+        TILE_HALF=1 << (size // 2 - 1).bit_length(),
+    )

@@ -1,0 +1,19 @@
+"""What a model's forward pass is given."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import PagedBatch
+
+
+@dataclass(slots=True)
+class StepInput:
+    # One entry for each token.
+    token_ids: Tensor
+    positions: Tensor
+    prompt_lens: Tensor
+    places: Tensor  # where its KV goes: block * block size + offset
+
+    batch: PagedBatch
+    caches: tuple[Tensor, ...]  # one for each layer

@@ -1,0 +1,31 @@
+"""A table with a row for each token, split over ranks: the embedding, the head, or both."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_rocm.layers.context import LayerContext, Weight
+
+
+class VocabularyTable:
+    def __init__(self, ctx: LayerContext, name: str, vocab_size: int, hidden_size: int) -> None:
+        self._linear, self._group, self._vocab_size = ctx.kernels.linear, ctx.group, vocab_size
+        rows = -(-vocab_size // ctx.group.size)
+        self._first = ctx.group.rank * rows
+        end = min(self._first + rows, vocab_size)
+        self.weight = ctx.empty(rows, hidden_size)
+        self.weight[end - self._first :] = 0
+        ctx.weights[f"{name}.weight"] = Weight(
+            self.weight[: end - self._first], (vocab_size, hidden_size), (slice(self._first, end),)
+        )
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return functional.embedding(token_ids, self.weight)
+        row = token_ids - self._first
+        held = row.clamp(0, len(self.weight) - 1)
+        vectors = functional.embedding(held, self.weight)
+        return self._group.all_reduce(vectors.masked_fill_((held != row)[:, None], 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        shard = self._linear(hidden, self.weight, None)
+        return self._group.all_gather(shard)[:, : self._vocab_size]

@@ -1,0 +1,1 @@
+"""Model families, their configs and their checkpoints."""

@@ -1,0 +1,147 @@
+"""Reads config.json and generation_config.json, and refuses what would run wrongly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from vllm_rocm import checks
+from vllm_rocm.config import ModelConfig, ModelShape
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
+from vllm_rocm.envs import Env
+from vllm_rocm.models import files
+from vllm_rocm.models.registry import FAMILIES
+
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+)
+
+
+def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelConfig:
+    hf = _load_hf_config(args)
+    generation = _generation_config(args)
+    eos = [*_as_list(getattr(hf, "eos_token_id", None)), *_as_list(generation.get("eos_token_id"))]
+    wanted = {} if args.generation_config == "vllm" else generation
+    wanted = {**wanted, **(args.override_generation_config or {})}
+    defaults = {name: wanted[name] for name in _SAMPLING_DEFAULTS if wanted.get(name) is not None}
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    dynamic = hf.rope_parameters["rope_type"] == "dynamic"
+    return ModelConfig(
+        hf_config=hf,
+        architecture=hf.architectures[0],
+        shape=ModelShape(
+            dtype=_dtype(args, hf, device),
+            vocab_size=hf.vocab_size,
+            hidden_size=hf.hidden_size,
+            num_layers=hf.num_hidden_layers,
+            num_heads=hf.num_attention_heads,
+            num_kv_heads=hf.num_key_value_heads,
+            head_size=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
+        ),
+        max_model_len=_max_model_len(args, hf, env),
+        eos_token_ids=tuple(dict.fromkeys(eos)),
+        sampling_defaults=defaults,
+        rope_rescales_after=hf.max_position_embeddings if dynamic else None,
+    )
+
+
+def _load_hf_config(args: EngineArgs) -> Any:
+    if args.model.startswith(("/", ".")) and not Path(args.model).is_dir():
+        raise ValueError(f"The model folder {args.model} does not exist")
+    if (path := files.find(args, "config.json")) is None:
+        raise ValueError(f"{args.model} has no config.json")
+    values = files.read_json(path)
+    if isinstance(args.hf_overrides, Mapping):
+        values = _overridden(values, args.hf_overrides)
+    architecture = (values.get("architectures") or [None])[0]
+    if architecture not in FAMILIES:
+        raise ValueError(
+            f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}"
+        )
+    if quantization := values.get("quantization_config"):
+        method = quantization.get("quant_method")
+        raise ValueError(f"{args.model} is quantized with {method}, which is not supported")
+    try:
+        # Built from the overridden values, so that transformers derives the rest from them.
+        hf = AutoConfig.for_model(**values)
+    except Exception as error:
+        raise ValueError(f"{path} is not a valid config: {error}") from error
+    if callable(args.hf_overrides):
+        hf = args.hf_overrides(hf)
+    if hf.num_attention_heads % hf.num_key_value_heads:
+        heads = f"{hf.num_attention_heads} attention heads"
+        raise ValueError(f"The config's {heads} cannot share {hf.num_key_value_heads} KV heads")
+    checks.one_of("The config's rope_type", hf.rope_parameters.get("rope_type"), ROPE_TYPES)
+    checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
+    rotated = hf.rope_parameters.get("partial_rotary_factor", 1.0)
+    checks.one_of("The config's partial_rotary_factor", rotated, (1.0,))
+    checks.one_of("The config's is_causal", getattr(hf, "is_causal", True), (True,))
+    return hf
+
+
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides may spell RoPE or the type one way and the file the other. They still win."""
+    merged = {**values, **overrides}
+    if "torch_dtype" in overrides:
+        merged["dtype"] = merged.pop("torch_dtype")
+    spellings = ("rope_scaling", "rope_parameters")
+    if not any(name in overrides for name in (*spellings, "rope_theta")):
+        return merged
+    stored: Any = next((values[name] for name in spellings if values.get(name)), {})
+    rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
+    theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
+    if theta := overrides.get("rope_theta", theta):
+        rope["rope_theta"] = theta
+    merged.pop("rope_scaling", None)
+    return merged | {"rope_parameters": rope}
+
+
+def _generation_config(args: EngineArgs) -> dict[str, Any]:
+    if args.generation_config in ("auto", "vllm"):  # even `vllm` needs its EOS ids
+        path = files.find(args, "generation_config.json")
+        return files.read_json(path) if path else {}
+    path = Path(args.generation_config, "generation_config.json")
+    if not path.is_file():
+        raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
+    return files.read_json(path)
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids
+
+
+def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
+    if args.dtype != "auto":
+        return DTYPE_NAMES[args.dtype]
+    stored = str(hf.dtype).removeprefix("torch.")
+    if not device.is_gpu:
+        return "bfloat16" if stored == "bfloat16" and device.has_bfloat16 else "float32"
+    return "bfloat16" if stored != "float16" and device.has_bfloat16 else "float16"
+
+
+def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
+    rope, limit = hf.rope_parameters, int(hf.max_position_embeddings)
+    factor = rope.get("factor") or 1
+    if rope["rope_type"] in ("linear", "dynamic"):
+        limit = int(limit * factor)
+    if args.max_model_len is None:
+        return limit
+    if rope["rope_type"] == "yarn":  # often switched on without raising max_position_embeddings
+        limit = max(limit, int(rope["original_max_position_embeddings"] * factor))
+    if args.max_model_len > limit and not env.allow_long_max_model_len:
+        raise ValueError(
+            f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens. "
+            "Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past that."
+        )
+    return args.max_model_len

@@ -1,0 +1,15 @@
+"""Mistral: Llama with a sliding window."""
+
+from typing import Any
+
+from vllm_rocm.models.llama import Llama
+
+
+def window_of(hf: Any, layer: int) -> int | None:
+    kinds = getattr(hf, "layer_types", None)
+    return hf.sliding_window if not kinds or kinds[layer] == "sliding_attention" else None
+
+
+class Mistral(Llama):
+    def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
+        return {"window": window_of(hf, layer)}

@@ -1,0 +1,22 @@
+"""NVIDIA cards, which run the same kernels as AMD's."""
+
+from typing import Any
+
+from vllm_rocm.device_spec import DeviceSpec
+
+
+def describe(properties: Any) -> DeviceSpec:
+    capability = properties.major * 10 + properties.minor
+    return DeviceSpec(
+        platform="cuda",
+        name=properties.name,
+        arch=f"sm_{capability}",
+        memory_bytes=properties.total_memory,
+        compute_units=properties.multi_processor_count,
+        wave_width=32,
+        lds_bytes=properties.shared_memory_per_block_optin,
+        matrix_instructions="mma" if capability >= 80 else None,
+        fp8_format="e4m3fn" if capability >= 89 else None,
+        has_bfloat16=capability >= 80,
+        runs_triton=capability >= 80,
+    )

@@ -1,0 +1,144 @@
+"""How to generate, with vLLM's names and defaults."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.options import takes_vllm_options
+
+MAX_STOP_STRINGS = 1024
+MAX_BAD_WORDS = 4096
+_LARGEST = 1e30  # products of it stay clear of NaN in float32
+
+_IGNORED = ("skip_clone", "flat_logprobs", "extra_args", "stream_interval")
+_LACKING: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "logprobs": (),
+    "prompt_logprobs": (),
+    "logprob_token_ids": (),
+    "structured_outputs": (),
+    "guided_decoding": (),
+    "logits_processors": ([],),
+    "truncate_prompt_tokens": (),
+    "thinking_token_budget": (),
+    "repetition_detection": (),
+    "spaces_between_special_tokens": (True,),
+    "watermarking": (False,),
+}
+
+
+class RequestOutputKind(Enum):
+    """What each `LLMEngine.step` returns for a request."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@takes_vllm_options(_IGNORED, _LACKING)
+@dataclass
+class SamplingParams:
+    """docs/api.md describes each field. None means the default, except in `max_tokens`."""
+
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    skip_reading_prefix_cache: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if getattr(self, field.name) is None and field.name != "max_tokens":
+                setattr(self, field.name, field.default)
+            if field.type is bool:
+                checks.boolean(field.name, getattr(self, field.name))
+        if checks.integer("n", self.n, 1) > 1:
+            raise ValueError(f"n={self.n} is not supported by vllm_rocm")
+        checks.one_of("output_kind", self.output_kind, list(RequestOutputKind))
+        self._check_distribution()
+        self._check_token_rules()
+        self._check_ending()
+
+    def _check_distribution(self) -> None:
+        self.temperature = checks.number("temperature", self.temperature, 0, _LARGEST)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
+        self.top_k = checks.integer("top_k", self.top_k, -1)
+        self.min_p = checks.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = checks.number(
+            "repetition_penalty", self.repetition_penalty, 1e-6, 1e6
+        )
+        if self.seed is not None:
+            seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if seed == -1 else seed  # as in vLLM
+
+    def _check_token_rules(self) -> None:
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise checks.invalid("logit_bias", "a dict from token id to bias", self.logit_bias)
+            self.logit_bias = {
+                _bias_token(token): checks.number("a logit_bias value", bias, -math.inf, _LARGEST)
+                for token, bias in self.logit_bias.items()
+            }
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids must not be empty; use None to allow all")
+        self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS)
+
+    def _check_ending(self) -> None:
+        if self.max_tokens is not None:
+            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        most = self.max_tokens or math.inf
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, most)
+        given = self.stop_token_ids
+        self.stop_token_ids = [] if given is None else _token_ids("stop_token_ids", given)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = _strings("stop", stop, MAX_STOP_STRINGS)
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+
+def _bias_token(token: Any) -> int:
+    # JSON keys are strings.
+    spelt = isinstance(token, str) and token.isdecimal()
+    return checks.integer("a token id in logit_bias", int(token) if spelt else token, 0)
+
+
+def _token_ids(name: str, ids: Any) -> list[int]:
+    return [checks.integer(f"a token id in {name}", token, 0) for token in checks.items(name, ids)]
+
+
+def _strings(name: str, values: Any, limit: int) -> list[str]:
+    strings = [] if values is None else checks.items(name, values)
+    if len(strings) > limit:
+        raise ValueError(f"{name} has {len(strings)} entries; the limit is {limit}")
+    if not all(checks.text(f"each entry of {name}", string) for string in strings):
+        raise ValueError(f"{name} must not hold an empty string")
+    return strings

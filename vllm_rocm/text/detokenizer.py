@@ -1,0 +1,48 @@
+"""Turns tokens into text as they arrive, never showing half a character."""
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_BROKEN = "\ufffd"
+_CONTEXT_TOKENS = 8  # of the prompt. They decide whether the output starts with a space.
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._start(prompt[-_CONTEXT_TOKENS:])
+
+    def _start(self, context: list[int]) -> None:
+        # A context that starts inside a character can spoil the bytes that follow it.
+        while context and _BROKEN in self._decode(context):
+            context = context[1:]
+        self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip)
+        self._shown = context  # the tokens of the last piece
+        self._held: list[int] = []
+
+    def step(self, token: int) -> str:
+        """The text that this token completes."""
+        self._held.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:  # the library's own, when stray bytes change text already shown
+            held = self._held
+            self._start([])
+            return "".join(map(self.step, held))
+        if piece is None:
+            return ""
+        self._shown, self._held = self._held, []
+        return str(piece)
+
+    def flush(self) -> str:
+        """What is still held when the output ends, less a last character that was cut."""
+        shown = self._decode(self._shown)
+        # Some decoders void a whole run of bytes for one bad byte, so drop tokens until it reads.
+        for count in range(len(self._held), 0, -1):
+            text = self._decode(self._shown + self._held[:count])
+            if text.startswith(shown):
+                return text[len(shown) :].rstrip(_BROKEN)
+        return ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip))

@@ -1,0 +1,102 @@
+"""A step's rows as one int32 array, and the model's input that the device derives from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_rocm.kernels.decode_split import split_decodes
+from vllm_rocm.kernels.interface import PagedBatch
+from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.worker.slot_tables import SlotTables
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One entry for each sequence of a step. Those of one new token come first."""
+
+    slots: Ints
+    num_new: Ints
+    max_lens: Ints
+    token_slots: Ints  # where the sampled token goes: the spare slot, for a chunk inside a prompt
+
+    @staticmethod
+    def padding(num_new: list[int], spare_slot: int) -> "Rows":
+        counts = np.array(num_new, np.int32)
+        slots = np.full_like(counts, spare_slot)
+        return Rows(slots, counts, counts, slots)
+
+    def padded_to(self, size: int, spare_slot: int) -> "Rows":
+        more = Rows.padding([1] * (size - len(self.slots)), spare_slot)
+        return Rows(
+            *(np.concatenate([getattr(self, name), getattr(more, name)]) for name in self.__slots__)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StepLayout:
+    """For rows that all decode, everything but `values` depends on their number alone."""
+
+    values: Ints
+    sections: tuple[slice, ...]
+    num_decodes: int
+    num_tokens: int
+
+    @staticmethod
+    def of(rows: Rows, fill: int) -> "StepLayout":
+        decodes = int(np.count_nonzero(rows.num_new == 1))
+        starts = np.concatenate([[0], np.cumsum(rows.num_new)])
+        parts, merges = split_decodes(rows.max_lens[:decodes], rows.slots[:decodes], fill)
+        arrays = (rows.slots, rows.num_new, rows.token_slots, starts, parts.ravel(), merges.ravel())
+        sections, end = [], 0
+        for array in arrays:
+            sections.append(slice(end, end + len(array)))
+            end += -(-len(array) // 4) * 4  # 16-byte alignment, so that no kernel compiles anew
+        values = np.zeros(end, np.int32)
+        for section, array in zip(sections, arrays, strict=True):
+            values[section] = array
+        return StepLayout(values, tuple(sections), decodes, int(starts[-1]))
+
+    def advance(
+        self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...]
+    ) -> tuple[StepInput, Tensor]:
+        """Move each slot on by its new tokens. Returns the model's input and the token slots.
+
+        `values` is on the device. The host never needs to know a length or a token for this.
+        """
+        slots, num_new, token_slots, starts, parts, merges = (values[at] for at in self.sections)
+        slot = slots.long()
+        computed = tables.computed[slot]
+        seq_lens = computed + num_new
+        tables.computed[slot] = seq_lens
+        tables.computed[tables.spare_slot].zero_()
+        positions = computed.long()
+        if self.num_tokens > self.num_decodes:
+            token = torch.arange(self.num_tokens, device=values.device)
+            row = torch.searchsorted(starts[1:].long(), token, right=True)
+            slot, positions = slot[row], token + (positions - starts[:-1])[row]
+        block_size = caches[0].shape[3]
+        blocks = tables.blocks[slot, positions // block_size]
+        batch = PagedBatch(
+            tables.blocks,
+            slots,
+            seq_lens,
+            starts,
+            self.num_decodes,
+            parts.view(-1, 4),
+            merges.view(-1, 4),
+        )
+        step = StepInput(
+            # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.
+            token_ids=tables.tokens[slot, positions].clamp_(min=0),
+            positions=positions,
+            prompt_lens=tables.prompt_lens[slot],
+            places=(positions % block_size).add_(blocks, alpha=block_size),
+            batch=batch,
+            caches=caches,
+        )
+        return step, token_slots

@@ -1,0 +1,34 @@
+"""Steps of made-up sequences that reach the peak of memory and every variant of every kernel."""
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.plan import Admission, Plan, Sampling
+from vllm_rocm.worker.model_runner import ModelRunner
+
+_PLAIN = Sampling(temperature=1.0, top_p=0.9)
+_EVERY_RULE = Sampling(
+    temperature=1.0,
+    repetition_penalty=1.1,
+    logit_bias=((0, 1.0),),
+    allowed_token_ids=(0, 1),
+    bad_sequences=((0, 0),),
+)
+
+
+def warm_up(runner: ModelRunner, config: EngineConfig) -> None:
+    """Call it before any request: the slots' block tables must still point at the scratch block."""
+    limits, longest = config.scheduler, config.model.max_model_len
+    lengths, spare = [], limits.max_num_batched_tokens - limits.max_num_seqs
+    for _ in range(limits.max_num_seqs):
+        lengths.append(1 + min(spare, longest - 1))
+        spare -= lengths[-1] - 1
+    _step(runner, lengths, _EVERY_RULE)
+    _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
+    _step(runner, [1], _PLAIN)
+
+
+def _step(runner: ModelRunner, lengths: list[int], sampling: Sampling) -> None:
+    slots = list(range(len(lengths)))
+    admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
+    samples = [True] * len(slots)
+    runner.forward(Plan(slots, admissions, [], slots, slots, lengths, lengths, samples))
+    runner.sample()()
