@@ -1,0 +1,151 @@
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.engines import complete, greedy
+from vllm_rocm.engine_args import size
+from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.entrypoints.cli.text_files import read_lines
+
+SMALL = ["--dtype", "float32", "--num_gpu_blocks_override=64", "--max-num-seqs", "8"]
+GREEDY = ["--temperature", "0", "--max-tokens", "5", "--ignore-eos"]
+
+
+def test_generate_takes_arguments_flags_and_a_file(tiny, llm, tmp_path, capsys):
+    (file := tmp_path / "prompts.txt").write_text(
+        "three\r\n\r\nfo\u2028ur", "utf-8-sig", newline=""
+    )
+    assert (
+        main(
+            ["generate", str(tiny), *SMALL, "one", "-p", "two", "-i", str(file), "--json", *GREEDY]
+        )
+        == 0
+    )
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["prompt"] for line in lines] == ["one", "two", "three", "fo\u2028ur"]
+    assert lines[0]["text"] == complete(llm, "one", greedy(5)).text
+
+
+def test_chat_keeps_the_conversation_and_survives_a_refused_turn(tiny, llm, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("first\n\n" + "Q" * 300 + "\nsecond\n"))
+    assert main(["chat", "--model", str(tiny), *SMALL, *GREEDY, "--system-prompt", "be brief"]) == 1
+    history, expected = [{"role": "system", "content": "be brief"}], ""
+    printed = capsys.readouterr()
+    for message in ("first", "second"):
+        history.append({"role": "user", "content": message})
+        history.append(
+            {"role": "assistant", "content": llm.chat(history, greedy(5))[0].outputs[0].text}
+        )
+        expected += history[-1]["content"] + "\n"
+    assert printed.out == expected
+    assert "max_model_len is 256" in printed.err
+
+
+@pytest.mark.parametrize("backend", ["vllm", "hf"])
+def test_bench_throughput_counts_its_tokens(tiny, tmp_path, backend):
+    flags = f"--num-prompts 4 --input-len 10 --prefix-len 3 --output-len 5 --backend {backend}"
+    assert (
+        main(
+            [
+                "bench",
+                "throughput",
+                str(tiny),
+                *SMALL,
+                *flags.split(),
+                "--output-json",
+                str(tmp_path / "r.json"),
+            ]
+        )
+        == 0
+    )
+    results = json.loads((tmp_path / "r.json").read_text())
+    assert (results["format_version"], results["num_requests"], results["total_num_tokens"]) == (
+        1,
+        4,
+        72,
+    )
+
+
+def test_bench_throughput_reads_sharegpt(tiny, tmp_path, capsys):
+    talks = [{"conversations": [{"value": "QQQQ"}, {"value": "ZZZZZZ"}]}, {"conversations": []}]
+    (data := tmp_path / "talks.json").write_text(json.dumps(talks))
+    assert (
+        main(
+            [
+                "bench",
+                "throughput",
+                str(tiny),
+                *SMALL,
+                "--dataset-path",
+                str(data),
+                "--num-prompts",
+                "1",
+            ]
+        )
+        == 0
+    )
+    assert "prompt tokens:  5\nTotal num output tokens:  7" in capsys.readouterr().out
+
+
+def test_bench_latency_writes_a_profile(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_TORCH_PROFILER_DIR", str(tmp_path))
+    assert (
+        main(
+            [
+                "bench",
+                "latency",
+                str(tiny),
+                *SMALL,
+                "--output-len",
+                "3",
+                "--num-iters-warmup",
+                "1",
+                "--profile",
+            ]
+        )
+        == 0
+    )
+    assert "Avg latency" in capsys.readouterr().out
+    assert len(list(tmp_path.glob("*.pt.trace.json"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("generate /no/such/folder hello", "/no/such/folder does not exist"),
+        ("generate model -i /no/such/file", "/no/such/file"),
+        ("generate model hello --top-p 2", "top_p"),
+        ("generate model hello --enable-lora", "enable_lora"),
+        ("chat", "model is required"),
+    ],
+)
+def test_a_refusal_is_one_line_and_a_status(words, message, capsys):
+    assert main(words.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_misspelt_flag_suggests_the_right_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "model", "--max-model-length", "8"])
+    assert "Did you mean --max-model-len?" in capsys.readouterr().err
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"))),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+)
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path_factory, lines, encoding, end):
+    (file := tmp_path_factory.getbasetemp() / "lines.txt").write_bytes(
+        end.join(lines).encode(encoding)
+    )
+    assert read_lines(str(file)) == [line for line in lines if line.strip()]
+
+
+@given(st.integers(0, 10**6), st.sampled_from([("", 1), ("k", 1000), ("K", 1024), ("G", 2**30)]))
+def test_sizes_take_a_suffix(number, unit):
+    assert size(f"{number}{unit[0]}") == number * unit[1]

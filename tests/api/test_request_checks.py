@@ -1,0 +1,158 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.support.engines import complete, greedy, random_prompts, start, tokens_of
+from tests.support.tiny_models import BOS, VOCAB_SIZE
+from vllm_rocm import LLM, EngineArgs, SamplingParams
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("temperature", value) for value in (math.nan, math.inf, -1, "hot", True)),
+        *(("top_p", value) for value in (0, 1.5, math.nan)),
+        *(("top_k", value) for value in (0.5, -2)),
+        *(("repetition_penalty", value) for value in (0, math.inf, math.nan)),
+        *(("seed", value) for value in (2**64, -(2**63) - 1, 1.5)),
+        *(
+            ("logit_bias", value)
+            for value in ({1: math.nan}, {1: math.inf}, {-1: 1}, [1], {"x": 1})
+        ),
+        *(("stop", value) for value in ("", [1], ["\ud800"], ["x"] * 2000)),
+        ("min_p", 2),
+        ("presence_penalty", 3),
+        ("frequency_penalty", math.nan),
+        ("max_tokens", 0),
+        ("min_tokens", 17),
+        ("stop_token_ids", [-1]),
+        ("allowed_token_ids", []),
+        ("allowed_token_ids", [-1]),
+        ("bad_words", "word"),
+        ("ignore_eos", "no"),
+        ("n", 2),
+        ("logprobs", 0),
+        ("structured_outputs", {"regex": "a"}),
+    ],
+)
+def test_a_bad_sampling_option_is_refused_by_name(field, value):
+    with pytest.raises(ValueError, match=field):
+        SamplingParams(**{field: value})
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("max_num_seqs", 0),
+        ("block_size", 24),
+        ("gpu_memory_utilization", 90),
+        ("dtype", "int8"),
+        ("enforce_eager", "yes"),
+        ("enable_lora", True),
+        ("pipeline_parallel_size", 2),
+        ("runner", "pooling"),
+    ],
+)
+def test_a_bad_or_lacking_engine_option_is_refused_by_name(field, value):
+    with pytest.raises(ValueError, match=field):
+        LLM("never-loaded", **{field: value})
+
+
+def test_a_misspelt_option_suggests_the_right_one():
+    with pytest.raises(TypeError, match="Did you mean temperature"):
+        SamplingParams(temprature=1)
+    with pytest.raises(ValueError, match="Did you mean max_model_len"):
+        LLM("never-loaded", max_model_length=8)
+
+
+def test_an_option_for_vllms_internals_warns_once(caplog):
+    for _ in range(2):
+        EngineArgs("model", swap_space=4, tensor_parallel_size=1, quantization=None)
+    assert [record.message.split()[0] for record in caplog.records] == ["swap_space"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        *(([5, token], {}, "prompt_token_ids") for token in (-1, VOCAB_SIZE, 2**70, 1.5, "a")),
+        ([5], {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
+        ([5], {"stop_token_ids": [VOCAB_SIZE], "min_tokens": 2}, "stop_token_ids"),
+        ([5], {"allowed_token_ids": [VOCAB_SIZE]}, "allowed_token_ids"),
+        ([5], {"allowed_token_ids": [1], "min_tokens": 2}, "rule out"),
+        ([], {}, "empty"),
+        ({"prompt_token_ids": []}, {}, "empty"),
+        ("a\ud800", {}, "surrogate"),
+        (None, {}, "prompt"),
+        ({"promt": "a"}, {}, "Did you mean prompt"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "multi_modal_data"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_next_works(llm, prompt, options, message):
+    with pytest.raises(ValueError, match=message):
+        complete(llm, prompt, SamplingParams(**options))
+    assert len(complete(llm, [5], greedy(2)).token_ids) == 2
+
+
+def test_a_field_set_after_construction_is_checked_too(llm):
+    params = SamplingParams()
+    params.temperature = math.nan
+    with pytest.raises(ValueError, match="temperature"):
+        complete(llm, [5], params)
+
+
+def test_empty_text_is_refused_only_if_it_comes_to_no_token(llm, monkeypatch):
+    assert llm.generate("", greedy(1), use_tqdm=False)[0].prompt_token_ids == [BOS]
+    assert llm.generate([], use_tqdm=False) == []
+    monkeypatch.setattr(llm.get_tokenizer(), "encode", lambda text, **_: [])
+    with pytest.raises(ValueError, match="empty"):
+        llm.generate("")
+
+
+@pytest.mark.parametrize("top_k", [VOCAB_SIZE + 1, 2**31, -1])
+def test_a_top_k_past_the_vocabulary_is_no_filter(llm, top_k):
+    filtered, plain = (complete(llm, [5], SamplingParams(seed=1, top_k=k)) for k in (top_k, 0))
+    assert filtered.token_ids == plain.token_ids
+
+
+def test_numpy_values_are_accepted(llm):
+    params = greedy(np.int64(3), top_p=np.float32(0.5), stop_token_ids=np.array([0, 1]))
+    assert tokens_of(llm, np.array([[5, 6]]), params) == tokens_of(llm, [[5, 6]], greedy(3))
+
+
+def test_nothing_runs_past_the_context(tiny):
+    llm = start(tiny, max_model_len=32)
+    fits, fills, overflows = random_prompts(31, 32, 33)
+    for max_tokens in (None, 1, 100):
+        output = complete(llm, fits, greedy(max_tokens))
+        assert (len(output.token_ids), output.finish_reason) == (1, "length")
+        for prompt in (fills, overflows):
+            with pytest.raises(ValueError, match=f"has {len(prompt)} tokens.*max_model_len is 32"):
+                complete(llm, prompt, greedy(max_tokens))
+    assert len(complete(llm, fits[:20], greedy(None, min_tokens=10**12)).token_ids) == 12
+
+
+def test_limits_that_cannot_be_met_fail_at_start(tiny):
+    with pytest.raises(ValueError, match="supports 256 tokens"):
+        start(tiny, max_model_len=257)
+    with pytest.raises(ValueError, match="holds 64 tokens"):
+        start(tiny, max_model_len=65, num_gpu_blocks_override=4)
+    with pytest.raises(ValueError, match="Without chunked prefill"):
+        start(tiny, enable_chunked_prefill=False, max_num_batched_tokens=64)
+
+
+def test_a_request_that_can_never_fit_does_not_block_the_queue(tiny):
+    llm = start(tiny, num_gpu_blocks_override=4)
+    too_long, growing, short = random_prompts(100, 50, 5)
+    with pytest.raises(ValueError, match="100 tokens, but the KV cache holds 64"):
+        complete(llm, too_long, greedy())
+    outputs = llm.generate([growing, short], [greedy(100), greedy(5)], use_tqdm=False)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+    assert "outgrew the KV cache" in outputs[0].outputs[0].stop_reason
+
+
+def test_a_refused_call_leaves_nothing_behind(llm):
+    with pytest.raises(ValueError, match="Prompt 2: The prompt has 300 tokens"):
+        llm.generate(random_prompts(3, 4, 300), greedy())
+    assert not llm.llm_engine.has_unfinished_requests()
+    assert [output.prompt_token_ids for output in llm.generate([[7]], greedy())] == [[7]]

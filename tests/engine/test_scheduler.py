@@ -1,0 +1,197 @@
+import random
+from collections import defaultdict
+
+import pytest
+
+from tests.support.fake_executor import VOCAB_SIZE, FakeExecutor, expected_output
+from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine.core import EngineCore
+from vllm_rocm.engine.sequence import Request
+
+either_way = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlapped"])
+
+
+class Harness:
+    def __init__(self, blocks=64, seqs=8, budget=64, **options):
+        config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
+        self.device = FakeExecutor(config, blocks)
+        self.core = EngineCore(config, self.device)
+        self.scheduler = self.core.scheduler
+        self.requests, self.tokens, self.ended = {}, defaultdict(list), {}
+
+    def add(self, name, prompt, new_tokens, **options):
+        self.requests[name] = Request(name, list(prompt), len(prompt) + new_tokens, **options)
+        self.scheduler.add(self.requests[name])
+
+    def step(self):
+        for update in self.core.step():
+            assert update.request_id not in self.ended
+            self.tokens[update.request_id] += update.tokens
+            if update.finish_reason:
+                self.ended[update.request_id] = update
+
+    def abort(self, name):
+        self.scheduler.abort(name)
+        self.ended.setdefault(name, None)
+
+    def finish(self):
+        for _ in range(5000):
+            if len(self.ended) == len(self.requests):
+                break
+            self.step()
+        assert self.ended.keys() == self.requests.keys(), "the scheduler is stuck"
+        for name, request in self.requests.items():
+            expected, update = expected_output(request), self.ended[name]
+            whole = update is not None and update.finish_reason != "error"
+            assert self.tokens[name] == (expected if whole else expected[: len(self.tokens[name])])
+        assert self.scheduler.kv.pool.num_free == self.device.num_blocks
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed):
+    rng = random.Random(seed)
+    chunked, block_size = rng.random() < 0.8, rng.choice([1, 2, 4])
+    harness = Harness(
+        blocks=rng.randint(20, 70) // block_size,
+        seqs=rng.randint(1, 6),
+        budget=rng.randint(1, 24) if chunked else 50,
+        block_size=block_size,
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=chunked,
+        overlap=rng.random() < 0.7,
+    )
+    stems = [[rng.randrange(VOCAB_SIZE) for _ in range(14)] for _ in range(2)]
+    for index in range(25):
+        stem = rng.choice(stems)[: rng.randint(1, 14)]
+        stems.append(prompt := stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(0, 4)))
+        stops = frozenset([0] if rng.random() < 0.5 else [])
+        harness.add(
+            str(index), prompt, rng.randint(1, 20), stop_token_ids=stops, priority=rng.randint(0, 2)
+        )
+        stems.append(prompt + expected_output(harness.requests[str(index)]))
+        for _ in range(rng.randint(0, 4)):
+            harness.step()
+        if rng.random() < 0.2:
+            harness.abort(str(rng.randint(0, index)))
+        if rng.random() < 0.03:
+            harness.scheduler.restart()
+    harness.finish()
+    for name, update in harness.ended.items():
+        if update and update.error:
+            length = len(harness.requests[name].prompt) + len(harness.tokens[name])
+            assert length > harness.scheduler.kv.capacity
+
+
+def test_decodes_and_prompt_chunks_share_one_budget():
+    harness = Harness(budget=8)
+    harness.add("short", [1, 2], 5)
+    harness.add("long", [3] * 15, 1)
+    harness.finish()
+    assert [plan.num_new for plan in harness.device.plans[:3]] == [[2, 6], [1, 7], [1, 2]]
+
+
+def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
+    harness = Harness(budget=16, chunked_prefill=False)
+    harness.add("short", [1, 2], 2)
+    harness.add("long", [3] * 15, 1)
+    harness.finish()
+    assert [plan.num_new for plan in harness.device.plans] == [[2], [1, 15]]
+
+
+def test_a_step_is_queued_before_the_last_one_is_collected_and_none_is_wasted():
+    harness = Harness(overlap=True)
+    harness.add("a", [1], 3)
+    harness.finish()
+    assert (
+        ", ".join(harness.device.events)
+        == "queue 1, queue 2, collect 1, queue 3, collect 2, collect 3"
+    )
+
+
+def test_a_decode_plan_carries_changes_only():
+    harness = Harness(blocks=300, budget=1000)
+    harness.add("a", [1] * 1000, 9)
+    harness.finish()
+    decodes = harness.device.plans[1:]
+    assert not any(plan.admissions for plan in decodes)
+    assert [len(blocks) for plan in decodes for _, _, blocks in plan.new_blocks] == [1, 1]
+
+
+@either_way
+def test_a_fully_cached_prompt_recomputes_its_last_block_and_still_extends(overlap):
+    harness = Harness(overlap=overlap)
+    for name, prompt in [("first", [1] * 8), ("again", [1] * 8), ("longer", [1] * 8 + [2])]:
+        harness.add(name, prompt, 2)
+        harness.finish()
+    assert [update.num_cached_tokens for update in harness.ended.values()] == [0, 4, 8]
+
+
+@either_way
+def test_generated_tokens_are_cached(overlap):
+    harness = Harness(overlap=overlap)
+    harness.add("turn 1", [1, 2], 11)
+    harness.finish()
+    harness.add("turn 2", [1, 2, *harness.tokens["turn 1"], 3], 1)
+    harness.finish()
+    assert harness.ended["turn 2"].num_cached_tokens == 12
+
+
+def test_requests_of_one_step_share_a_prefix_unless_their_salts_differ():
+    harness = Harness()
+    for name, salt in [("a", b""), ("b", b""), ("c", b"salt")]:
+        harness.add(name, [1] * 9, 1, cache_salt=salt)
+    harness.finish()
+    assert harness.device.plans[0].num_new == [9, 1, 9]
+
+
+def test_lower_priority_numbers_run_first():
+    harness = Harness(seqs=1)
+    for name, priority in [("late", 5), ("urgent", -1), ("first", 0), ("second", 0)]:
+        harness.add(name, [1], 2, priority=priority)
+    harness.finish()
+    assert list(harness.ended) == ["urgent", "first", "second", "late"]
+
+
+@either_way
+def test_the_least_urgent_request_is_the_one_preempted(overlap):
+    harness = Harness(blocks=6, overlap=overlap)
+    harness.add("early", [1] * 4, 16, priority=1)
+    harness.step()
+    harness.add("urgent", [2] * 4, 16)
+    harness.finish()
+    assert harness.ended["early"].num_preemptions > 0
+    assert harness.ended["urgent"].num_preemptions == 0
+
+
+@either_way
+def test_a_request_that_outgrows_the_pool_fails_and_the_next_runs(overlap):
+    harness = Harness(blocks=4, overlap=overlap)
+    harness.add("growing", [1] * 10, 50)
+    harness.add("short", [2] * 7, 3)
+    harness.finish()
+    assert "holds 16 tokens" in harness.ended["growing"].error
+    assert harness.ended["short"].finish_reason == "length"
+
+
+def test_an_abort_that_meets_the_last_token_frees_once_and_its_id_can_be_reused():
+    harness = Harness(seqs=1, overlap=True)
+    harness.add("a", [1, 2, 3], 1)
+    harness.step()
+    harness.scheduler.abort("a")
+    harness.add("a", [4, 5], 6)  # takes the same slot while the old result is on its way
+    harness.finish()
+    assert len(harness.tokens["a"]) == 6
+
+
+@either_way
+def test_requests_survive_a_step_that_raises(overlap, monkeypatch):
+    harness = Harness(overlap=overlap)
+    harness.add("a", [1] * 5, 8)
+    harness.step()
+    harness.add("b", [2] * 9, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(harness.device, "forward", lambda plan: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            harness.step()
+    harness.finish()
+    assert harness.ended["b"].finish_reason == "length"

@@ -1,0 +1,129 @@
+"""The default GPU path, on seeded checkpoints of real shapes."""
+
+import gc
+
+import pytest
+import torch
+import transformers
+import triton
+
+from tests.support.engines import (
+    greedy,
+    load_oracle,
+    random_prompts,
+    record_logits,
+    start,
+    tokens_of,
+    worker_of,
+)
+from vllm_rocm import LLM, SamplingParams
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = {
+    # family, hidden, feed-forward, layers, heads, KV heads, head size
+    "smollm2-135m": ("llama", 576, 1536, 30, 9, 3, 64),
+    "qwen3-0.6b-cut": ("qwen3", 1024, 3072, 8, 16, 8, 128),
+    "mistral-7b-cut": ("mistral", 4096, 14336, 2, 32, 8, 128),
+}
+
+
+def write_real_shape(folder, name):
+    family, hidden, inner, layers, heads, kv_heads, size = SHAPES[name]
+    config = transformers.AutoConfig.for_model(
+        family, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers,
+        num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, vocab_size=8192,
+        max_position_embeddings=4096, sliding_window=256, initializer_range=hidden**-0.5,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+            folder
+        )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_real_shape(tmp_path_factory.mktemp("model"), "qwen3-0.6b-cut")
+
+
+def start_bf16(model, **options):
+    return start(
+        model, dtype="bfloat16", skip_tokenizer_init=True, num_gpu_blocks_override=512, **options
+    )
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
+    name, tmp_path, record_property
+):
+    folder, prompts = write_real_shape(tmp_path, name), random_prompts(700, 300, 33)
+    exact, rounded = (
+        load_oracle(folder, dtype).cuda() for dtype in (torch.float32, torch.bfloat16)
+    )
+    for eager in (False, True):
+        llm = start_bf16(folder, enforce_eager=eager)
+        steps = record_logits(llm)
+        outputs = tokens_of(llm, prompts, greedy(24))
+        graphs = worker_of(llm).runner.graphs
+        assert (graphs is None) if eager else (graphs.replays == 23)
+        for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+            ids = torch.tensor([prompt + output[:-1]], device="cuda")
+            with torch.no_grad():
+                truth, theirs = (m(ids).logits[0, -24:].float().cpu() for m in (exact, rounded))
+            ours = torch.stack([step[row] for step in steps])
+            ratio = float((ours - truth).norm() / (theirs - truth).norm())
+            record_property("error ratio", round(ratio, 3))
+            assert ratio < 2
+            assert (ours - truth).abs().max() < 2 * (theirs - truth).abs().max()
+
+
+def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
+    prompts, settings = random_prompts(1, 1, 1, 2, 17), [greedy(n) for n in (3, 9, 14, 20, 30)]
+    graphed, eager = start(tiny), start(tiny, enforce_eager=True)
+    for count in (1, 3, 5):
+        arguments = (prompts[:count], settings[:count])
+        assert tokens_of(graphed, *arguments) == tokens_of(eager, *arguments)
+    assert worker_of(graphed).runner.graphs.replays > 40
+
+
+def test_serving_neither_compiles_nor_waits_for_the_device(model, monkeypatch):
+    llm, compiled = start_bf16(model, max_num_batched_tokens=300), []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    kinds = [
+        {"temperature": 0},
+        {"top_p": 0.9, "top_k": 20},
+        {"frequency_penalty": 1, "min_tokens": 2},
+        {"allowed_token_ids": [3, 4], "logit_bias": {3: 1}},
+    ]
+    prompts = random_prompts(*range(1, 700, 31))
+    settings = [
+        SamplingParams(max_tokens=3 + i, ignore_eos=True, **kinds[i % 4])
+        for i in range(len(prompts))
+    ]
+    torch.cuda.set_sync_debug_mode("error")  # waiting on the step's own event does not count
+    try:
+        outputs = tokens_of(llm, prompts, settings)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert list(map(len, outputs)) == [params.max_tokens for params in settings]
+    assert compiled == []
+
+
+def test_weights_and_cache_fill_the_memory_allowed_and_deleting_returns_it(model):
+    start_bf16(model)  # loads what the libraries keep for good
+    gc.collect()
+    torch.cuda.empty_cache()
+    total, reserved = torch.cuda.mem_get_info()[1], torch.cuda.memory_reserved()
+    for _ in range(3):
+        llm = LLM(model, skip_tokenizer_init=True, gpu_memory_utilization=0.5)
+        tokens_of(llm, random_prompts(*[500] * 100), greedy(4, repetition_penalty=1.1))
+        assert (
+            worker_of(llm).weight_bytes + worker_of(llm).runner.kv_cache.nbytes > 0.9 * 0.5 * total
+        )
+        assert torch.cuda.memory_reserved() - reserved < 0.5 * total
+        del llm
+        assert torch.cuda.memory_reserved() - reserved < 2**27

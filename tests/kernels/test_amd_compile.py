@@ -1,0 +1,43 @@
+"""Every Triton launch that the engine would make on an AMD card compiles for it."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.compile_triton import MODELS
+from vllm_rocm.platforms.rocm import CARDS
+
+TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
+ATTENTION = {"_prefill_attention", "_decode_attention"}
+KERNELS = ATTENTION | {"_merge_parts", "_rms_norm", "_rope_and_cache", "_silu_and_mul", "_sample"}
+
+
+@pytest.fixture(scope="module")
+def compilers(request):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+    def compile_for(arch):
+        command = [sys.executable, "-m", "tests.support.compile_triton", arch]
+        return subprocess.run(
+            command, env=env, cwd=request.config.rootpath, capture_output=True, text=True
+        )
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield {arch: pool.submit(compile_for, arch) for arch in TARGETS}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(compilers, arch):
+    card, done = CARDS[arch], compilers[arch].result()
+    assert done.returncode == 0, done.stderr[-3000:]
+    reports = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {(r["model"], r["kernel"]) for r in reports} == {(m, k) for m in MODELS for k in KERNELS}
+    for report in reports:
+        assert report["lds"] <= card.lds_bytes, report
+        assert report["threads"] <= 1024, report
+        if report["kernel"] in ATTENTION and report["model"] != "float32":
+            assert report["matrix"] == [card.matrix_instructions], report

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.kernels import DTYPES, assert_close, exact_attention, kernel, nan_cache
+from vllm_rocm.kernels.cases import attention_case
+from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
+
+both = pytest.mark.parametrize("name", ["torch", "triton"])
+
+
+def check(name, dtype, heads, kv_heads, size, block_size, lens, query_lens, **options):
+    blocks = sum(-(-length // block_size) for length in lens) + 3
+    cache = nan_cache(blocks, kv_heads, block_size, size, dtype)
+    case = attention_case(cache, heads, lens, query_lens, **options)
+    phases = {"decode_attention" if count == 1 else "prefill_attention" for count in query_lens}
+    kernels = [kernel(phase, name, dtype, heads, kv_heads, size) for phase in phases]
+    assert_close(case.run(*kernels), exact_attention(case), dtype)
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size"),
+    [
+        (4, 1, 128, 16),
+        (6, 2, 64, 32),
+        (2, 2, 80, 16),
+        (7, 1, 32, 1),
+        (18, 1, 16, 8),
+        (1, 1, 256, 16),
+    ],
+)
+def test_a_ragged_batch_ignores_nan_in_unused_places(
+    name, dtype, heads, kv_heads, size, block_size
+):
+    lens, query_lens = [300, 1, 15, 17, 2, 17, 150], [1, 1, 1, 1, 2, 17, 9]
+    check(name, dtype, heads, kv_heads, size, block_size, lens, query_lens)
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("window", "alibi"), [(1, False), (20, False), (150, True), (0, True)])
+def test_a_window_hides_the_nan_just_outside_it_and_alibi_applies(name, dtype, window, alibi):
+    lens, query_lens = [300, 21, 20, 3, 200, 40], [1, 1, 1, 1, 70, 40]
+    check(name, dtype, 4, 2, 32, 16, lens, query_lens, window=window, alibi=alibi)
+
+
+@both
+def test_a_long_prompt_crosses_tiles_and_pieces(name):
+    check(name, "float16", 2, 1, 16, 16, [600], [530])
+
+
+@both
+def test_many_prompts_in_one_step_each_find_their_tiles(name):
+    check(name, "float16", 1, 1, 16, 16, [5] + [3] * 140, [1] + [2] * 140)
+
+
+@pytest.mark.parametrize("fill", [1, 3, 200])
+def test_every_split_of_a_context_gives_the_same_result(fill):
+    check("triton", "float32", 2, 1, 16, 16, [2700, 70], [1, 1], fill=fill)
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_parts_planned_for_a_longer_context_may_be_empty(dtype):
+    case = attention_case(nan_cache(64, 1, 16, 64, dtype), 2, [1000])
+    case.batch.seq_lens.fill_(20)  # the host's lengths are only upper bounds
+    decode = kernel("decode_attention", "triton", dtype, 2, 1, 64)
+    assert_close(case.run(decode), exact_attention(case), dtype)
+
+
+@given(st.lists(st.integers(1, 200_000), min_size=1, max_size=300), st.integers(1, 1000))
+def test_the_split_covers_each_row_once_within_tables_of_fixed_size(lens, fill):
+    slots = np.arange(len(lens), dtype=np.int32)[::-1]
+    parts, merges = split_decodes(np.array(lens, np.int32), slots, fill)
+    assert (len(parts), len(merges)) == table_sizes(len(lens), fill)
+    counts = {row: count for row, _, _, count in parts.tolist() if count}
+    expected = [
+        [row, slots[row], i, counts[row]] for row in range(len(lens)) for i in range(counts[row])
+    ]
+    assert parts[: len(expected)].tolist() == expected
+    assert not parts[len(expected) :].any()
+    merged = {row: (parts[first, 0], parts[first, 2], n) for row, first, n, _ in merges if n}
+    assert merged == {row: (row, 0, count) for row, count in counts.items() if count > 1}
+
+
+@both
+@pytest.mark.parametrize("edge", [2**15, 2**16, 2**17], ids=["2GiB", "4GiB-2G-elements", "8GiB"])
+def test_blocks_either_side_of_a_32_bit_offset_are_written_and_read(name, edge):
+    """A block is 64 KiB here, so the second edge is block 65,536 too. Most pages stay untouched."""
+    kv_heads, block_size, size, length = 2, 128, 128, 130
+    if not torch.cuda.is_available() and edge > 2**16:
+        pytest.skip("needs a GPU: a CPU may refuse to reserve 16 GiB")
+    low = nan_cache(2, kv_heads, block_size, size, "float16")
+    high = low.new_empty(2, edge + 1, kv_heads, block_size, size)
+    outputs = []
+    for cache, blocks in ((low, [0, 1]), (high, [edge - 1, edge])):
+        options = {"dtype": "float16", "heads": 2, "kv_heads": kv_heads, "size": size}
+        decode = attention_case(cache, 2, [length], blocks=blocks)
+        prefill = attention_case(cache, 2, [length], [4], blocks=blocks)
+        qkv = prefill.query.repeat(1, 3, 1)
+        places = torch.arange(-2, 2, device=cache.device) + blocks[1] * block_size
+        turn = torch.full((4, size // 2), 0.5**0.5, device=cache.device)
+        kernel("rope_and_cache", name, **options)(qkv, turn, turn, cache, places, None)
+        assert torch.equal(cache[1, blocks[1], :, 1], qkv[3, 4:])
+        outputs.append(torch.cat([
+            decode.run(kernel("decode_attention", name, **options)),
+            prefill.run(kernel("prefill_attention", name, **options)),
+        ]))  # fmt: skip
+    assert torch.equal(*outputs)

@@ -1,0 +1,134 @@
+import logging
+from dataclasses import fields, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scripts.setup_venv import torch_to_install
+from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
+from vllm_rocm import cache_dir, envs
+from vllm_rocm.config import ModelShape
+from vllm_rocm.platforms import dispatch, rocm
+from vllm_rocm.platforms.detect import detect_device
+
+LLAMA_8B = ModelShape("bfloat16", 128256, 4096, 32, 32, 8, 128)
+TRITON_FLAGS = {
+    "VLLM_USE_TRITON_FLASH_ATTN": "prefill_attention",
+    "VLLM_ROCM_TRITON_DECODE_ATTN": "decode_attention",
+    "VLLM_ROCM_TRITON_NORM": "rms_norm",
+    "VLLM_ROCM_TRITON_ROPE": "rope_and_cache",
+    "VLLM_ROCM_TRITON_ACTIVATION": "silu_and_mul",
+    "VLLM_ROCM_TRITON_SAMPLER": "sample",
+}
+
+
+def names(arch, shape=LLAMA_8B, **environ):
+    ranked = dispatch.candidates(rocm.for_arch(arch), shape, envs.read(environ))
+    return {operation: rivals[0] for operation, rivals in ranked.items()}
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201"])
+def test_amd_cards_get_the_triton_kernels(arch):
+    assert {names(arch)[operation] for operation in TRITON_FLAGS.values()} == {"triton"}
+
+
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx906"])
+def test_cards_without_triton_get_the_references_even_when_forced(arch):
+    assert set(names(arch, **dict.fromkeys(TRITON_FLAGS, "1")).values()) == {"torch"}
+
+
+def test_one_flag_forces_every_reference():
+    flags = {"VLLM_ROCM_REFERENCE_KERNELS": "1", **dict.fromkeys(TRITON_FLAGS, "1")}
+    assert set(names("gfx942", **flags).values()) == {"torch"}
+
+
+def test_a_shape_that_a_kernel_cannot_take_falls_back():
+    chosen = names("gfx942", replace(LLAMA_8B, head_size=512))
+    assert (chosen["decode_attention"], chosen["rms_norm"]) == ("torch", "triton")
+
+
+@pytest.mark.parametrize(("flag", "operation"), TRITON_FLAGS.items())
+def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
+    tiny, monkeypatch, caplog, flag, operation
+):
+    from triton.runtime import KernelInterface
+
+    launches, launcher, logits = set(), KernelInterface.__getitem__, []
+    monkeypatch.setattr(
+        KernelInterface,
+        "__getitem__",
+        lambda k, grid: launches.add(k.fn.__name__) or launcher(k, grid),
+    )
+    caplog.set_level(logging.INFO)
+    for value, name in [("0", "torch"), ("1", "triton")]:
+        monkeypatch.setenv(flag, value)
+        llm = start(tiny)
+        logits.append(record_logits(llm))
+        tokens_of(llm, random_prompts(20, 3), greedy(3))
+        assert worker_of(llm).chosen[operation] == name
+        assert f"{operation}={name}" in caplog.text
+        assert (f"_{operation}" in launches) == (name == "triton")
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
+def test_a_rocm_torch_is_told_apart_and_the_card_describes_itself(monkeypatch):
+    card = SimpleNamespace(
+        gcnArchName="gfx942:sramecc+:xnack-",
+        name="MI325X",
+        total_memory=2**38,
+        multi_processor_count=304,
+        warp_size=64,
+    )
+    monkeypatch.setattr(torch, "__version__", "2.10.0a0+git1234567")
+    monkeypatch.setattr(torch.version, "hip", "7.2.4")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    device = detect_device(envs.read({}))
+    assert (device.platform, device.arch, device.fp8_format) == ("rocm", "gfx942", "e4m3fnuz")
+    assert (device.wave_width, device.lds_bytes, device.memory_bytes) == (64, 65536, 2**38)
+    with pytest.raises(RuntimeError, match="VLLM_TARGET_DEVICE is cuda"):
+        detect_device(envs.read({"VLLM_TARGET_DEVICE": "cuda"}))
+    monkeypatch.setattr(torch, "__version__", "2.9.1+rocm6.4")
+    with pytest.raises(RuntimeError, match=r"torch 2\.10\+, found 2\.9\.1"):
+        detect_device(envs.read({}))
+
+
+@given(
+    st.sampled_from(fields(envs.Env)),
+    st.text() | st.sampled_from(["0", "1", "2", "nan", "-1", "~nobody-here"]),
+)
+def test_any_value_parses_or_is_an_error_that_names_the_variable(variable, value):
+    name = variable.metadata["names"][0]
+    try:
+        outcome = getattr(envs.read({name: value}), variable.name)
+    except ValueError as error:
+        outcome = error
+    if isinstance(outcome, ValueError):
+        assert str(outcome).startswith(f"{name}=")
+    elif isinstance(outcome, bool) and value.strip():
+        assert value.strip().lower() in (("1", "true") if outcome else ("0", "false"))
+
+
+def test_a_bad_value_stops_the_engine_and_a_misspelt_name_warns(tiny, monkeypatch, caplog):
+    envs.read({"VLLM_ROCM_GRAPH": "0"})
+    assert "Did you mean VLLM_ROCM_GRAPHS?" in caplog.text
+    monkeypatch.setenv("VLLM_ROCM_GRAPHS", "maybe")
+    with pytest.raises(ValueError, match="VLLM_ROCM_GRAPHS='maybe'"):
+        start(tiny)
+
+
+def test_a_cache_root_that_cannot_be_written_gives_way_to_a_private_folder(tmp_path):
+    (tmp_path / "file").touch()
+    folder = cache_dir.writable(envs.read({"VLLM_CACHE_ROOT": str(tmp_path / "file")}), "triton")
+    (folder / "kernel").touch()
+    assert not folder.is_relative_to(tmp_path)
+
+
+def test_set_up_keeps_an_installed_torch_and_otherwise_follows_the_card():
+    assert torch_to_install(has_torch=True, has_amd_card=True) == []
+    assert "rocm" in torch_to_install(has_torch=False, has_amd_card=True)[-1]
+    assert torch_to_install(has_torch=False, has_amd_card=False) == ["torch==2.13.0"]

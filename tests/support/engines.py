@@ -1,0 +1,73 @@
+"""Starting engines, and asking transformers what they should say."""
+
+import random
+
+import torch
+import transformers
+
+from vllm_rocm import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def start(model, **options):
+    defaults = {"dtype": "float32", "num_gpu_blocks_override": 128, "max_num_seqs": 16}
+    return LLM(model, **defaults | options)
+
+
+def greedy(max_tokens=12, **options):
+    return SamplingParams(**{"temperature": 0, "ignore_eos": True} | options, max_tokens=max_tokens)
+
+
+def random_prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(2, 384), k=length) for length in lengths]
+
+
+def complete(llm, prompt, params):
+    return llm.generate([prompt], params, use_tqdm=False)[0].outputs[0]
+
+
+def tokens_of(llm, prompts, params):
+    return [o.outputs[0].token_ids for o in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def metric(llm, name):
+    return sum(m.value for m in llm.get_metrics() if m.name == f"vllm:{name}")
+
+
+def worker_of(llm):
+    return llm.llm_engine._core.executor.worker
+
+
+def record_logits(llm):
+    """A list that gains the logits of every later step."""
+    model, seen = worker_of(llm).runner.model, []
+    compute = model.logits
+
+    def recording(hidden):
+        logits = compute(hidden)
+        seen.append(logits.float().cpu().clone())
+        return logits
+
+    model.logits = recording
+    return seen
+
+
+def load_oracle(model, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+def oracle_tokens(model, prompt, count, adjust=lambda logits, output: logits):
+    """Greedy decoding that ignores EOS. `adjust` may change each step's logits."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=count,
+        eos_token_id=None,
+        logits_processor=[lambda so_far, x: adjust(x[0], so_far[0, len(prompt) :].tolist())[None]],
+    )
+    return output[0, len(prompt) :].tolist()

@@ -1,0 +1,61 @@
+"""Kernels as dispatch would bind them here: on the GPU, or else in Triton's interpreter."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.engines import DEVICE
+from vllm_rocm import envs
+from vllm_rocm.config import ModelShape
+from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.platforms.binding import bind
+from vllm_rocm.platforms.detect import detect_device
+
+# The interpreter gets bfloat16 wrong.
+DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
+
+
+def kernel(operation, name, dtype="float32", heads=1, kv_heads=1, size=16):
+    env = envs.read()
+    shape = ModelShape(dtype, 1, 1, 1, heads, kv_heads, size)
+    return bind(operation, name, detect_device(env), shape, env)
+
+
+def randn(*shape, dtype="float32", seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(DEVICE, getattr(torch, dtype))
+
+
+def nan_cache(blocks, kv_heads, block_size, size, dtype, device=DEVICE):
+    shape = (2, blocks, kv_heads, block_size, size)
+    return torch.full(shape, math.nan, dtype=getattr(torch, dtype), device=device)
+
+
+def assert_close(actual, expected, dtype):
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) <= TOLERANCE[dtype]
+
+
+def exact_attention(case):
+    """A sequence at a time in float64, sharing no code with any kernel."""
+    batch, params, outputs = case.batch, case.params, []
+    starts, block_size = batch.query_starts.tolist(), case.cache.shape[3]
+    for row, (slot, length) in enumerate(zip(batch.slots, batch.seq_lens.tolist(), strict=True)):
+        query = case.query[starts[row] : starts[row + 1]].double()
+        first = max(0, length - len(query) + 1 - params.window) if params.window else 0
+        at = torch.arange(first, length, device=query.device)
+        blocks = batch.block_table[slot, at // block_size].long()
+        key, value = (
+            half[blocks, :, at % block_size]
+            .double()
+            .repeat_interleave(query.shape[1] // half.shape[1], 1)
+            for half in case.cache
+        )
+        distance = at[None] - at[-len(query) :, None]
+        scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale
+        if params.alibi_slopes is not None:
+            scores += params.alibi_slopes[:, None, None] * distance
+        scores[:, (distance > 0) | (distance <= -(params.window or length))] = -math.inf
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value))
+    return torch.cat(outputs)

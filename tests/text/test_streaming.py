@@ -1,0 +1,86 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from tests.support.tiny_models import byte_level_tokenizer
+from vllm_rocm.text.detokenizer import Detokenizer
+from vllm_rocm.text.stop_strings import StopScanner
+
+
+def byte_fallback_tokenizer():
+    """Like Llama 2's and Mistral's: it strips a leading space, and spells rare text in bytes."""
+    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    tokenizer.add_special_tokens(["<s>"])
+    return tokenizer
+
+
+either_kind = pytest.mark.parametrize(
+    "tokenizer",
+    [byte_level_tokenizer(), byte_fallback_tokenizer()],
+    ids=["byte-level", "byte-fallback"],
+)
+texts = st.text("ab \n😀é漢“", max_size=12)
+
+
+def detokenize(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    return "".join(map(detokenizer.step, tokens)) + detokenizer.flush()
+
+
+@either_kind
+@given(prompt=texts.filter(len), output=texts, cut=st.integers(0, 40))
+def test_output_continues_its_prompt_and_a_cut_drops_only_half_a_character(
+    tokenizer, prompt, output, cut
+):
+    head, whole = tokenizer.encode(prompt).ids, tokenizer.encode(prompt + output).ids
+    if whole[: len(head)] == head:  # else one token spans both
+        assert detokenize(tokenizer, head, whole[len(head) :]) == output
+        kept = whole[: len(head) + cut]
+        while "\ufffd" in tokenizer.decode(kept):
+            kept.pop()
+        assert prompt + detokenize(tokenizer, head, whole[len(head) :][:cut]) == tokenizer.decode(
+            kept
+        )
+
+
+@either_kind
+@given(prompt=st.lists(st.integers(0, 400), min_size=1), junk=st.lists(st.integers(0, 400)))
+def test_any_tokens_decode_and_stray_bytes_do_not_spoil_later_text(tokenizer, prompt, junk):
+    tail = tokenizer.encode(" a b", add_special_tokens=False).ids
+    assert detokenize(tokenizer, prompt, junk + tail).endswith("a b")
+
+
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=5), min_size=1),
+    st.booleans(),
+)
+def test_stop_strings_are_found_however_the_text_is_cut(pieces, stops, include):
+    scanner, shown, fed = StopScanner(stops, include), "", ""
+    for piece in pieces:
+        safe, stop = scanner.feed(piece)
+        shown, fed = shown + safe, fed + piece
+        ends = [fed.index(s) + len(s) for s in stops if s in fed]
+        if ends:
+            assert fed[: min(ends)] == shown + ("" if include else stop)
+            return
+        assert stop is None
+        assert len(shown) == min(
+            at for at in range(len(fed) + 1) if any(s.startswith(fed[at:]) for s in stops)
+        )
+    assert shown + scanner.flush() == fed
