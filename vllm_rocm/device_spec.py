@@ -16,6 +16,7 @@ class DeviceSpec:
     matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None
     fp8_format: Literal["e4m3fn", "e4m3fnuz"] | None = None
     has_bfloat16: bool = True
+    runs_native: bool = False
     runs_triton: bool = False
     runs_onednn: bool = False
 

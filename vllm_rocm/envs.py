@@ -1,6 +1,7 @@
 """Every environment variable, as one typed table. It is read when an engine starts."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -39,6 +40,13 @@ def _path(value: str) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def _archs(value: str) -> tuple[str, ...]:
+    archs = tuple(value.replace(";", " ").replace(",", " ").split())
+    if not all(re.fullmatch(r"gfx[\w:+-]+", arch) for arch in archs):
+        raise ValueError("expected targets like gfx942;gfx1100")
+    return archs
+
+
 def _variable(*names: str, parse: Callable[[str], Any], default: Any = None, doc: str) -> Any:
     return field(default=default, metadata={"names": names, "parse": parse, "doc": doc})
 
@@ -49,6 +57,16 @@ def _switch(*names: str, doc: str) -> Any:
 
 @dataclass(frozen=True)
 class Env:
+    native_attention: Switch = _switch(
+        "VLLM_USE_ROCM_CUSTOM_PAGED_ATTN",
+        "VLLM_ROCM_CUSTOM_PAGED_ATTN",
+        doc="Native paged attention on matrix cores, for decoding.",
+    )
+    skinny_gemm: Switch = _switch(
+        "VLLM_USE_ROCM_SKINNY_GEMM",
+        "VLLM_ROCM_USE_SKINNY_GEMM",
+        doc="Native GEMMs for 1 to 16 tokens.",
+    )
     triton_prefill_attention: Switch = _switch(
         "VLLM_USE_TRITON_FLASH_ATTN", doc="Triton paged flash attention for prompts."
     )
@@ -78,6 +96,17 @@ class Env:
         default=False,
         doc="Run every operation's torch reference, whatever the other flags say.",
     )
+    strict_kernels: bool = _variable(
+        "VLLM_ROCM_STRICT_KERNELS",
+        parse=_boolean,
+        default=False,
+        doc="A kernel that fails its check, or does not build, is an error instead of a warning.",
+    )
+    tuning_file: Path | None = _variable(
+        "VLLM_ROCM_TUNING_FILE",
+        parse=_path,
+        doc="Pin the kernels to this file's verdicts. It is never written.",
+    )
     target_device: str | None = _variable(
         "VLLM_TARGET_DEVICE",
         parse=_choice("rocm", "cuda", "cpu"),
@@ -87,7 +116,7 @@ class Env:
         "VLLM_CACHE_ROOT",
         parse=_path,
         default=Path("~/.cache/vllm"),
-        doc="Compiled kernels go in `vllm_rocm/` below it. It may be shared or read-only.",
+        doc="Kernels and verdicts go in `vllm_rocm/` below it. It may be shared or read-only.",
     )
     cpu_kv_cache_gib: float = _variable(
         "VLLM_CPU_KVCACHE_SPACE",
@@ -112,6 +141,19 @@ class Env:
         parse=_path,
         default=Path("vllm_profile"),
         doc="Where `--profile` and `stop_profile` write traces.",
+    )
+    rocm_archs: tuple[str, ...] | None = _variable(
+        "PYTORCH_ROCM_ARCH",
+        parse=_archs,
+        doc="The targets that installing builds for. Unset: the cards present, or else all seven.",
+    )
+    rocm_path: Path | None = _variable(
+        "ROCM_PATH", parse=_path, doc="Where `bin/hipcc` is. Unset: the PATH, then `/opt/rocm`."
+    )
+    cuda_home: Path | None = _variable(
+        "CUDA_HOME",
+        parse=_path,
+        doc="Where `bin/nvcc` is. Unset: the PATH, then `/usr/local/cuda`.",
     )
     triton_cache_dir: Path | None = _variable(
         "TRITON_CACHE_DIR", parse=_path, doc="Triton's own. It overrides `VLLM_CACHE_ROOT`."

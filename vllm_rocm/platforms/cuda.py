@@ -18,5 +18,6 @@ def describe(properties: Any) -> DeviceSpec:
         matrix_instructions="mma" if capability >= 80 else None,
         fp8_format="e4m3fn" if capability >= 89 else None,
         has_bfloat16=capability >= 80,
+        runs_native=capability >= 80,
         runs_triton=capability >= 80,
     )

@@ -10,7 +10,7 @@ _KIB, _GIB = 2**10, 2**30
 
 def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSpec:
     wave_width = 64 if arch.startswith("gfx9") else 32
-    traits = {"lds_bytes": 64 * _KIB, "runs_triton": True, **traits}
+    traits = {"lds_bytes": 64 * _KIB, "runs_native": True, "runs_triton": True, **traits}
     return DeviceSpec("rocm", name, arch, gib * _GIB, units, wave_width, **traits)
 
 
@@ -57,7 +57,7 @@ def for_arch(arch_name: str) -> DeviceSpec:
     arch = arch_name.split(":")[0]  # gfx942:sramecc+:xnack-
     if known := CARDS.get(_SAME_FAMILY.get(arch, arch)):
         return replace(known, arch=arch)
-    return _card(arch, arch, 0, 1, runs_triton=False)
+    return _card(arch, arch, 0, 1, runs_native=False, runs_triton=False)
 
 
 def describe(properties: Any) -> DeviceSpec:

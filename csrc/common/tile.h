@@ -1,0 +1,192 @@
+// One 16 x 16 matrix product, as MFMA, WMMA or mma.sync:
+//
+//   sums[i][e] += the sum over k of x[row(i)][k] * y[column(e)][k]
+//
+// Both operands are 16 rows of kDepth numbers, and a lane holds the same part of each: for each of
+// its kRows rows, the one chunk numbered group(). Hardware orders k otherwise, but alike in x and y,
+// which leaves the sum unchanged. A lane's sums belong to its own rows of x, so they can become the
+// x of another product without leaving the lane.
+#pragma once
+
+#include "device.h"
+
+// HAS_TILE is 0 for a target without these instructions. Its kernels are then empty stubs, which
+// keep every symbol resolvable, and `has_tile` keeps the host from launching them.
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#define TILE_MFMA 1
+#elif defined(__GFX11__)
+#define TILE_WMMA_GFX11 1
+#elif defined(__gfx1200__) || defined(__gfx1201__)
+#define TILE_WMMA_GFX12 1
+#elif defined(__CUDA_ARCH__) && !defined(__HIP_PLATFORM_AMD__)
+#define TILE_MMA 1
+#endif
+#if TILE_MFMA || TILE_WMMA_GFX11 || TILE_WMMA_GFX12 || TILE_MMA
+#define HAS_TILE 1
+#else
+#define HAS_TILE 0
+#endif
+
+namespace tile {
+
+// The rows of an operand that a lane holds. Host code needs it too.
+#if defined(__HIP_PLATFORM_AMD__)
+constexpr int kRows = 1;
+#else
+constexpr int kRows = 2;
+#endif
+constexpr int kRowLanes = 16 / kRows;       // lanes that hold different rows
+constexpr int kGroups = kWave / kRowLanes;  // lanes that hold the same rows
+constexpr int kDepth = kGroups * kChunk;
+constexpr int kColumns = 16 / kGroups;  // sums that a lane has for each of its rows
+
+struct Operand {
+  Chunk rows[kRows];
+};
+
+struct Sums {
+  float at[kRows][kColumns];
+};
+
+#if defined(__HIP_PLATFORM_AMD__)
+
+constexpr int kGroupStride = 16;  // from a lane to the next that holds the same rows
+DEVICE int row(int) { return lane_id() % 16; }
+DEVICE int group() { return lane_id() / 16; }
+
+template <typename T, int N>
+using Vector = T __attribute__((ext_vector_type(N)));
+
+template <typename To, typename From>
+DEVICE To as(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+inline bool has_tile(const cudaDeviceProp& device) {
+  const char* const families[] = {"gfx90a", "gfx942", "gfx950", "gfx11", "gfx120"};
+  for (const char* family : families) {
+    if (strncmp(device.gcnArchName, family, strlen(family)) == 0) return true;
+  }
+  return false;
+}
+
+#else
+
+constexpr int kGroupStride = 1;
+DEVICE int row(int i) { return lane_id() / 4 + 8 * i; }
+DEVICE int group() { return lane_id() % 4; }
+
+inline bool has_tile(const cudaDeviceProp& device) { return device.major >= 8; }
+
+#endif
+
+// AMD's instructions leave a lane with one column of their result, so there y is A and x is B.
+#if TILE_MFMA
+
+DEVICE int column(int e) { return 4 * group() + e; }
+
+DEVICE Vector<float, 4> mfma(Half, Words<2> a, Words<2> b, Vector<float, 4> c) {
+  using Input = Vector<_Float16, 4>;
+  return __builtin_amdgcn_mfma_f32_16x16x16f16(as<Input>(a), as<Input>(b), c, 0, 0, 0);
+}
+
+DEVICE Vector<float, 4> mfma(BFloat16, Words<2> a, Words<2> b, Vector<float, 4> c) {
+  using Input = Vector<short, 4>;
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as<Input>(a), as<Input>(b), c, 0, 0, 0);
+}
+
+template <typename T>
+DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
+  const uint32_t *a = y.rows[0].at, *b = x.rows[0].at;
+  auto c = mfma(T{}, {{a[0], a[1]}}, {{b[0], b[1]}}, as<Vector<float, 4>>(sums));
+  sums = as<Sums>(mfma(T{}, {{a[2], a[3]}}, {{b[2], b[3]}}, c));
+}
+
+#elif TILE_WMMA_GFX11
+
+DEVICE int column(int e) { return 2 * e + group(); }
+
+// Here both halves of the wave must hold all 16 numbers of a row, so they swap their chunks.
+DEVICE Words<8> whole_row(const Chunk& own) {
+  Words<8> both;
+  UNROLL for (int w = 0; w < 4; ++w) {
+    const uint32_t other = shuffle_xor(own.at[w], 16);
+    both.at[w] = group() ? other : own.at[w];
+    both.at[w + 4] = group() ? own.at[w] : other;
+  }
+  return both;
+}
+
+DEVICE Vector<float, 8> wmma(Half, Words<8> a, Words<8> b, Vector<float, 8> c) {
+  using Input = Vector<_Float16, 16>;
+  return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as<Input>(a), as<Input>(b), c);
+}
+
+DEVICE Vector<float, 8> wmma(BFloat16, Words<8> a, Words<8> b, Vector<float, 8> c) {
+  using Input = Vector<short, 16>;
+  return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as<Input>(a), as<Input>(b), c);
+}
+
+template <typename T>
+DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
+  const Words<8> a = whole_row(y.rows[0]), b = whole_row(x.rows[0]);
+  sums = as<Sums>(wmma(T{}, a, b, as<Vector<float, 8>>(sums)));
+}
+
+#elif TILE_WMMA_GFX12
+
+DEVICE int column(int e) { return 8 * group() + e; }
+
+DEVICE Vector<float, 8> wmma(Half, Chunk a, Chunk b, Vector<float, 8> c) {
+  using Input = Vector<_Float16, 8>;
+  return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as<Input>(a), as<Input>(b), c);
+}
+
+DEVICE Vector<float, 8> wmma(BFloat16, Chunk a, Chunk b, Vector<float, 8> c) {
+  using Input = Vector<short, 8>;
+  return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as<Input>(a), as<Input>(b), c);
+}
+
+template <typename T>
+DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
+  sums = as<Sums>(wmma(T{}, y.rows[0], x.rows[0], as<Vector<float, 8>>(sums)));
+}
+
+#elif TILE_MMA
+
+DEVICE int column(int e) { return e / 2 * 8 + 2 * group() + e % 2; }
+
+// Words w and w + 1 of x, times the same of row i of y: 16 x 8 x 16.
+#define DEFINE_MMA(Type, name)                                                              \
+  DEVICE void mma(Type, Sums& sums, const Operand& x, const Operand& y, int i, int w) {     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 "                      \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+        : "+f"(sums.at[0][2 * i]), "+f"(sums.at[0][2 * i + 1]), "+f"(sums.at[1][2 * i]),    \
+          "+f"(sums.at[1][2 * i + 1])                                                       \
+        : "r"(x.rows[0].at[w]), "r"(x.rows[1].at[w]), "r"(x.rows[0].at[w + 1]),             \
+          "r"(x.rows[1].at[w + 1]), "r"(y.rows[i].at[w]), "r"(y.rows[i].at[w + 1]));        \
+  }
+DEFINE_MMA(Half, "f16")
+DEFINE_MMA(BFloat16, "bf16")
+
+template <typename T>
+DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
+  UNROLL for (int w = 0; w < 4; w += 2) {
+    UNROLL for (int i = 0; i < kRows; ++i) mma(T{}, sums, x, y, i, w);
+  }
+}
+
+#endif
+
+// Over the lanes that hold the same rows.
+DEVICE float max_over_groups(float x) {
+  UNROLL for (int g = 1; g < kGroups; g *= 2) x = fmaxf(x, shuffle_xor(x, g * kGroupStride));
+  return x;
+}
+
+DEVICE float sum_over_groups(float x) {
+  UNROLL for (int g = 1; g < kGroups; g *= 2) x += shuffle_xor(x, g * kGroupStride);
+  return x;
+}
+
+}  // namespace tile

@@ -1,0 +1,293 @@
+// Attention of one new token a row over the paged cache, on matrix cores.
+//
+// A workgroup takes one part of a context (see kernels/decode_split.py) for one KV head. The query
+// heads of that KV head are the 16 rows of x, so they share one read. Keys and values go straight
+// from memory to registers, and the waves meet only at the end.
+#include "../common/abi.h"
+
+struct alignas(16) Part {
+  int32_t row, slot, index, count;
+};
+
+struct alignas(16) Merge {
+  int32_t row, first_part, count, unused;
+};
+
+// Mirrored in kernels/native/paged_attention.py. Strides count numbers.
+struct AttentionArgs {
+  const uint16_t* query;  // [rows, heads, head size]
+  const uint16_t* cache;  // [2, blocks, KV heads, block size, head size]
+  uint16_t* out;          // [rows, heads, head size], dense
+  float* partial;         // [parts, heads, head size]
+  float* log_total;       // [parts, heads]: the weight of a partial result, in base 2
+  const int32_t* table;   // [slots, blocks]
+  const int32_t* seq_lens;
+  const Part* parts;
+  const Merge* merges;
+  const float* slopes;  // [heads], or null
+  int64_t query_stride, values_offset, table_stride;
+  int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window, dtype;
+  float scale;
+};
+
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kMergeThreads = 512;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
+
+#if HAS_TILE
+
+// A turn covers tile::kDepth tokens, in runs of 16. Runs are aligned, so each lies in one block.
+constexpr int kRuns = tile::kDepth / 16;
+
+// In the product with the values, a row of y is a dimension and k counts tokens. A lane loads
+// whole vectors of its tokens and regroups them, so the cache needs no transposed layout.
+template <int SIZE>
+struct ValueLayout {
+  static constexpr int kPerLane = SIZE / tile::kRowLanes;
+  static constexpr int kVector = kPerLane < kChunk ? kPerLane : kChunk;
+  static constexpr int kLoads = kPerLane / kVector;
+
+  // The dimension in row `row` of tile `t`.
+  DEVICE int dimension(int t, int row) {
+    const int nth = t * tile::kRows + row / tile::kRowLanes;
+    return (nth / kVector * tile::kRowLanes + row % tile::kRowLanes) * kVector + nth % kVector;
+  }
+};
+
+// The keys and values of one turn, for the tokens [first, end) of a sequence.
+template <int SIZE>
+struct Turn {
+  using Values = ValueLayout<SIZE>;
+  tile::Operand keys[kRuns][SIZE / tile::kDepth];
+  Words<Values::kVector / 2> values[kChunk][Values::kLoads];
+
+  // Outside the range, a token inside it is loaded again: unused places may hold NaN.
+  __device__ __forceinline__ Turn(const AttentionArgs& a, const int32_t (&blocks)[kRuns],
+                                  int kv_head, int start, int first, int end) {
+    const uint16_t* runs[kRuns];
+    int lowest[kRuns], highest[kRuns];
+    UNROLL for (int r = 0; r < kRuns; ++r) {
+      const int base = min(start + 16 * r, (end - 1) & ~15);
+      const int64_t page = (int64_t)blocks[r] * a.kv_heads + kv_head;
+      runs[r] = a.cache + (page * a.block_size + (base & (a.block_size - 1))) * SIZE;
+      lowest[r] = first - base, highest[r] = end - 1 - base;
+    }
+    const auto token = [&](int r, int nth) {
+      return runs[r] + min(max(nth, lowest[r]), highest[r]) * SIZE;
+    };
+    UNROLL for (int r = 0; r < kRuns; ++r) {
+      UNROLL for (int i = 0; i < tile::kRows; ++i) {
+        const uint16_t* key = token(r, tile::row(i)) + tile::group() * kChunk;
+        UNROLL for (int d = 0; d < SIZE / tile::kDepth; ++d) {
+          keys[r][d].rows[i] = load_once<4>(key + d * tile::kDepth);
+        }
+      }
+    }
+    UNROLL for (int n = 0; n < kChunk; ++n) {
+      const uint16_t* value = token(n / tile::kColumns, tile::column(n % tile::kColumns));
+      UNROLL for (int l = 0; l < Values::kLoads; ++l) {
+        const int at = (l * tile::kRowLanes + tile::row(0)) * Values::kVector;
+        values[n][l] = load_once<Values::kVector / 2>(value + a.values_offset + at);
+      }
+    }
+  }
+
+  __device__ __forceinline__ tile::Operand value_tile(int t) const {
+    tile::Operand y;
+    UNROLL for (int i = 0; i < tile::kRows; ++i) {
+      const int nth = t * tile::kRows + i, l = nth / Values::kVector, e = nth % Values::kVector;
+      UNROLL for (int w = 0; w < 4; ++w) {
+        y.rows[i].at[w] = pair(element(values[2 * w][l], e), element(values[2 * w + 1][l], e));
+      }
+    }
+    return y;
+  }
+};
+
+#endif
+
+// ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
+template <typename T, int SIZE, int ROWS>
+__global__ void __launch_bounds__(kThreads) paged_attention(const AttentionArgs a) {
+#if HAS_TILE
+  constexpr int kWaves = kThreads / kWave, kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
+  const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
+  const Part part = a.parts[part_id];
+  if (part.count == 0) return;
+  const int length = a.seq_lens[part.row], group = a.heads / a.kv_heads;
+  const int first = a.window ? max(length - a.window, 0) : 0, origin = first & ~15;
+  const int part_len = ((length - origin + part.count - 1) / part.count + 15) & ~15;
+  const int begin = origin + part.index * part_len, end = min(begin + part_len, length);
+
+  tile::Operand query[kSteps] = {};
+  float slope[ROWS] = {}, top[ROWS], total[ROWS] = {};
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    top[i] = kLowest;
+    if (tile::row(i) >= group) continue;
+    const int head = kv_head * group + tile::row(i);
+    const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE;
+    UNROLL for (int d = 0; d < kSteps; ++d) {
+      query[d].rows[i] = load_chunk(from + d * tile::kDepth + tile::group() * kChunk);
+    }
+    if (a.slopes) slope[i] = a.slopes[head] * kLog2E;
+  }
+
+  const int32_t* table = a.table + part.slot * a.table_stride;
+  const int block_bits = __ffs(a.block_size) - 1;
+  int32_t blocks[kRuns];
+  const auto look_up = [&](int start) {
+    UNROLL for (int r = 0; r < kRuns; ++r) {
+      blocks[r] = table[min(start + 16 * r, end - 1) >> block_bits];
+    }
+  };
+
+  float out[kTiles][ROWS][tile::kColumns] = {};
+  int start = begin + wave_id() * tile::kDepth;
+  for (look_up(start); start < end; start += kWaves * tile::kDepth) {
+    const Turn<SIZE> turn(a, blocks, kv_head, start, first, end);
+    look_up(start + kWaves * tile::kDepth);
+    tile::Sums scores[kRuns] = {};
+    UNROLL for (int r = 0; r < kRuns; ++r) {
+      UNROLL for (int d = 0; d < kSteps; ++d) tile::multiply<T>(scores[r], query[d], turn.keys[r][d]);
+    }
+
+    tile::Operand weights = {};
+    float fade[ROWS];
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      float score[kChunk], new_top = top[i];
+      UNROLL for (int n = 0; n < kChunk; ++n) {
+        const int r = n / tile::kColumns, e = n % tile::kColumns;
+        const int position = start + 16 * r + tile::column(e);
+        score[n] = scores[r].at[i][e] * (a.scale * kLog2E) + slope[i] * (position - length + 1);
+        if (position < first || position >= end) score[n] = -__builtin_inff();
+        new_top = fmaxf(new_top, score[n]);
+      }
+      new_top = tile::max_over_groups(new_top);
+      fade[i] = exp2f(top[i] - new_top);
+      top[i] = new_top;
+      total[i] *= fade[i];
+      UNROLL for (int w = 0; w < 4; ++w) {
+        const float even = exp2f(score[2 * w] - new_top), odd = exp2f(score[2 * w + 1] - new_top);
+        total[i] += even + odd;
+        weights.rows[i].at[w] = pair(narrow(T{}, even), narrow(T{}, odd));
+      }
+    }
+
+    UNROLL for (int t = 0; t < kTiles; ++t) {
+      tile::Sums sums = {};
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        UNROLL for (int e = 0; e < tile::kColumns; ++e) sums.at[i][e] = out[t][i][e] * fade[i];
+      }
+      tile::multiply<T>(sums, weights, turn.value_tile(t));
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        UNROLL for (int e = 0; e < tile::kColumns; ++e) out[t][i][e] = sums.at[i][e];
+      }
+    }
+  }
+
+  constexpr int kHeads = ROWS * tile::kRowLanes;
+  __shared__ float tops[kWaves][kHeads], totals[kWaves][kHeads];
+  __shared__ float outs[kWaves][kHeads][SIZE + 1];  // the odd pitch spreads heads over banks
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    const int member = tile::row(i);
+    const float wave_total = tile::sum_over_groups(total[i]);
+    if (member >= group) continue;
+    if (tile::group() == 0) tops[wave_id()][member] = top[i], totals[wave_id()][member] = wave_total;
+    UNROLL for (int t = 0; t < kTiles; ++t) {
+      UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+        outs[wave_id()][member][ValueLayout<SIZE>::dimension(t, tile::column(e))] = out[t][i][e];
+      }
+    }
+  }
+  __syncthreads();
+  for (int at = threadIdx.x; at < group * SIZE; at += kThreads) {
+    const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
+    float best = kLowest, weight = 0, sum = 0;
+    UNROLL for (int wave = 0; wave < kWaves; ++wave) best = fmaxf(best, tops[wave][member]);
+    UNROLL for (int wave = 0; wave < kWaves; ++wave) {
+      const float factor = exp2f(tops[wave][member] - best);
+      weight += factor * totals[wave][member];
+      sum += factor * outs[wave][member][dim];
+    }
+    if (begin >= end) weight = 1;  // an empty part is zeros, and `best` gives it no say
+    if (part.count == 1) {
+      a.out[((int64_t)part.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / weight);
+    } else {
+      const int64_t result = (int64_t)part_id * a.heads + head;
+      a.partial[result * SIZE + dim] = sum / weight;
+      if (dim == 0) a.log_total[result] = best + log2f(weight);
+    }
+  }
+#endif
+}
+
+// A workgroup for each split row and head. Its threads are [shares of the parts, dimensions].
+template <typename T, int SIZE>
+__global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs a) {
+  constexpr int kShares = kMergeThreads / SIZE, kAhead = 8;
+  const Merge merge = a.merges[blockIdx.x / a.heads];
+  if (merge.count == 0) return;
+  const int head = blockIdx.x % a.heads, share = threadIdx.x / SIZE, dim = threadIdx.x % SIZE;
+  float top = kLowest, total = 0, sum = 0;
+  for (int start = share; start < merge.count; start += kShares * kAhead) {
+    float log_total[kAhead], partial[kAhead], new_top = top;
+    UNROLL for (int n = 0; n < kAhead; ++n) {
+      const int index = start + n * kShares;
+      const int64_t result = (int64_t)(merge.first_part + index) * a.heads + head;
+      log_total[n] = index < merge.count ? a.log_total[result] : kLowest;
+      partial[n] = index < merge.count ? a.partial[result * SIZE + dim] : 0;
+    }
+    UNROLL for (int n = 0; n < kAhead; ++n) new_top = fmaxf(new_top, log_total[n]);
+    total *= exp2f(top - new_top), sum *= exp2f(top - new_top), top = new_top;
+    UNROLL for (int n = 0; n < kAhead; ++n) {
+      total += exp2f(log_total[n] - top), sum += exp2f(log_total[n] - top) * partial[n];
+    }
+  }
+
+  __shared__ float tops[kShares], totals[kShares], sums[kShares][SIZE];
+  sums[share][dim] = sum;
+  if (dim == 0) tops[share] = top, totals[share] = total;
+  __syncthreads();
+  if (share > 0) return;
+  total = sum = 0;
+  UNROLL for (int s = 0; s < kShares; ++s) top = fmaxf(top, tops[s]);
+  UNROLL for (int s = 0; s < kShares; ++s) {
+    total += exp2f(tops[s] - top) * totals[s], sum += exp2f(tops[s] - top) * sums[s][dim];
+  }
+  a.out[((int64_t)merge.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / total);
+}
+
+template <typename T, int SIZE>
+int launch(const AttentionArgs& a, cudaStream_t stream) {
+  const bool one_row = a.heads / a.kv_heads <= tile::kRowLanes;
+  const auto attend = one_row ? paged_attention<T, SIZE, 1> : paged_attention<T, SIZE, tile::kRows>;
+  const auto merge = merge_parts<T, SIZE>;
+  attend<<<a.num_parts * a.kv_heads, kThreads, 0, stream>>>(a);
+  if (const int error = cudaGetLastError()) return error;
+  merge<<<a.num_merges * a.heads, kMergeThreads, 0, stream>>>(a);
+  return cudaGetLastError();
+}
+
+bool takes(const AttentionArgs& a) {
+  const bool heads = a.kv_heads > 0 && a.heads > 0 && a.heads % a.kv_heads == 0 &&
+                     a.heads / a.kv_heads <= 16 && (a.head_size == 64 || a.head_size == 128);
+  const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
+  const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
+                       is_aligned(a.merges) && (a.query_stride | a.values_offset) % kChunk == 0;
+  return heads && blocks && aligned && a.num_parts > 0 && a.num_merges > 0 && a.window >= 0 &&
+         (a.dtype == kHalf || a.dtype == kBFloat16);
+}
+
+}  // namespace
+
+EXPORT int vllm_rocm_paged_attention(const AttentionArgs* a, cudaStream_t stream) {
+  if (!takes(*a)) return kBadShape;
+  if (const int error = require_tile()) return error;
+  if (a->dtype == kHalf) {
+    return a->head_size == 64 ? launch<Half, 64>(*a, stream) : launch<Half, 128>(*a, stream);
+  }
+  return a->head_size == 64 ? launch<BFloat16, 64>(*a, stream) : launch<BFloat16, 128>(*a, stream);
+}

@@ -1,0 +1,178 @@
+// out = x * weight^T + bias for a few tokens, where reading the weights is all the work.
+#include "../common/abi.h"
+
+// Mirrored in kernels/native/skinny_gemm.py. Strides count numbers.
+struct GemmArgs {
+  const uint16_t* x;       // [tokens, k]
+  const uint16_t* weight;  // [n, k]
+  const uint16_t* bias;    // [n], or null
+  uint16_t* out;           // [tokens, n], dense
+  int64_t x_stride, weight_stride;
+  int32_t tokens, n, k, dtype;
+};
+
+namespace {
+
+template <typename T>
+DEVICE void store(const GemmArgs& a, int token, int row, float sum) {
+  if (token >= a.tokens || row >= a.n) return;
+  if (a.bias) sum += widen(T{}, a.bias[row]);
+  a.out[(int64_t)token * a.n + row] = narrow(T{}, sum);
+}
+
+// Rows and tokens past the end repeat the last one, and are not stored.
+DEVICE const uint16_t* weight_row(const GemmArgs& a, int row) {
+  return a.weight + min(row, a.n - 1) * a.weight_stride;
+}
+
+DEVICE const uint16_t* x_row(const GemmArgs& a, int token) {
+  return a.x + min(token, a.tokens - 1) * a.x_stride;
+}
+
+// Streaming: a workgroup takes a few rows, with k spread over its threads.
+
+constexpr int kStreamThreads = 256;
+constexpr int kStreamRows = 4;
+constexpr int kStreamAhead = 2;
+
+// Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
+// ends with the total of value l / (kWave / N).
+template <int N>
+DEVICE float transposing_sum(float (&values)[N]) {
+  int mask = kWave / 2;
+  UNROLL for (int half = N / 2; half > 0; half /= 2, mask /= 2) {
+    const bool upper = lane_id() & mask;
+    UNROLL for (int i = 0; i < N / 2; ++i) {
+      if (i >= half) continue;
+      const float kept = upper ? values[i + half] : values[i];
+      values[i] = kept + shuffle_xor(upper ? values[i] : values[i + half], mask);
+    }
+  }
+  UNROLL for (; mask > 0; mask /= 2) values[0] += shuffle_xor(values[0], mask);
+  return values[0];
+}
+
+template <typename T, int TOKENS>
+__global__ void __launch_bounds__(kStreamThreads) skinny_stream(const GemmArgs a) {
+  constexpr int kSums = TOKENS * kStreamRows, kTurn = kStreamThreads * kChunk;
+  const int first_row = blockIdx.x * kStreamRows;
+  float sums[kSums] = {};
+  for (int start = threadIdx.x * kChunk; start < a.k; start += kStreamAhead * kTurn) {
+    Chunk weights[kStreamAhead][kStreamRows];
+    UNROLL for (int turn = 0; turn < kStreamAhead; ++turn) {
+      const int k = start + turn * kTurn;
+      UNROLL for (int r = 0; r < kStreamRows; ++r) {
+        weights[turn][r] = k < a.k ? load_once<4>(weight_row(a, first_row + r) + k) : Chunk{};
+      }
+    }
+    UNROLL for (int turn = 0; turn < kStreamAhead; ++turn) {
+      const int k = start + turn * kTurn;
+      UNROLL for (int token = 0; token < TOKENS; ++token) {
+        const Chunk x = k < a.k ? load_chunk(x_row(a, token) + k) : Chunk{};
+        UNROLL for (int e = 0; e < kChunk; ++e) {
+          UNROLL for (int r = 0; r < kStreamRows; ++r) {
+            float& sum = sums[token * kStreamRows + r];
+            sum = fmaf(widen(T{}, element(weights[turn][r], e)), widen(T{}, element(x, e)), sum);
+          }
+        }
+      }
+    }
+  }
+
+  constexpr int kWaves = kStreamThreads / kWave, kLanesPerSum = kWave / kSums;
+  __shared__ float by_wave[kWaves][kSums];
+  const float wave_sum = transposing_sum(sums);
+  if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
+  __syncthreads();
+  if (threadIdx.x >= kSums) return;
+  float sum = 0;
+  UNROLL for (int wave = 0; wave < kWaves; ++wave) sum += by_wave[wave][threadIdx.x];
+  store<T>(a, threadIdx.x / kStreamRows, first_row + threadIdx.x % kStreamRows, sum);
+}
+
+// On matrix cores: a workgroup takes tiles of 16 rows, with k spread over its waves.
+
+constexpr int kMatrixThreads = 256;
+constexpr int kMatrixTiles = 2;
+constexpr int kMatrixAhead = 4;
+
+template <typename T>
+__global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a) {
+#if HAS_TILE
+  constexpr int kWaves = kMatrixThreads / kWave, kTurn = kMatrixAhead * tile::kDepth;
+  constexpr int kRows = 16 * kMatrixTiles;
+  const int first_row = blockIdx.x * kRows;
+  tile::Sums sums[kMatrixTiles] = {};
+  // The bound is the same for a whole wave, as its matrix instructions need.
+  for (int start = wave_id() * kTurn; start < a.k; start += kWaves * kTurn) {
+    tile::Operand weights[kMatrixAhead][kMatrixTiles], x[kMatrixAhead];
+    UNROLL for (int step = 0; step < kMatrixAhead; ++step) {
+      const int k = start + step * tile::kDepth + tile::group() * kChunk;
+      UNROLL for (int i = 0; i < tile::kRows; ++i) {
+        UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
+          const uint16_t* row = weight_row(a, first_row + 16 * t + tile::row(i));
+          weights[step][t].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
+        }
+        const bool real = k < a.k && tile::row(i) < a.tokens;
+        x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
+      }
+    }
+    UNROLL for (int step = 0; step < kMatrixAhead; ++step) {
+      UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
+        tile::multiply<T>(sums[t], x[step], weights[step][t]);
+      }
+    }
+  }
+
+  __shared__ float by_wave[kWaves][16][kRows + 1];  // the odd pitch spreads tokens over banks
+  UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
+    UNROLL for (int i = 0; i < tile::kRows; ++i) {
+      UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+        by_wave[wave_id()][tile::row(i)][16 * t + tile::column(e)] = sums[t].at[i][e];
+      }
+    }
+  }
+  __syncthreads();
+  for (int at = threadIdx.x; at < a.tokens * kRows; at += kMatrixThreads) {
+    float sum = 0;
+    UNROLL for (int wave = 0; wave < kWaves; ++wave) sum += by_wave[wave][at / kRows][at % kRows];
+    store<T>(a, at / kRows, first_row + at % kRows, sum);
+  }
+#endif
+}
+
+bool takes(const GemmArgs& a, int max_tokens) {
+  const bool whole_chunks = (a.k | a.x_stride | a.weight_stride) % kChunk == 0;
+  return a.tokens >= 1 && a.tokens <= max_tokens && a.n > 0 && a.k > 0 && whole_chunks &&
+         is_aligned(a.x) && is_aligned(a.weight) && (a.dtype == kHalf || a.dtype == kBFloat16);
+}
+
+using Kernel = void (*)(GemmArgs);
+
+template <typename T>
+Kernel stream_kernel(int tokens) {
+  if (tokens == 1) return skinny_stream<T, 1>;
+  return tokens == 2 ? skinny_stream<T, 2> : skinny_stream<T, 4>;
+}
+
+int launch(Kernel kernel, const GemmArgs& a, int rows, int threads, cudaStream_t stream) {
+  const int workgroups = (a.n + rows - 1) / rows;
+  kernel<<<workgroups, threads, 0, stream>>>(a);
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+EXPORT int vllm_rocm_skinny_stream(const GemmArgs* a, cudaStream_t stream) {
+  if (!takes(*a, 4)) return kBadShape;
+  const Kernel kernel =
+      a->dtype == kHalf ? stream_kernel<Half>(a->tokens) : stream_kernel<BFloat16>(a->tokens);
+  return launch(kernel, *a, kStreamRows, kStreamThreads, stream);
+}
+
+EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
+  if (!takes(*a, 16)) return kBadShape;
+  if (const int error = require_tile()) return error;
+  const Kernel kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
+  return launch(kernel, *a, 16 * kMatrixTiles, kMatrixThreads, stream);
+}

@@ -1,0 +1,133 @@
+// Runs one workgroup at a time, with a fiber for each thread.
+//
+// A wave runs as far as it can before the next starts, and the order flips between workgroups, so
+// a missing __syncthreads gives wrong results. LDS starts as NaN.
+#include <hip/hip_runtime.h>
+#include <ucontext.h>
+
+#include <utility>
+
+dim3 threadIdx, blockIdx;
+extern char __start_lds[], __stop_lds[];
+
+namespace emulator {
+namespace {
+
+constexpr int kMaxThreads = 1024, kStackBytes = 64 * 1024;
+constexpr hipError_t kBadLaunch = 9, kStuck = 719;
+
+struct Barrier {
+  int expected = 0, arrived = 0, generation = 0;
+};
+
+struct Thread {
+  ucontext_t context;
+  const Barrier* waits_at;
+  int waits_for;
+  bool done;
+};
+
+struct Wave {
+  Barrier barrier;
+  Mail mail[2][kWave];  // a lane may post again while others still read
+};
+
+Thread threads[kMaxThreads];
+Wave waves[kMaxThreads / kWave];
+alignas(64) char stacks[kMaxThreads][kStackBytes];
+Barrier workgroup;
+ucontext_t scheduler;
+const std::function<void()>* body;
+hipError_t last_error = 0;
+
+void release_if_full(Barrier& barrier) {
+  if (barrier.arrived == barrier.expected) barrier.arrived = 0, ++barrier.generation;
+}
+
+void wait(Barrier& barrier) {
+  Thread& self = threads[threadIdx.x];
+  self.waits_at = &barrier, self.waits_for = barrier.generation + 1;
+  ++barrier.arrived;
+  release_if_full(barrier);
+  swapcontext(&self.context, &scheduler);
+}
+
+// A thread that has left no longer counts at __syncthreads. Its wave still waits for it in vain.
+void thread_main() {
+  (*body)();
+  threads[threadIdx.x].done = true;
+  --workgroup.expected;
+  release_if_full(workgroup);
+}
+
+bool advance_wave(int wave) {
+  bool any = false;
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int id = wave * kWave; id < (wave + 1) * kWave; ++id) {
+      Thread& thread = threads[id];
+      if (thread.done || (thread.waits_at && thread.waits_at->generation < thread.waits_for)) continue;
+      threadIdx.x = id;
+      swapcontext(&scheduler, &thread.context);
+      any = moved = true;
+    }
+  }
+  return any;
+}
+
+bool run_workgroup(int size) {
+  memset(__start_lds, 0xff, __stop_lds - __start_lds);
+  workgroup = {size};
+  for (int id = 0; id < size; ++id) {
+    Thread& thread = threads[id];
+    thread.waits_at = nullptr, thread.done = false;
+    getcontext(&thread.context);
+    thread.context.uc_stack = {.ss_sp = stacks[id], .ss_size = kStackBytes};
+    thread.context.uc_link = &scheduler;
+    makecontext(&thread.context, thread_main, 0);
+    waves[id / kWave].barrier = {kWave};
+  }
+  const int count = size / kWave;
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int n = 0; n < count; ++n) moved |= advance_wave(blockIdx.x % 2 ? n : count - 1 - n);
+  }
+  return workgroup.expected == 0;
+}
+
+}  // namespace
+
+const Mail* exchange(const void* value, size_t size) {
+  Wave& wave = waves[threadIdx.x / kWave];
+  Mail* mail = wave.mail[wave.barrier.generation % 2];
+  memcpy(&mail[lane()], value, size);
+  wait(wave.barrier);
+  return mail;
+}
+
+void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+  if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || block.x % kWave) {
+    last_error = kBadLaunch;
+    return;
+  }
+  body = &kernel;
+  for (blockIdx.x = 0; blockIdx.x < grid.x && !last_error; ++blockIdx.x) {
+    if (!run_workgroup(block.x)) last_error = kStuck;
+  }
+}
+
+}  // namespace emulator
+
+void __syncthreads() { emulator::wait(emulator::workgroup); }
+
+hipError_t hipGetDevice(int* device) { return *device = 0; }
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
+  strcpy(properties->gcnArchName, EMULATED_ARCH ":sramecc+:xnack-");
+  return 0;
+}
+
+hipError_t hipGetLastError() { return std::exchange(emulator::last_error, 0); }
+
+const char* hipGetErrorString(hipError_t error) {
+  return error == emulator::kStuck ? "lanes of a wave diverged at a shuffle or a matrix instruction"
+                                   : "invalid launch";
+}

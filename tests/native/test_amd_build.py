@@ -1,0 +1,144 @@
+"""The shipped sources, through the shipped builder and a real HIP compiler, for every target."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.native import HIP, require_hip_toolchain
+from vllm_rocm import envs
+from vllm_rocm.kernels.native import builder
+from vllm_rocm.platforms import native, rocm
+
+INSTRUCTIONS = {
+    "mfma": {"Half": r"v_mfma_f32_16x16x16_?f16", "BFloat16": r"v_mfma_f32_16x16x16_?bf16"},
+    "wmma": {"Half": "v_wmma_f32_16x16x16_f16", "BFloat16": "v_wmma_f32_16x16x16_bf16"},
+}
+KERNEL_COUNTS = {"paged_attention": 4, "merge_parts": 4, "skinny_stream": 6, "skinny_matrix": 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _rocm_torch():
+    require_hip_toolchain()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7.1.0")
+        yield
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    env = envs.read({"ROCM_PATH": str(HIP), "PYTORCH_ROCM_ARCH": ";".join([*rocm.CARDS, "gfx908"])})
+    return native.prebuild(env, tmp_path_factory.mktemp("root") / "vllm_rocm/native")
+
+
+def llvm(tool, *arguments):
+    return subprocess.check_output([HIP / "llvm" / tool, *arguments], text=True)
+
+
+def kernels_of(library, arch, folder):
+    """By name: (its metadata, its disassembly), from the library's own code objects."""
+    llvm("llvm-objcopy", f"--dump-section=.hip_fatbin={folder}/all", library, folder / "copy")
+    magic, kernels = b"__CLANG_OFFLOAD_BUNDLE__", {}
+    for bundle in (folder / "all").read_bytes().split(magic)[1:]:  # one for each source file
+        (folder / "one").write_bytes(magic + bundle)
+        options = f"--type=o --unbundle --targets=hipv4-amdgcn-amd-amdhsa--{arch}"
+        llvm(
+            "clang-offload-bundler",
+            *options.split(),
+            f"--input={folder}/one",
+            f"--output={folder}/code",
+        )
+        listing = llvm("llvm-objdump", "-d", folder / "code")
+        code = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", listing, re.M | re.S))
+        for entry in re.split(r"\n  - ", llvm("llvm-readelf", "--notes", folder / "code")):
+            if ".vgpr_count" in entry:
+                notes = dict(re.findall(r"\.(\w+): +(\S+)", entry))
+                name = notes["symbol"].removesuffix(".kd")
+                kernels[name] = (notes, code[name])
+    return kernels
+
+
+@pytest.mark.parametrize("arch", rocm.CARDS)
+def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library, arch, tmp_path):
+    card, kernels = rocm.CARDS[arch], kernels_of(library, arch, tmp_path)
+    counts = {kind: sum(f"{kind}I" in name for name in kernels) for kind in KERNEL_COUNTS}
+    assert counts == KERNEL_COUNTS
+    assert len(kernels) == sum(counts.values())
+    for name, (notes, code) in kernels.items():
+        spills = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
+        assert [notes[key] for key in spills] == ["0"] * 3, name
+        assert int(notes["group_segment_fixed_size"]) <= card.lds_bytes, name
+        assert int(notes["wavefront_size"]) == card.wave_width, name
+        if "paged_attentionI" in name or "skinny_matrixI" in name:
+            if card.matrix_instructions:
+                dtype = "Half" if "4Half" in name else "BFloat16"
+                assert re.search(INSTRUCTIONS[card.matrix_instructions][dtype], code), name
+            else:
+                assert "global_load" not in code, f"{name} should be a stub"
+        else:
+            assert "global_load" in code, name
+
+
+LOAD_AND_LAUNCH = """
+import ctypes, sys, torch
+from vllm_rocm import envs
+from vllm_rocm.kernels.native.library import NativeError
+from vllm_rocm.kernels.native.skinny_gemm import linear
+from vllm_rocm.platforms import native, rocm
+
+ctypes.CDLL(sys.argv[1], mode=ctypes.RTLD_LOCAL)  # as torch does with the one that it bundles
+torch.version.hip = "7.1.0"
+library = native.load(rocm.for_arch("gfx942"), envs.read({"VLLM_CACHE_ROOT": sys.argv[2]}))
+x = torch.ones(1, 8, dtype=torch.float16)
+for entry_point in ("skinny_stream", "skinny_matrix"):
+    try:
+        linear(x, x, None, library=library, entry_point=entry_point)
+    except NativeError as error:
+        print(error.code)
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_library_loads_beside_a_real_runtime_and_a_launch_finds_no_device(library, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(HIP / "runtime/lib/libstdc++.so.6"))  # a newer one
+    assert "amdhip" not in llvm("llvm-readelf", "--needed-libs", library)
+    arguments = [HIP / "runtime/lib/libamdhip64.so", library.parents[2]]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", LOAD_AND_LAUNCH, *arguments], text=True
+    )
+    assert printed.split() == ["100", "100"]
+
+
+def test_a_library_serves_only_its_own_targets_and_runtime(library):
+    assert all(builder.find_library(library.parent, "hip7", arch) == library for arch in rocm.CARDS)
+    for runtime, arch in [
+        ("hip7", "gfx1101"),
+        ("hip7", "gfx908"),
+        ("hip7", "gfx110"),
+        ("hip6", "gfx942"),
+    ]:
+        assert builder.find_library(library.parent, runtime, arch) is None
+
+
+def test_builds_at_the_same_time_compile_once(tmp_path):
+    counting = tmp_path / "hipcc"
+    counting.write_text(f'#!/bin/sh\necho run >>{tmp_path}/runs\nexec {HIP}/bin/hipcc "$@"\n')
+    counting.chmod(0o755)
+    tools = replace(native.toolchain(envs.read()), compiler=counting)
+    with ThreadPoolExecutor(3) as pool:
+        paths = set(
+            pool.map(lambda _: builder.build(tools, ["gfx1101"], tmp_path / "lib"), range(3))
+        )
+    assert paths == {path for path in (tmp_path / "lib").iterdir() if path.suffix != ".lock"}
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(tmp_path):
+    tools = native.toolchain(envs.read({"ROCM_PATH": str(HIP)}))
+    with pytest.raises(builder.BuildError, match=r"error: .*gfx1"):
+        builder.build(tools, ["gfx1"], tmp_path)
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}

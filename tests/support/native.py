@@ -1,0 +1,59 @@
+"""The native kernels on each target that can run them here: emulated AMD cards, and the GPU."""
+
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from vllm_rocm import envs
+from vllm_rocm.kernels.native import builder
+from vllm_rocm.kernels.native.library import Library
+from vllm_rocm.platforms import native, rocm
+from vllm_rocm.platforms.detect import detect_device
+
+CHECKOUT = Path(__file__).parents[2]
+HIP = CHECKOUT / ".hip"
+EMULATOR = CHECKOUT / "tests/native/emulator"
+FAMILY_MACROS = {"gfx942": "GFX9", "gfx1030": "GFX10", "gfx1100": "GFX11", "gfx1201": "GFX12"}
+EMULATED = ["gfx942", "gfx1100", "gfx1201"]
+TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def require_hip_toolchain():
+    if not (HIP / "bin/hipcc").exists():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs the toolchain that scripts/install_hip_toolchain.sh assembles")
+
+
+def build_emulated(arch, sources=builder.SOURCES):
+    require_hip_toolchain()
+    with tempfile.TemporaryDirectory() as folder:
+        files = builder.stage_sources(sources, Path(folder), hipify=True)
+        macros = [
+            *("__HIP_PLATFORM_AMD__", f"__{arch}__", f"__{FAMILY_MACROS[arch]}__"),
+            *(f'EMULATED_ARCH="{arch}"', f"EMULATED_WAVE={rocm.for_arch(arch).wave_width}"),
+        ]
+        flags = "-x c++ -std=c++20 -O1 -fno-strict-aliasing -Wno-psabi -shared -fPIC -fvisibility=hidden"
+        command = [
+            HIP / "llvm/clang++",
+            *flags.split(),
+            f"-I{EMULATOR}",
+            *(f"-D{m}" for m in macros),
+        ]
+        subprocess.run(
+            [*command, *files, EMULATOR / "runtime.cpp", "-o", "k.so"], cwd=folder, check=True
+        )
+        return Library(Path(folder, "k.so"))
+
+
+@functools.cache
+def library_for(target):
+    env = envs.read()
+    return native.load(detect_device(env), env) if target == "gpu" else build_emulated(target)
+
+
+def device_of(target):
+    return "cuda" if target == "gpu" else "cpu"

@@ -1,0 +1,51 @@
+"""csrc/rocm/paged_attention.cu"""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
+
+
+class _AttentionArgs(ctypes.Structure):
+    _fields_ = struct_fields(
+        void_p="query cache out partial log_total table seq_lens parts merges slopes",
+        int64="query_stride values_offset table_stride",
+        int32="num_parts num_merges heads kv_heads head_size block_size window dtype",
+        float="scale",
+    )
+
+
+def decode_attention(
+    query: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    params: AttentionParams,
+    out: Tensor,
+    *,
+    library: Library,
+) -> None:
+    (_, heads, size), num_parts = query.shape, batch.parts.shape[0]
+    assert query.stride()[1:] == (size, 1)
+    assert query.dtype == cache.dtype
+    partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
+    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    arguments = _AttentionArgs(
+        *map(address, (query, cache, out, partial, log_total, batch.block_table)),
+        *map(address, (batch.seq_lens, batch.parts, batch.merges, params.alibi_slopes)),
+        query_stride=query.stride(0),
+        values_offset=cache.stride(0),
+        table_stride=batch.block_table.stride(0),
+        num_parts=num_parts,
+        num_merges=batch.merges.shape[0],
+        heads=heads,
+        kv_heads=cache.shape[2],
+        head_size=size,
+        block_size=cache.shape[3],
+        window=params.window,
+        dtype=DTYPE_CODES.get(query.dtype, -1),
+        scale=params.scale,
+    )
+    library.launch("paged_attention", arguments, query.device)

@@ -1,0 +1,94 @@
+"""Finds, builds and loads the native kernels with each vendor's tools."""
+
+import ctypes
+import functools
+import shutil
+import time
+from pathlib import Path
+
+import torch
+
+from vllm_rocm import cache_dir
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.envs import Env
+from vllm_rocm.kernels.native import builder
+from vllm_rocm.kernels.native.builder import BuildError, Toolchain
+from vllm_rocm.kernels.native.library import Library
+from vllm_rocm.logger import logger
+from vllm_rocm.platforms import rocm
+
+_FLAGS = ("-O3", "-std=c++17", "-shared")
+
+
+def toolchain(env: Env) -> Toolchain | None:
+    """The one that suits the installed torch, or None if that is a CPU build."""
+    if torch.version.hip:
+        return Toolchain(
+            runtime=f"hip{torch.version.hip.split('.')[0]}",
+            compiler=_find_compiler("hipcc", env.rocm_path, Path("/opt/rocm")),
+            # torch bundles a HIP runtime, and a second one would not know torch's streams.
+            flags=(*_FLAGS, "-fPIC", "-fvisibility=hidden", "-no-hip-rt"),
+            target_flag="--offload-arch={arch}",
+            hipify=True,
+        )
+    if torch.version.cuda:
+        return Toolchain(
+            runtime=f"cuda{torch.version.cuda.split('.')[0]}",
+            compiler=_find_compiler("nvcc", env.cuda_home, Path("/usr/local/cuda")),
+            flags=(*_FLAGS, "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+            target_flag="-gencode=arch=compute_{number},code=sm_{number}",
+            hipify=False,
+        )
+    return None
+
+
+def _find_compiler(name: str, chosen_root: Path | None, usual_root: Path) -> Path | None:
+    places = [str(chosen_root / "bin")] if chosen_root else [None, str(usual_root / "bin")]
+    found = next(filter(None, (shutil.which(name, path=place) for place in places)), None)
+    return Path(found).absolute() if found else None
+
+
+def prebuild(env: Env, folder: Path) -> Path | None:
+    """For setup.py: build for PYTORCH_ROCM_ARCH, or else for the cards that are here."""
+    if (tools := toolchain(env)) is None or tools.compiler is None:
+        return None
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    if torch.version.hip:
+        named = env.rocm_archs or [card.gcnArchName for card in cards] or rocm.CARDS
+        archs = [spec.arch for spec in map(rocm.for_arch, named) if spec.runs_native]
+    else:
+        archs = [f"sm_{card.major}{card.minor}" for card in cards if card.major >= 8]
+    return builder.build(tools, archs, folder) if archs else None
+
+
+def load(device: DeviceSpec, env: Env) -> Library:
+    """Raises BuildError, with the reason, if there is no library to be had."""
+    if (tools := toolchain(env)) is None:
+        raise BuildError("this torch is a CPU build")
+    folders = (builder.PREBUILT, cache_dir.stored(env, "native"))
+    found = (builder.find_library(folder, tools.runtime, device.arch) for folder in folders)
+    try:
+        if (path := next(filter(None, found), None)) is None:
+            started = time.perf_counter()
+            path = builder.build(tools, [device.arch], cache_dir.writable(env, "native"))
+            logger.info("Built the native kernels in %.0f s", time.perf_counter() - started)
+        return _open(path)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+@functools.cache
+def _open(path: Path) -> Library:
+    if torch.version.hip:
+        _share_hip_runtime()
+    return Library(path)
+
+
+def _share_hip_runtime() -> None:
+    """Our library links no runtime. Make the symbols of the one that torch mapped visible to it."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        path = line.split(maxsplit=5)[-1]
+        if Path(path).name.startswith("libamdhip64"):
+            ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+            return
+    raise BuildError("torch has not loaded libamdhip64")
