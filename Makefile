@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup run test lint format clean
+.PHONY: setup run test test-install lint format clean
 
 setup: $(READY)
 
@@ -16,6 +16,9 @@ run: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+test-install: $(READY)
+	$(BIN)/python -m pytest tests/install
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -54,7 +54,7 @@ def main(folder: Path) -> None:
     # GPU builds of torch bring their own Triton. On a CPU, the tests need one.
     if sys.platform == "linux" and not can_import(python, "triton"):
         install("triton>=3.6")
-    install("--editable", f"{CHECKOUT}[dev]")
+    install("--editable", f"{CHECKOUT}[all,dev]")
 
 
 if __name__ == "__main__":

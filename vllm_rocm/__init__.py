@@ -1,12 +1,21 @@
-"""An LLM inference engine for AMD GPUs with vLLM's API. Importing it does not import torch."""
+"""An LLM inference engine for AMD GPUs with vLLM's API.
+
+The engine loads on first use, because setup.py imports the kernels' builder from this package
+before its dependencies are installed.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.llm import LLM
-from vllm_rocm.entrypoints.llm_engine import LLMEngine
 from vllm_rocm.inputs import PromptType, TextPrompt, TokensPrompt
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.version import __version__
+
+if TYPE_CHECKING:
+    from vllm_rocm.entrypoints.llm import LLM
+    from vllm_rocm.entrypoints.llm_engine import LLMEngine
 
 __all__ = [
     "LLM",
@@ -20,3 +29,10 @@ __all__ = [
     "TokensPrompt",
     "__version__",
 ]
+_LAZY = {"LLM": "vllm_rocm.entrypoints.llm", "LLMEngine": "vllm_rocm.entrypoints.llm_engine"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'vllm_rocm' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -105,7 +105,7 @@ class Env:
     tuning_file: Path | None = _variable(
         "VLLM_ROCM_TUNING_FILE",
         parse=_path,
-        doc="Pin the kernels to this file's verdicts. It is never written.",
+        doc="Pin the kernels that this file chose, wherever they pass their check.",
     )
     target_device: str | None = _variable(
         "VLLM_TARGET_DEVICE",
@@ -166,6 +166,20 @@ class Env:
     )
 
 
+NAMES = [name for variable in fields(Env) for name in variable.metadata["names"]]
+_VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+def visibility(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The drivers' own variables. For them, empty is not the same as unset."""
+    return {name: environ[name] for name in _VISIBILITY if name in environ}
+
+
+def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The variables that are set, unparsed."""
+    return {name: environ[name] for name in NAMES if environ.get(name)} | visibility(environ)
+
+
 def read(environ: Mapping[str, str] = os.environ) -> Env:
     """Parse the table. An empty value counts as unset, and a bad one is an error."""
     values: dict[str, Any] = {}
@@ -180,8 +194,7 @@ def read(environ: Mapping[str, str] = os.environ) -> Env:
             if values.setdefault(variable.name, value) != value:
                 names = " and ".join(variable.metadata["names"])
                 raise ValueError(f"{names} name the same setting, but their values differ")
-    known = [name for variable in fields(Env) for name in variable.metadata["names"]]
     for name in environ:
-        if name.startswith("VLLM_ROCM_") and name not in known:
-            warn_once(f"{name} has no effect in vllm_rocm.{checks.suggestion(name, known)}")
+        if name.startswith("VLLM_ROCM_") and name not in NAMES:
+            warn_once(f"{name} has no effect in vllm_rocm.{checks.suggestion(name, NAMES)}")
     return Env(**values)

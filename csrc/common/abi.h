@@ -14,16 +14,17 @@ enum Dtype : int32_t { kHalf = 0, kBFloat16 = 1 };
 
 inline bool is_aligned(const void* pointer) { return (uintptr_t)pointer % sizeof(Chunk) == 0; }
 
-// 0 if the current device can run the kernels that use tile.h.
-inline int require_tile() {
-  static std::atomic<uint64_t> known_good{0};  // a bit for each device; asking takes milliseconds
+// The wave width of the current device, if it can run the kernels that use tile.h.
+inline int require_tile(int& wave) {
+  constexpr int kRemembered = 64;
+  static std::atomic<int> waves[kRemembered];  // asking the runtime takes milliseconds
   int device = 0;
   if (const int error = cudaGetDevice(&device)) return error;
-  const uint64_t bit = device < 64 ? 1ull << device : 0;
-  if (known_good & bit) return 0;
+  if (device < kRemembered && (wave = waves[device])) return 0;
   cudaDeviceProp properties;
   if (const int error = cudaGetDeviceProperties(&properties, device)) return error;
   if (!tile::has_tile(properties)) return kNoMatrixInstructions;
-  known_good |= bit;
+  wave = properties.warpSize;
+  if (device < kRemembered) waves[device] = wave;
   return 0;
 }

@@ -44,6 +44,11 @@ DEVICE Words<N> load_once(const uint16_t* from) {
   return __builtin_bit_cast(Words<N>, __builtin_nontemporal_load((const Vector*)from));
 }
 
+// Half `which` of the first word, then the same half of the second.
+DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
+  return which ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
+
 DEVICE float widen(Half, uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
 DEVICE uint16_t narrow(Half, float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
@@ -68,6 +73,11 @@ DEVICE Words<N> load_once(const uint16_t* from) {
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "l"(from));
   return words;
+}
+
+// Not with shifts and masks: nvcc 13.0 has been seen to mistake one of those for another.
+DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
+  return __byte_perm(first, second, which ? 0x7632 : 0x5410);
 }
 
 DEVICE float widen(Half, uint16_t bits) {

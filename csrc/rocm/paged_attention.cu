@@ -2,8 +2,9 @@
 //
 // A workgroup takes one part of a context (see kernels/decode_split.py) for one KV head. The query
 // heads of that KV head are the 16 rows of x, so they share one read. Keys and values go straight
-// from memory to registers, and the waves meet only at the end.
+// from memory to registers, and the waves take turns along the context without meeting.
 #include "../common/abi.h"
+#include "kv_loads.h"
 
 struct alignas(16) Part {
   int32_t row, slot, index, count;
@@ -32,88 +33,16 @@ struct AttentionArgs {
 
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kWaves = 4;
 constexpr int kMergeThreads = 512;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
-#if HAS_TILE
-
-// A turn covers tile::kDepth tokens, in runs of 16. Runs are aligned, so each lies in one block.
-constexpr int kRuns = tile::kDepth / 16;
-
-// In the product with the values, a row of y is a dimension and k counts tokens. A lane loads
-// whole vectors of its tokens and regroups them, so the cache needs no transposed layout.
-template <int SIZE>
-struct ValueLayout {
-  static constexpr int kPerLane = SIZE / tile::kRowLanes;
-  static constexpr int kVector = kPerLane < kChunk ? kPerLane : kChunk;
-  static constexpr int kLoads = kPerLane / kVector;
-
-  // The dimension in row `row` of tile `t`.
-  DEVICE int dimension(int t, int row) {
-    const int nth = t * tile::kRows + row / tile::kRowLanes;
-    return (nth / kVector * tile::kRowLanes + row % tile::kRowLanes) * kVector + nth % kVector;
-  }
-};
-
-// The keys and values of one turn, for the tokens [first, end) of a sequence.
-template <int SIZE>
-struct Turn {
-  using Values = ValueLayout<SIZE>;
-  tile::Operand keys[kRuns][SIZE / tile::kDepth];
-  Words<Values::kVector / 2> values[kChunk][Values::kLoads];
-
-  // Outside the range, a token inside it is loaded again: unused places may hold NaN.
-  __device__ __forceinline__ Turn(const AttentionArgs& a, const int32_t (&blocks)[kRuns],
-                                  int kv_head, int start, int first, int end) {
-    const uint16_t* runs[kRuns];
-    int lowest[kRuns], highest[kRuns];
-    UNROLL for (int r = 0; r < kRuns; ++r) {
-      const int base = min(start + 16 * r, (end - 1) & ~15);
-      const int64_t page = (int64_t)blocks[r] * a.kv_heads + kv_head;
-      runs[r] = a.cache + (page * a.block_size + (base & (a.block_size - 1))) * SIZE;
-      lowest[r] = first - base, highest[r] = end - 1 - base;
-    }
-    const auto token = [&](int r, int nth) {
-      return runs[r] + min(max(nth, lowest[r]), highest[r]) * SIZE;
-    };
-    UNROLL for (int r = 0; r < kRuns; ++r) {
-      UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        const uint16_t* key = token(r, tile::row(i)) + tile::group() * kChunk;
-        UNROLL for (int d = 0; d < SIZE / tile::kDepth; ++d) {
-          keys[r][d].rows[i] = load_once<4>(key + d * tile::kDepth);
-        }
-      }
-    }
-    UNROLL for (int n = 0; n < kChunk; ++n) {
-      const uint16_t* value = token(n / tile::kColumns, tile::column(n % tile::kColumns));
-      UNROLL for (int l = 0; l < Values::kLoads; ++l) {
-        const int at = (l * tile::kRowLanes + tile::row(0)) * Values::kVector;
-        values[n][l] = load_once<Values::kVector / 2>(value + a.values_offset + at);
-      }
-    }
-  }
-
-  __device__ __forceinline__ tile::Operand value_tile(int t) const {
-    tile::Operand y;
-    UNROLL for (int i = 0; i < tile::kRows; ++i) {
-      const int nth = t * tile::kRows + i, l = nth / Values::kVector, e = nth % Values::kVector;
-      UNROLL for (int w = 0; w < 4; ++w) {
-        y.rows[i].at[w] = pair(element(values[2 * w][l], e), element(values[2 * w + 1][l], e));
-      }
-    }
-    return y;
-  }
-};
-
-#endif
-
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
 template <typename T, int SIZE, int ROWS>
-__global__ void __launch_bounds__(kThreads) paged_attention(const AttentionArgs a) {
+__global__ void __launch_bounds__(kWaves * kWave) paged_attention(const AttentionArgs a) {
 #if HAS_TILE
-  constexpr int kWaves = kThreads / kWave, kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
+  constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth, kStride = kWaves * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
@@ -122,36 +51,44 @@ __global__ void __launch_bounds__(kThreads) paged_attention(const AttentionArgs 
   const int part_len = ((length - origin + part.count - 1) / part.count + 15) & ~15;
   const int begin = origin + part.index * part_len, end = min(begin + part_len, length);
 
-  tile::Operand query[kSteps] = {};
+  const PagedKeys cache = {a.cache + kv_head * a.block_size * SIZE,
+                           a.table + part.slot * a.table_stride,
+                           (int64_t)a.kv_heads * a.block_size * SIZE,
+                           __ffs(a.block_size) - 1,
+                           first,
+                           end};
+  int start = begin + wave_id() * tile::kDepth;
+  Blocks blocks = cache.blocks_at(start);
+
+  // The queries wait in LDS, because the keys and values take the registers.
+  __shared__ Chunk queries[kSteps][ROWS][kWave];
   float slope[ROWS] = {}, top[ROWS], total[ROWS] = {};
   UNROLL for (int i = 0; i < ROWS; ++i) {
-    top[i] = kLowest;
-    if (tile::row(i) >= group) continue;
+    const bool real = tile::row(i) < group;
     const int head = kv_head * group + tile::row(i);
     const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE;
-    UNROLL for (int d = 0; d < kSteps; ++d) {
-      query[d].rows[i] = load_chunk(from + d * tile::kDepth + tile::group() * kChunk);
+    for (int d = wave_id(); d < kSteps; d += kWaves) {
+      const int k = d * tile::kDepth + tile::group() * kChunk;
+      queries[d][i][lane_id()] = real ? load_chunk(from + k) : Chunk{};
     }
-    if (a.slopes) slope[i] = a.slopes[head] * kLog2E;
+    if (real && a.slopes) slope[i] = a.slopes[head] * kLog2E;
+    top[i] = kLowest;
   }
-
-  const int32_t* table = a.table + part.slot * a.table_stride;
-  const int block_bits = __ffs(a.block_size) - 1;
-  int32_t blocks[kRuns];
-  const auto look_up = [&](int start) {
-    UNROLL for (int r = 0; r < kRuns; ++r) {
-      blocks[r] = table[min(start + 16 * r, end - 1) >> block_bits];
-    }
-  };
+  __syncthreads();
 
   float out[kTiles][ROWS][tile::kColumns] = {};
-  int start = begin + wave_id() * tile::kDepth;
-  for (look_up(start); start < end; start += kWaves * tile::kDepth) {
-    const Turn<SIZE> turn(a, blocks, kv_head, start, first, end);
-    look_up(start + kWaves * tile::kDepth);
+  for (; start < end; start += kStride) {
+    const Turn<SIZE> turn(cache, start, blocks);
+    const Keys<SIZE> keys(turn);
+    const Values<SIZE> values(turn, a.values_offset);
+    blocks = cache.blocks_at(start + kStride);
+
     tile::Sums scores[kRuns] = {};
-    UNROLL for (int r = 0; r < kRuns; ++r) {
-      UNROLL for (int d = 0; d < kSteps; ++d) tile::multiply<T>(scores[r], query[d], turn.keys[r][d]);
+    asm volatile("" ::: "memory");  // keeps the queries from being hoisted into registers
+    UNROLL for (int d = 0; d < kSteps; ++d) {
+      tile::Operand query = {};
+      UNROLL for (int i = 0; i < ROWS; ++i) query.rows[i] = queries[d][i][lane_id()];
+      UNROLL for (int r = 0; r < kRuns; ++r) tile::multiply<T>(scores[r], query, keys.at[r][d]);
     }
 
     tile::Operand weights = {};
@@ -178,12 +115,11 @@ __global__ void __launch_bounds__(kThreads) paged_attention(const AttentionArgs 
 
     UNROLL for (int t = 0; t < kTiles; ++t) {
       tile::Sums sums = {};
+      tile::multiply<T>(sums, weights, values.operand(t));
       UNROLL for (int i = 0; i < ROWS; ++i) {
-        UNROLL for (int e = 0; e < tile::kColumns; ++e) sums.at[i][e] = out[t][i][e] * fade[i];
-      }
-      tile::multiply<T>(sums, weights, turn.value_tile(t));
-      UNROLL for (int i = 0; i < ROWS; ++i) {
-        UNROLL for (int e = 0; e < tile::kColumns; ++e) out[t][i][e] = sums.at[i][e];
+        UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+          out[t][i][e] = fmaf(out[t][i][e], fade[i], sums.at[i][e]);
+        }
       }
     }
   }
@@ -195,15 +131,18 @@ __global__ void __launch_bounds__(kThreads) paged_attention(const AttentionArgs 
     const int member = tile::row(i);
     const float wave_total = tile::sum_over_groups(total[i]);
     if (member >= group) continue;
-    if (tile::group() == 0) tops[wave_id()][member] = top[i], totals[wave_id()][member] = wave_total;
+    if (tile::group() == 0) {
+      tops[wave_id()][member] = top[i];
+      totals[wave_id()][member] = wave_total;
+    }
     UNROLL for (int t = 0; t < kTiles; ++t) {
       UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        outs[wave_id()][member][ValueLayout<SIZE>::dimension(t, tile::column(e))] = out[t][i][e];
+        outs[wave_id()][member][Values<SIZE>::dimension(t, tile::column(e))] = out[t][i][e];
       }
     }
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < group * SIZE; at += kThreads) {
+  for (int at = threadIdx.x; at < group * SIZE; at += kWaves * kWave) {
     const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
     float best = kLowest, weight = 0, sum = 0;
     UNROLL for (int wave = 0; wave < kWaves; ++wave) best = fmaxf(best, tops[wave][member]);
@@ -262,10 +201,12 @@ __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs
 
 template <typename T, int SIZE>
 int launch(const AttentionArgs& a, cudaStream_t stream) {
+  int wave = 0;
+  if (const int error = require_tile(wave)) return error;
   const bool one_row = a.heads / a.kv_heads <= tile::kRowLanes;
   const auto attend = one_row ? paged_attention<T, SIZE, 1> : paged_attention<T, SIZE, tile::kRows>;
   const auto merge = merge_parts<T, SIZE>;
-  attend<<<a.num_parts * a.kv_heads, kThreads, 0, stream>>>(a);
+  attend<<<a.num_parts * a.kv_heads, kWaves * wave, 0, stream>>>(a);
   if (const int error = cudaGetLastError()) return error;
   merge<<<a.num_merges * a.heads, kMergeThreads, 0, stream>>>(a);
   return cudaGetLastError();
@@ -285,7 +226,6 @@ bool takes(const AttentionArgs& a) {
 
 EXPORT int vllm_rocm_paged_attention(const AttentionArgs* a, cudaStream_t stream) {
   if (!takes(*a)) return kBadShape;
-  if (const int error = require_tile()) return error;
   if (a->dtype == kHalf) {
     return a->head_size == 64 ? launch<Half, 64>(*a, stream) : launch<Half, 128>(*a, stream);
   }

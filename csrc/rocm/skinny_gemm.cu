@@ -31,9 +31,11 @@ DEVICE const uint16_t* x_row(const GemmArgs& a, int token) {
 
 // Streaming: a workgroup takes a few rows, with k spread over its threads.
 
-constexpr int kStreamThreads = 256;
-constexpr int kStreamRows = 4;
-constexpr int kStreamAhead = 2;
+// More tokens share the work on x among more rows, and the final sum among fewer threads.
+template <int TOKENS>
+constexpr int kStreamRows = TOKENS == 4 ? 8 : 4;
+template <int TOKENS>
+constexpr int kStreamThreads = TOKENS == 4 ? 128 : 512 / TOKENS;
 
 // Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
 // ends with the total of value l / (kWave / N).
@@ -53,73 +55,85 @@ DEVICE float transposing_sum(float (&values)[N]) {
 }
 
 template <typename T, int TOKENS>
-__global__ void __launch_bounds__(kStreamThreads) skinny_stream(const GemmArgs a) {
-  constexpr int kSums = TOKENS * kStreamRows, kTurn = kStreamThreads * kChunk;
-  const int first_row = blockIdx.x * kStreamRows;
-  float sums[kSums] = {};
-  for (int start = threadIdx.x * kChunk; start < a.k; start += kStreamAhead * kTurn) {
-    Chunk weights[kStreamAhead][kStreamRows];
-    UNROLL for (int turn = 0; turn < kStreamAhead; ++turn) {
-      const int k = start + turn * kTurn;
-      UNROLL for (int r = 0; r < kStreamRows; ++r) {
-        weights[turn][r] = k < a.k ? load_once<4>(weight_row(a, first_row + r) + k) : Chunk{};
-      }
+__global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const GemmArgs a) {
+  constexpr int kRows = kStreamRows<TOKENS>, kSums = TOKENS * kRows;
+  const int first_row = blockIdx.x * kRows, stride = blockDim.x * kChunk;
+  struct Turn {
+    Chunk weights[kRows], x[TOKENS];
+  } next;
+  const auto load = [&](int k) {
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      next.weights[r] = load_once<4>(weight_row(a, first_row + r) + k);
     }
-    UNROLL for (int turn = 0; turn < kStreamAhead; ++turn) {
-      const int k = start + turn * kTurn;
-      UNROLL for (int token = 0; token < TOKENS; ++token) {
-        const Chunk x = k < a.k ? load_chunk(x_row(a, token) + k) : Chunk{};
-        UNROLL for (int e = 0; e < kChunk; ++e) {
-          UNROLL for (int r = 0; r < kStreamRows; ++r) {
-            float& sum = sums[token * kStreamRows + r];
-            sum = fmaf(widen(T{}, element(weights[turn][r], e)), widen(T{}, element(x, e)), sum);
-          }
-        }
+    UNROLL for (int token = 0; token < TOKENS; ++token) {
+      next.x[token] = load_chunk(x_row(a, token) + k);
+    }
+  };
+
+  float sums[kSums] = {};
+  int k = threadIdx.x * kChunk;
+  if (k < a.k) load(k);
+  for (; k < a.k; k += stride) {
+    const Turn turn = next;
+    if (k + stride < a.k) load(k + stride);
+    UNROLL for (int e = 0; e < kChunk; ++e) {
+      UNROLL for (int at = 0; at < kSums; ++at) {
+        const float weight = widen(T{}, element(turn.weights[at % kRows], e));
+        sums[at] = fmaf(weight, widen(T{}, element(turn.x[at / kRows], e)), sums[at]);
       }
     }
   }
 
-  constexpr int kWaves = kStreamThreads / kWave, kLanesPerSum = kWave / kSums;
-  __shared__ float by_wave[kWaves][kSums];
+  constexpr int kLanesPerSum = kWave / kSums;
+  __shared__ float by_wave[kStreamThreads<TOKENS> / kWave][kSums];
   const float wave_sum = transposing_sum(sums);
   if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
   __syncthreads();
   if (threadIdx.x >= kSums) return;
   float sum = 0;
-  UNROLL for (int wave = 0; wave < kWaves; ++wave) sum += by_wave[wave][threadIdx.x];
-  store<T>(a, threadIdx.x / kStreamRows, first_row + threadIdx.x % kStreamRows, sum);
+  UNROLL for (int wave = 0; wave < kStreamThreads<TOKENS> / kWave; ++wave) {
+    if (wave * kWave < blockDim.x) sum += by_wave[wave][threadIdx.x];
+  }
+  store<T>(a, threadIdx.x / kRows, first_row + threadIdx.x % kRows, sum);
 }
 
 // On matrix cores: a workgroup takes tiles of 16 rows, with k spread over its waves.
 
-constexpr int kMatrixThreads = 256;
-constexpr int kMatrixTiles = 2;
-constexpr int kMatrixAhead = 4;
+constexpr int kMatrixThreads = 512;
+constexpr int kMatrixTiles = 1;
+constexpr int kMatrixSteps = 2;
 
 template <typename T>
 __global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a) {
 #if HAS_TILE
-  constexpr int kWaves = kMatrixThreads / kWave, kTurn = kMatrixAhead * tile::kDepth;
+  constexpr int kWaves = kMatrixThreads / kWave, kTurn = kMatrixSteps * tile::kDepth;
   constexpr int kRows = 16 * kMatrixTiles;
   const int first_row = blockIdx.x * kRows;
-  tile::Sums sums[kMatrixTiles] = {};
-  // The bound is the same for a whole wave, as its matrix instructions need.
-  for (int start = wave_id() * kTurn; start < a.k; start += kWaves * kTurn) {
-    tile::Operand weights[kMatrixAhead][kMatrixTiles], x[kMatrixAhead];
-    UNROLL for (int step = 0; step < kMatrixAhead; ++step) {
+  struct Turn {
+    tile::Operand weights[kMatrixSteps][kMatrixTiles], x[kMatrixSteps];
+  } next;
+  const auto load = [&](int start) {
+    UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
       const int k = start + step * tile::kDepth + tile::group() * kChunk;
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
         UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
           const uint16_t* row = weight_row(a, first_row + 16 * t + tile::row(i));
-          weights[step][t].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
+          next.weights[step][t].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
         }
         const bool real = k < a.k && tile::row(i) < a.tokens;
-        x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
+        next.x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
       }
     }
-    UNROLL for (int step = 0; step < kMatrixAhead; ++step) {
+  };
+
+  tile::Sums sums[kMatrixTiles] = {};
+  int start = wave_id() * kTurn;  // the same for a whole wave, as its matrix instructions need
+  for (load(start); start < a.k; start += kWaves * kTurn) {
+    const Turn turn = next;
+    load(start + kWaves * kTurn);
+    UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
       UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
-        tile::multiply<T>(sums[t], x[step], weights[step][t]);
+        tile::multiply<T>(sums[t], turn.x[step], turn.weights[step][t]);
       }
     }
   }
@@ -149,30 +163,33 @@ bool takes(const GemmArgs& a, int max_tokens) {
 
 using Kernel = void (*)(GemmArgs);
 
-template <typename T>
-Kernel stream_kernel(int tokens) {
-  if (tokens == 1) return skinny_stream<T, 1>;
-  return tokens == 2 ? skinny_stream<T, 2> : skinny_stream<T, 4>;
-}
-
 int launch(Kernel kernel, const GemmArgs& a, int rows, int threads, cudaStream_t stream) {
   const int workgroups = (a.n + rows - 1) / rows;
   kernel<<<workgroups, threads, 0, stream>>>(a);
   return cudaGetLastError();
 }
 
+template <int TOKENS>
+int launch_stream(const GemmArgs& a, cudaStream_t stream) {
+  const Kernel kernel =
+      a.dtype == kHalf ? skinny_stream<Half, TOKENS> : skinny_stream<BFloat16, TOKENS>;
+  const int useful = (a.k / kChunk + 63) / 64 * 64;  // whole waves, at either width
+  const int threads = useful < kStreamThreads<TOKENS> ? useful : kStreamThreads<TOKENS>;
+  return launch(kernel, a, kStreamRows<TOKENS>, threads, stream);
+}
+
 }  // namespace
 
 EXPORT int vllm_rocm_skinny_stream(const GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 4)) return kBadShape;
-  const Kernel kernel =
-      a->dtype == kHalf ? stream_kernel<Half>(a->tokens) : stream_kernel<BFloat16>(a->tokens);
-  return launch(kernel, *a, kStreamRows, kStreamThreads, stream);
+  if (a->tokens == 1) return launch_stream<1>(*a, stream);
+  return a->tokens == 2 ? launch_stream<2>(*a, stream) : launch_stream<4>(*a, stream);
 }
 
 EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 16)) return kBadShape;
-  if (const int error = require_tile()) return error;
+  int wave = 0;
+  if (const int error = require_tile(wave)) return error;
   const Kernel kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
   return launch(kernel, *a, 16 * kMatrixTiles, kMatrixThreads, stream);
 }

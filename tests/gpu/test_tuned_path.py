@@ -65,9 +65,11 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
     for eager in (False, True):
         llm = start_bf16(folder, enforce_eager=eager)
         steps = record_logits(llm)
-        outputs = tokens_of(llm, prompts, greedy(24))
         graphs = worker_of(llm).runner.graphs
-        assert (graphs is None) if eager else (graphs.replays == 23)
+        assert (graphs is None) == eager
+        before = graphs and graphs.replays
+        outputs = tokens_of(llm, prompts, greedy(24))
+        assert eager or graphs.replays - before == 23
         for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
             ids = torch.tensor([prompt + output[:-1]], device="cuda")
             with torch.no_grad():

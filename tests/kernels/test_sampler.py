@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, kernel, randn
-from vllm_rocm.kernels.interface import NO_TOKEN
+from vllm_rocm.kernels.interface import NO_TOKEN, encode_settings
 from vllm_rocm.plan import Sampling
-from vllm_rocm.worker.slot_tables import encode_settings
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])
 FILTERS = [

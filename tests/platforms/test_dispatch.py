@@ -11,6 +11,7 @@ from scripts.setup_venv import torch_to_install
 from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
 from vllm_rocm import cache_dir, envs
 from vllm_rocm.config import ModelShape
+from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.platforms import dispatch, rocm
 from vllm_rocm.platforms.detect import detect_device
 
@@ -25,19 +26,32 @@ TRITON_FLAGS = {
 }
 
 
-def names(arch, shape=LLAMA_8B, **environ):
-    ranked = dispatch.candidates(rocm.for_arch(arch), shape, envs.read(environ))
-    return {operation: rivals[0] for operation, rivals in ranked.items()}
+def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
+    use = KernelUse(shape, block_size, weights={(6144, inputs)})
+    sites = dispatch.sites(rocm.for_arch(arch), use, envs.read(environ))
+    return dispatch.summary({site: site.default for site in sites})
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201"])
-def test_amd_cards_get_the_triton_kernels(arch):
-    assert {names(arch)[operation] for operation in TRITON_FLAGS.values()} == {"triton"}
+@pytest.mark.parametrize(
+    "arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1151", "gfx1201"]
+)
+def test_amd_cards_get_the_native_kernels_and_triton_for_the_rest(arch):
+    native = {"decode_attention": "native", "linear": "native_matrix+native_stream+torch"}
+    assert names(arch) == dict.fromkeys(TRITON_FLAGS.values(), "triton") | native
 
 
-@pytest.mark.parametrize("arch", ["gfx1030", "gfx906"])
-def test_cards_without_triton_get_the_references_even_when_forced(arch):
-    assert set(names(arch, **dict.fromkeys(TRITON_FLAGS, "1")).values()) == {"torch"}
+def test_forcing_never_picks_a_kernel_that_the_card_lacks():
+    forced = dict.fromkeys(
+        [*TRITON_FLAGS, "VLLM_ROCM_CUSTOM_PAGED_ATTN", "VLLM_ROCM_USE_SKINNY_GEMM"], "1"
+    )
+    assert set(names("gfx908", **forced).values()) == {"torch"}
+    assert set(names("gfx1030", **forced).values()) == {"torch", "native_stream+torch"}
+
+
+def test_old_and_new_names_of_a_flag_must_agree():
+    assert names("gfx942", VLLM_USE_ROCM_CUSTOM_PAGED_ATTN="0")["decode_attention"] == "triton"
+    with pytest.raises(ValueError, match="values differ"):
+        names("gfx942", VLLM_USE_ROCM_SKINNY_GEMM="0", VLLM_ROCM_USE_SKINNY_GEMM="1")
 
 
 def test_one_flag_forces_every_reference():
@@ -46,8 +60,11 @@ def test_one_flag_forces_every_reference():
 
 
 def test_a_shape_that_a_kernel_cannot_take_falls_back():
-    chosen = names("gfx942", replace(LLAMA_8B, head_size=512))
-    assert (chosen["decode_attention"], chosen["rms_norm"]) == ("torch", "triton")
+    for change in ({"head_size": 80}, {"head_size": 32}, {"num_kv_heads": 1}, {"dtype": "float32"}):
+        assert names("gfx942", replace(LLAMA_8B, **change))["decode_attention"] == "triton"
+    assert names("gfx942", block_size=8)["decode_attention"] == "triton"
+    assert names("gfx942", replace(LLAMA_8B, head_size=512))["decode_attention"] == "torch"
+    assert names("gfx942", inputs=4100)["linear"] == "torch"
 
 
 @pytest.mark.parametrize(("flag", "operation"), TRITON_FLAGS.items())
@@ -65,8 +82,9 @@ def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
     caplog.set_level(logging.INFO)
     for value, name in [("0", "torch"), ("1", "triton")]:
         monkeypatch.setenv(flag, value)
-        llm = start(tiny)
+        llm = start(tiny, enforce_eager=True)
         logits.append(record_logits(llm))
+        launches.clear()
         tokens_of(llm, random_prompts(20, 3), greedy(3))
         assert worker_of(llm).chosen[operation] == name
         assert f"{operation}={name}" in caplog.text

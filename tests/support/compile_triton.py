@@ -9,6 +9,7 @@ a real launch. Prints a JSON line for each compiled kernel. Needs TRITON_INTERPR
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +21,7 @@ from triton.runtime.jit import JITFunction
 from vllm_rocm.config import ModelConfig, ModelShape, SchedulerConfig
 from vllm_rocm.distributed.group import SingleRank
 from vllm_rocm.envs import read
-from vllm_rocm.kernels.interface import Kernels
+from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.platforms import binding, dispatch, rocm
@@ -47,12 +48,13 @@ def launch_everything(device, family, dtype, hidden, heads, kv_heads, size, wind
         family.lower(), sliding_window=window, intermediate_size=1536
     )
     model_config = ModelConfig(hf, f"{family}ForCausalLM", shape, 64, (), {}, None)
-    chosen = {op: names[0] for op, names in dispatch.candidates(device, shape, read()).items()}
-    bound = {
-        op: binding.bind(op, "triton", device, shape, read()) for op in chosen if op != "linear"
-    }
-    bound["linear"] = lambda x, weight, bias: x.new_zeros(len(x), len(weight))
-    ctx = LayerContext(Kernels(**bound), SingleRank(), getattr(torch, dtype), torch.device("cpu"))
+    use, triton_only = KernelUse(shape, 16), replace(device, runs_native=False)
+    chosen = {site: site.default for site in dispatch.sites(triton_only, use, read())}
+    kernels = replace(
+        binding.bind_all(chosen, device, shape, read()),
+        linear=lambda x, weight, bias: x.new_zeros(len(x), len(weight)),
+    )
+    ctx = LayerContext(kernels, use, SingleRank(), getattr(torch, dtype), torch.device("cpu"))
     model = FAMILIES[model_config.architecture](ctx, model_config, tied=True)
     blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
     cache = ctx.empty(1, 2, blocks, kv_heads, 16, size)

@@ -36,7 +36,7 @@ def build_emulated(arch, sources=builder.SOURCES):
             *("__HIP_PLATFORM_AMD__", f"__{arch}__", f"__{FAMILY_MACROS[arch]}__"),
             *(f'EMULATED_ARCH="{arch}"', f"EMULATED_WAVE={rocm.for_arch(arch).wave_width}"),
         ]
-        flags = "-x c++ -std=c++20 -O1 -fno-strict-aliasing -Wno-psabi -shared -fPIC -fvisibility=hidden"
+        flags = "-x c++ -std=c++20 -O1 -fno-strict-aliasing -w -shared -fPIC -fvisibility=hidden"
         command = [
             HIP / "llvm/clang++",
             *flags.split(),

@@ -11,7 +11,7 @@ from vllm_rocm.device_spec import DeviceSpec
 
 MAX_PARTS_PER_ROW = 128
 _MIN_PART_TOKENS = 64
-_WORKGROUPS_PER_UNIT = 3
+_WORKGROUPS_PER_UNIT = 2
 
 Table = NDArray[np.int32]
 

@@ -9,7 +9,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
+
+from vllm_rocm.config import ModelShape
+from vllm_rocm.plan import Sampling
 
 
 @dataclass(slots=True)
@@ -53,6 +58,17 @@ class Setting(IntEnum):
     SEED_HIGH = 5
 
 
+def encode_settings(sampling: Sampling) -> NDArray[np.int32]:
+    row = np.zeros(len(Setting), np.int32)
+    floats, unsigned = row.view(np.float32), row.view(np.uint32)
+    floats[Setting.TEMPERATURE] = sampling.temperature
+    floats[Setting.TOP_P] = sampling.top_p
+    floats[Setting.MIN_P] = sampling.min_p
+    row[Setting.TOP_K] = sampling.top_k
+    unsigned[Setting.SEED_HIGH], unsigned[Setting.SEED_LOW] = divmod(sampling.seed, 2**32)
+    return row
+
+
 NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or nothing but -inf
 
 # (query [tokens, heads, size], cache, batch, params, out): fills the rows of its phase in out.
@@ -70,3 +86,15 @@ class Kernels:
     decode_attention: Attention
     silu_and_mul: Callable[[Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class KernelUse:
+    """What one model asks of its kernels. Its layers fill in the rest as they are built."""
+
+    shape: ModelShape  # with one rank's heads
+    block_size: int
+    weights: set[tuple[int, int]] = field(default_factory=set)  # (outputs, inputs) of each GEMM
+    windows: set[int] = field(default_factory=set)
+    head_norm: bool = False
+    mlp_size: int = 0

@@ -1,6 +1,7 @@
 """The launch shapes of the Triton attention kernels, as a pure function of device and model."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import astuple, dataclass
 
 from vllm_rocm.config import DTYPE_BYTES, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
@@ -16,33 +17,43 @@ class Tiles:
     warps: int
     stages: int
 
+    def __str__(self) -> str:
+        return "x".join(map(str, astuple(self)))
+
 
 def padded(size: int) -> int:
     """The next size that `tl.dot` takes."""
     return max(16, 1 << (size - 1).bit_length())
 
 
-def prefill_tiles(device: DeviceSpec, shape: ModelShape) -> Tiles:
-    row_bytes = _row_bytes(shape)
+def default_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> Tiles:
+    row_bytes = padded(shape.head_size) * DTYPE_BYTES[shape.dtype]
+    hopper_class = device.matrix_instructions == "mma" and device.lds_bytes >= 160 * 1024
+    radeon = device.matrix_instructions == "wmma"  # larger tiles spill registers on RDNA 3
+    if operation == "decode_attention":
+        tile_bytes = 32768 if hopper_class else 8192 if radeon else 16384
+        keys = min(128, max(16, tile_bytes // row_bytes)) if shape.dtype != "float32" else 16
+        stages = 3 if device.matrix_instructions == "mma" else 1
+        return Tiles(padded(shape.num_heads // shape.num_kv_heads), keys, warps=4, stages=stages)
     if shape.dtype == "float32":
         return Tiles(queries=32, keys=16, warps=4, stages=1)
     if row_bytes > 256:
         return Tiles(queries=64, keys=32, warps=4, stages=1)
-    if device.matrix_instructions == "mma" and device.lds_bytes >= 160 * 1024:
-        return Tiles(queries=128, keys=64, warps=8, stages=3)
-    if device.wave_width == 64:
-        return Tiles(queries=128, keys=64, warps=4, stages=1)
-    if device.matrix_instructions == "wmma":  # more keys spill registers on RDNA 3
+    if radeon:
         return Tiles(queries=128, keys=16, warps=8, stages=1)
-    return Tiles(queries=64, keys=32, warps=4, stages=2)
+    if hopper_class or device.wave_width == 64:
+        return Tiles(queries=128, keys=64, warps=4, stages=3 if hopper_class else 1)
+    return Tiles(queries=64, keys=32, warps=4, stages=3)
 
 
-def decode_tiles(device: DeviceSpec, shape: ModelShape) -> Tiles:
-    queries = padded(shape.num_heads // shape.num_kv_heads)
-    tile_bytes = 8192 if device.matrix_instructions == "wmma" else 16384
-    keys = min(64, max(16, tile_bytes // _row_bytes(shape)))
-    return Tiles(queries, keys, warps=4, stages=3 if device.matrix_instructions == "mma" else 1)
-
-
-def _row_bytes(shape: ModelShape) -> int:
-    return padded(shape.head_size) * DTYPE_BYTES[shape.dtype]
+def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> dict[str, Tiles]:
+    """The others that `vllm-rocm tune` tries, by name. One that overflows the LDS just loses."""
+    default = default_tiles(operation, device, shape)
+    stages = (3, 5) if device.matrix_instructions == "mma" else (1, 2)
+    if operation == "decode_attention":
+        programs = [(default.queries, 2), (default.queries, 4)]
+    else:
+        programs = [(64, 4), (128, 4), (128, 8)]
+    options = itertools.product(programs, (32, 64, 128), stages)
+    found = (Tiles(queries, keys, warps, depth) for (queries, warps), keys, depth in options)
+    return {str(tiles): tiles for tiles in found if tiles != default}

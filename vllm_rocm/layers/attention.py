@@ -32,6 +32,8 @@ class SelfAttention:
         self._kernels, self._size = ctx.kernels, size
         self._heads = shape.num_heads // ctx.group.size
         self._params = AttentionParams(scale=size**-0.5, window=window or 0)
+        ctx.use.windows.add(self._params.window)
+        ctx.use.head_norm |= head_norm_eps is not None
         self._norm = None
         if head_norm_eps is not None:
             self._norm = HeadNorm(

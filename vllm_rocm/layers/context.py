@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.interface import Kernels
+from vllm_rocm.kernels.interface import Kernels, KernelUse
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Weight:
 @dataclass
 class LayerContext:
     kernels: Kernels
+    use: KernelUse
     group: Group
     dtype: torch.dtype
     device: torch.device
@@ -28,6 +29,11 @@ class LayerContext:
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def matrix(self, outputs: int, inputs: int) -> Tensor:
+        """The weight of a GEMM."""
+        self.use.weights.add((outputs, inputs))
+        return self.empty(outputs, inputs)
 
     def replicated(self, name: str, *shape: int) -> Tensor:
         self.weights[name] = Weight(self.empty(*shape), shape)

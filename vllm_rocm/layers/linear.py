@@ -14,7 +14,7 @@ class ColumnLinear:
         """`parts` gives, by name, a projection's outputs and this rank's share of them."""
         self._linear = ctx.kernels.linear
         sizes = [share.stop - share.start for _, share in parts.values()]
-        self.weight = ctx.empty(sum(sizes), inputs)
+        self.weight = ctx.matrix(sum(sizes), inputs)
         self.bias = ctx.empty(sum(sizes)) if bias else None
         for index, (name, (outputs, share)) in enumerate(parts.items()):
             rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
@@ -33,7 +33,7 @@ class RowLinear:
         self, ctx: LayerContext, name: str, inputs: int, share: slice, outputs: int, bias: bool
     ) -> None:
         self._linear, self._group = ctx.kernels.linear, ctx.group
-        self.weight = ctx.empty(outputs, share.stop - share.start)
+        self.weight = ctx.matrix(outputs, share.stop - share.start)
         ctx.weights[f"{name}.weight"] = Weight(self.weight, (outputs, inputs), (slice(None), share))
         loaded = ctx.replicated(f"{name}.bias", outputs) if bias else None
         self.bias = loaded if ctx.group.rank == 0 else None  # the sum must hold it once

@@ -12,8 +12,9 @@ class VocabularyTable:
         rows = -(-vocab_size // ctx.group.size)
         self._first = ctx.group.rank * rows
         end = min(self._first + rows, vocab_size)
-        self.weight = ctx.empty(rows, hidden_size)
-        self.weight[end - self._first :] = 0
+        self.weight = ctx.matrix(rows, hidden_size)
+        if end - self._first < rows:
+            self.weight[end - self._first :] = 0
         ctx.weights[f"{name}.weight"] = Weight(
             self.weight[: end - self._first], (vocab_size, hidden_size), (slice(self._first, end),)
         )

@@ -3,16 +3,16 @@
 import re
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
+from vllm_rocm import envs
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
 from vllm_rocm.logger import warn_once
-from vllm_rocm.platforms import cpu, cuda, rocm
+from vllm_rocm.platforms import cpu, cuda, diagnosis, rocm
+from vllm_rocm.version import __version__
 
-AMD_DRIVER = Path("/dev/kfd")
 _OLDEST = {"torch": (2, 10), "triton": (3, 6)}
 
 
@@ -27,8 +27,8 @@ def detect_device(env: Env) -> DeviceSpec:
             "such device"
         )
     if platform == "cpu":
-        if env.target_device is None and AMD_DRIVER.exists():
-            warn_once(f"This machine has an AMD GPU, but torch {torch.__version__} cannot use it")
+        for fault in diagnosis.faults(envs.visibility()) if env.target_device is None else ():
+            warn_once(f"Running on the CPU. {fault}")
         device = cpu.describe(env.triton_interpret)
     else:
         properties = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -41,6 +41,17 @@ def detect_device(env: Env) -> DeviceSpec:
 
         _require_recent("triton", triton.__version__)
     return device
+
+
+def versions() -> dict[str, str]:
+    found = {"vllm_rocm": __version__, "torch": str(torch.__version__)}
+    if runtime := torch.version.hip or torch.version.cuda:
+        found["hip" if torch.version.hip else "cuda"] = runtime
+    if find_spec("triton"):
+        import triton
+
+        found["triton"] = triton.__version__
+    return found
 
 
 def _require_recent(package: str, version: str) -> None:

@@ -15,7 +15,7 @@ from vllm_rocm.kernels.native import builder
 from vllm_rocm.kernels.native.builder import BuildError, Toolchain
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import rocm
+from vllm_rocm.platforms import cuda, rocm
 
 _FLAGS = ("-O3", "-std=c++17", "-shared")
 
@@ -48,17 +48,24 @@ def _find_compiler(name: str, chosen_root: Path | None, usual_root: Path) -> Pat
     return Path(found).absolute() if found else None
 
 
-def prebuild(env: Env, folder: Path) -> Path | None:
-    """For setup.py: build for PYTORCH_ROCM_ARCH, or else for the cards that are here."""
+def prebuild_targets(env: Env) -> list[str]:
+    """What installing builds for: PYTORCH_ROCM_ARCH, or else the cards that are here."""
     if (tools := toolchain(env)) is None or tools.compiler is None:
-        return None
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return []
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = map(torch.cuda.get_device_properties, range(count))
     if torch.version.hip:
         named = env.rocm_archs or [card.gcnArchName for card in cards] or rocm.CARDS
-        archs = [spec.arch for spec in map(rocm.for_arch, named) if spec.runs_native]
+        specs = map(rocm.for_arch, named)
     else:
-        archs = [f"sm_{card.major}{card.minor}" for card in cards if card.major >= 8]
-    return builder.build(tools, archs, folder) if archs else None
+        specs = map(cuda.describe, cards)
+    return [spec.arch for spec in specs if spec.runs_native]
+
+
+def prebuild(env: Env, folder: Path) -> Path:
+    tools = toolchain(env)
+    assert tools is not None
+    return builder.build(tools, prebuild_targets(env), folder)
 
 
 def load(device: DeviceSpec, env: Env) -> Library:

@@ -50,6 +50,7 @@ _SAME_FAMILY = {
     "gfx1150": "gfx1151",
     "gfx1200": "gfx1201",
 }
+KNOWN_ARCHS = sorted({*CARDS, *_SAME_FAMILY})
 
 
 def for_arch(arch_name: str) -> DeviceSpec:

@@ -1,14 +1,14 @@
 """Decode steps as captured graphs, one for each of a range of batch sizes."""
 
 import bisect
-import functools
-import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from vllm_rocm.kernels.capture import capture, capture_stream
 from vllm_rocm.worker.step_layout import StepLayout
 from vllm_rocm.worker.transfer import staged, upload
 
@@ -21,12 +21,6 @@ def graph_sizes(max_num_seqs: int) -> list[int]:
     return sorted({min(size, max_num_seqs) for size in _SIZES})
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all engines: the BLAS library keeps a workspace for every stream it ever sees."""
-    return torch.cuda.Stream(device)
-
-
 class DecodeGraphs(Generic[Output]):
     def __init__(
         self,
@@ -36,27 +30,14 @@ class DecodeGraphs(Generic[Output]):
     ) -> None:
         self.replays = 0
         self._sizes = sorted(layout.num_decodes for layout in layouts)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Output]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
-        stream.wait_stream(torch.cuda.current_stream())
-        # Collecting another engine would free GPU memory, which is an error during a capture.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.stream(stream):
-                # Largest first, so that the smaller graphs fit in the memory that it took.
-                for layout in sorted(layouts, key=lambda layout: -layout.num_decodes):
-                    values, graph = upload(layout.values, device), torch.cuda.CUDAGraph()
-                    run(layout, values)  # libraries load their kernels for a size at first use
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        self._graphs[layout.num_decodes] = (graph, values, run(layout, values))
-                    finally:
-                        graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
-        stream.synchronize()
+        self._graphs: dict[int, tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        with capture_stream():
+            # Largest first, so that the smaller graphs fit in the memory that it took.
+            for layout in sorted(layouts, key=lambda layout: -layout.num_decodes):
+                values = upload(layout.values, device)
+                graph, output = capture(partial(run, layout, values), pool)
+                self._graphs[layout.num_decodes] = (values, graph, output)
 
     def size_for(self, rows: int) -> int | None:
         index = bisect.bisect_left(self._sizes, rows)
@@ -64,7 +45,7 @@ class DecodeGraphs(Generic[Output]):
 
     def replay(self, layout: StepLayout) -> Output:
         """The graphs share their memory: use the output before the next replay is queued."""
-        graph, values, output = self._graphs[layout.num_decodes]
+        values, graph, output = self._graphs[layout.num_decodes]
         values.copy_(staged(layout.values, values.device), non_blocking=True)
         graph.replay()
         self.replays += 1

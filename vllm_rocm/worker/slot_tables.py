@@ -2,10 +2,9 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from vllm_rocm.kernels.interface import Setting
-from vllm_rocm.plan import SCRATCH_BLOCK, Plan, Sampling
+from vllm_rocm.kernels.interface import Setting, encode_settings
+from vllm_rocm.plan import SCRATCH_BLOCK, Plan
 from vllm_rocm.worker.transfer import upload
 
 # A slot is one int32 row, so that a whole plan is applied by one copy and one scatter.
@@ -50,17 +49,6 @@ class SlotTables:
         places = np.repeat(shifts, sizes) + np.arange(len(values))
         changes = upload(np.stack([places, np.array(values)]), self._table.device)
         self._table.view(-1).index_copy_(0, changes[0], changes[1].int())
-
-
-def encode_settings(sampling: Sampling) -> NDArray[np.int32]:
-    row = np.zeros(len(Setting), np.int32)
-    floats, unsigned = row.view(np.float32), row.view(np.uint32)
-    floats[Setting.TEMPERATURE] = sampling.temperature
-    floats[Setting.TOP_P] = sampling.top_p
-    floats[Setting.MIN_P] = sampling.min_p
-    row[Setting.TOP_K] = sampling.top_k
-    unsigned[Setting.SEED_HIGH], unsigned[Setting.SEED_LOW] = divmod(sampling.seed, 2**32)
-    return row
 
 
 def _aligned(size: int) -> int:

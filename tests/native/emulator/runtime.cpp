@@ -7,7 +7,7 @@
 
 #include <utility>
 
-dim3 threadIdx, blockIdx;
+dim3 threadIdx, blockIdx, blockDim;
 extern char __start_lds[], __stop_lds[];
 
 namespace emulator {
@@ -108,7 +108,7 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
     last_error = kBadLaunch;
     return;
   }
-  body = &kernel;
+  body = &kernel, blockDim = block;
   for (blockIdx.x = 0; blockIdx.x < grid.x && !last_error; ++blockIdx.x) {
     if (!run_workgroup(block.x)) last_error = kStuck;
   }
@@ -122,6 +122,7 @@ hipError_t hipGetDevice(int* device) { return *device = 0; }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
   strcpy(properties->gcnArchName, EMULATED_ARCH ":sramecc+:xnack-");
+  properties->warpSize = emulator::kWave;
   return 0;
 }
 

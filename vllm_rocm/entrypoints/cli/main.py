@@ -6,7 +6,15 @@ from types import ModuleType
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.cli import bench_latency, bench_throughput, chat, generate, shared_flags
+from vllm_rocm.entrypoints.cli import (
+    bench_latency,
+    bench_throughput,
+    chat,
+    doctor,
+    generate,
+    shared_flags,
+    tune,
+)
 from vllm_rocm.version import __version__
 
 
@@ -16,6 +24,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add(commands, "generate", generate)
     _add(commands, "chat", chat)
+    _add(commands, "doctor", doctor)
+    _add(commands, "tune", tune)
     bench = commands.add_parser("bench", help="Measure speed.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     _add(benchmarks, "throughput", bench_throughput)

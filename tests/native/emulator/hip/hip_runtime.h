@@ -27,9 +27,10 @@ struct dim3 {
 
 struct hipDeviceProp_t {
   char gcnArchName[256];
+  int warpSize;
 };
 
-extern dim3 threadIdx, blockIdx;
+extern dim3 threadIdx, blockIdx, blockDim;
 
 hipError_t hipGetDevice(int* device);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Check and time the skinny GEMMs beside the vendor's library. Every size takes a list."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import sweep
+import torch
+from sweep import Bench, Row
+
+from vllm_rocm.config import DTYPE_BYTES, ModelShape
+from vllm_rocm.engine_args import DTYPE_NAMES
+from vllm_rocm.kernels.interface import KernelUse
+
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = partial(sweep.add_list, parser)
+    add("--tokens", default=[1, 4, 16])
+    add(
+        "--rows",
+        help="Of the weight. With neither size: Llama 3.1 8B's five, or a small one on a CPU.",
+    )
+    add("--k", help="The weight's columns.")
+    add("--padding", default=[0], least=0, help="Times 8, the numbers added to each row's pitch.")
+    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
+    parser.add_argument("--bias", action="store_true")
+    sweep.add_common_flags(parser)
+    return parser
+
+
+def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
+    weights = LLAMA_8B if bench.device.is_gpu else [(512, 512)]
+    if args.rows or args.k:
+        weights = list(itertools.product(args.rows or [4096], args.k or [4096]))
+    for tokens, (rows, k), padding, dtype in itertools.product(
+        args.tokens, weights, args.padding, args.dtype
+    ):
+        yield {
+            "tokens": tokens,
+            "rows": rows,
+            "k": k,
+            "padding": padding,
+            "dtype": dtype,
+            "bias": args.bias,
+        }
+
+
+def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
+    tokens, rows, k, dtype = case["tokens"], case["rows"], case["k"], DTYPE_NAMES[case["dtype"]]
+    random = partial(torch.randn, dtype=getattr(torch, dtype), device=bench.device.torch_device)
+    moved = rows * k * DTYPE_BYTES[dtype]
+    weights = [random(rows, k + 8 * case["padding"])[:, :k] for _ in range(bench.copies(moved))]
+    x, bias = random(tokens, k), random(rows) if case["bias"] else None
+    expected = torch.cat([x.float() @ part.float().T for part in weights[0].split(8192)], dim=1)
+    expected += 0 if bias is None else bias
+    use = KernelUse(ModelShape(dtype, 1, k, 1, 1, 1, 64), 16, weights={(rows, k)})
+    kernels = bench.kernels("linear", use, tokens)
+    if len(kernels) == 1:
+        yield "native", sweep.UNAVAILABLE
+    for name, kernel in kernels.items():
+        calls: sweep.Calls = [partial(kernel, x, weight, bias) for weight in weights]
+        yield name, bench.measure(kernel(x, weights[0], bias), expected, calls, moved)
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep.run(build_parser(), cases, measure))

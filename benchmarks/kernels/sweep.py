@@ -1,0 +1,206 @@
+"""What the kernel benchmarks share: lists of values in, and a table, CSV, JSON and a plot out."""
+
+import argparse
+import csv
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_rocm import envs
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.capture import microseconds
+from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.native.builder import BuildError
+from vllm_rocm.platforms import dispatch, native
+from vllm_rocm.platforms.binding import Kernel, bind
+from vllm_rocm.platforms.detect import detect_device, versions
+from vllm_rocm.worker.profiler import Profiler
+
+Row = dict[str, Any]
+Calls = list[Callable[[], object]]
+UNAVAILABLE = {"status": "not for this device, shape or flags"}
+_FIGURES = {"microseconds": ".1f", "gb_per_s": ".0f", "bandwidth_share": ".0%", "error": ".1e"}
+
+
+def add_list(parser: argparse.ArgumentParser, *flags: str, **options: Any) -> None:
+    """A flag that takes `1 2 4` or `1,2,4`."""
+
+    class Flatten(argparse.Action):
+        def __call__(self, _: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+            words = [word for value in values for word in value.split(",") if word]
+            if allowed and not set(words) <= set(allowed):
+                parser.error(f"{flag} takes {', '.join(allowed)}")
+            if not words or not (allowed or all(w.isdecimal() and int(w) >= least for w in words)):
+                parser.error(f"{flag} takes whole numbers, from {least}")
+            setattr(namespace, self.dest, words if allowed else list(map(int, words)))
+
+    allowed, least = options.pop("choices", None), options.pop("least", 1)
+    metavar = "|".join(allowed) if allowed else "N"
+    parser.add_argument(*flags, nargs="+", action=Flatten, metavar=metavar, **options)
+
+
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--profile", action="store_true", help="Write a torch profiler trace.")
+    parser.add_argument("--csv", type=Path)
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--plot", type=Path, help="A .png or .svg file. It needs matplotlib.")
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: DeviceSpec
+    env: envs.Env
+    gb_per_s: float  # measured
+
+    def copies(self, size: int) -> int:
+        """How many inputs to cycle through: more than a GPU caches, and well within its memory."""
+        if not self.device.is_gpu:
+            return 1
+        return max(1, min(128, max(2, 2**30 // size), torch.cuda.mem_get_info()[0] // 3 // size))
+
+    def kernels(self, operation: str, use: KernelUse, rows: int) -> dict[str, Kernel]:
+        """Those that dispatch allows for this size, and the reference."""
+        sites = [
+            site
+            for site in dispatch.sites(self.device, use, self.env)
+            if site.operation == operation
+        ]
+        names = (
+            n
+            for site in sites
+            if site.rows[0] <= rows <= (site.rows[1] or rows)
+            for n in site.rivals
+        )
+        return {n: bind(operation, n, self.device, use.shape, self.env) for n in (*names, "torch")}
+
+    def measure(
+        self, result: Tensor, expected: Tensor, calls: Calls, moved: int, *, graph: bool = True
+    ) -> Row:
+        """A wrong result gets no time."""
+        error = relative_error(result, expected)
+        if not error <= TOLERANCE[str(result.dtype).removeprefix("torch.")]:
+            return {"status": "WRONG", "error": error if math.isfinite(error) else None}
+        graph &= self.device.is_gpu
+        took = microseconds(calls if graph else calls[:2], 15 if graph else 3, graph=graph)
+        speed = moved / took / 1e3
+        figures = (took, speed, speed / self.gb_per_s, error)
+        return {"status": "ok", **dict(zip(_FIGURES, figures, strict=True))}
+
+
+def _bandwidth(device: DeviceSpec) -> float:
+    """The better of a large copy and a large sum."""
+    size = min(2**30, torch.cuda.mem_get_info()[0] // 4) if device.is_gpu else 2**26
+    source = torch.rand(size // 4, device=device.torch_device)
+    tries = ((partial(source.clone().copy_, source), 2 * size), (source.sum, size))
+    return max(moved / microseconds([f], 9, graph=device.is_gpu) / 1e3 for f, moved in tries)
+
+
+def run(
+    parser: argparse.ArgumentParser,
+    cases: Callable[[argparse.Namespace, Bench], Iterable[Row]],
+    measure: Callable[[Row, argparse.Namespace, Bench], Iterator[tuple[str, Row]]],
+) -> int:
+    """Returns 1 if any result was wrong. A case that cannot run gets a row that says why."""
+    args = parser.parse_args()
+    for path in filter(None, (args.csv, args.json, args.plot)):
+        if not path.parent.is_dir() or path.is_dir():
+            parser.error(f"{path} is not a file in an existing folder")
+    if args.plot and (args.plot.suffix not in (".png", ".svg") or not find_spec("matplotlib")):
+        parser.error("--plot needs a .png or .svg file, and matplotlib: pip install '.[bench]'")
+    try:
+        env = envs.read()
+        device = detect_device(env)
+    except (ValueError, RuntimeError) as error:
+        parser.error(str(error))
+    try:
+        if device.runs_native:
+            native.load(device, env)
+    except BuildError as error:
+        print(f"There are no native kernels: {error}", file=sys.stderr)
+        device = replace(device, runs_native=False)
+    bench, profiler = Bench(device, env, _bandwidth(device)), Profiler(device, env.profiler_dir)
+    print(f"{device.name} ({device.arch}), measured bandwidth {bench.gb_per_s:.0f} GB/s")
+    if args.profile:
+        profiler.start()
+    rows: list[Row] = []
+    all_cases = list(cases(args, bench))
+    try:
+        for case in all_cases:
+            torch.manual_seed(args.seed)
+            for kernel, figures in _guarded(measure(case, args, bench)):
+                rows.append(case | {"kernel": kernel} | dict.fromkeys(_FIGURES) | figures)
+                _print(rows[-1], header=len(rows) == 1)
+            if device.is_gpu:
+                torch.cuda.empty_cache()
+    finally:  # a sweep that is cut short keeps what it has
+        if rows:
+            _write(args, bench, rows, list(all_cases[0]))
+    if args.profile:
+        print(f"Trace: {profiler.stop()}", file=sys.stderr)
+    return int(any(row["status"] == "WRONG" for row in rows))
+
+
+def _guarded(results: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    try:
+        yield from results
+    except (torch.OutOfMemoryError, MemoryError):
+        yield "", {"status": "does not fit in memory"}
+
+
+def _print(row: Row, header: bool) -> None:
+    widths = {name: max(len(name), 13 if name == "kernel" else 8) for name in row}
+    if header:
+        print(" ".join(name.rjust(widths[name]) for name in row))
+    cells = {n: "" if v is None else format(v, _FIGURES.get(n, "")) for n, v in row.items()}
+    print(" ".join(cell.rjust(widths[name]) for name, cell in cells.items()), flush=True)
+
+
+def _write(args: argparse.Namespace, bench: Bench, rows: list[Row], axes: list[str]) -> None:
+    if args.csv:
+        with args.csv.open("w", newline="") as file:
+            writer = csv.DictWriter(file, [*rows[0], "format_version"])
+            writer.writeheader()
+            writer.writerows(row | {"format_version": 1} for row in rows)
+    if args.json:
+        about = {"format_version": 1, "device": asdict(bench.device), "versions": versions()}
+        content = about | {"measured_gb_per_s": bench.gb_per_s, "results": rows}
+        args.json.write_text(json.dumps(content, indent=1) + "\n")
+    if args.plot:
+        _plot(args.plot, bench, [row for row in rows if row["status"] == "ok"], axes)
+
+
+def _plot(path: Path, bench: Bench, rows: list[Row], axes: list[str]) -> None:
+    from matplotlib.figure import Figure
+
+    varied = [name for name in axes if len({row[name] for row in rows}) > 1] or axes
+    labels = [", ".join(str(row[name]) for name in varied) for row in rows]
+    cases, kernels = list(dict.fromkeys(labels)), list(dict.fromkeys(r["kernel"] for r in rows))
+    figure = Figure(
+        figsize=(9, min(100, 2 + 0.2 * len(cases) * len(kernels))), layout="constrained"
+    )
+    chart, height = figure.subplots(), 0.8 / max(1, len(kernels))
+    for index, kernel in enumerate(kernels):
+        own = [
+            (cases.index(at), r)
+            for at, r in zip(labels, rows, strict=True)
+            if r["kernel"] == kernel
+        ]
+        places = [case - 0.4 + (index + 0.5) * height for case, _ in own]
+        chart.barh(places, [row["gb_per_s"] for _, row in own], height, label=kernel)
+    chart.axvline(bench.gb_per_s, color="gray", linestyle="--", label="measured bandwidth")
+    chart.set_yticks(range(len(cases)), cases)
+    chart.invert_yaxis()
+    chart.set(xlabel="GB/s", title=f"{bench.device.name}, by {', '.join(varied)}")
+    figure.legend(loc="outside lower center", ncols=len(kernels) + 1)
+    figure.savefig(path)

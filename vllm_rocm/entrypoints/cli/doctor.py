@@ -1,0 +1,31 @@
+"""Show the device, versions, flags and each kernel's verdict, and explain the usual faults."""
+
+import argparse
+import json
+
+from vllm_rocm.entrypoints.cli import doctor_text, shared_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--arch", help="Show what an AMD card (gfx942, ...) would get, without one."
+    )
+    parser.add_argument("--prompt", help="Run the model on it, each kernel beside its reference.")
+
+
+def run(args: argparse.Namespace) -> int:
+    """The status is 1 if anything is wrong."""
+    named = bool(args.model or args.model_tag)
+    if args.prompt is not None and (args.arch or not named):
+        raise ValueError("--prompt needs --model, and runs on the device that is here: no --arch")
+    from vllm_rocm.entrypoints.cli import doctor_report  # imports torch
+
+    with doctor_report.stand_in_model() as stand_in:
+        if not named:
+            args.model = stand_in
+        report = doctor_report.examine(
+            shared_flags.engine_args(args), named, args.arch, args.prompt
+        )
+    print(json.dumps(report, indent=1) if args.json else "\n".join(doctor_text.lines(report)))
+    return int(bool(report["faults"]))

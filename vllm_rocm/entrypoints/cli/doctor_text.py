@@ -1,0 +1,71 @@
+"""The doctor's report, for reading."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_GIB = 2**30
+
+
+def lines(report: dict[str, Any]) -> Iterator[str]:
+    if device := report.get("device"):
+        yield f"Device    {_device(device)}"
+    if report["simulated"]:
+        yield "          Not this machine's. Nothing was run: these are the defaults before tuning."
+    yield "Versions  " + ", ".join(f"{name} {value}" for name, value in report["versions"].items())
+    yield "Flags     " + (" ".join(f"{k}={v}" for k, v in report["flags"].items()) or "none set")
+    if "kernels" in report:
+        yield f"Model     {report['model'] or 'the shapes of Llama 3.1 8B'}, in {report['dtype']}"
+        yield ""
+        yield from kernel_lines(report["kernels"])
+        yield ""
+    if report.get("tuning_file"):
+        yield f"Verdicts  {report['tuning_file']}"
+    if fit := report.get("fit"):
+        yield (
+            f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
+            f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights in "
+            f"{fit['allowed_bytes'] / _GIB:.1f} GiB leave about "
+            f"{fit['kv_cache_tokens']:,} tokens of KV cache (context: {fit['max_model_len']:,})."
+        )
+    if (comparison := report.get("comparison")) and not comparison["first_beyond_tolerance"]:
+        largest = comparison["largest"]
+        yield (
+            f"Prompt    All {comparison['calls']} calls match their references. The largest error "
+            f"is {largest['error']:.2g}, of {comparison['tolerance']:.2g} allowed."
+        )
+    yield from (f"FAULT     {fault}" for fault in report["faults"])
+    if not report["faults"]:
+        yield "No faults found."
+
+
+def _device(device: dict[str, Any]) -> str:
+    name = f"{device['name']} ({device['arch']})"
+    if device["platform"] == "cpu":
+        return name
+    return (
+        f"{name}: {device['memory_bytes'] / _GIB:.0f} GiB, {device['compute_units']} units, "
+        f"wave {device['wave_width']}, {device['lds_bytes'] // 1024} KiB LDS, matrix instructions "
+        f"{device['matrix_instructions'] or 'none'}, FP8 {device['fp8_format'] or 'none'}"
+    )
+
+
+def kernel_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
+    def line(site: str, kernel: str, *rest: str) -> str:
+        return f"{site:32}{kernel:23}{''.join(f'{cell:>9}' for cell in rest)}".rstrip()
+
+    measured = any(row.get("verdicts") for row in rows)
+    yield line("Operation", "Kernel (* runs)", *(("Verdict", "Error", "us", "GB/s") * measured))
+    for row in rows:
+        site, verdicts = row["site"], row.get("verdicts", {})
+        if row["chosen"] not in verdicts:
+            rivals = f"  (rivals: {', '.join(row['rivals'])})" if row.get("rivals") else ""
+            yield line(site, f"* {row['chosen']}{rivals}")
+            site = ""
+        for kernel, verdict in verdicts.items():
+            formats = {"error": ".1e", "microseconds": ".1f", "gb_per_s": ".0f"}
+            figures = (
+                "" if verdict[k] is None else format(verdict[k], f) for k, f in formats.items()
+            )
+            mark = "*" if kernel == row["chosen"] else " "
+            yield line(site, f"{mark} {kernel}", verdict["status"], *figures)
+            site = ""

@@ -1,0 +1,174 @@
+"""Chooses a kernel for each site: trusted by default, and verified on this card once."""
+
+import time
+from dataclasses import asdict, replace
+
+import torch
+
+from vllm_rocm import cache_dir
+from vllm_rocm.config import DTYPE_BYTES
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.envs import Env
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.native.builder import BuildError
+from vllm_rocm.kernels.tiles import searched_tiles
+from vllm_rocm.logger import logger, warn_once
+from vllm_rocm.platforms import binding, detect, dispatch, native
+from vllm_rocm.platforms.dispatch import NATIVE, ONEDNN, TORCH, TRITON, Site
+from vllm_rocm.tuning import crash_notes, verdicts
+from vllm_rocm.tuning.probes import Probes
+from vllm_rocm.tuning.trial import judge
+from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, Verdict, VerdictFile
+
+CLEARLY_FASTER = 1.05
+_QUICK_REPEATS, _LONG_REPEATS = 5, 25
+
+
+class KernelError(RuntimeError):
+    pass
+
+
+class Selector:
+    def __init__(self, device: DeviceSpec, use: KernelUse, env: Env, cache_blocks: int) -> None:
+        self.native_trouble = _native_trouble(device, use, env)
+        self._device = replace(device, runs_native=False) if self.native_trouble else device
+        self._use, self._env = use, env
+        self._probes = Probes(device, use, cache_blocks)
+        self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
+        self.sites = dispatch.sites(self._device, use, env)
+        self.file: VerdictFile | None = None
+        if any(_on_trial(site) for site in self.sites):
+            folder = cache_dir.writable(env, "tuning")
+            self.file = VerdictFile(folder, _fingerprint(device, use, cache_blocks))
+
+    def choose(self, *, search: bool = False) -> dict[Site, str]:
+        """With `search`, time everything anew, for longer, and try other launch shapes too."""
+        started = time.perf_counter()
+        if self.file is not None:
+            for site_name, kernel, cause in crash_notes.collect(self.file.path):
+                self.file.record(site_name, kernel, Verdict(CRASHED, detail=cause))
+                self.file.save({})  # at once: the next kernel may crash too
+                self.file.changed = True
+        with torch.inference_mode():
+            for site in filter(_on_trial, self.sites):
+                self._try_all(site, search)
+        chosen = {site: self._best(site) for site in self.sites}
+        if self.file is not None and self.file.changed:
+            self.file.save({str(site): name for site, name in chosen.items()})
+            seconds = time.perf_counter() - started
+            logger.info(
+                "Checked the kernels in %.1f s. The verdicts are in %s", seconds, self.file.path
+            )
+        self._report_dropped()
+        return chosen
+
+    def verdicts_at(self, site: Site) -> dict[str, Verdict]:
+        known = self.file.verdicts.get(str(site), {}) if self.file else {}
+        return {name: known[name] for name in self._names(site) if name in known}
+
+    def _names(self, site: Site) -> list[str]:
+        """The rivals, then their other launch shapes."""
+        if TRITON not in site.rivals or not site.operation.endswith("attention"):
+            return list(site.rivals)
+        others = searched_tiles(site.operation, self._device, self._use.shape)
+        return [*site.rivals, *(f"{TRITON}/{tiles}" for tiles in others)]
+
+    def _try_all(self, site: Site, search: bool) -> None:
+        assert self.file is not None
+        known, pinned = self.verdicts_at(site), self._pinned.get(str(site))
+        wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
+        # One that raised gets another chance at each start: the cause may have been passing.
+        again = {n for n, v in known.items() if v.status == FAILED or (search and v.status == OK)}
+        if not (names := [name for name in wanted if name not in known or name in again]):
+            return
+        probe = self._probes.of(site)
+        expected = probe.outputs(getattr(binding.REFERENCES, site.operation))
+        for name in names:
+            kernel = binding.bind(site.operation, name, self._device, self._use.shape, self._env)
+            with crash_notes.on_trial(self.file.path, str(site), name):
+                repeats = _LONG_REPEATS if search else _QUICK_REPEATS
+                verdict = judge(kernel, probe, expected, self._device, repeats)
+            self.file.record(str(site), name, verdict)
+            if verdict.status == CRASHED:
+                self.file.save({})
+                raise KernelError(
+                    f"The {name} kernel for {site} faulted, and this process cannot use the GPU "
+                    f"any more. The next start will do without that kernel. {verdict.detail}"
+                )
+        del probe, expected
+        if self._device.is_gpu:
+            torch.cuda.empty_cache()
+
+    def _best(self, site: Site) -> str:
+        if not _on_trial(site):
+            return site.default
+        dropped = self._dropped()
+        sound = {
+            name: verdict.microseconds
+            for name, verdict in self.verdicts_at(site).items()
+            if verdict.status == OK and (site.operation, name) not in dropped
+        }
+        if (pinned := self._pinned.get(str(site))) in (*sound, TORCH):
+            return pinned
+        if pinned is not None:
+            warn_once(f"The pinned kernel {pinned} cannot serve {site} here")
+        if not sound:
+            return TORCH
+        default = next(iter(sound))
+        times = {name: took for name, took in sound.items() if took is not None}
+        fastest = min(times, key=times.__getitem__) if default in times else default
+        return (
+            fastest
+            if fastest != default and times[default] >= CLEARLY_FASTER * times[fastest]
+            else default
+        )
+
+    def _dropped(self) -> dict[tuple[str, str], tuple[Site, Verdict]]:
+        """By operation and kernel. One that is wrong at any size is trusted at none."""
+        return {
+            (site.operation, name): (site, verdict)
+            for site in self.sites
+            for name, verdict in self.verdicts_at(site).items()
+            if verdict.status != OK
+        }
+
+    def _report_dropped(self) -> None:
+        for (_, name), (site, verdict) in self._dropped().items():
+            if name not in site.rivals and verdict.status == FAILED:
+                continue  # a launch shape that does not fit
+            message = (
+                f"The {name} kernel for {site} is dropped as {verdict.status}: {verdict.detail}"
+            )
+            if self._env.strict_kernels:
+                raise KernelError(message)
+            logger.warning("%s", message)
+
+
+def _on_trial(site: Site) -> bool:
+    return any(name not in (TORCH, ONEDNN) for name in site.rivals)
+
+
+def _native_trouble(device: DeviceSpec, use: KernelUse, env: Env) -> str | None:
+    """Why the native kernels cannot be had, if they are wanted."""
+    rivals = (name for site in dispatch.sites(device, use, env) for name in site.rivals)
+    try:
+        if any(name.startswith(NATIVE) for name in rivals):
+            native.load(device, env)
+    except BuildError as error:
+        if env.strict_kernels:
+            raise
+        logger.warning("Triton and the vendor library stand in for the native kernels: %s", error)
+        return str(error)
+    return None
+
+
+def _fingerprint(device: DeviceSpec, use: KernelUse, cache_blocks: int) -> dict[str, object]:
+    shape = use.shape
+    elements = 2 * cache_blocks * use.block_size * shape.num_kv_heads * shape.head_size
+    return {
+        "device": f"{device.name}, {device.arch}, {device.compute_units} units",
+        "versions": detect.versions(),
+        "source": verdicts.kernel_source_hash(),
+        "model": asdict(use) | {"weights": sorted(use.weights), "windows": sorted(use.windows)},
+        "offset_bits": max(31, (elements * DTYPE_BYTES[shape.dtype]).bit_length()),
+    }

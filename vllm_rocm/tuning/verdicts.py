@@ -1,0 +1,90 @@
+"""The file of verdicts for one device, one set of versions and one model shape."""
+
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm import kernels
+from vllm_rocm.kernels.native import builder
+from vllm_rocm.logger import logger
+
+FORMAT_VERSION = 1
+OK, WRONG, CRASHED, FAILED = "ok", "wrong", "crashed", "failed"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    error: float | None = None  # relative, in the worst row
+    microseconds: float | None = None
+    gb_per_s: float | None = None
+    detail: str = ""
+
+
+@functools.cache
+def kernel_source_hash() -> str:
+    digest = hashlib.sha256(builder.source_hash().encode())
+    for path in sorted(Path(kernels.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+class VerdictFile:
+    def __init__(self, folder: Path, fingerprint: dict[str, Any]) -> None:
+        name = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:16]
+        self.path, self._fingerprint = folder / f"{name}.json", fingerprint
+        self.verdicts: dict[str, dict[str, Verdict]] = {}  # by site, then by kernel
+        self.changed = False
+        if not self.path.exists():
+            return
+        try:
+            for site, by_kernel in _read(self.path)["verdicts"].items():
+                self.verdicts[site] = {name: Verdict(**v) for name, v in by_kernel.items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            logger.warning("Checking the kernels again, for %s is unusable: %s", self.path, error)
+            self.verdicts = {}
+
+    def record(self, site: str, kernel: str, verdict: Verdict) -> None:
+        self.verdicts.setdefault(site, {})[kernel] = verdict
+        self.changed = True
+
+    def save(self, chosen: dict[str, str]) -> None:
+        """By rename, so that jobs that share the folder never read half a file."""
+        content = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self._fingerprint,
+            "chosen": chosen,
+            "verdicts": {
+                site: {name: asdict(verdict) for name, verdict in by_kernel.items()}
+                for site, by_kernel in self.verdicts.items()
+            },
+        }
+        try:
+            with tempfile.TemporaryDirectory(dir=self.path.parent) as work:
+                Path(work, "new").write_text(json.dumps(content, indent=1) + "\n")
+                os.replace(Path(work, "new"), self.path)
+        except OSError as error:
+            logger.warning("The kernels' verdicts were not saved: %s", error)
+        self.changed = False
+
+
+def pinned_choices(path: Path) -> dict[str, str]:
+    chosen = _read(path).get("chosen")
+    if not (isinstance(chosen, dict) and all(isinstance(name, str) for name in chosen.values())):
+        raise ValueError(f'The tuning file {path} needs "chosen": an object from site to kernel')
+    return chosen
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"The tuning file {path} cannot be read: {error}") from None
+    if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
+        raise ValueError(f"{path} is not a tuning file of format_version {FORMAT_VERSION}")
+    return content

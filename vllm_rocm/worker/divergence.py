@@ -1,0 +1,117 @@
+"""Runs a prompt with every kernel beside its reference, to find the first at which they part."""
+
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.interface import Kernels
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.plan import SCRATCH_BLOCK, Admission, Plan, Sampling
+from vllm_rocm.platforms.binding import REFERENCES, Kernel
+from vllm_rocm.worker.worker import Worker
+
+NEW_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int  # 0 is the prompt
+    layer: str  # the weight that was used last
+    operation: str
+    kernel: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    calls: int
+    tolerance: float
+    largest: Difference
+    first_beyond_tolerance: Difference | None
+
+
+def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparison:
+    """Both get the same inputs at every call, so an error is blamed where it starts."""
+    length, budget = len(prompt) + NEW_TOKENS, config.scheduler.max_num_batched_tokens
+    if not prompt or length > config.model.max_model_len or len(prompt) > budget:
+        most = min(budget, config.model.max_model_len - NEW_TOKENS)
+        raise ValueError(f"The prompt has {len(prompt)} tokens; it must have 1 to {most}")
+    blocks = -(-length // config.scheduler.block_size)
+    config = replace(
+        config,
+        args=replace(config.args, enforce_eager=True, num_gpu_blocks_override=blocks),
+        model=replace(config.model, max_model_len=length),
+        scheduler=replace(config.scheduler, max_num_seqs=1, max_num_batched_tokens=len(prompt)),
+    )
+    witness = _Witness()
+    worker = Worker(config, SingleRank(), witness.wrap)
+    worker.runner.kv_cache.zero_()
+    plan = Plan(
+        admissions=[Admission(0, prompt, len(prompt), 0, Sampling())],
+        new_blocks=[(0, 0, [SCRATCH_BLOCK + 1 + index for index in range(blocks)])],
+    )
+    for witness.step in range(NEW_TOKENS):
+        new, context = 1 if witness.step else len(prompt), len(prompt) + witness.step
+        step = replace(
+            plan, tickets=[0], slots=[0], num_new=[new], max_lens=[context], samples=[True]
+        )
+        worker.runner.forward(step)
+        worker.runner.sample()()
+        plan = Plan()
+    seen = [replace(d, kernel=worker.chosen[d.operation]) for d in witness.differences]
+    tolerance = TOLERANCE[config.model.shape.dtype]
+    beyond = (d for d in seen if d.error > (0 if d.operation == "sample" else tolerance))
+    return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
+
+
+class _Witness:
+    def __init__(self) -> None:
+        self.step = -1  # warming up
+        self.differences: list[Difference] = []
+        self._layer = ""
+
+    def wrap(self, ctx: LayerContext) -> Kernels:
+        self._weights = ctx.weights
+        names = (field.name for field in fields(Kernels))
+        return Kernels(
+            **{name: partial(self._run, name, getattr(ctx.kernels, name)) for name in names}
+        )
+
+    def _run(self, operation: str, kernel: Kernel, *arguments: Any) -> Any:
+        if self.step < 0:
+            return kernel(*arguments)
+        if operation in ("linear", "rms_norm"):
+            address = arguments[1].data_ptr()
+            name = next(n for n, w in self._weights.items() if w.target.data_ptr() == address)
+            self._layer = name.removesuffix(".weight")
+        changed = _CHANGED_IN_PLACE.get(operation, ())
+        copies = [
+            a.clone() if i in changed and a is not None else a for i, a in enumerate(arguments)
+        ]
+        expected = _results(operation, getattr(REFERENCES, operation)(*copies), copies)
+        returned = kernel(*arguments)
+        error = max(map(relative_error, _results(operation, returned, list(arguments)), expected))
+        self.differences.append(Difference(self.step, self._layer, operation, "", error))
+        return returned
+
+
+_CHANGED_IN_PLACE = {
+    "rms_norm": (3,),
+    "rope_and_cache": (0, 3),
+    "prefill_attention": (4,),
+    "decode_attention": (4,),
+}
+
+
+def _results(operation: str, returned: Tensor | None, arguments: list[Any]) -> list[Tensor]:
+    if operation == "rope_and_cache":
+        qkv, cache = arguments[0], arguments[3]
+        return [qkv[:, : -2 * cache.shape[2]], cache.transpose(2, 3).flatten(0, 2)]
+    outputs = [returned, *(arguments[index] for index in _CHANGED_IN_PLACE.get(operation, ()))]
+    return [torch.atleast_2d(output) for output in outputs if output is not None]
