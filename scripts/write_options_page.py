@@ -17,7 +17,7 @@ TEMPLATE = """\
 
 Each is a keyword of `LLM` and `EngineArgs`, and a flag: `max_model_len` is `--max-model-len`.
 Switches have a `--no-` form. Sizes on the command line take a suffix: `32k` is 32,000 and `32K` is
-32,768. `EngineArgs.add_cli_args(parser)` and `EngineArgs.from_cli_args(args)` serve your own scripts.
+32,768. `EngineArgs.add_cli_args(parser)` and `EngineArgs.from_cli_args(args)` serve your scripts.
 
 | Option | Default | Meaning |
 |---|---|---|

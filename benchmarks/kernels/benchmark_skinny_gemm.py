@@ -12,6 +12,7 @@ from sweep import Bench, Row
 
 from vllm_rocm.config import DTYPE_BYTES, ModelShape
 from vllm_rocm.engine_args import DTYPE_NAMES
+from vllm_rocm.kernels.cases import exact_linear
 from vllm_rocm.kernels.interface import KernelUse
 
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
@@ -56,8 +57,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     moved = rows * k * DTYPE_BYTES[dtype]
     weights = [random(rows, k + 8 * case["padding"])[:, :k] for _ in range(bench.copies(moved))]
     x, bias = random(tokens, k), random(rows) if case["bias"] else None
-    expected = torch.cat([x.float() @ part.float().T for part in weights[0].split(8192)], dim=1)
-    expected += 0 if bias is None else bias
+    expected = exact_linear(x, weights[0], bias)
     use = KernelUse(ModelShape(dtype, 1, k, 1, 1, 1, 64), 16, weights={(rows, k)})
     kernels = bench.kernels("linear", use, tokens)
     if len(kernels) == 1:

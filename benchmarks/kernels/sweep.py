@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -66,22 +67,15 @@ class Bench:
     def copies(self, size: int) -> int:
         """How many inputs to cycle through: more than a GPU caches, and well within its memory."""
         if not self.device.is_gpu:
+            if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8:
+                raise MemoryError  # before the system runs out, and kills the sweep
             return 1
         return max(1, min(128, max(2, 2**30 // size), torch.cuda.mem_get_info()[0] // 3 // size))
 
     def kernels(self, operation: str, use: KernelUse, rows: int) -> dict[str, Kernel]:
         """Those that dispatch allows for this size, and the reference."""
-        sites = [
-            site
-            for site in dispatch.sites(self.device, use, self.env)
-            if site.operation == operation
-        ]
-        names = (
-            n
-            for site in sites
-            if site.rows[0] <= rows <= (site.rows[1] or rows)
-            for n in site.rivals
-        )
+        sites, weight = dispatch.sites(self.device, use, self.env), next(iter(use.weights), None)
+        names = (n for site in sites if site.covers(operation, rows, weight) for n in site.rivals)
         return {n: bind(operation, n, self.device, use.shape, self.env) for n in (*names, "torch")}
 
     def measure(
@@ -111,11 +105,13 @@ def run(
     cases: Callable[[argparse.Namespace, Bench], Iterable[Row]],
     measure: Callable[[Row, argparse.Namespace, Bench], Iterator[tuple[str, Row]]],
 ) -> int:
-    """Returns 1 if any result was wrong. A case that cannot run gets a row that says why."""
+    """Returns 1 if a result was wrong or none was measured. A case that cannot run says why."""
     args = parser.parse_args()
     for path in filter(None, (args.csv, args.json, args.plot)):
-        if not path.parent.is_dir() or path.is_dir():
-            parser.error(f"{path} is not a file in an existing folder")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            parser.error(f"{path} cannot be written")
+    if not 0 <= args.seed < 2**63:
+        parser.error("--seed must be from 0 to 2**63 - 1")
     if args.plot and (args.plot.suffix not in (".png", ".svg") or not find_spec("matplotlib")):
         parser.error("--plot needs a .png or .svg file, and matplotlib: pip install '.[bench]'")
     try:
@@ -148,7 +144,8 @@ def run(
             _write(args, bench, rows, list(all_cases[0]))
     if args.profile:
         print(f"Trace: {profiler.stop()}", file=sys.stderr)
-    return int(any(row["status"] == "WRONG" for row in rows))
+    statuses = {row["status"] for row in rows}
+    return int("WRONG" in statuses or "ok" not in statuses)
 
 
 def _guarded(results: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:

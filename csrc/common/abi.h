@@ -14,6 +14,14 @@ enum Dtype : int32_t { kHalf = 0, kBFloat16 = 1 };
 
 inline bool is_aligned(const void* pointer) { return (uintptr_t)pointer % sizeof(Chunk) == 0; }
 
+// Since ROCm 7, the last error may be an old one of another library's. It is not this launch's.
+template <typename Args>
+int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream, const Args& a) {
+  (void)cudaGetLastError();
+  kernel<<<workgroups, threads, 0, stream>>>(a);
+  return cudaGetLastError();
+}
+
 // The wave width of the current device, if it can run the kernels that use tile.h.
 inline int require_tile(int& wave) {
   constexpr int kRemembered = 64;

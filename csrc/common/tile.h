@@ -3,9 +3,9 @@
 //   sums[i][e] += the sum over k of x[row(i)][k] * y[column(e)][k]
 //
 // Both operands are 16 rows of kDepth numbers, and a lane holds the same part of each: for each of
-// its kRows rows, the one chunk numbered group(). Hardware orders k otherwise, but alike in x and y,
-// which leaves the sum unchanged. A lane's sums belong to its own rows of x, so they can become the
-// x of another product without leaving the lane.
+// its kRows rows, the one chunk numbered group(). Hardware orders k otherwise, but alike in x and
+// y, which leaves the sum unchanged. A lane's sums belong to its own rows of x, so they can become
+// the x of another product without leaving the lane.
 #pragma once
 
 #include "device.h"

@@ -200,16 +200,15 @@ __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs
 }
 
 template <typename T, int SIZE>
-int launch(const AttentionArgs& a, cudaStream_t stream) {
+int run(const AttentionArgs& a, cudaStream_t stream) {
   int wave = 0;
   if (const int error = require_tile(wave)) return error;
   const bool one_row = a.heads / a.kv_heads <= tile::kRowLanes;
   const auto attend = one_row ? paged_attention<T, SIZE, 1> : paged_attention<T, SIZE, tile::kRows>;
-  const auto merge = merge_parts<T, SIZE>;
-  attend<<<a.num_parts * a.kv_heads, kWaves * wave, 0, stream>>>(a);
-  if (const int error = cudaGetLastError()) return error;
-  merge<<<a.num_merges * a.heads, kMergeThreads, 0, stream>>>(a);
-  return cudaGetLastError();
+  if (const int error = launch(attend, a.num_parts * a.kv_heads, kWaves * wave, stream, a)) {
+    return error;
+  }
+  return launch(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
 }
 
 bool takes(const AttentionArgs& a) {
@@ -227,7 +226,7 @@ bool takes(const AttentionArgs& a) {
 EXPORT int vllm_rocm_paged_attention(const AttentionArgs* a, cudaStream_t stream) {
   if (!takes(*a)) return kBadShape;
   if (a->dtype == kHalf) {
-    return a->head_size == 64 ? launch<Half, 64>(*a, stream) : launch<Half, 128>(*a, stream);
+    return a->head_size == 64 ? run<Half, 64>(*a, stream) : run<Half, 128>(*a, stream);
   }
-  return a->head_size == 64 ? launch<BFloat16, 64>(*a, stream) : launch<BFloat16, 128>(*a, stream);
+  return a->head_size == 64 ? run<BFloat16, 64>(*a, stream) : run<BFloat16, 128>(*a, stream);
 }

@@ -161,21 +161,15 @@ bool takes(const GemmArgs& a, int max_tokens) {
          is_aligned(a.x) && is_aligned(a.weight) && (a.dtype == kHalf || a.dtype == kBFloat16);
 }
 
-using Kernel = void (*)(GemmArgs);
-
-int launch(Kernel kernel, const GemmArgs& a, int rows, int threads, cudaStream_t stream) {
-  const int workgroups = (a.n + rows - 1) / rows;
-  kernel<<<workgroups, threads, 0, stream>>>(a);
-  return cudaGetLastError();
-}
+int workgroups(const GemmArgs& a, int rows) { return (a.n + rows - 1) / rows; }
 
 template <int TOKENS>
 int launch_stream(const GemmArgs& a, cudaStream_t stream) {
-  const Kernel kernel =
+  const auto kernel =
       a.dtype == kHalf ? skinny_stream<Half, TOKENS> : skinny_stream<BFloat16, TOKENS>;
   const int useful = (a.k / kChunk + 63) / 64 * 64;  // whole waves, at either width
   const int threads = useful < kStreamThreads<TOKENS> ? useful : kStreamThreads<TOKENS>;
-  return launch(kernel, a, kStreamRows<TOKENS>, threads, stream);
+  return launch(kernel, workgroups(a, kStreamRows<TOKENS>), threads, stream, a);
 }
 
 }  // namespace
@@ -190,6 +184,6 @@ EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 16)) return kBadShape;
   int wave = 0;
   if (const int error = require_tile(wave)) return error;
-  const Kernel kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
-  return launch(kernel, *a, 16 * kMatrixTiles, kMatrixThreads, stream);
+  const auto kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
+  return launch(kernel, workgroups(*a, 16 * kMatrixTiles), kMatrixThreads, stream, *a);
 }

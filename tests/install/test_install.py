@@ -73,7 +73,7 @@ def test_the_installed_package_runs_the_example(origin, source, python, tmp_path
 def test_the_images_steps_build_every_target_and_fail_without_a_compiler(source, python, tmp_path):
     require_hip_toolchain()
     dockerfile = (source / "Dockerfile.rocm").read_text()
-    assert f'PYTORCH_ROCM_ARCH="{";".join(CARDS)}"' in dockerfile
+    assert f'ARG TARGETS="{";".join(CARDS)}"' in dockerfile
     (step,) = (
         line.removeprefix("RUN ") for line in dockerfile.splitlines() if line.startswith("RUN ")
     )

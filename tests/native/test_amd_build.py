@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL
 from dataclasses import replace
 
 import pytest
@@ -135,6 +136,18 @@ def test_builds_at_the_same_time_compile_once(tmp_path):
         )
     assert paths == {path for path in (tmp_path / "lib").iterdir() if path.suffix != ".lock"}
     assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    env = envs.read({"ROCM_PATH": str(HIP), "VLLM_CACHE_ROOT": str(tmp_path)})
+    path = builder.build(native.toolchain(env), ["gfx1103"], tmp_path / "vllm_rocm/native")
+    path.write_bytes(b"")
+    monkeypatch.setattr(
+        native,
+        "_open",
+        lambda file: llvm("llvm-readelf", "-h", file) if file.stat().st_size else CDLL(file),
+    )
+    assert "ELF" in native.load(rocm.for_arch("gfx1103"), env)
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(tmp_path):

@@ -4,10 +4,14 @@ On a CPU they run in the emulator, as on an MI300X.
 """
 
 import json
+import math
+import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -23,15 +27,22 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
-from tests.support.native import CHECKOUT, library_for
+from tests.support.native import CHECKOUT, build_emulated, library_for
 from tests.support.tiny_models import write_model
+from vllm_rocm.config import ModelShape
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.kernels.native import paged_attention, skinny_gemm
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.native import builder, paged_attention, skinny_gemm
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
-from vllm_rocm.platforms import cpu, native
-from vllm_rocm.tuning import selector
+from vllm_rocm.platforms import cpu, native, rocm
+from vllm_rocm.platforms.binding import REFERENCES
+from vllm_rocm.platforms.dispatch import Site
+from vllm_rocm.tuning import selector, trial
+from vllm_rocm.tuning.probes import Probe, Probes
 from vllm_rocm.tuning.selector import KernelError
+from vllm_rocm.tuning.trial import judge
+from vllm_rocm.tuning.verdicts import VerdictFile
 
 ATTENTION, GEMM = "VLLM_USE_ROCM_CUSTOM_PAGED_ATTN", "VLLM_USE_ROCM_SKINNY_GEMM"
 PROMPTS = random_prompts(40, 9)
@@ -101,15 +112,17 @@ def spoil_attention(monkeypatch, when=lambda cache, batch: True):
 def test_a_flag_changes_the_kernel_that_runs_and_the_logits_only_by_rounding(
     model, monkeypatch, launches, flag, entry_points
 ):
+    monkeypatch.setattr(selector, "CLEARLY_FASTER", math.inf)  # so that each default runs
     logits = []
     for value in "01":
         monkeypatch.setenv(flag, value)
         llm = half(model, enforce_eager=True)
         logits.append(record_logits(llm))
         launches.clear()
-        tokens_of(llm, PROMPTS, greedy(4, allowed_token_ids=[7]))
-        assert bool(entry_points & set(launches)) == (value == "1")
-    off, on = (torch.stack(steps) for steps in logits)
+        for prompts in (PROMPTS[:1], random_prompts(*[3] * 6)):
+            tokens_of(llm, prompts, greedy(4, allowed_token_ids=[7]))
+        assert entry_points & set(launches) == (entry_points if value == "1" else set())
+    off, on = (torch.cat(steps) for steps in logits)
     assert (off - on).norm() / off.norm() < 4e-3
 
 
@@ -148,8 +161,52 @@ def test_one_wrong_number_of_a_gemm_is_caught(model, verdicts, monkeypatch):
     assert worker_of(half(model)).chosen["linear"] == "torch"
 
 
+def test_a_wrong_vendor_gemm_is_not_blamed_on_the_native_ones(model, verdicts, monkeypatch, caplog):
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *arguments: linear(*arguments) * 1.05)
+    monkeypatch.delenv(GEMM)
+    chosen = worker_of(half(model)).by_site
+    assert all(name.startswith("native") for site, name in chosen.items() if site.weight)
+    assert "The torch kernel for linear" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "loop", ["start < end; start += kStride", "start < merge.count; start += kShares * kAhead"]
+)
+def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
+    source = shutil.copytree(builder.SOURCES, tmp_path / "csrc") / "rocm/paged_attention.cu"
+    assert loop in source.read_text()
+    source.write_text(source.read_text().replace(loop, loop.split(";")[0] + "; start = 1 << 30"))
+    kernel = partial(
+        paged_attention.decode_attention, library=build_emulated("gfx942", source.parents[1])
+    )
+    card = replace(rocm.CARDS["gfx942"], platform="cpu")
+    use = KernelUse(ModelShape("float16", 1, 64, 1, 1, 1, 64), 16, windows={0})
+    probe = Probes(card, use, 128).of(Site("decode_attention", ("native",)))
+    expected = probe.outputs(REFERENCES.decode_attention)
+    assert judge(kernel, probe, expected, card, 0, nullcontext()).status == "wrong"
+
+
+def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(trial, "microseconds", refuse)
+    probe = Probe(lambda kernel: [torch.ones(1, 1)], lambda kernel: ([], 0), 0.0)
+    verdict = judge(None, probe, probe.outputs(None), cpu.describe(False), 5, nullcontext())
+    assert (verdict.status, verdict.microseconds) == ("ok", None)
+
+
+def test_a_job_keeps_the_crash_that_another_recorded(tmp_path):
+    first, second = (VerdictFile(tmp_path, {}) for _ in range(2))
+    for file, status in ((first, "crashed"), (second, "ok")):
+        file.record("site", "native", selector.Verdict(status))
+        file.save({})
+    assert VerdictFile(tmp_path, {}).verdicts["site"]["native"].status == "crashed"
+
+
 def test_verdicts_are_kept_until_they_are_cleared_or_damaged(model, verdicts, monkeypatch):
-    trials, judge = [], selector.judge
+    trials = []
     monkeypatch.setattr(selector, "judge", lambda *arguments: trials.append(1) or judge(*arguments))
 
     def checks():
@@ -333,3 +390,14 @@ def test_a_benchmark_checks_each_kernel_and_writes_its_files(
     assert len(results) == len(outputs["csv"].read_text().splitlines()) - 1 == rows
     assert {row["status"] for row in results if row["kernel"].startswith("native")} == {"ok"}
     assert outputs["plot"].read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_benchmark_gives_a_wrong_kernel_no_time_and_fails(monkeypatch, capsys):
+    spoil_attention(monkeypatch)
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
+    monkeypatch.setattr("sys.argv", ["", "--seq-len", "20", "--num-query-heads", "8"])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(
+            CHECKOUT / "benchmarks/kernels/benchmark_paged_attention.py", run_name="__main__"
+        )
+    assert re.search(r"native +\S+ +WRONG", capsys.readouterr().out)

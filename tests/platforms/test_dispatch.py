@@ -44,7 +44,8 @@ def test_forcing_never_picks_a_kernel_that_the_card_lacks():
     forced = dict.fromkeys(
         [*TRITON_FLAGS, "VLLM_ROCM_CUSTOM_PAGED_ATTN", "VLLM_ROCM_USE_SKINNY_GEMM"], "1"
     )
-    assert set(names("gfx908", **forced).values()) == {"torch"}
+    assert set(names("gfx906", **forced).values()) == {"torch"}
+    assert set(names("gfx908", **forced).values()) == {"torch", "triton"}
     assert set(names("gfx1030", **forced).values()) == {"torch", "native_stream+torch"}
 
 
@@ -139,11 +140,18 @@ def test_a_bad_value_stops_the_engine_and_a_misspelt_name_warns(tiny, monkeypatc
         start(tiny)
 
 
-def test_a_cache_root_that_cannot_be_written_gives_way_to_a_private_folder(tmp_path):
-    (tmp_path / "file").touch()
-    folder = cache_dir.writable(envs.read({"VLLM_CACHE_ROOT": str(tmp_path / "file")}), "triton")
-    (folder / "kernel").touch()
-    assert not folder.is_relative_to(tmp_path)
+def test_a_cache_root_that_cannot_be_written_gives_way_to_a_lasting_copy(tmp_path, monkeypatch):
+    def read_only(dir):
+        raise PermissionError
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    env = envs.read({"VLLM_CACHE_ROOT": str(tmp_path / "root")})
+    (cache_dir.writable(env, "tuning") / "old").touch()
+    monkeypatch.setattr("tempfile.TemporaryFile", read_only)
+    (cache_dir.writable(env, "tuning") / "new").touch()
+    cache_dir._private_copy.cache_clear()  # as in the next process
+    assert {path.name for path in cache_dir.writable(env, "tuning").iterdir()} == {"old", "new"}
+    assert [path.name for path in cache_dir.stored(env, "tuning").iterdir()] == ["old"]
 
 
 def test_set_up_keeps_an_installed_torch_and_otherwise_follows_the_card():

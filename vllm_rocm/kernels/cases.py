@@ -1,4 +1,4 @@
-"""Seeded inputs for attention kernels, shared by tests and benchmarks."""
+"""Inputs and yardsticks for kernels, shared by the first-start check, tests and benchmarks."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,12 @@ class AttentionCase:
     cache: Tensor
     batch: PagedBatch
     params: AttentionParams
+
+    def split(self, max_lens: Sequence[int], fill: int) -> "AttentionCase":
+        """The same decode step, cut into other parts."""
+        tables = split_decodes(np.array(max_lens, np.int32), self.batch.slots.cpu().numpy(), fill)
+        parts, merges = (torch.from_numpy(table).to(self.cache.device) for table in tables)
+        return replace(self, batch=replace(self.batch, parts=parts, merges=merges))
 
     def run(self, *kernels: Attention) -> Tensor:
         """The output starts as NaN, so that a row that no kernel writes shows."""
@@ -86,6 +92,12 @@ def attention_case(
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads) if alibi else None
     query = random(int(starts[-1]), heads + 2 * kv_heads, size)[:, :heads]  # strided, as in a model
     return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes))
+
+
+def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32, so that the vendor's 16-bit GEMM is checked like any other."""
+    out = torch.cat([x.float() @ rows.float().T for rows in weight.split(4096)], dim=1)
+    return out if bias is None else out + bias
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

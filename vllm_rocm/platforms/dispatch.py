@@ -26,6 +26,10 @@ class Site:
     def default(self) -> str:
         return self.rivals[0] if self.rivals else TORCH
 
+    def covers(self, operation: str, rows: int, weight: tuple[int, ...] | None = None) -> bool:
+        within = self.rows[0] <= rows <= (self.rows[1] or rows)
+        return operation == self.operation and within and self.weight in (None, weight)
+
     def __str__(self) -> str:
         weight = f" {self.weight[0]}x{self.weight[1]}" if self.weight else ""
         rows = "" if self.rows == (1, 0) else f" rows {self.rows[0]}-{self.rows[1] or ''}"
@@ -33,6 +37,7 @@ class Site:
 
 
 def sites(device: DeviceSpec, use: KernelUse, env: Env) -> list[Site]:
+    """Where two cover a call, the later one serves it."""
     shape, group = use.shape, use.shape.num_heads // use.shape.num_kv_heads
     native = device.runs_native and shape.dtype != "float32"
     matrix = native and device.matrix_instructions is not None

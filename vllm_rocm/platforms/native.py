@@ -68,23 +68,29 @@ def prebuild(env: Env, folder: Path) -> Path:
     return builder.build(tools, prebuild_targets(env), folder)
 
 
+@functools.cache
 def load(device: DeviceSpec, env: Env) -> Library:
     """Raises BuildError, with the reason, if there is no library to be had."""
     if (tools := toolchain(env)) is None:
         raise BuildError("this torch is a CPU build")
     folders = (builder.PREBUILT, cache_dir.stored(env, "native"))
-    found = (builder.find_library(folder, tools.runtime, device.arch) for folder in folders)
+    damaged = False
+    for folder in folders:
+        if path := builder.find_library(folder, tools.runtime, device.arch):
+            try:
+                return _open(path)
+            except OSError as error:  # cut short, or built against a newer C library
+                logger.warning("Building the native kernels again, for %s", error)
+                damaged = True
     try:
-        if (path := next(filter(None, found), None)) is None:
-            started = time.perf_counter()
-            path = builder.build(tools, [device.arch], cache_dir.writable(env, "native"))
-            logger.info("Built the native kernels in %.0f s", time.perf_counter() - started)
+        started, folder = time.perf_counter(), cache_dir.writable(env, "native")
+        path = builder.build(tools, [device.arch], folder, again=damaged)
+        logger.info("The native kernels were ready in %.0f s", time.perf_counter() - started)
         return _open(path)
     except OSError as error:
         raise BuildError(str(error)) from error
 
 
-@functools.cache
 def _open(path: Path) -> Library:
     if torch.version.hip:
         _share_hip_runtime()

@@ -42,30 +42,33 @@ CARDS = {
         ),
     )
 }
-_SAME_FAMILY = {
-    "gfx1031": "gfx1030",
-    "gfx1032": "gfx1030",
-    "gfx1101": "gfx1100",
-    "gfx1102": "gfx1100",
-    "gfx1150": "gfx1151",
-    "gfx1200": "gfx1201",
+_FAMILIES = {
+    "gfx1030": "gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036",
+    "gfx1100": "gfx1101 gfx1102 gfx1103",
+    "gfx1151": "gfx1150 gfx1152 gfx1153",
+    "gfx1201": "gfx1200",
 }
-KNOWN_ARCHS = sorted({*CARDS, *_SAME_FAMILY})
+_SAME_FAMILY = {arch: head for head, others in _FAMILIES.items() for arch in others.split()}
+KNOWN_ARCHS = sorted({*CARDS, *_SAME_FAMILY, "gfx908"})
 
 
 def for_arch(arch_name: str) -> DeviceSpec:
-    """What is known of a target. An unknown one gets the references only."""
+    """An unknown target gets no native kernels, and Triton if that passes its check."""
     arch = arch_name.split(":")[0]  # gfx942:sramecc+:xnack-
     if known := CARDS.get(_SAME_FAMILY.get(arch, arch)):
         return replace(known, arch=arch)
-    return _card(arch, arch, 0, 1, runs_native=False, runs_triton=False)
+    if arch == "gfx908":  # its MFMA lacks the bfloat16 instruction that tile.h uses
+        return _card(arch, "MI100", 32, 120, runs_native=False)
+    recent = not arch.startswith(("gfx8", "gfx90", "gfx10"))
+    return _card(arch, arch, 0, 1, runs_native=False, runs_triton=recent, has_bfloat16=recent)
 
 
 def describe(properties: Any) -> DeviceSpec:
+    units = properties.multi_processor_count
     return replace(
         for_arch(properties.gcnArchName),
         name=properties.name,
         memory_bytes=properties.total_memory,
-        compute_units=properties.multi_processor_count,
+        compute_units=units * 2 if properties.warp_size == 32 else units,  # RDNA counts pairs
         wave_width=properties.warp_size,
     )

@@ -21,6 +21,7 @@ _ABANDONED_SECONDS = 24 * 3600  # a younger note may belong to a job that is sti
 def on_trial(verdict_file: Path, site: str, kernel: str) -> Iterator[None]:
     path = verdict_file.with_suffix(f".{uuid.uuid4().hex}.trial")
     was_enabled = faulthandler.is_enabled()
+    path.parent.mkdir(parents=True, exist_ok=True)  # another job may have cleared it
     with path.open("w") as note:
         print(site, kernel, sep="\n", file=note, flush=True)
         faulthandler.enable(note)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
-from vllm_rocm.kernels.cases import TOLERANCE, AttentionCase, attention_case
-from vllm_rocm.kernels.decode_split import parts_to_fill
+from vllm_rocm.kernels.cases import TOLERANCE, AttentionCase, attention_case, exact_linear
+from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, parts_to_fill
 from vllm_rocm.kernels.interface import HeadNorm, KernelUse, encode_settings
 from vllm_rocm.plan import Sampling
 from vllm_rocm.platforms.binding import Kernel
@@ -33,6 +33,7 @@ class Probe:
     outputs: Callable[[Kernel], list[Tensor]]  # compared, a row at a time, with the reference's
     timed: Callable[[Kernel], tuple[Calls, int]]  # calls, and the bytes that each must move
     tolerance: float
+    reference: Kernel | None = None  # if not the operation's own
 
 
 class Probes:
@@ -73,7 +74,7 @@ class Probes:
             copies = [weight.clone() for _ in range(copies_to_outlast_caches(weight.nbytes) - 1)]
             return [partial(kernel, x, w, None) for w in (weight, *copies)], weight.nbytes
 
-        return Probe(outputs, timed, self._tolerance)
+        return Probe(outputs, timed, self._tolerance, exact_linear)
 
     def _rms_norm(self, site: Site) -> Probe:
         size = self._shape.hidden_size
@@ -131,7 +132,7 @@ class Probes:
 
     def _decode_attention(self, site: Site) -> Probe:
         typical = [2048] * 4 if site.rows[1] else list(range(1536, 0, -12))
-        return self._attention([700, 130, 33, 17, 15, 1], None, (typical, None))
+        return self._attention([1100, 130, 33, 17, 15, *[1] * site.rows[0]], None, (typical, None))
 
     def _prefill_attention(self, site: Site) -> Probe:
         typical = [4096, 1024, 512, 512]
@@ -148,16 +149,25 @@ class Probes:
         def blocks_for(lens: list[int]) -> int:
             return sum(-(-length // block_size) for length in lens)
 
-        def case_for(window: int) -> AttentionCase:
+        def cases_for(window: int) -> list[AttentionCase]:
             past_window = [lens[0] + min(window, _LONGEST_WINDOW), *lens[1:]]
             needed = blocks_for(past_window)
             cache = self._cache(max(self._cache_blocks, needed))
             blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
-            return attention_case(
+            case = attention_case(
                 cache, heads, past_window, query_lens, window=window, fill=self._fill, blocks=blocks
             )
+            if query_lens:
+                return [case]
+            # A large card cuts such short contexts so finely that no loop would repeat. So also
+            # unsplit, and in the most parts that a row can have.
+            return [
+                case,
+                case.split(past_window, 1),
+                case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW),
+            ]
 
-        cases = [case_for(window) for window in sorted(self._use.windows)]
+        cases = [case for window in sorted(self._use.windows) for case in cases_for(window)]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             cache = self._cache(blocks_for(typical[0]))

@@ -11,6 +11,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native.builder import BuildError
+from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.kernels.tiles import searched_tiles
 from vllm_rocm.logger import logger, warn_once
 from vllm_rocm.platforms import binding, detect, dispatch, native
@@ -29,17 +30,20 @@ class KernelError(RuntimeError):
 
 
 class Selector:
-    def __init__(self, device: DeviceSpec, use: KernelUse, env: Env, cache_blocks: int) -> None:
-        self.native_trouble = _native_trouble(device, use, env)
+    def __init__(
+        self, device: DeviceSpec, use: KernelUse, env: Env, cache_blocks: int, enforce_eager: bool
+    ) -> None:
+        library, self.native_trouble = _native_library(device, use, env)
         self._device = replace(device, runs_native=False) if self.native_trouble else device
         self._use, self._env = use, env
+        self._can_time = device.is_gpu and env.graphs is not False and not enforce_eager
         self._probes = Probes(device, use, cache_blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
         self.sites = dispatch.sites(self._device, use, env)
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
-            folder = cache_dir.writable(env, "tuning")
-            self.file = VerdictFile(folder, _fingerprint(device, use, cache_blocks))
+            fingerprint = _fingerprint(device, use, cache_blocks, library)
+            self.file = VerdictFile(cache_dir.writable(env, "tuning"), fingerprint)
 
     def choose(self, *, search: bool = False) -> dict[Site, str]:
         """With `search`, time everything anew, for longer, and try other launch shapes too."""
@@ -77,17 +81,15 @@ class Selector:
         assert self.file is not None
         known, pinned = self.verdicts_at(site), self._pinned.get(str(site))
         wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
-        # One that raised gets another chance at each start: the cause may have been passing.
-        again = {n for n, v in known.items() if v.status == FAILED or (search and v.status == OK)}
-        if not (names := [name for name in wanted if name not in known or name in again]):
+        if not (names := [name for name in wanted if self._is_due(known.get(name), search)]):
             return
         probe = self._probes.of(site)
-        expected = probe.outputs(getattr(binding.REFERENCES, site.operation))
+        expected = probe.outputs(probe.reference or getattr(binding.REFERENCES, site.operation))
+        repeats = (_LONG_REPEATS if search else _QUICK_REPEATS) if self._can_time else 0
         for name in names:
             kernel = binding.bind(site.operation, name, self._device, self._use.shape, self._env)
-            with crash_notes.on_trial(self.file.path, str(site), name):
-                repeats = _LONG_REPEATS if search else _QUICK_REPEATS
-                verdict = judge(kernel, probe, expected, self._device, repeats)
+            note = crash_notes.on_trial(self.file.path, str(site), name)
+            verdict = judge(kernel, probe, expected, self._device, repeats, note)
             self.file.record(str(site), name, verdict)
             if verdict.status == CRASHED:
                 self.file.save({})
@@ -98,6 +100,12 @@ class Selector:
         del probe, expected
         if self._device.is_gpu:
             torch.cuda.empty_cache()
+
+    def _is_due(self, verdict: Verdict | None, search: bool) -> bool:
+        if verdict is None or verdict.status == FAILED:  # the cause may have passed
+            return True
+        never_timed = self._can_time and verdict.microseconds is None and not verdict.detail
+        return verdict.status == OK and (search or never_timed)
 
     def _best(self, site: Site) -> str:
         if not _on_trial(site):
@@ -139,6 +147,8 @@ class Selector:
             message = (
                 f"The {name} kernel for {site} is dropped as {verdict.status}: {verdict.detail}"
             )
+            if name == TORCH:
+                message += ". It is the vendor's library, and larger batches have no other."
             if self._env.strict_kernels:
                 raise KernelError(message)
             logger.warning("%s", message)
@@ -148,27 +158,36 @@ def _on_trial(site: Site) -> bool:
     return any(name not in (TORCH, ONEDNN) for name in site.rivals)
 
 
-def _native_trouble(device: DeviceSpec, use: KernelUse, env: Env) -> str | None:
-    """Why the native kernels cannot be had, if they are wanted."""
+def _native_library(
+    device: DeviceSpec, use: KernelUse, env: Env
+) -> tuple[Library | None, str | None]:
+    """If any site wants it: the library, or why it cannot be had."""
     rivals = (name for site in dispatch.sites(device, use, env) for name in site.rivals)
     try:
         if any(name.startswith(NATIVE) for name in rivals):
-            native.load(device, env)
+            return native.load(device, env), None
     except BuildError as error:
         if env.strict_kernels:
             raise
-        logger.warning("Triton and the vendor library stand in for the native kernels: %s", error)
-        return str(error)
-    return None
+        trouble = str(error)
+    else:
+        if device.runs_native or not device.is_gpu:
+            return None, None
+        trouble = f"there are none for {device.arch}"
+    logger.warning("Triton and the vendor library stand in for the native kernels: %s", trouble)
+    return None, trouble
 
 
-def _fingerprint(device: DeviceSpec, use: KernelUse, cache_blocks: int) -> dict[str, object]:
+def _fingerprint(
+    device: DeviceSpec, use: KernelUse, cache_blocks: int, library: Library | None
+) -> dict[str, object]:
     shape = use.shape
     elements = 2 * cache_blocks * use.block_size * shape.num_kv_heads * shape.head_size
     return {
         "device": f"{device.name}, {device.arch}, {device.compute_units} units",
         "versions": detect.versions(),
         "source": verdicts.kernel_source_hash(),
+        "library": library and library.digest,  # another compiler may make other faults
         "model": asdict(use) | {"weights": sorted(use.weights), "windows": sorted(use.windows)},
         "offset_bits": max(31, (elements * DTYPE_BYTES[shape.dtype]).bit_length()),
     }

@@ -1,6 +1,7 @@
 """Runs one kernel against the reference, and times it."""
 
 import math
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -14,33 +15,45 @@ from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, WRONG, Verdict
 
 
 def judge(
-    kernel: Kernel, probe: Probe, expected: list[Tensor], device: DeviceSpec, repeats: int
+    kernel: Kernel,
+    probe: Probe,
+    expected: list[Tensor],
+    device: DeviceSpec,
+    repeats: int,
+    on_trial: AbstractContextManager[None],
 ) -> Verdict:
-    """Running out of memory says nothing of the kernel, so it is raised, as is a full disk."""
+    """With no `repeats` it is not timed. Only what happens within `on_trial` is held against it."""
     try:
-        error = max(map(relative_error, probe.outputs(kernel), expected))
-        if not error <= probe.tolerance:
-            detail = f"its error is {error:.2g}, and rounding explains {probe.tolerance:.2g}"
-            return Verdict(WRONG, error if math.isfinite(error) else None, detail=detail)
-        if not device.is_gpu:
-            return Verdict(OK, error)
-        try:
-            calls, moved = probe.timed(kernel)
-            took = microseconds(calls, repeats, graph=True)
-        except torch.OutOfMemoryError:
-            return Verdict(OK, error, detail="too little memory was free to time it")
-        return Verdict(OK, error, round(took, 2), round(moved / took / 1e3, 1))
-    except (torch.OutOfMemoryError, MemoryError, OSError):
-        raise
+        with on_trial:
+            error = max(map(relative_error, probe.outputs(kernel), expected))
+    except (torch.OutOfMemoryError, MemoryError):
+        raise  # that says nothing of the kernel
     except Exception as failure:  # compilers and drivers raise many kinds
-        detail = f"{type(failure).__name__}: {str(failure).strip()[-500:]}"
-        return Verdict(FAILED if _still_works(device) else CRASHED, detail=detail)
+        return Verdict(FAILED if _still_works(device) else CRASHED, detail=_words(failure))
+    if not error <= probe.tolerance:
+        detail = f"its error is {error:.2g}, and rounding explains {probe.tolerance:.2g}"
+        return Verdict(WRONG, error if math.isfinite(error) else None, detail=detail)
+    if not repeats:
+        return Verdict(OK, error)
+    try:
+        calls, moved = probe.timed(kernel)
+        took = microseconds(calls, repeats, graph=True)
+    except RuntimeError as failure:  # too little free memory, or a runtime that cannot capture
+        if not _still_works(device):
+            return Verdict(CRASHED, detail=_words(failure))
+        return Verdict(OK, error, detail=f"It could not be timed. {_words(failure)}")
+    return Verdict(OK, error, round(took, 2), round(moved / took / 1e3, 1))
+
+
+def _words(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {str(failure).strip()[-500:]}"
 
 
 def _still_works(device: DeviceSpec) -> bool:
-    """After a bad address, every later call to the GPU fails too."""
-    try:
-        torch.ones(1, device=device.torch_device).item()
-    except RuntimeError:
-        return False
-    return True
+    """After a bad address, every later call to the GPU fails too. Other errors show only once."""
+    for _ in range(2):
+        try:
+            return bool(torch.ones(1, device=device.torch_device).item())
+        except RuntimeError:
+            continue
+    return False

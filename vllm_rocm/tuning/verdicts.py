@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_rocm import kernels
 from vllm_rocm.kernels.native import builder
-from vllm_rocm.logger import logger
+from vllm_rocm.logger import logger, warn_once
 
 FORMAT_VERSION = 1
 OK, WRONG, CRASHED, FAILED = "ok", "wrong", "crashed", "failed"
@@ -38,16 +38,16 @@ class VerdictFile:
     def __init__(self, folder: Path, fingerprint: dict[str, Any]) -> None:
         name = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:16]
         self.path, self._fingerprint = folder / f"{name}.json", fingerprint
-        self.verdicts: dict[str, dict[str, Verdict]] = {}  # by site, then by kernel
+        self.verdicts = self._load()  # by site, then by kernel
         self.changed = False
-        if not self.path.exists():
-            return
+
+    def _load(self) -> dict[str, dict[str, Verdict]]:
         try:
-            for site, by_kernel in _read(self.path)["verdicts"].items():
-                self.verdicts[site] = {name: Verdict(**v) for name, v in by_kernel.items()}
+            stored = _read(self.path)["verdicts"] if self.path.exists() else {}
+            return {site: {k: Verdict(**v) for k, v in at.items()} for site, at in stored.items()}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            logger.warning("Checking the kernels again, for %s is unusable: %s", self.path, error)
-            self.verdicts = {}
+            warn_once(f"Checking the kernels again, for {self.path} is unusable: {error}")
+            return {}
 
     def record(self, site: str, kernel: str, verdict: Verdict) -> None:
         self.verdicts.setdefault(site, {})[kernel] = verdict
@@ -55,6 +55,9 @@ class VerdictFile:
 
     def save(self, chosen: dict[str, str]) -> None:
         """By rename, so that jobs that share the folder never read half a file."""
+        for site, by_kernel in self._load().items():  # what other jobs found in the meantime
+            own = self.verdicts.setdefault(site, {})
+            own |= {k: v for k, v in by_kernel.items() if k not in own or v.status == CRASHED}
         content = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._fingerprint,

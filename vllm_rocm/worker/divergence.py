@@ -14,6 +14,7 @@ from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.plan import SCRATCH_BLOCK, Admission, Plan, Sampling
 from vllm_rocm.platforms.binding import REFERENCES, Kernel
+from vllm_rocm.platforms.dispatch import Site
 from vllm_rocm.worker.worker import Worker
 
 NEW_TOKENS = 4
@@ -52,6 +53,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
     witness = _Witness()
     worker = Worker(config, SingleRank(), witness.wrap)
     worker.runner.kv_cache.zero_()
+    witness.chosen = worker.by_site
     plan = Plan(
         admissions=[Admission(0, prompt, len(prompt), 0, Sampling())],
         new_blocks=[(0, 0, [SCRATCH_BLOCK + 1 + index for index in range(blocks)])],
@@ -64,7 +66,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         worker.runner.forward(step)
         worker.runner.sample()()
         plan = Plan()
-    seen = [replace(d, kernel=worker.chosen[d.operation]) for d in witness.differences]
+    seen = witness.differences
     tolerance = TOLERANCE[config.model.shape.dtype]
     beyond = (d for d in seen if d.error > (0 if d.operation == "sample" else tolerance))
     return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
@@ -74,6 +76,7 @@ class _Witness:
     def __init__(self) -> None:
         self.step = -1  # warming up
         self.differences: list[Difference] = []
+        self.chosen: dict[Site, str] = {}
         self._layer = ""
 
     def wrap(self, ctx: LayerContext) -> Kernels:
@@ -97,7 +100,9 @@ class _Witness:
         expected = _results(operation, getattr(REFERENCES, operation)(*copies), copies)
         returned = kernel(*arguments)
         error = max(map(relative_error, _results(operation, returned, list(arguments)), expected))
-        self.differences.append(Difference(self.step, self._layer, operation, "", error))
+        call = (operation, len(arguments[0]), arguments[1].shape if operation == "linear" else None)
+        *_, served_by = (name for site, name in self.chosen.items() if site.covers(*call))
+        self.differences.append(Difference(self.step, self._layer, operation, served_by, error))
         return returned
 
 

@@ -24,9 +24,8 @@ from vllm_rocm.worker.warm_up import warm_up
 
 
 def selector_for(config: EngineConfig, needs: Survey) -> Selector:
-    return Selector(
-        config.device, needs.use, config.env, SCRATCH_BLOCK + 1 + most_blocks(config, needs)
-    )
+    blocks = SCRATCH_BLOCK + 1 + most_blocks(config, needs)
+    return Selector(config.device, needs.use, config.env, blocks, config.args.enforce_eager)
 
 
 class Worker:
@@ -48,7 +47,7 @@ class Worker:
             else None
         )
 
-        chosen = selector_for(config, needs).choose()
+        chosen = self.by_site = selector_for(config, needs).choose()
         self.chosen = dispatch.summary(chosen)
         graphs = (
             dispatch.can_capture_graphs(spec, chosen, config.env) and not config.args.enforce_eager

@@ -65,7 +65,8 @@ bool advance_wave(int wave) {
   for (bool moved = true; std::exchange(moved, false);) {
     for (int id = wave * kWave; id < (wave + 1) * kWave; ++id) {
       Thread& thread = threads[id];
-      if (thread.done || (thread.waits_at && thread.waits_at->generation < thread.waits_for)) continue;
+      const bool waiting = thread.waits_at && thread.waits_at->generation < thread.waits_for;
+      if (thread.done || waiting) continue;
       threadIdx.x = id;
       swapcontext(&scheduler, &thread.context);
       any = moved = true;

@@ -109,14 +109,17 @@ def _fit(config: EngineConfig) -> Report:
     working = GIB + per_token * limits.max_num_batched_tokens + logits
     share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(config.device.memory_bytes * share)
-    tokens = max(0, allowed - needs.weight_bytes - working) // shape.kv_bytes_per_token
+    room = max(0, allowed - needs.weight_bytes - working) // shape.kv_bytes_per_token
+    asked = (config.args.num_gpu_blocks_override or 0) * limits.block_size
+    asked = asked or (config.args.kv_cache_memory_bytes or 0) // shape.kv_bytes_per_token
+    tokens = min(room, asked or room)
     return {
         "allowed_bytes": allowed,
         "weight_bytes": needs.weight_bytes,
         "working_bytes": working,
         "kv_cache_tokens": tokens,
         "max_model_len": config.model.max_model_len,
-        "fits": tokens >= (config.args.max_model_len or limits.block_size),
+        "fits": tokens >= max(asked, config.args.max_model_len or limits.block_size),
     }
 
 

@@ -1,7 +1,6 @@
 """Search for this card's fastest kernels for a model. Later starts use what is found."""
 
 import argparse
-import shutil
 
 from vllm_rocm import cache_dir, envs
 from vllm_rocm.entrypoints.cli import shared_flags
@@ -15,9 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.clear:
-        if (folder := cache_dir.stored(envs.read(), "tuning")).exists():
-            shutil.rmtree(folder)
-        print(f"Cleared {folder}")
+        cache_dir.clear(env := envs.read(), "tuning")
+        print(f"Cleared {cache_dir.stored(env, 'tuning')}")
         if not (args.model or args.model_tag):
             return 0
     # These import torch.

@@ -48,7 +48,7 @@ def find_library(folder: Path, runtime: str, arch: str) -> Path | None:
     return None
 
 
-def build(toolchain: Toolchain, archs: Sequence[str], folder: Path) -> Path:
+def build(toolchain: Toolchain, archs: Sequence[str], folder: Path, *, again: bool = False) -> Path:
     """Many processes may ask at once: one compiles, and none ever sees half a file."""
     target = folder / f"{_stem(toolchain.runtime)}{'+'.join(sorted(set(archs)))}.so"
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def build(toolchain: Toolchain, archs: Sequence[str], folder: Path) -> Path:
         # The lock only saves work, so a file system without locks or a stuck holder stops nothing.
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(folder / "build.lock", timeout=_LOCK_SECONDS))
-        if not target.exists():
+        if again or not target.exists():
             work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
             os.replace(_compile(toolchain, sorted(set(archs)), work), target)
     return target

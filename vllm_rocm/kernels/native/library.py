@@ -1,6 +1,7 @@
 """The compiled kernels, behind a C ABI of pointers, sizes and a stream."""
 
 import ctypes
+import hashlib
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ class NativeError(RuntimeError):
 
 class Library:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
         library = ctypes.CDLL(str(path))
         self._error_text = library.vllm_rocm_error_text
         self._error_text.restype = ctypes.c_char_p

@@ -98,8 +98,8 @@ template <typename T>
 T __shfl_xor(T value, int mask, int width) {
   const emulator::Mail* all = emulator::exchange(&value, sizeof value);
   const int other = emulator::lane() ^ mask;
-  return other / width == emulator::lane() / width && other < emulator::kWave ? *(const T*)&all[other]
-                                                                              : value;
+  const bool reachable = other / width == emulator::lane() / width && other < emulator::kWave;
+  return reachable ? *(const T*)&all[other] : value;
 }
 
 inline int __ffs(int x) { return __builtin_ffs(x); }
@@ -121,6 +121,8 @@ MATRIX_BUILTIN(mfma_f32_16x16x16bf16_1k, short, 4, 4, 4 * g + e, 4 * g + e, int,
 MATRIX_BUILTIN(wmma_f32_16x16x16_f16_w32, _Float16, 16, 8, e, 2 * e + g)
 MATRIX_BUILTIN(wmma_f32_16x16x16_bf16_w32, short, 16, 8, e, 2 * e + g)
 #elif defined(__gfx1201__)
-MATRIX_BUILTIN(wmma_f32_16x16x16_f16_w32_gfx12, _Float16, 8, 8, e / 4 * 8 + 4 * g + e % 4, 8 * g + e)
-MATRIX_BUILTIN(wmma_f32_16x16x16_bf16_w32_gfx12, short, 8, 8, e / 4 * 8 + 4 * g + e % 4, 8 * g + e)
+MATRIX_BUILTIN(wmma_f32_16x16x16_f16_w32_gfx12, _Float16, 8, 8, e / 4 * 8 + 4 * g + e % 4,
+               8 * g + e)
+MATRIX_BUILTIN(wmma_f32_16x16x16_bf16_w32_gfx12, short, 8, 8, e / 4 * 8 + 4 * g + e % 4,
+               8 * g + e)
 #endif
