@@ -80,7 +80,8 @@ def known_options(
         if name in known:
             continue
         if name in ignored:
-            warn_once(f"{name} tunes vLLM's internals and has no effect in vllm_rocm")
+            if value is not None:
+                warn_once(f"{name} tunes vLLM's internals and has no effect in vllm_rocm")
         elif name not in lacking:
             hint = suggestion(name, [*known, *ignored, *lacking])
             raise UnknownOptionError(f"Unknown option {name}.{hint}")

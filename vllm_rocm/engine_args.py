@@ -19,33 +19,39 @@ DTYPE_NAMES = {
     "float": "float32",
 }
 
-IGNORED_OPTIONS = (
-    "swap_space",
-    "compilation_config",
-    "cudagraph_capture_sizes",
-    "max_cudagraph_capture_size",
-    "max_seq_len_to_capture",
-    "num_scheduler_steps",
-    "use_v2_block_manager",
-    "preemption_mode",
-    "long_prefill_token_threshold",
-    "prefix_caching_hash_algo",
+_IGNORED_SWITCHES = (
     "async_scheduling",
+    "disable_async_output_proc",
+    "disable_cascade_attn",
+    "disable_custom_all_reduce",
+    "disable_hybrid_kv_cache_manager",
+    "disable_log_requests",
+    "use_tqdm_on_load",
+    "use_v2_block_manager",
+)
+IGNORED_OPTIONS = (
+    *_IGNORED_SWITCHES,
     "attention_backend",
     "attention_config",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "guided_decoding_backend",
     "kernel_config",
+    "long_prefill_token_threshold",
+    "max_context_len_to_capture",
+    "max_cudagraph_capture_size",
+    "max_logprobs",
+    "max_parallel_loading_workers",
+    "max_seq_len_to_capture",
+    "num_scheduler_steps",
     "optimization_level",
     "performance_mode",
-    "disable_cascade_attn",
-    "disable_async_output_proc",
-    "disable_hybrid_kv_cache_manager",
-    "disable_custom_all_reduce",
-    "max_parallel_loading_workers",
-    "safetensors_load_strategy",
-    "use_tqdm_on_load",
-    "stream_interval",
-    "max_logprobs",
+    "preemption_mode",
+    "prefix_caching_hash_algo",
     "profiler_config",
+    "safetensors_load_strategy",
+    "stream_interval",
+    "swap_space",
 )
 
 # By name, the values that ask for nothing and so are accepted.
@@ -64,7 +70,7 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "enable_lora": (False,),
     "max_loras": (1,),
     "max_lora_rank": (16,),
-    "limit_mm_per_prompt": (),
+    "limit_mm_per_prompt": ({},),
     "mm_processor_kwargs": (),
     "allowed_local_media_path": ("",),
     "enable_prompt_embeds": (False,),
@@ -78,12 +84,16 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "disable_sliding_window": (False,),
     "enable_sleep_mode": (False,),
-    "device": ("auto",),
+    "device": ("auto", "cuda"),
+    "worker_use_ray": (False,),
+    "logprobs_mode": ("raw_logprobs",),
 }
 
 
 def size(value: str) -> int:
-    """An integer, with k, m, g for powers of 1000 and K, M, G for powers of 1024."""
+    """An integer, with k, m, g for powers of 1000 and K, M, G for powers of 1024. auto is -1."""
+    if value == "auto":
+        return -1
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
     return int(float(value[:-1]) * units[value[-1]]) if value[-1:] in units else int(value)
 
@@ -119,6 +129,10 @@ class EngineArgs:
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _option(
         None, json_object, "Values that replace those of config.json, or a function of the config."
     )
+    rope_scaling: Mapping[str, Any] | None = _option(
+        None, json_object, "Older: one of those values."
+    )
+    rope_theta: float | None = _option(None, float, "Older: one of those values.")
     generation_config: str = _option(
         "auto", str, "Sampling defaults: the model's (`auto`), none (`vllm`), or a folder's."
     )
@@ -176,6 +190,8 @@ class EngineArgs:
         self.seed = checks.integer("seed", self.seed)
         if (share := self.gpu_memory_utilization) is not None:
             checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)
+        if self.rope_theta is not None:
+            checks.number("rope_theta", self.rope_theta, 1, 1e30)
         if not self.model:
             raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
 
@@ -190,7 +206,9 @@ class EngineArgs:
             group.add_argument(_flag(option.name), help=option.metadata["doc"], **how)
         for name in (*IGNORED_OPTIONS, *LACKING_OPTIONS):
             flags = [_flag(name), *(["-tp"] if name == "tensor_parallel_size" else [])]
-            group.add_argument(*flags, nargs="?", const=True, type=_literal, help=argparse.SUPPRESS)
+            is_switch = name in _IGNORED_SWITCHES or getattr(EngineArgs, name) is False
+            how = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _literal}
+            group.add_argument(*flags, help=argparse.SUPPRESS, **how)
         return parser
 
     @classmethod

@@ -13,7 +13,7 @@ Options = TypeVar("Options", bound=type)
 def takes_vllm_options(
     ignored: Collection[str], lacking: Mapping[str, tuple[Any, ...]]
 ) -> Callable[[Options], Options]:
-    """Pass a dataclass's keywords through `checks.known_options`."""
+    """Pass a dataclass's keywords, and attributes set later, through `checks.known_options`."""
 
     def decorate(cls: Any) -> Any:
         init, known = cls.__init__, {field.name for field in dataclasses.fields(cls)}
@@ -22,7 +22,14 @@ def takes_vllm_options(
         def checked_init(self: Any, *args: Any, **options: Any) -> None:
             init(self, *args, **checks.known_options(options, known, ignored, lacking))
 
-        cls.__init__ = checked_init
+        def checked_setattr(self: Any, name: str, value: Any) -> None:
+            if name not in known and not name.startswith("_"):
+                checks.known_options({name: value}, known, ignored, lacking)
+            object.__setattr__(self, name, value)
+
+        cls.__init__, cls.__setattr__ = checked_init, checked_setattr
+        for name in (*ignored, *lacking):
+            setattr(cls, name, next(iter(lacking.get(name, ())), None))
         return cls
 
     return decorate

@@ -18,6 +18,8 @@ _IGNORED = ("skip_clone", "flat_logprobs", "extra_args", "stream_interval")
 _LACKING: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
+    "length_penalty": (1.0,),
+    "early_stopping": (False,),
     "logprobs": (),
     "prompt_logprobs": (),
     "logprob_token_ids": (),
@@ -120,6 +122,10 @@ class SamplingParams:
         self.stop = _strings("stop", stop, MAX_STOP_STRINGS)
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+
+    @classmethod
+    def from_optional(cls, **options: Any) -> "SamplingParams":
+        return cls(**options)
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

@@ -67,7 +67,7 @@ class Bench:
     def copies(self, size: int) -> int:
         """How many inputs to cycle through: more than a GPU caches, and well within its memory."""
         if not self.device.is_gpu:
-            if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8:
+            if size > self.device.memory_bytes // 8:
                 raise MemoryError  # before the system runs out, and kills the sweep
             return 1
         return max(1, min(128, max(2, 2**30 // size), torch.cuda.mem_get_info()[0] // 3 // size))

@@ -29,6 +29,16 @@ def test_generate_takes_arguments_flags_and_a_file(tiny, llm, tmp_path, capsys):
     assert lines[0]["text"] == complete(llm, "one", greedy(5)).text
 
 
+def test_a_switch_swallows_no_prompt_and_the_generation_config_sets_the_limit(tiny, capsys):
+    limit = ["--override-generation-config", '{"max_new_tokens": 2}', "--ignore-eos", "--json"]
+    assert (
+        main(["generate", str(tiny), *SMALL, *limit, "--disable-custom-all-reduce", "a", "b"]) == 0
+    )
+    assert [
+        len(json.loads(line)["token_ids"]) for line in capsys.readouterr().out.splitlines()
+    ] == [2, 2]
+
+
 def test_chat_keeps_the_conversation_and_survives_a_refused_turn(tiny, llm, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("first\n\n" + "Q" * 300 + "\nsecond\n"))
     assert main(["chat", "--model", str(tiny), *SMALL, *GREEDY, "--system-prompt", "be brief"]) == 1

@@ -4,14 +4,18 @@ import signal
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support.engines import (
+    DEVICE,
     complete,
     greedy,
     metric,
     random_prompts,
+    record_logits,
     start,
     tokens_of,
     worker_of,
@@ -150,3 +154,32 @@ from vllm_rocm.outputs import RequestOutput
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_threads_that_share_an_llm_each_get_their_own_answer(llm):
+    expected = [tokens_of(llm, [prompt], greedy()) for prompt in PROMPTS]
+    with ThreadPoolExecutor(3) as pool:
+        assert (
+            list(pool.map(lambda p: tokens_of(llm, [p], greedy()), PROMPTS, timeout=60)) == expected
+        )
+
+
+def test_generate_leaves_the_engines_other_requests_to_their_owner(tiny):
+    llm = start(tiny)
+    llm.llm_engine.add_request("0", PROMPTS[1], sampling_params=greedy(2))
+    assert llm.generate(prompt_token_ids=PROMPTS[:1])[0].request_id == "1"
+    assert [output.finished for output in llm.llm_engine.step()] == [False, True]
+
+
+def test_the_callers_autocast_and_default_type_stay_outside(tiny):
+    params = greedy(40, bad_words=["the"], repetition_penalty=1.1)
+    expected = tokens_of(start(tiny), PROMPTS, params)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            llm = start(tiny)
+            logits = record_logits(llm)
+            assert tokens_of(llm, PROMPTS, params) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not torch.equal(logits[0], logits[0].bfloat16().float())

@@ -99,6 +99,9 @@ def test_a_field_set_after_construction_is_checked_too(llm):
     params.temperature = math.nan
     with pytest.raises(ValueError, match="temperature"):
         complete(llm, [5], params)
+    assert params.logprobs is None
+    with pytest.raises(ValueError, match="logprobs=5 is not supported"):
+        params.logprobs = 5
 
 
 def test_empty_text_is_refused_only_if_it_comes_to_no_token(llm, monkeypatch):
@@ -137,6 +140,10 @@ def test_limits_that_cannot_be_met_fail_at_start(tiny):
         start(tiny, max_model_len=257)
     with pytest.raises(ValueError, match="holds 64 tokens"):
         start(tiny, max_model_len=65, num_gpu_blocks_override=4)
+    with pytest.raises(ValueError, match="Lower kv_cache_memory_bytes"):
+        start(tiny, num_gpu_blocks_override=10**12)
+    with pytest.raises(ValueError, match="Did you mean temperature"):
+        start(tiny, override_generation_config={"temprature": 0})
     with pytest.raises(ValueError, match="Without chunked prefill"):
         start(tiny, enable_chunked_prefill=False, max_num_batched_tokens=64)
 

@@ -127,3 +127,10 @@ def test_every_eos_id_of_the_generation_config_counts(tiny, tmp_path):
     assert run(min_tokens=5) == ([7] * 5 + [second], "stop", second)
     assert run(ignore_eos=True) == ([second] * 8, "length", None)
     assert run(ignore_eos=True, stop_token_ids=[second]) == ([second], "stop", second)
+
+
+def test_an_eos_id_that_only_config_json_has_does_not_stop(tiny):
+    llm = start(tiny, hf_overrides={"eos_token_id": 7})
+    assert (
+        complete(llm, [5], SamplingParams(max_tokens=3, allowed_token_ids=[7])).token_ids == [7] * 3
+    )

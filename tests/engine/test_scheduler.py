@@ -1,4 +1,6 @@
+import itertools
 import random
+import sys
 from collections import defaultdict
 
 import pytest
@@ -195,3 +197,35 @@ def test_requests_survive_a_step_that_raises(overlap, monkeypatch):
             harness.step()
     harness.finish()
     assert harness.ended["b"].finish_reason == "length"
+
+
+@either_way
+def test_no_block_leaks_wherever_a_step_is_cut_off(overlap):
+    def cut_off(line):
+        harness, lines = Harness(blocks=5, overlap=overlap), itertools.count()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_filename.endswith(
+                ("scheduler.py", "kv_manager.py", "block_pool.py")
+            ):
+                if event == "line" and next(lines) == line:
+                    raise KeyboardInterrupt
+                return trace
+
+        for name in "ab":
+            harness.add(name, [1] * 5, 8)
+        sys.settrace(trace)
+        try:
+            while len(harness.ended) < 2:
+                harness.core.step()
+                harness.ended |= {n: None for n in "ab" if n not in harness.scheduler._unfinished}
+            return False
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+            for name in "ab":
+                harness.scheduler.abort(name)
+            assert harness.scheduler.kv.pool.num_free == 5
+
+    assert sum(1 for _ in itertools.takewhile(cut_off, itertools.count())) > 300

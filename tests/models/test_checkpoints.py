@@ -97,7 +97,7 @@ def test_shards_load_by_their_index_and_a_lost_one_is_named(tiny, tmp_path):
 def test_every_spelling_of_the_rope_settings_gives_the_same_logits(folder):
     config, scaling = folder / "config.json", {"rope_type": "linear", "factor": 2.0}
     unscaled = first_logits(folder)
-    overridden = first_logits(folder, hf_overrides={"rope_scaling": scaling, "rope_theta": 300.0})
+    overridden = first_logits(folder, rope_scaling=scaling, hf_overrides={"rope_theta": 300.0})
     edit_json(config, rope_parameters=scaling | {"rope_theta": 300.0})
     new = first_logits(folder)
     keeps_theta = first_logits(folder, hf_overrides={"rope_scaling": scaling})

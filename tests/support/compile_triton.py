@@ -59,7 +59,7 @@ def launch_everything(device, family, dtype, hidden, heads, kv_heads, size, wind
     blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
     cache = ctx.empty(1, 2, blocks, kv_heads, 16, size)
     runner = ModelRunner(model, ctx.kernels, SlotTables(4, 64, 16, ctx.device), cache, 16)
-    warm_up(runner, SimpleNamespace(scheduler=SchedulerConfig(4, 32), model=model_config))
+    warm_up(runner, SchedulerConfig(4, 32))
 
 
 def compile_all(device, target, models=MODELS):

@@ -63,6 +63,3 @@ class BlockPool:
             if block in self._evictable:
                 del self._evictable[block]
                 self._blank.append(block)
-
-    def forget_all(self) -> None:
-        self.forget(list(self._hash_of))

@@ -19,19 +19,31 @@ NOT_FINITE = (
 class Scheduler:
     def __init__(self, config: SchedulerConfig, num_blocks: int) -> None:
         self.config = config
-        self.kv = KVManager(num_blocks, config.block_size, config.prefix_caching)
         self.num_preemptions = 0
         self.prefix_cache_queries = 0  # in tokens, like the hits
         self.prefix_cache_hits = 0
-        self.running: list[Sequence] = []  # sorted by rank
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap; aborted ones linger
+        self._num_blocks = num_blocks
         self._unfinished: dict[str, Sequence] = {}
+        self._serial = itertools.count()
+        self._updates: list[Update] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Recompute everything: for when queued steps are lost, or cached KV is unwanted.
+
+        It trusts nothing but the sequences' tokens, since a step may have been cut off anywhere.
+        """
+        config, slots = self.config, range(self.config.max_num_seqs)
+        self.kv = KVManager(self._num_blocks, config.block_size, config.prefix_caching)
+        self.running: list[Sequence] = []  # sorted by rank
+        # A heap, in which aborted sequences linger.
+        self._waiting = sorted((seq.rank, seq) for seq in self._unfinished.values())
         # A result names tickets. Those of sequences that have since left are simply not here.
         self._by_ticket: dict[int, Sequence] = {}
-        self._free_slots = list(reversed(range(config.max_num_seqs)))
-        self._serial = itertools.count()
-        self._plan = Plan()
-        self._updates: list[Update] = []
+        self._free_slots = list(reversed(slots))
+        self._plan = Plan(releases=list(slots))
+        for seq in self._unfinished.values():
+            seq.ticket, seq.computed, seq.pending, seq.blocks = None, 0, 0, []
 
     @property
     def num_waiting(self) -> int:
@@ -80,13 +92,6 @@ class Scheduler:
         updates, self._updates = self._updates, []
         return updates
 
-    def restart(self) -> None:
-        """Recompute everything: for when queued steps are lost, or cached KV is unwanted."""
-        for seq in list(self.running):
-            self._preempt(seq)
-        self.kv.pool.forget_all()
-        self._plan = Plan(releases=self._plan.releases)
-
     def _continue_running(self, budget: int) -> int:
         """Returns the budget left for admissions, which is none if blocks ran short."""
         block_size, short = self.config.block_size, False
@@ -122,7 +127,7 @@ class Scheduler:
             seq, prefix
         ):
             return False
-        if not seq.num_preemptions:
+        if seq.scheduled_ts is None:
             seq.scheduled_ts, seq.num_cached_tokens = now, seq.computed
             if self.config.prefix_caching:
                 self.prefix_cache_queries += len(seq.tokens)

@@ -71,7 +71,7 @@ class Sequence:
         self.reads_prefix_cache = request.reads_prefix_cache
         self.num_cached_tokens = 0
         self.num_preemptions = 0
-        self.scheduled_ts = 0.0
+        self.scheduled_ts: float | None = None
 
     def update(
         self, tokens: list[int], finish_reason: str | None = None, error: str | None = None
@@ -81,7 +81,7 @@ class Sequence:
             tokens,
             self.num_cached_tokens,
             self.num_preemptions,
-            self.scheduled_ts,
+            self.scheduled_ts or 0.0,
             finish_reason,
             error,
         )

@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,18 +38,24 @@ class LLM:
         self._chat_template = chat.read_template(args.chat_template)
         self.llm_engine = LLMEngine(args)
         self._request_ids = map(str, itertools.count())
+        self._one_call = threading.RLock()
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         priority: Sequence[int] | None = None,
+        prompt_token_ids: Sequence[list[int]] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run."""
         checks.known_options(options, (), (), LACKING_REQUEST_OPTIONS)
+        if prompt_token_ids is not None:  # the older spelling
+            if prompts is not None:
+                raise ValueError("Give either prompts or prompt_token_ids")
+            prompts = prompt_token_ids
         batch = (
             [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
         )
@@ -62,18 +69,20 @@ class LLM:
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
-        ids = list(itertools.islice(self._request_ids, len(batch)))
-        try:
-            for index, request in enumerate(zip(ids, batch, settings, priorities, strict=True)):
-                try:
-                    self._add(*request)
-                except ValueError as error:
-                    where = f"Prompt {index}: " if len(batch) > 1 else ""
-                    raise ValueError(f"{where}{error}") from None
-            return self._run(ids, use_tqdm)
-        except BaseException:
-            self.llm_engine.abort_request(ids)
-            raise
+        with self._one_call:
+            unused = (name for name in self._request_ids if name not in self.llm_engine._open)
+            ids = list(itertools.islice(unused, len(batch)))
+            try:
+                for index, request in enumerate(zip(ids, batch, settings, priorities, strict=True)):
+                    try:
+                        self._add(*request)
+                    except ValueError as error:
+                        where = f"Prompt {index}: " if len(batch) > 1 else ""
+                        raise ValueError(f"{where}{error}") from None
+                return self._run(ids, use_tqdm)
+            except BaseException:
+                self.llm_engine.abort_request(ids)
+                raise
 
     def _add(self, request_id: str, prompt: Any, params: Any, priority: int) -> None:
         if isinstance(params, SamplingParams):
@@ -81,14 +90,23 @@ class LLM:
         self.llm_engine.add_request(request_id, prompt, params, priority=priority)
 
     def _run(self, ids: list[str], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
-        wanted, done = set(ids), dict[str, RequestOutput]()
-        progress = Progress(use_tqdm, len(ids), self.llm_engine._stats)
+        engine, wanted = self.llm_engine, set(ids)
+        done: dict[str, RequestOutput] = {}
+        others: list[RequestOutput] = []  # of requests added to the engine directly
+        progress = Progress(use_tqdm, len(ids), engine._stats)
         try:
             while len(done) < len(ids):
-                outputs = [o for o in self.llm_engine.step() if o.request_id in wanted]
-                done.update((output.request_id, output) for output in outputs)
-                progress.advance(len(outputs))
+                if not engine.has_unfinished_requests():
+                    raise RuntimeError("Something else aborted or collected this call's requests")
+                before = len(done)
+                for output in engine.step():
+                    if output.request_id in wanted:
+                        done[output.request_id] = output
+                    else:
+                        others.append(output)
+                progress.advance(len(done) - before)
         finally:
+            engine._undelivered[:0] = others
             progress.close()
         return [done[request_id] for request_id in ids]
 
@@ -128,10 +146,11 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` uses when given none: the model's generation config."""
-        return SamplingParams(**self.llm_engine._config.model.sampling_defaults)
+        return SamplingParams(**self.llm_engine.model_config.sampling_defaults)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        return self.llm_engine.reset_prefix_cache(reset_running_requests)
+        with self._one_call:
+            return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def get_metrics(self) -> list[Metric]:
         return self.llm_engine.get_metrics()

@@ -48,6 +48,7 @@ class LLMEngine:
 
         args = replace(engine_args)
         self._config = resolve_config(args)
+        self.model_config = self._config.model
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
         self._core = EngineCore(self._config.scheduler, InProcessExecutor(self._config))
         self._scheduler = self._core.scheduler
@@ -64,10 +65,11 @@ class LLMEngine:
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | None = None,
         arrival_time: float | None = None,
         *,
         priority: int = 0,
+        sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> str:
         """Queue a request, or raise ValueError and change nothing."""
@@ -77,7 +79,8 @@ class LLMEngine:
         if arrival_time is None:
             arrival_time = time.time()
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
-        request, text, params = self._builder.build(request_id, prompt, params, priority)
+        given = params or sampling_params  # the second is the older spelling
+        request, text, params = self._builder.build(request_id, prompt, given, priority)
         state = _OpenRequest(
             prompt=text,
             prompt_token_ids=request.prompt[:],

@@ -34,7 +34,7 @@ class RequestBuilder:
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
 
     def build(
-        self, request_id: str, prompt: Any, params: SamplingParams, priority: int
+        self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int
     ) -> tuple[Request, str | None, SamplingParams]:
         """Returns the request, the prompt's text if it had any, and a private copy of params."""
         if not isinstance(params, SamplingParams):

@@ -8,23 +8,26 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import SingleRank
 from vllm_rocm.executor.interface import PendingResult
 from vllm_rocm.plan import Plan
+from vllm_rocm.worker.isolation import Isolation
 from vllm_rocm.worker.profiler import Profiler
 from vllm_rocm.worker.worker import Worker
 
 
 class InProcessExecutor:
     def __init__(self, config: EngineConfig) -> None:
-        self.worker = Worker(config, SingleRank())
+        self._isolated = Isolation(config.device)
+        with self._isolated():
+            self.worker = Worker(config, SingleRank())
         self.num_blocks = self.worker.num_blocks
         self._profiler = Profiler(config.device, config.env.profiler_dir)
         weakref.finalize(self, self.worker.close).atexit = False
 
     def forward(self, plan: Plan) -> None:
-        with self.span("forward"):
+        with self.span("forward"), self._isolated():
             self.worker.runner.forward(plan)
 
     def sample(self) -> PendingResult:
-        with self.span("sample"):
+        with self.span("sample"), self._isolated():
             return self.worker.runner.sample()
 
     def span(self, name: str) -> AbstractContextManager[object]:

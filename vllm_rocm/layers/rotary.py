@@ -28,7 +28,8 @@ class Rotary:
         if (factor := self._dynamic_factor) is not None:
             # transformers stretches by the length at the time: a prompt's, then each new token's.
             length = torch.maximum(step.prompt_lens, step.positions + 1)
-            stretch = 1 + factor * (length - self._trained_len).clamp(min=0) / self._trained_len
+            excess = (length - self._trained_len).clamp(min=0).float()
+            stretch = 1 + factor * excess / self._trained_len
             frequencies = frequencies * stretch[:, None] ** self._stretch_exponents
         angles = step.positions[:, None] * frequencies
         if self._scale == 1.0:

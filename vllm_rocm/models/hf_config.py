@@ -13,6 +13,7 @@ from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.envs import Env
 from vllm_rocm.models import files
 from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.sampling_params import SamplingParams
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _SAMPLING_DEFAULTS = (
@@ -30,12 +31,8 @@ _SAMPLING_DEFAULTS = (
 def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelConfig:
     hf = _load_hf_config(args)
     generation = _generation_config(args)
-    eos = [*_as_list(getattr(hf, "eos_token_id", None)), *_as_list(generation.get("eos_token_id"))]
-    wanted = {} if args.generation_config == "vllm" else generation
-    wanted = {**wanted, **(args.override_generation_config or {})}
-    defaults = {name: wanted[name] for name in _SAMPLING_DEFAULTS if wanted.get(name) is not None}
-    if "max_new_tokens" in defaults:
-        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    # config.json's id may be stale, or only its class's default.
+    eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
     dynamic = hf.rope_parameters["rope_type"] == "dynamic"
     return ModelConfig(
         hf_config=hf,
@@ -51,7 +48,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         ),
         max_model_len=_max_model_len(args, hf, env),
         eos_token_ids=tuple(dict.fromkeys(eos)),
-        sampling_defaults=defaults,
+        sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
     )
 
@@ -62,8 +59,9 @@ def _load_hf_config(args: EngineArgs) -> Any:
     if (path := files.find(args, "config.json")) is None:
         raise ValueError(f"{args.model} has no config.json")
     values = files.read_json(path)
-    if isinstance(args.hf_overrides, Mapping):
-        values = _overridden(values, args.hf_overrides)
+    older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
+    newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
+    values = _overridden(values, {**older, **newer})
     architecture = (values.get("architectures") or [None])[0]
     if architecture not in FAMILIES:
         raise ValueError(
@@ -95,6 +93,8 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     merged = {**values, **overrides}
     if "torch_dtype" in overrides:
         merged["dtype"] = merged.pop("torch_dtype")
+    if "num_hidden_layers" in overrides and merged.get("layer_types"):
+        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
     spellings = ("rope_scaling", "rope_parameters")
     if not any(name in overrides for name in (*spellings, "rope_theta")):
         return merged
@@ -115,6 +115,18 @@ def _generation_config(args: EngineArgs) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
     return files.read_json(path)
+
+
+def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str, Any]:
+    known = {} if args.generation_config == "vllm" else generation
+    overrides = args.override_generation_config or {}
+    wanted = {**known, **checks.known_options(overrides, _SAMPLING_DEFAULTS, (), {})}
+    defaults = {name: wanted[name] for name in _SAMPLING_DEFAULTS if wanted.get(name) is not None}
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    if overrides:
+        SamplingParams(**defaults)  # refuses a bad value now rather than at the first request
+    return defaults
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

@@ -21,6 +21,7 @@ class Llama:
     def __init__(self, ctx: LayerContext, config: ModelConfig, tied: bool) -> None:
         hf, shape = config.hf_config, config.shape
         hidden, eps = shape.hidden_size, hf.rms_norm_eps
+        self.vocab_size = shape.vocab_size
         self.embedding = VocabularyTable(ctx, self.EMBEDDING, shape.vocab_size, hidden)
         self.rotary = Rotary(hf, shape.head_size, ctx.device)
         self.layers = []

@@ -16,6 +16,7 @@ from vllm_rocm.models.qwen3 import Qwen3
 class Model(Protocol):
     EMBEDDING: ClassVar[str]
     HEAD: ClassVar[str]
+    vocab_size: int
 
     def __init__(self, ctx: LayerContext, config: ModelConfig, tied: bool) -> None: ...
 

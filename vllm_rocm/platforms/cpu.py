@@ -1,5 +1,6 @@
 """The CPU, which runs the references."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def describe(interprets_triton: bool) -> DeviceSpec:
         platform="cpu",
         name="CPU",
         arch=platform.machine(),
+        memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         has_bfloat16=has_bfloat16,
         runs_triton=interprets_triton,
         runs_onednn="avx2" in features and hasattr(torch.ops.mkldnn, "_linear_pointwise"),

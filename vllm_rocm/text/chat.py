@@ -39,6 +39,8 @@ def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict
 def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.invalid("A message", "a dict with a role and content", message)
+    if "content" not in message and message["role"] != "assistant":
+        raise checks.invalid("A message", "a dict with a role and content", message)
     result = {key: value for key, value in message.items() if value is not None}
     content = result.get("content", "")
     if not isinstance(content, str):

@@ -6,9 +6,11 @@ They keep no state of their own, so they are right under overlap and after preem
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vllm_rocm.plan import Plan, Sampling
@@ -18,147 +20,137 @@ from vllm_rocm.worker.transfer import upload
 
 _ALWAYS = 2**31 - 1
 _ANY_TOKEN = -2
-_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 128, 2**21  # bound the scratch memory of penalties
+_NO_PENALTIES = (0.0, 0.0, 1.0)
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 128, 2**21  # bound the scratch memory
 
 
 @dataclass(frozen=True)
-class _Biases:
-    """One entry for each bias. It applies while the output is shorter than `until`."""
+class _Rules:
+    """One sequence's, made once at its admission."""
 
-    row: Tensor
-    token: Tensor
-    until: Tensor
-    amount: Tensor
-
-
-@dataclass(frozen=True)
-class _Bans:
-    """One entry for each bad sequence. Its last token is banned while the output ends in `lead`."""
-
-    row: Tensor
-    token: Tensor
-    lead: Tensor  # [bans, longest], filled on the left with _ANY_TOKEN
+    biases: NDArray[np.int32]  # [n, (token, until, amount's bits)]: while the output is shorter
+    bans: NDArray[np.int32]  # [n, longest], each bad sequence filled on the left with _ANY_TOKEN
+    forbidden: Tensor | None  # bool [vocabulary]
+    penalties: tuple[float, float, float]  # presence, frequency, repetition
 
 
 @dataclass(frozen=True)
 class _BatchRules:
-    """The rules of one batch. It is reused for as long as the same sequences keep their rows."""
+    """The same tables with the row in front. They last as long as the sequences keep their rows."""
 
-    biases: _Biases | None
-    bans: _Bans | None
-    allowed: tuple[Tensor, Tensor, Tensor] | None  # the rows that have a list; all (row, token)
+    biases: Tensor | None
+    bans: Tensor | None
+    limited: Tensor | None  # the rows that have
+    forbidden: list[Tensor]  # these masks
+    penalties: Tensor | None
     penalized: list[int]
-    penalties: Tensor  # [penalized, (row, presence, frequency, repetition)]
 
 
 class LogitRules:
-    def __init__(self, tables: SlotTables) -> None:
-        self._tables = tables
-        self._by_slot: dict[int, Sampling] = {}
+    def __init__(self, tables: SlotTables, vocab_size: int) -> None:
+        self._tables, self._vocab_size, self._device = tables, vocab_size, tables.tokens.device
+        self._by_slot: dict[int, _Rules] = {}
         self._batch: tuple[bytes, _BatchRules | None] = (b"", None)
 
     def update(self, plan: Plan) -> None:
         for slot in plan.releases:
             self._by_slot.pop(slot, None)
+        previous, rules = None, None
         for new in plan.admissions:
             self._by_slot.pop(new.slot, None)
             self._batch = (b"", None)
-            if _has_rules(new.sampling):
-                self._by_slot[new.slot] = new.sampling
+            if new.sampling is not previous:  # warm-up admits a whole batch of one
+                previous, rules = new.sampling, self._compile(new.sampling)
+            if rules is not None:
+                self._by_slot[new.slot] = rules
 
     def apply(self, logits: Tensor, rows: Rows, slots: Tensor, lens: Tensor) -> Tensor:
         if not self._by_slot:
             return logits
         if self._batch[0] != (key := rows.slots.tobytes()):
-            self._batch = (key, self._gather(rows, logits.device))
+            self._batch = (key, self._gather(rows))
         if (rules := self._batch[1]) is None:
             return logits
         logits, prompt_lens = logits.float(), self._tables.prompt_lens[slots]
-        if rules.allowed is not None:
-            limited, row, token = rules.allowed
-            kept = logits[row, token]
-            logits[limited] -= math.inf
-            logits[row, token] = kept
-        if biases := rules.biases:
-            active = (lens - prompt_lens)[biases.row] < biases.until
-            _add(logits, biases.row, biases.token, biases.amount.where(active, 0.0))
-        if bans := rules.bans:
-            back = torch.arange(-bans.lead.shape[1], 0, device=logits.device)
-            position = lens[bans.row, None] + back
-            recent = self._tables.tokens[slots[bans.row, None], position.clamp(min=0)]
-            matches = (recent == bans.lead) & (position >= prompt_lens[bans.row, None])
-            active = (matches | (bans.lead == _ANY_TOKEN)).all(dim=1)
-            _add(logits, bans.row, bans.token, torch.where(active, -math.inf, 0.0))
-        if rules.penalized:
+        if rules.limited is not None:
+            for at in range(0, len(rules.forbidden), _ROWS_AT_ONCE):
+                some = slice(at, at + _ROWS_AT_ONCE)
+                logits[rules.limited[some]] += _bans(torch.stack(rules.forbidden[some]))
+        if rules.biases is not None:
+            row, token, until, bits = rules.biases.unbind(dim=1)
+            active = (lens - prompt_lens)[row] < until
+            _add(logits, row, token, bits.view(torch.float32).where(active, 0.0))
+        if rules.bans is not None:
+            row, lead, token = rules.bans[:, 0], rules.bans[:, 1:-1], rules.bans[:, -1]
+            position = lens[row, None] + torch.arange(-lead.shape[1], 0, device=self._device)
+            recent = self._tables.tokens[slots[row, None], position.clamp(min=0)]
+            matches = (recent == lead) & (position >= prompt_lens[row, None])
+            _add(logits, row, token, _bans((matches | (lead == _ANY_TOKEN)).all(dim=1)))
+        if rules.penalties is not None:
             longest = int(rows.max_lens[rules.penalized].max())
             at_once = max(1, min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // longest))
-            for some in rules.penalties.split(at_once):
-                row = some[:, 0].long()
+            for part in rules.penalties.split(at_once):
+                row = part[:, 0].long()
                 history = self._tables.tokens[slots[row], :longest]
-                _penalize(logits, row, history, prompt_lens[row], lens[row], some[:, 1:])
+                _penalize(logits, row, history, prompt_lens[row], lens[row], part[:, 1:])
         return logits
 
-    def _gather(self, rows: Rows, device: torch.device) -> _BatchRules | None:
-        slots = rows.slots.tolist()
-        ruled = [
-            (row, self._by_slot[slot]) for row, slot in enumerate(slots) if slot in self._by_slot
-        ]
-        if not ruled:
+    def _compile(self, s: Sampling) -> _Rules | None:
+        entries = [(token, _ALWAYS, bias) for token, bias in s.logit_bias]
+        entries += [(token, s.min_tokens, -math.inf) for token in s.ending_token_ids]
+        penalties = (s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
+        if not (entries or s.bad_sequences or s.allowed_token_ids or penalties != _NO_PENALTIES):
             return None
-        penalties = [(row, *_penalties(s)) for row, s in ruled if _penalties(s) != (0, 0, 1)]
+        biases = np.array(entries, "i4,i4,f4").view(np.int32).reshape(-1, 3)
+        longest = max(map(len, s.bad_sequences), default=1)
+        padded = [(_ANY_TOKEN,) * (longest - len(bad)) + bad for bad in s.bad_sequences]
+        forbidden = None
+        if s.allowed_token_ids:
+            mask = np.ones(self._vocab_size, np.bool_)
+            mask[np.array(s.allowed_token_ids)] = False
+            forbidden = upload(mask, self._device)
+        return _Rules(biases, np.array(padded, np.int32).reshape(-1, longest), forbidden, penalties)
+
+    def _gather(self, rows: Rows) -> _BatchRules | None:
+        found = map(self._by_slot.get, rows.slots.tolist())
+        if not (ruled := {row: rules for row, rules in enumerate(found) if rules}):
+            return None
+        masks = {row: r.forbidden for row, r in ruled.items() if r.forbidden is not None}
+        penalties = [
+            (row, *r.penalties) for row, r in ruled.items() if r.penalties != _NO_PENALTIES
+        ]
         return _BatchRules(
-            biases=_gather_biases(ruled, device),
-            bans=_gather_bans(ruled, device),
-            allowed=_gather_allowed(ruled, device),
+            biases=self._upload(_joined({row: r.biases for row, r in ruled.items()})),
+            bans=self._upload(_joined({row: r.bans for row, r in ruled.items()})),
+            limited=self._upload(np.array(list(masks))),
+            forbidden=list(masks.values()),
+            penalties=self._upload(np.array(penalties, np.float32)),
             penalized=[int(entry[0]) for entry in penalties],
-            penalties=upload(np.array(penalties, np.float32), device),
         )
 
-
-def _penalties(sampling: Sampling) -> tuple[float, float, float]:
-    return sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
-
-
-def _has_rules(s: Sampling) -> bool:
-    listed = s.logit_bias or s.allowed_token_ids or s.bad_sequences
-    return bool(listed or s.min_tokens) or _penalties(s) != (0, 0, 1)
+    def _upload(self, table: NDArray[Any]) -> Tensor | None:
+        return upload(table, self._device) if len(table) else None
 
 
-def _gather_biases(ruled: list[tuple[int, Sampling]], device: torch.device) -> _Biases | None:
-    entries = [(row, token, _ALWAYS, bias) for row, s in ruled for token, bias in s.logit_bias]
-    for row, s in ruled:
-        entries += [(row, token, s.min_tokens, -math.inf) for token in s.ending_token_ids]
-    if not entries:
-        return None
-    table = upload(np.array(entries, np.float64), device)
-    return _Biases(table[:, 0].long(), table[:, 1].long(), table[:, 2].int(), table[:, 3].float())
+def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
+    """One under the other, flush right, with each entry's row in the first column."""
+    width = 1 + max(table.shape[1] for table in tables.values())
+    joined, at = np.full((sum(map(len, tables.values())), width), _ANY_TOKEN, np.int32), 0
+    for row, table in tables.items():
+        if len(table):
+            joined[at : at + len(table), 0] = row
+            joined[at : at + len(table), -table.shape[1] :] = table
+            at += len(table)
+    return joined
 
 
-def _gather_bans(ruled: list[tuple[int, Sampling]], device: torch.device) -> _Bans | None:
-    bans = [(row, bad) for row, s in ruled for bad in s.bad_sequences]
-    if not bans:
-        return None
-    longest = max(len(bad) for _, bad in bans)
-    entries = [(row, *[_ANY_TOKEN] * (longest - len(bad)), *bad) for row, bad in bans]
-    table = upload(np.array(entries), device)
-    return _Bans(table[:, 0], table[:, -1], table[:, 1:-1])
-
-
-def _gather_allowed(
-    ruled: list[tuple[int, Sampling]], device: torch.device
-) -> tuple[Tensor, Tensor, Tensor] | None:
-    lists = {row: np.array(s.allowed_token_ids) for row, s in ruled if s.allowed_token_ids}
-    if not lists:
-        return None
-    limited = np.array(list(lists))
-    rows = np.repeat(limited, [len(tokens) for tokens in lists.values()])
-    tokens = np.concatenate(list(lists.values()))
-    return upload(limited, device), upload(rows, device), upload(tokens, device)
+def _bans(banned: Tensor) -> Tensor:
+    return torch.zeros_like(banned, dtype=torch.float32).masked_fill_(banned, -math.inf)
 
 
 def _add(logits: Tensor, row: Tensor, token: Tensor, amount: Tensor) -> None:
     flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
-    flat.index_add_(0, row * logits.stride(0) + token, amount)
+    flat.index_add_(0, row.long() * logits.stride(0) + token, amount)
 
 
 def _penalize(

@@ -55,7 +55,15 @@ def most_blocks(config: EngineConfig, needs: Survey) -> int:
         share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
         return min(int(total * share), free) - needs.weight_bytes
 
-    return max(1, _blocks(config, needs.use.shape.kv_bytes_per_token, unused)[0])
+    token_bytes = needs.use.shape.kv_bytes_per_token
+    blocks = max(1, _blocks(config, token_bytes, unused)[0])
+    size = blocks * config.scheduler.block_size * token_bytes
+    if size > (total := config.device.memory_bytes):
+        raise ValueError(
+            f"A KV cache of {size / GIB:.1f} GiB does not fit in {total / GIB:.1f} GiB. "
+            "Lower kv_cache_memory_bytes, num_gpu_blocks_override or VLLM_CPU_KVCACHE_SPACE."
+        )
+    return blocks
 
 
 def count_blocks(config: EngineConfig, bytes_per_token: int, measure: Callable[[], int]) -> int:

@@ -34,16 +34,16 @@ class ModelRunner:
         """`kv_cache` is [layers, ...], and `fill` is from `parts_to_fill`."""
         self.model, self.kv_cache = model, kv_cache
         self.graphs: DecodeGraphs[_Forward] | None = None
-        self._kernels, self._tables, self._fill = kernels, tables, fill
+        self._kernels, self.tables, self._fill = kernels, tables, fill
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
-        self._rules = LogitRules(tables)
+        self._rules = LogitRules(tables, model.vocab_size)
         self._unsampled: tuple[_Forward, Rows, list[int | None]] | None = None
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
-        self._tables.apply(plan)
+        self.tables.apply(plan)
         self._rules.update(plan)
-        spare = self._tables.spare_slot
+        spare = self.tables.spare_slot
         columns = np.array([plan.slots, plan.num_new, plan.max_lens, plan.samples], np.int32)
         # Decodes first, and the longest of them first, so that the short ones fill the gaps.
         order = np.lexsort((-columns[2], columns[1] > 1))
@@ -65,8 +65,8 @@ class ModelRunner:
         count = len(tickets)
         slots, lens = output.slots[:count], output.seq_lens[:count]
         logits = self._rules.apply(self.model.logits(output.hidden[:count]), rows, slots, lens)
-        tokens = self._kernels.sample(logits, self._tables.settings, slots, lens)
-        self._tables.tokens[output.token_slots[:count], lens] = tokens
+        tokens = self._kernels.sample(logits, self.tables.settings, slots, lens)
+        self.tables.tokens[output.token_slots[:count], lens] = tokens
         wait = download(tokens)
 
         def result() -> StepResult:
@@ -80,12 +80,12 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(self, sizes: list[int]) -> None:
-        batches = (Rows.padding([1] * size, self._tables.spare_slot) for size in sizes)
+        batches = (Rows.padding([1] * size, self.tables.spare_slot) for size in sizes)
         layouts = [StepLayout.of(rows, self._fill) for rows in batches]
         self.graphs = DecodeGraphs(self._run, layouts, self._device)
 
     def _run(self, layout: StepLayout, values: Tensor) -> _Forward:
-        step, token_slots = layout.advance(values, self._tables, self._caches)
+        step, token_slots = layout.advance(values, self.tables, self._caches)
         hidden, batch = self.model.forward(step), step.batch
         if layout.num_tokens > layout.num_decodes:
             hidden = hidden[batch.query_starts[1:] - 1]

@@ -14,12 +14,11 @@ _BLOCKS = 16
 
 
 class SlotTables:
-    def __init__(
-        self, num_slots: int, max_model_len: int, block_size: int, device: torch.device
-    ) -> None:
+    def __init__(self, num_slots: int, max_len: int, block_size: int, device: torch.device) -> None:
+        self.max_len = max_len
         self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch block
-        self._tokens_at = _BLOCKS + _aligned(-(-max_model_len // block_size))
-        width = self._tokens_at + _aligned(max_model_len + 1)
+        self._tokens_at = _BLOCKS + _aligned(-(-max_len // block_size))
+        width = self._tokens_at + _aligned(max_len + 1)
         self._table = torch.zeros(num_slots + 1, width, dtype=torch.int32, device=device)
         self.settings = self._table[:, : len(Setting)]
         self.prompt_lens = self._table[:, _PROMPT_LEN]

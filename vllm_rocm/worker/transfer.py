@@ -26,7 +26,7 @@ def download(tensor: Tensor) -> Callable[[], list[int]]:
     """Queue the copy. The function returned waits for it, and for nothing queued later."""
     if tensor.device.type == "cpu":
         return tensor.tolist
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     host.copy_(tensor, non_blocking=True)
     arrived = torch.cuda.Event()
     arrived.record()

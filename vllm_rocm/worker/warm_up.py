@@ -1,6 +1,6 @@
 """Steps of made-up sequences that reach the peak of memory and every variant of every kernel."""
 
-from vllm_rocm.config import EngineConfig
+from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.plan import Admission, Plan, Sampling
 from vllm_rocm.worker.model_runner import ModelRunner
 
@@ -14,9 +14,9 @@ _EVERY_RULE = Sampling(
 )
 
 
-def warm_up(runner: ModelRunner, config: EngineConfig) -> None:
+def warm_up(runner: ModelRunner, limits: SchedulerConfig) -> None:
     """Call it before any request: the slots' block tables must still point at the scratch block."""
-    limits, longest = config.scheduler, config.model.max_model_len
+    longest = runner.tables.max_len
     lengths, spare = [], limits.max_num_batched_tokens - limits.max_num_seqs
     for _ in range(limits.max_num_seqs):
         lengths.append(1 + min(spare, longest - 1))

@@ -38,7 +38,7 @@ class Worker:
         """`wrap` may put kernels of its own around the chosen ones."""
         started = time.perf_counter()
         spec, limits = config.device, config.scheduler
-        self._is_gpu = spec.is_gpu
+        self._gpu = torch.cuda.current_device() if spec.is_gpu else None
         needs = survey(config.model, limits.block_size, group)
         shape, self.weight_bytes = needs.use.shape, needs.weight_bytes
         budget = (
@@ -47,6 +47,8 @@ class Worker:
             else None
         )
 
+        most = most_blocks(config, needs)
+        longest = min(config.model.max_model_len, most * limits.block_size)
         chosen = self.by_site = selector_for(config, needs).choose()
         self.chosen = dispatch.summary(chosen)
         graphs = (
@@ -65,9 +67,7 @@ class Worker:
         if wrap is not None:
             ctx.kernels = wrap(ctx)
         model = load_model(config.args, config.model, ctx)
-        tables = SlotTables(
-            limits.max_num_seqs, config.model.max_model_len, limits.block_size, device
-        )
+        tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
 
         def runner_with(num_blocks: int) -> ModelRunner:
             block = (shape.num_kv_heads, limits.block_size, shape.head_size)
@@ -78,15 +78,16 @@ class Worker:
 
         def measure() -> int:
             assert budget is not None
-            return budget.left_for_cache(lambda: warm_up(runner_with(0), config))
+            return budget.left_for_cache(lambda: warm_up(runner_with(0), limits))
 
-        self.num_blocks = count_blocks(config, shape.kv_bytes_per_token, measure)
+        # Memory that others freed meanwhile must not take the cache past what was planned for.
+        self.num_blocks = min(most, count_blocks(config, shape.kv_bytes_per_token, measure))
         self.runner = runner_with(self.num_blocks)
         if graphs:
             self.runner.capture_graphs(graph_sizes(limits.max_num_seqs))
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
-            warm_up(self.runner, config)
+            warm_up(self.runner, limits)
         logger.info(
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
             time.perf_counter() - started,
@@ -97,8 +98,8 @@ class Worker:
 
     def close(self) -> None:
         """Give the memory back to the driver, not only to torch's allocator."""
-        if self._is_gpu:
-            torch.cuda.synchronize()
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
         del self.runner
-        if self._is_gpu:
+        if self._gpu is not None:
             torch.cuda.empty_cache()

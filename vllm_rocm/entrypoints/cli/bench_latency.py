@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     engine_args = shared_flags.engine_args(args)
     llm, rng = LLM.from_engine_args(engine_args), random.Random(engine_args.seed)
-    vocab_size = llm.llm_engine._config.model.shape.vocab_size
+    vocab_size = llm.llm_engine.model_config.shape.vocab_size
 
     def time_one_batch() -> float:
         # Fresh prompts, so that the prefix cache plays no part.

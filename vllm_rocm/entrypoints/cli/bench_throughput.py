@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-len", "--random-output-len", type=positive, help="Default: 128, or the data's.")
     add("--prefix-len", "--random-prefix-len", type=natural, default=0, help="Shared tokens.")
     add("--random-range-ratio", type=float, default=0.0, help="Lengths vary by this share.")
+    add("--num-warmups", type=natural, default=0, help="Requests to run first, untimed.")
     bench_workload.add_common_flags(parser)
 
 
@@ -73,6 +74,9 @@ def _time_engine(
     args: argparse.Namespace, config: EngineConfig, requests: list[BenchRequest]
 ) -> float:
     llm = LLM.from_engine_args(config.args)
+    if args.num_warmups:
+        bench_workload.generate(llm, requests[: args.num_warmups], args, bar=False)
+        llm.reset_prefix_cache()
     with shared_flags.profiled(llm, args.profile):
         started = time.perf_counter()
         bench_workload.generate(llm, requests, args, bar=sys.stderr.isatty())
@@ -88,8 +92,8 @@ def _time_transformers(
 
     from vllm_rocm.models.files import hub_options
 
-    if args.profile or args.n != 1:
-        raise ValueError("--backend hf takes neither --profile nor --n")
+    if args.profile or args.num_warmups or args.n != 1:
+        raise ValueError("--backend hf takes no --profile, --num-warmups or --n")
     model = AutoModelForCausalLM.from_pretrained(
         config.args.model, dtype=config.model.shape.dtype, **hub_options(config.args)
     ).to(config.device.torch_device)

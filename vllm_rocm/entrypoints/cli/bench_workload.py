@@ -79,7 +79,7 @@ def sharegpt_requests(
 
 def generate(llm: LLM, requests: list[BenchRequest], args: argparse.Namespace, bar: bool) -> None:
     """Every request must make all of its tokens, or the figures would flatter."""
-    limit = llm.llm_engine._config.model.max_model_len
+    limit = llm.llm_engine.model_config.max_model_len
     if (longest := max(len(r.prompt) + r.output_len for r in requests)) > limit:
         raise ValueError(f"A request needs {longest} tokens, but max_model_len is {limit}")
     options = {"n": args.n, "ignore_eos": True, "detokenize": not args.disable_detokenize}

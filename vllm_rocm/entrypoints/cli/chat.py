@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.llm import LLM
@@ -22,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     engine_args, options = shared_flags.engine_args(args), shared_flags.sampling_options(args)
     llm, template = LLM.from_engine_args(engine_args), read_template(engine_args.chat_template)
-    options = {"max_tokens": None, "output_kind": RequestOutputKind.DELTA, **options}
-    params = replace(llm.get_default_sampling_params(), **options)
+    params = shared_flags.sampling_params(llm, options, max_tokens=None)
+    params.output_kind = RequestOutputKind.DELTA
     history = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     status = 0
     for message in _typed_messages() if args.quick is None else [args.quick]:

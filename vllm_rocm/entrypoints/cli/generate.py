@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from dataclasses import replace
 
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.text_files import read_lines
@@ -33,8 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if not prompts:
         raise ValueError("There are no prompts. Give them as arguments, or with --input-file.")
     llm = LLM.from_engine_args(engine_args)
-    most = max(_MAX_TOKENS, options.get("min_tokens", 0))
-    params = replace(llm.get_default_sampling_params(), **{"max_tokens": most, **options})
+    params = shared_flags.sampling_params(llm, options, _MAX_TOKENS)
     with shared_flags.profiled(llm, args.profile):
         outputs = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
     for output in outputs:

@@ -21,7 +21,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "frequency_penalty": {"type": float},
     "repetition_penalty": {"type": float},
     "stop": {"action": "append"},
-    "stop_token_ids": {"action": "append", "type": int},
+    "stop_token_ids": {"action": "extend", "nargs": "+", "type": int},
     "bad_words": {"action": "append"},
     "logit_bias": {"type": json_object},
     "ignore_eos": {"action": "store_true", "default": None},
@@ -64,6 +64,16 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None}
     replace(SamplingParams(max_tokens=None), **options)
     return options
+
+
+def sampling_params(llm: LLM, options: dict[str, Any], max_tokens: int | None) -> SamplingParams:
+    """The flags, then the model's generation config, then the command's own `max_tokens`."""
+    limit = max_tokens and max(max_tokens, options.get("min_tokens", 0))
+    settings: dict[str, Any] = {
+        "max_tokens": limit,
+        **llm.llm_engine.model_config.sampling_defaults,
+    }
+    return SamplingParams(**settings | options)
 
 
 def add_profile_flag(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,25 @@
+"""Keeps the caller's torch settings out of the engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from vllm_rocm.device_spec import DeviceSpec
+
+
+class Isolation:
+    """Work stays on the GPU and stream that were current at the start, and is never autocast."""
+
+    def __init__(self, device: DeviceSpec) -> None:
+        self._device_type = device.torch_device
+        self._stream = torch.cuda.current_stream() if device.is_gpu else None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with torch.autocast(self._device_type, enabled=False):
+            if self._stream is None:
+                yield
+            else:
+                with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                    yield
