@@ -63,7 +63,7 @@ def scheduler_config(
     args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int
 ) -> SchedulerConfig:
     large = device.is_gpu and device.memory_bytes >= 70 * 2**30
-    budget = args.max_num_batched_tokens or (16384 if large else 8192 if device.is_gpu else 2048)
+    budget = args.max_num_batched_tokens or (16384 if large else 8192 if device.is_gpu else 512)
     if not args.enable_chunked_prefill and budget < max_model_len:
         if args.max_num_batched_tokens:
             raise ValueError(

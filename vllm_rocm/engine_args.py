@@ -148,7 +148,7 @@ class EngineArgs:
         None, size, "Sequences in a step. Default: 1024 on a GPU of 70 GiB, else 256."
     )
     max_num_batched_tokens: int | None = _option(
-        None, size, "Tokens in a step. Default: 16384 on a GPU of 70 GiB, 8192 below, CPU 2048."
+        None, size, "Tokens in a step. Default: 16384 on a GPU of 70 GiB, 8192 below, CPU 512."
     )
     block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
     gpu_memory_utilization: float | None = _option(

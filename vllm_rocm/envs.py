@@ -84,7 +84,7 @@ class Env:
         "VLLM_ROCM_TRITON_SAMPLER", doc="The one-kernel sampler, with no sort and no host sync."
     )
     onednn_linear: Switch = _switch(
-        "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, float32 GEMMs go through oneDNN."
+        "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, GEMMs go through oneDNN, on packed weights."
     )
     graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
     overlap: Switch = _switch(

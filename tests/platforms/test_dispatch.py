@@ -93,6 +93,20 @@ def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
+def test_the_onednn_flag_packs_the_weights_and_keeps_the_logits(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    if not detect_device(envs.read()).runs_onednn:
+        pytest.skip("needs an x86 CPU with AVX2")
+    logits = []
+    for value in "01":
+        monkeypatch.setenv("VLLM_ROCM_ONEDNN_LINEAR", value)
+        llm = start(tiny)
+        logits.append(record_logits(llm))
+        tokens_of(llm, random_prompts(20, 3), greedy(3))
+        assert worker_of(llm).runner.model.layers[0][3].down.weight.is_mkldnn == (value == "1")
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
 def test_a_rocm_torch_is_told_apart_and_the_card_describes_itself(monkeypatch):
     card = SimpleNamespace(
         gcnArchName="gfx942:sramecc+:xnack-",

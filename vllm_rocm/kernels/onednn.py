@@ -1,9 +1,17 @@
-"""float32 GEMM through oneDNN. torch's default, MKL, is half as fast at it on AMD's CPUs."""
+"""GEMM through oneDNN, on weights in its own layout. For a few tokens, that is twice as fast."""
 
 import torch
 from torch import Tensor
 
+_TYPICAL_TOKENS = 32
+
+
+def pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+    return packed
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight may be packed or not."""
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return out

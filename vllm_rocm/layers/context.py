@@ -1,6 +1,8 @@
 """What a layer is built with, and how it tells the loader which weights it needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +20,10 @@ class Weight:
     index: tuple[slice, ...] = (slice(None),)
 
 
+class _HasWeight(Protocol):
+    weight: Tensor
+
+
 @dataclass
 class LayerContext:
     kernels: Kernels
@@ -26,6 +32,13 @@ class LayerContext:
     dtype: torch.dtype
     device: torch.device
     weights: dict[str, Weight] = field(default_factory=dict)  # by name in the checkpoint
+    linears: list[_HasWeight] = field(default_factory=list)
+
+    def pack_weights(self, pack: Callable[[Tensor], Tensor]) -> None:
+        """After loading. One at a time, so that each frees its memory for the next."""
+        self.weights.clear()
+        for layer in self.linears:
+            layer.weight = pack(layer.weight)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

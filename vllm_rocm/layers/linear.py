@@ -13,6 +13,7 @@ class ColumnLinear:
     ) -> None:
         """`parts` gives, by name, a projection's outputs and this rank's share of them."""
         self._linear = ctx.kernels.linear
+        ctx.linears.append(self)
         sizes = [share.stop - share.start for _, share in parts.values()]
         self.weight = ctx.matrix(sum(sizes), inputs)
         self.bias = ctx.empty(sum(sizes)) if bias else None
@@ -33,6 +34,7 @@ class RowLinear:
         self, ctx: LayerContext, name: str, inputs: int, share: slice, outputs: int, bias: bool
     ) -> None:
         self._linear, self._group = ctx.kernels.linear, ctx.group
+        ctx.linears.append(self)
         self.weight = ctx.matrix(outputs, share.stop - share.start)
         ctx.weights[f"{name}.weight"] = Weight(self.weight, (outputs, inputs), (slice(None), share))
         loaded = ctx.replicated(f"{name}.bias", outputs) if bias else None

@@ -77,6 +77,12 @@ def bind_all(chosen: dict[Site, str], device: DeviceSpec, shape: ModelShape, env
     return replace(Kernels(**general), linear=linear, decode_attention=decode_attention)
 
 
+def weight_packer(chosen: dict[Site, str]) -> Callable[[Tensor], Tensor] | None:
+    """What puts a GEMM's weight in the layout that its kernels like best, if they have one."""
+    names = {name for site, name in chosen.items() if site.operation == "linear"}
+    return onednn.pack if names == {ONEDNN} else None
+
+
 def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
     import triton
 

@@ -49,7 +49,9 @@ def sites(device: DeviceSpec, use: KernelUse, env: Env) -> list[Site]:
     triton_attention = (
         triton and shape.head_size <= tiles.MAX_HEAD_SIZE and group <= tiles.MAX_HEADS_PER_KV_HEAD
     )
-    onednn = device.runs_onednn and shape.dtype == "float32"
+    onednn = device.runs_onednn and (
+        shape.dtype == "float32" or (shape.dtype == "bfloat16" and device.has_bfloat16)
+    )
 
     def rank(*rivals: tuple[str, bool, Switch]) -> tuple[str, ...]:
         """A forced kernel has no rival that is not forced too."""

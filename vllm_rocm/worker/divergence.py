@@ -39,7 +39,7 @@ class Comparison:
 
 def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparison:
     """Both get the same inputs at every call, so an error is blamed where it starts."""
-    length, budget = len(prompt) + NEW_TOKENS, config.scheduler.max_num_batched_tokens
+    length, budget = len(prompt) + NEW_TOKENS, max(config.scheduler.max_num_batched_tokens, 8192)
     if not prompt or length > config.model.max_model_len or len(prompt) > budget:
         most = min(budget, config.model.max_model_len - NEW_TOKENS)
         raise ValueError(f"The prompt has {len(prompt)} tokens; it must have 1 to {most}")

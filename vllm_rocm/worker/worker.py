@@ -35,7 +35,7 @@ class Worker:
         group: Group,
         wrap: Callable[[LayerContext], Kernels] | None = None,
     ) -> None:
-        """`wrap` may put kernels of its own around the chosen ones."""
+        """`wrap` may put kernels of its own around the chosen ones. Weights then stay plain."""
         started = time.perf_counter()
         spec, limits = config.device, config.scheduler
         self._gpu = torch.cuda.current_device() if spec.is_gpu else None
@@ -67,6 +67,8 @@ class Worker:
         if wrap is not None:
             ctx.kernels = wrap(ctx)
         model = load_model(config.args, config.model, ctx)
+        if wrap is None and (pack := binding.weight_packer(chosen)):
+            ctx.pack_weights(pack)
         tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
 
         def runner_with(num_blocks: int) -> ModelRunner:

@@ -26,6 +26,7 @@ class _Bucket:
     distance: Tensor  # [pieces, 1, queries, keys], key position less query position
     visible: Tensor  # the same shape
     real: Tensor  # which of the flattened queries are not padding
+    targets: Tensor  # their tokens of the batch
 
 
 def decode_attention(
@@ -69,7 +70,8 @@ def _attend(
             q, key, value, mask, scale=params.scale, enable_gqa=length > 1
         )
         result = result.reshape(pieces, heads, length, size).transpose(1, 2).flatten(0, 1)
-        out[bucket.queries.flatten()[bucket.real]] = result[bucket.real].to(out.dtype)
+        real = result if length == 1 else result[bucket.real]
+        out.index_copy_(0, bucket.targets, real.to(out.dtype))
 
 
 def _buckets(
@@ -106,6 +108,12 @@ def _bucket(pieces: Tensor, table: Tensor, window: int, kv_heads: int, block_siz
     distance = (first_key + key_index).int()[:, None] - (position + query_offset).int()[:, :, None]
     visible = (distance <= 0) & (distance > -window) if window else distance <= 0
     real = (query_index < queries).flatten().nonzero()[:, 0]
+    tokens = token + query_offset
     return _Bucket(
-        token + query_offset, cache_rows.flatten(), distance[:, None], visible[:, None], real
+        tokens,
+        cache_rows.flatten(),
+        distance[:, None],
+        visible[:, None],
+        real,
+        tokens.flatten()[real],
     )

@@ -21,8 +21,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
 
 def silu_and_mul(x: Tensor) -> Tensor:
     """x is [tokens, gate and up]."""
-    gate, up = x.float().chunk(2, dim=-1)
-    return functional.silu(gate).mul_(up).to(x.dtype)
+    gate, up = x.chunk(2, dim=-1)
+    return functional.silu(gate).mul_(up)
 
 
 def rope_and_cache(

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from vllm_rocm.kernels.interface import NO_TOKEN, Setting
 
-_ROWS_AT_ONCE = 64  # bounds the scratch memory
+# Rows drawn at once. A CPU is fastest while they stay in its cache.
+_GPU_ROWS, _CPU_ROWS = 64, 4
 
 
 def sample(logits: Tensor, settings: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
@@ -20,7 +21,8 @@ def sample(logits: Tensor, settings: Tensor, slots: Tensor, positions: Tensor) -
     top, tokens = logits.max(dim=-1)
     usable = top.isfinite()
     random = (settings[:, Setting.TEMPERATURE].view(torch.float32) > 0) & usable
-    for rows in random.nonzero()[:, 0].split(_ROWS_AT_ONCE) if random.any() else ():
+    at_once = _CPU_ROWS if logits.is_cpu else _GPU_ROWS
+    for rows in random.nonzero()[:, 0].split(at_once) if random.any() else ():
         tokens[rows] = _draw(logits[rows].float(), settings[rows], positions[rows])
     return tokens.where(usable, NO_TOKEN).int()
 
@@ -31,16 +33,18 @@ def _draw(logits: Tensor, settings: Tensor, positions: Tensor) -> Tensor:
         floats[:, column, None] for column in (Setting.TEMPERATURE, Setting.TOP_P, Setting.MIN_P)
     )
     top = logits.amax(dim=-1, keepdim=True)
-    scaled = (logits - top) * temperature.reciprocal()
-    kept = scaled >= min_p.log()
+    scaled = (logits - top).mul_(temperature.reciprocal())
+    if min_p.any():
+        scaled.masked_fill_(scaled < min_p.log(), -math.inf)
     top_k = settings[:, Setting.TOP_K, None].long()
     if most := int(top_k.max()):
         kth = logits.topk(most).values.gather(1, (top_k - 1).clamp(min=0))
-        kept &= (logits >= kth) | (top_k == 0)
-    scaled.masked_fill_(~kept, -math.inf)
-    mass = scaled.exp()
+        scaled.masked_fill_(logits < kth.where(top_k > 0, -math.inf), -math.inf)
+    scores = _gumbel(settings, positions, logits.shape[1]).add_(scaled)
+    if (top_p == 1).all():
+        return scores.argmax(dim=-1)
+    mass = scaled.exp_()
     limit = (top_p * mass.sum(dim=-1, keepdim=True)).where(top_p < 1, math.inf)
-    scores = scaled + _gumbel(settings, positions, logits.shape[1])
     # Top-p without a sort. A winner outside the nucleus rules out all that is no likelier, and a
     # winner inside it has beaten all the rest of it.
     while True:
@@ -58,7 +62,7 @@ def _gumbel(settings: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     # Mixed apart from `first`: were it _mix(first + small), that token's noise would cancel.
     second = _mix(settings[:, Setting.SEED_HIGH, None] + _mix(~first))
     tokens = torch.arange(vocab_size, dtype=torch.int32, device=settings.device)
-    bits = _shift(_mix(_mix(tokens + first) ^ second), 1)
+    bits = _shift(_mix(_mix(tokens + first).bitwise_xor_(second)), 1)
     # Small uniforms give the large noise, and there float32 has all 31 bits.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
@@ -66,7 +70,7 @@ def _gumbel(settings: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
 
 def _mix(x: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finalizer, in wrapping int32."""
-    x = (x ^ _shift(x, 16)).mul_(0x85EBCA6B - 2**32)
+    x = _shift(x, 16).bitwise_xor_(x).mul_(0x85EBCA6B - 2**32)
     x = x.bitwise_xor_(_shift(x, 13)).mul_(0xC2B2AE35 - 2**32)
     return x.bitwise_xor_(_shift(x, 16))
 

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Run the native kernels' tests under NVIDIA's compute-sanitizer: memcheck, racecheck and synccheck.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # so that each tensor ends where its allocation does
+for tool in ${@:-memcheck racecheck synccheck}; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    --kernel-name kns=paged_attention --kernel-name kns=merge_parts --kernel-name kns=skinny \
+    "${PYTHON:-python3}" -m pytest -q -m gpu tests/native/test_kernels.py
+done
