@@ -60,7 +60,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     expected = exact_linear(x, weights[0], bias)
     use = KernelUse(ModelShape(dtype, 1, k, 1, 1, 1, 64), 16, weights={(rows, k)})
     kernels = bench.kernels("linear", use, tokens)
-    if len(kernels) == 1:
+    if not any(name.startswith("native") for name in kernels):
         yield "native", sweep.UNAVAILABLE
     for name, kernel in kernels.items():
         calls: sweep.Calls = [partial(kernel, x, weight, bias) for weight in weights]

@@ -69,7 +69,7 @@ template <int N>
 DEVICE Words<N> load_once(const uint16_t* from) {
   static_assert(N == 4, "no kernel takes narrower loads on NVIDIA");
   Words<N> words;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "l"(from));
   return words;

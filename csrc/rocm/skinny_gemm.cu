@@ -35,7 +35,7 @@ DEVICE const uint16_t* x_row(const GemmArgs& a, int token) {
 template <int TOKENS>
 constexpr int kStreamRows = TOKENS == 4 ? 8 : 4;
 template <int TOKENS>
-constexpr int kStreamThreads = TOKENS == 4 ? 128 : 512 / TOKENS;
+constexpr int kStreamThreads = TOKENS == 4 ? 64 : 256;
 
 // Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
 // ends with the total of value l / (kWave / N).
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
 
 // On matrix cores: a workgroup takes tiles of 16 rows, with k spread over its waves.
 
-constexpr int kMatrixThreads = 512;
+constexpr int kMatrixThreads = 256;
 constexpr int kMatrixTiles = 1;
 constexpr int kMatrixSteps = 2;
 

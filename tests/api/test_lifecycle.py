@@ -87,7 +87,11 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tiny, monkeypatch, o
 
 @either_way
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_leaves_the_llm_usable(tiny, monkeypatch, overlap, presses):
+def test_ctrl_c_leaves_the_llm_usable(tiny, monkeypatch, request, overlap, presses):
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # ignored in a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", overlap)
     llm = start(tiny)
     expected = tokens_of(llm, PROMPTS, greedy())

@@ -64,7 +64,9 @@ def model(tmp_path_factory):
 def _native_device(monkeypatch):
     if DEVICE == "cpu":
         library = library_for("gfx942")
-        card = replace(cpu.describe(True), runs_native=True, matrix_instructions="mfma")
+        card = replace(
+            cpu.describe(True), runs_native=True, runs_onednn=False, matrix_instructions="mfma"
+        )
         monkeypatch.setattr(cpu, "describe", lambda _: card)
         monkeypatch.setattr(native, "load", lambda device, env: library)
 
@@ -273,7 +275,7 @@ def test_a_rival_wins_only_when_it_is_clearly_faster(
 
     monkeypatch.setattr(selector, "judge", timed)
     monkeypatch.delenv(GEMM)
-    assert main(["tune", str(model), "--dtype", "half"]) == 0
+    assert main(["tune", str(model), "--dtype=half", "--num-gpu-blocks-override=128"]) == 0
     (file,) = verdicts.glob("*.json")
     assert str(file) in capsys.readouterr().out
     assert json.loads(file.read_text())["chosen"]["linear 384x32 rows 1-1"] == winner
@@ -285,17 +287,17 @@ def test_later_starts_use_the_launch_shape_that_tune_found(model, verdicts, monk
             "ok",
             0.0,
             1.0
-            if str(getattr(kernel, "keywords", {}).get("tiles")).startswith("128x32x4")
+            if str(getattr(kernel, "keywords", {}).get("tiles")).startswith("128x32x8")
             else 2.0,
         )
 
     monkeypatch.setattr(selector, "judge", timed)
     monkeypatch.setenv("VLLM_USE_TRITON_FLASH_ATTN", "1")
     before = half(model)
-    assert main(["tune", str(model), "--dtype", "half"]) == 0
+    assert main(["tune", str(model), "--dtype=half", "--num-gpu-blocks-override=128"]) == 0
     after = half(model)
     assert worker_of(before).chosen["prefill_attention"] == "triton"
-    assert worker_of(after).chosen["prefill_attention"].startswith("triton/128x32x4")
+    assert worker_of(after).chosen["prefill_attention"].startswith("triton/128x32x8")
     assert tokens_of(after, PROMPTS, greedy(2)) == tokens_of(before, PROMPTS, greedy(2))
 
 
