@@ -1,6 +1,7 @@
 """Parses the command line, and turns a refusal into one line and an exit status."""
 
 import argparse
+import io
 import sys
 from types import ModuleType
 from typing import Any
@@ -55,6 +56,8 @@ def main(argv: list[str] | None = None) -> int:
     elif unknown:
         hint = checks.suggestion(unknown[0].partition("=")[0], args.parser._option_string_actions)
         args.parser.exit(2, f"vllm-rocm: error: unknown argument {unknown[0]}.{hint}\n")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the output
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(args.run(args))
     except KeyboardInterrupt:
