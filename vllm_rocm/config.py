@@ -1,6 +1,6 @@
 """Settings with every default resolved. They are fixed before anything starts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,24 @@ from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.envs import Env
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Fp8Config:
+    """How FP8 layers compute on this device."""
+
+    format: str  # e4m3fn or e4m3fnuz
+    blockwise: bool  # a scale for each 128 inputs, or else one for all
+    activations: bool  # quantized at run time, or else the weights are widened
+    power_of_two: bool = False  # of the scales that are made here
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Which layers are FP8, and where their numbers come from."""
+
+    on_load: bool  # the checkpoint's are wider
+    covers: Callable[[str], bool]  # by the name of a projection
 
 
 @dataclass(frozen=True)
@@ -22,10 +40,22 @@ class ModelShape:
     num_heads: int
     num_kv_heads: int
     head_size: int
+    fp8: Fp8Config | None = None
+    cache_format: str | None = None  # of an FP8 cache
+
+    @property
+    def activations_fp8(self) -> Fp8Config | None:
+        """How the inputs of FP8 layers are quantized, if they are."""
+        return self.fp8 if self.fp8 and self.fp8.activations else None
+
+    @property
+    def cache_dtype(self) -> str:
+        return f"float8_{self.cache_format}" if self.cache_format else self.dtype
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size * DTYPE_BYTES[self.dtype]
+        size = 1 if self.cache_format else DTYPE_BYTES[self.dtype]
+        return 2 * self.num_layers * self.num_kv_heads * self.head_size * size
 
 
 @dataclass(frozen=True)
@@ -38,6 +68,7 @@ class ModelConfig:
     sampling_defaults: Mapping[str, Any]
     # Dynamic RoPE: past this length, the keys of a prompt depend on how long the prompt is.
     rope_rescales_after: int | None
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class DeviceSpec:
     lds_bytes: int = 0  # shared memory that one workgroup may take
     matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None
     fp8_format: Literal["e4m3fn", "e4m3fnuz"] | None = None
+    scaled_mm: tuple[str, ...] = ()  # the scales that torch's FP8 GEMM takes: channel, block
     has_bfloat16: bool = True
     runs_native: bool = False
     runs_triton: bool = False
@@ -23,6 +24,11 @@ class DeviceSpec:
     @property
     def is_gpu(self) -> bool:
         return self.platform != "cpu"
+
+    @property
+    def stored_fp8(self) -> str:
+        """Without FP8 arithmetic, the format of the checkpoints."""
+        return self.fp8_format or "e4m3fn"
 
     @property
     def torch_device(self) -> str:

@@ -18,6 +18,7 @@ DTYPE_NAMES = {
     "float32": "float32",
     "float": "float32",
 }
+QUANTIZATIONS = ("fp8", "compressed-tensors", "quark")
 
 _IGNORED_SWITCHES = (
     "async_scheduling",
@@ -61,8 +62,7 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "data_parallel_size": (1,),
     "enable_expert_parallel": (False,),
     "distributed_executor_backend": ("uni", "mp"),
-    "quantization": (),
-    "kv_cache_dtype": ("auto",),
+    "calculate_kv_scales": (False,),
     "speculative_config": (),
     "kv_transfer_config": (),
     "structured_outputs_config": (),
@@ -124,7 +124,13 @@ class EngineArgs:
         "auto", str, "`auto` follows the checkpoint where the device is fast at it.", *DTYPE_NAMES
     )
     load_format: str = _option(
-        "auto", str, "`dummy` makes random weights.", "auto", "safetensors", "dummy"
+        "auto",
+        str,
+        "`pt` reads `.bin` files. `dummy` makes random weights.",
+        "auto",
+        "safetensors",
+        "pt",
+        "dummy",
     )
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _option(
         None, json_object, "Values that replace those of config.json, or a function of the config."
@@ -164,6 +170,17 @@ class EngineArgs:
     enforce_eager: bool = _option(False, bool, "Capture no graphs.")
     disable_log_stats: bool = _option(
         False, bool, "No periodic log line of throughput. `LLM` defaults to True."
+    )
+    quantization: str | None = _option(
+        None, str, "Default: the checkpoint's. `fp8` also quantizes a wider one.", *QUANTIZATIONS
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        str,
+        "`auto` is the model's type. FP8 holds twice the tokens.",
+        "auto",
+        "fp8",
+        "fp8_e4m3",
     )
 
     def __post_init__(self) -> None:

@@ -65,7 +65,7 @@ class Env:
     skinny_gemm: Switch = _switch(
         "VLLM_USE_ROCM_SKINNY_GEMM",
         "VLLM_ROCM_USE_SKINNY_GEMM",
-        doc="Native GEMMs for 1 to 16 tokens.",
+        doc="Native GEMMs for 1 to 16 tokens, FP8 ones too.",
     )
     triton_prefill_attention: Switch = _switch(
         "VLLM_USE_TRITON_FLASH_ATTN", doc="Triton paged flash attention for prompts."
@@ -78,10 +78,29 @@ class Env:
         "VLLM_ROCM_TRITON_ROPE", doc="Fused query and key norm, rotary and cache write."
     )
     triton_activation: Switch = _switch(
-        "VLLM_ROCM_TRITON_ACTIVATION", doc="Fused SiLU and multiply."
+        "VLLM_ROCM_TRITON_ACTIVATION", doc="Fused SiLU and multiply, and quantizing to FP8."
     )
     triton_sampler: Switch = _switch(
         "VLLM_ROCM_TRITON_SAMPLER", doc="The one-kernel sampler, with no sort and no host sync."
+    )
+    triton_moe: Switch = _switch(
+        "VLLM_ROCM_TRITON_MOE", doc="Fused routing and grouped GEMMs for experts."
+    )
+    triton_fp8_gemm: Switch = _switch("VLLM_ROCM_TRITON_FP8_GEMM", doc="The Triton FP8 GEMM.")
+    scaled_mm: Switch = _switch(
+        "VLLM_ROCM_SCALED_MM", doc="The vendor's FP8 GEMM, wherever it takes the scales."
+    )
+    fp8_activations: Switch = _switch(
+        "VLLM_ROCM_FP8_ACTIVATIONS",
+        doc="FP8 layers quantize their inputs. With 0, the GEMMs widen the weights instead.",
+    )
+    moe_padding: Switch = _switch(
+        "VLLM_MOE_PADDING", "VLLM_ROCM_MOE_PADDING", doc="Pad the rows of experts. Unset: on AMD."
+    )
+    fp8_padding: Switch = _switch(
+        "VLLM_FP8_PADDING",
+        "VLLM_ROCM_FP8_PADDING",
+        doc="Pad the rows of dense FP8 weights. Unset: on AMD.",
     )
     onednn_linear: Switch = _switch(
         "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, GEMMs go through oneDNN, on packed weights."

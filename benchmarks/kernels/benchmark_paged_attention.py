@@ -10,7 +10,7 @@ import sweep
 import torch
 from sweep import Bench, Row
 
-from vllm_rocm.config import DTYPE_BYTES, ModelShape
+from vllm_rocm.config import ModelShape
 from vllm_rocm.engine_args import DTYPE_NAMES
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import parts_to_fill
@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--block-size", default=[16])
     add("--sliding-window", default=[0], least=0)
     add("--dtype", choices=["half", "float16", "bfloat16", "float", "float32"], default=["half"])
-    parser.add_argument("--kv-cache-dtype", choices=["auto"], default="auto")
+    add("--kv-cache-dtype", choices=["auto", "fp8"], default=["auto"])
     parser.add_argument("--use-alibi", action="store_true")
     parser.add_argument("--custom-paged-attn", action="store_true", help="Only the native kernel.")
     parser.add_argument("--suite", action="store_true", help="The seven shapes of the docs.")
@@ -52,7 +52,7 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
     args.batch_size = args.batch_size or [8 if bench.device.is_gpu else 2]
     args.seq_len = args.seq_len or [4096 if bench.device.is_gpu else 256]
     sizes = SUITE if args.suite else itertools.product(*(getattr(args, name) for name in SIZES))
-    others = ("block_size", "sliding_window", "dtype", "version")
+    others = ("block_size", "sliding_window", "dtype", "kv_cache_dtype", "version")
     for size, *rest in itertools.product(sizes, *(getattr(args, name) for name in others)):
         yield dict(zip(SIZES + others, (*size, *rest), strict=True)) | {"alibi": args.use_alibi}
 
@@ -68,15 +68,18 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         yield "", {"status": "KV heads must divide query heads, and blocks be a power of two"}
         return
     blocks = batch * -(-length // block_size)
-    token_bytes = 2 * kv_heads * size * DTYPE_BYTES[dtype]
+    cache_format = bench.device.stored_fp8 if case["kv_cache_dtype"] == "fp8" else None
+    model = ModelShape(dtype, 1, heads * size, 1, heads, kv_heads, size, cache_format=cache_format)
+    token_bytes, shape = model.kv_bytes_per_token, (2, blocks, kv_heads, block_size, size)
     copies = bench.copies(blocks * block_size * token_bytes)
-    shape = (2, blocks, kv_heads, block_size, size)
-    cache = torch.empty(shape, dtype=getattr(torch, dtype), device=bench.device.torch_device)
+    cache_dtype = getattr(torch, model.cache_dtype)
+    cache = torch.empty(shape, dtype=cache_dtype, device=bench.device.torch_device)
     fill = parts_to_fill(bench.device, kv_heads) if case["version"] == "v2" else 1
     inputs = attention_case(
         cache,
         heads,
         [length] * batch,
+        dtype=getattr(torch, dtype),
         window=window,
         alibi=case["alibi"],
         fill=fill,
@@ -84,8 +87,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     )
     caches = [cache, *(cache.clone() for _ in range(copies - 1))]
     out = inputs.query.new_empty(inputs.query.shape)
-    use = KernelUse(ModelShape(dtype, 1, heads * size, 1, heads, kv_heads, size), block_size)
-    kernels = bench.kernels("decode_attention", use, batch)
+    kernels = bench.kernels("decode_attention", KernelUse(model, block_size), batch)
     expected, moved = (
         inputs.run(kernels["torch"]),
         batch * min(window or length, length) * token_bytes,

@@ -59,7 +59,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     x, bias = random(tokens, k), random(rows) if case["bias"] else None
     expected = exact_linear(x, weights[0], bias)
     use = KernelUse(ModelShape(dtype, 1, k, 1, 1, 1, 64), 16, weights={(rows, k)})
-    kernels = bench.kernels("linear", use, tokens)
+    kernels = bench.kernels("linear", use, tokens, (rows, k))
     if not any(name.startswith("native") for name in kernels):
         yield "native", sweep.UNAVAILABLE
     for name, kernel in kernels.items():

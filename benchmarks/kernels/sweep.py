@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm import envs
+from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import microseconds
 from vllm_rocm.kernels.cases import TOLERANCE, relative_error
@@ -25,6 +26,7 @@ from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.platforms import dispatch, native
 from vllm_rocm.platforms.binding import Kernel, bind
 from vllm_rocm.platforms.detect import detect_device, versions
+from vllm_rocm.platforms.site import serving
 from vllm_rocm.worker.profiler import Profiler
 
 Row = dict[str, Any]
@@ -72,24 +74,45 @@ class Bench:
             return 1
         return max(1, min(128, max(2, 2**30 // size), torch.cuda.mem_get_info()[0] // 3 // size))
 
-    def kernels(self, operation: str, use: KernelUse, rows: int) -> dict[str, Kernel]:
+    def fp8(self, scales: str, activations: str) -> Fp8Config:
+        return Fp8Config(self.device.stored_fp8, scales == "block", activations == "fp8")
+
+    def kernels(
+        self, operation: str, use: KernelUse, rows: int, weight: tuple[int, int] | None = None
+    ) -> dict[str, Kernel]:
         """Those that dispatch allows for this size, and the reference."""
-        sites, weight = dispatch.sites(self.device, use, self.env), next(iter(use.weights), None)
-        names = (n for site in sites if site.covers(operation, rows, weight) for n in site.rivals)
-        return {n: bind(operation, n, self.device, use.shape, self.env) for n in (*names, "torch")}
+        site = serving(dispatch.sites(self.device, use, self.env), operation, (rows, weight))
+        return {n: bind(site, n, self.device, use, self.env) for n in (*site.rivals, "torch")}
 
     def measure(
-        self, result: Tensor, expected: Tensor, calls: Calls, moved: int, *, graph: bool = True
+        self,
+        result: Tensor,
+        expected: Tensor,
+        calls: Calls,
+        moved: int,
+        *,
+        graph: bool = True,
+        tolerance: float | None = None,
     ) -> Row:
         """A wrong result gets no time."""
         error = relative_error(result, expected)
-        if not error <= TOLERANCE[str(result.dtype).removeprefix("torch.")]:
+        if not error <= (tolerance or TOLERANCE[str(result.dtype).removeprefix("torch.")]):
             return {"status": "WRONG", "error": error if math.isfinite(error) else None}
         graph &= self.device.is_gpu
         took = microseconds(calls if graph else calls[:2], 15 if graph else 3, graph=graph)
         speed = moved / took / 1e3
         figures = (took, speed, speed / self.gb_per_s, error)
         return {"status": "ok", **dict(zip(_FIGURES, figures, strict=True))}
+
+
+def fast_ones(kernels: dict[str, Kernel]) -> list[tuple[str, Kernel]]:
+    """Without the reference, unless there is nothing else."""
+    return [item for item in kernels.items() if item[0] != "torch" or len(kernels) == 1]
+
+
+def with_tflops(figures: Row, operations: int) -> Row:
+    took = figures.get("microseconds")
+    return figures | {"tflops": took and round(operations / took / 1e6, 1)}
 
 
 def _bandwidth(device: DeviceSpec) -> float:
@@ -104,6 +127,7 @@ def run(
     parser: argparse.ArgumentParser,
     cases: Callable[[argparse.Namespace, Bench], Iterable[Row]],
     measure: Callable[[Row, argparse.Namespace, Bench], Iterator[tuple[str, Row]]],
+    more_figures: Iterable[str] = (),
 ) -> int:
     """Returns 1 if a result was wrong or none was measured. A case that cannot run says why."""
     args = parser.parse_args()
@@ -135,7 +159,8 @@ def run(
         for case in all_cases:
             torch.manual_seed(args.seed)
             for kernel, figures in _guarded(measure(case, args, bench)):
-                rows.append(case | {"kernel": kernel} | dict.fromkeys(_FIGURES) | figures)
+                blank = dict.fromkeys([*_FIGURES, *more_figures])
+                rows.append(case | {"kernel": kernel} | blank | figures)
                 _print(rows[-1], header=len(rows) == 1)
             if device.is_gpu:
                 torch.cuda.empty_cache()
@@ -156,7 +181,7 @@ def _guarded(results: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
 
 
 def _print(row: Row, header: bool) -> None:
-    widths = {name: max(len(name), 13 if name == "kernel" else 8) for name in row}
+    widths = {name: max(len(name), 26 if name == "kernel" else 8) for name in row}
     if header:
         print(" ".join(name.rjust(widths[name]) for name in row))
     cells = {n: "" if v is None else format(v, _FIGURES.get(n, "")) for n, v in row.items()}

@@ -9,8 +9,10 @@
 
 constexpr int kBadShape = -1;
 constexpr int kNoMatrixInstructions = -2;
+constexpr int kNoSuchFp8 = -3;
 
-enum Dtype : int32_t { kHalf = 0, kBFloat16 = 1 };
+inline bool is_16_bit(int32_t dtype) { return dtype == kHalf || dtype == kBFloat16; }
+inline bool is_fp8(int32_t dtype) { return dtype == kFp8Fn || dtype == kFp8Fnuz; }
 
 inline bool is_aligned(const void* pointer) { return (uintptr_t)pointer % sizeof(Chunk) == 0; }
 
@@ -22,17 +24,22 @@ int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t strea
   return cudaGetLastError();
 }
 
-// The wave width of the current device, if it can run the kernels that use tile.h.
-inline int require_tile(int& wave) {
+struct alignas(8) Card {
+  int32_t wave;
+  Dtype fp8;  // that its matrix instructions take
+};
+
+// The current device, if it can run the kernels that use tile.h.
+inline int require_tile(Card& card) {
   constexpr int kRemembered = 64;
-  static std::atomic<int> waves[kRemembered];  // asking the runtime takes milliseconds
+  static std::atomic<Card> cards[kRemembered];  // asking the runtime takes milliseconds
   int device = 0;
   if (const int error = cudaGetDevice(&device)) return error;
-  if (device < kRemembered && (wave = waves[device])) return 0;
+  if (device < kRemembered && (card = cards[device]).wave) return 0;
   cudaDeviceProp properties;
   if (const int error = cudaGetDeviceProperties(&properties, device)) return error;
   if (!tile::has_tile(properties)) return kNoMatrixInstructions;
-  wave = properties.warpSize;
-  if (device < kRemembered) waves[device] = wave;
+  card = {properties.warpSize, tile::fp8_format(properties)};
+  if (device < kRemembered) cards[device] = card;
   return 0;
 }

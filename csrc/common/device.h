@@ -27,6 +27,9 @@ struct alignas(4 * N) Words {
 using Chunk = Words<4>;  // eight numbers: the widest load
 constexpr int kChunk = 8;
 
+// Mirrored in kernels/native/library.py.
+enum Dtype : int32_t { kNoDtype = -1, kHalf, kBFloat16, kFp8Fn, kFp8Fnuz };
+
 struct Half {};
 struct BFloat16 {};
 
@@ -39,14 +42,33 @@ DEVICE T shuffle_xor(T value, int mask) {
 
 // For data that is read once, and so should not push anything out of the caches.
 template <int N>
-DEVICE Words<N> load_once(const uint16_t* from) {
+DEVICE Words<N> load_once(const void* from) {
   using Vector = uint32_t __attribute__((ext_vector_type(N)));
   return __builtin_bit_cast(Words<N>, __builtin_nontemporal_load((const Vector*)from));
 }
 
+// The compiler moves no instruction across this, and so keeps fewer results in registers.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 // Half `which` of the first word, then the same half of the second.
 DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
   return which ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
+
+// Byte `one` of the first word and byte `other` of the second, each at the top of its half.
+DEVICE uint32_t spread(uint32_t first, int one, uint32_t second, int other) {
+  return (first >> 8 * one & 0xff) << 8 | second >> 8 * other << 24;
+}
+
+// These two end `widen_fp8`, for both halves of a word.
+DEVICE uint32_t times_2_to_8(Half, uint32_t word) {
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, word) * (_Float16)256);
+}
+
+DEVICE uint32_t times_2_to_120(BFloat16, uint32_t word) {
+  const float low = __uint_as_float(word << 16), high = __uint_as_float(word & 0xffff0000);
+  return interleave(__float_as_uint(low * 0x1p120f), __float_as_uint(high * 0x1p120f), 1);
 }
 
 DEVICE float widen(Half, uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -66,18 +88,41 @@ DEVICE T shuffle_xor(T value, int mask) {
 }
 
 template <int N>
-DEVICE Words<N> load_once(const uint16_t* from) {
-  static_assert(N == 4, "no kernel takes narrower loads on NVIDIA");
+DEVICE Words<N> load_once(const void* from) {
+  static_assert(N == 2 || N == 4, "no kernel takes narrower loads on NVIDIA");
   Words<N> words;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-               : "l"(from));
+  if constexpr (N == 4) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "l"(from));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words.at[0]), "=r"(words.at[1])
+                 : "l"(from));
+  }
   return words;
 }
+
+DEVICE void keep_order() {}
 
 // Not with shifts and masks: nvcc 13.0 has been seen to mistake one of those for another.
 DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
   return __byte_perm(first, second, which ? 0x7632 : 0x5410);
+}
+
+// The low bytes of the halves are not cleared. `widen_fp8` does not read them.
+DEVICE uint32_t spread(uint32_t first, int one, uint32_t second, int other) {
+  return __byte_perm(first, second, one << 4 | (4 + other) << 12);
+}
+
+DEVICE uint32_t times_2_to_8(Half, uint32_t word) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0x5c005c00));
+  return word;
+}
+
+DEVICE uint32_t times_2_to_120(BFloat16, uint32_t word) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(word) : "r"(0x7b807b80), "r"(0));
+  return word;
 }
 
 DEVICE float widen(Half, uint16_t bits) {
@@ -109,4 +154,25 @@ DEVICE uint16_t element(const Words<N>& words, int index) {
 
 DEVICE uint32_t pair(uint16_t first, uint16_t second) { return first | (uint32_t)second << 16; }
 
-DEVICE Chunk load_chunk(const uint16_t* from) { return *(const Chunk*)from; }
+DEVICE Chunk load_chunk(const void* from) { return *(const Chunk*)from; }
+
+// Two spread e4m3fn as 16-bit numbers, exactly. Their bits move below the wider exponent, and a
+// product mends its bias. That leaves no subnormals, which an MI250's matrix cores would flush.
+DEVICE uint32_t widen_fp8(Half, uint32_t bytes) {
+  return times_2_to_8(Half{}, (bytes & 0x80008000) | (bytes >> 1 & 0x3f803f80));
+}
+
+DEVICE uint32_t widen_fp8(BFloat16, uint32_t bytes) {
+  return times_2_to_120(BFloat16{}, (bytes & 0x80008000) | (bytes >> 4 & 0x07f007f0));
+}
+
+// The first or the second eight of sixteen e4m3fn.
+template <typename T>
+DEVICE Chunk widen_fp8_half(const Chunk& bytes, int which) {
+  Chunk wide;
+  UNROLL for (int w = 0; w < 4; ++w) {
+    const uint32_t word = bytes.at[2 * which + w / 2];
+    wide.at[w] = widen_fp8(T{}, spread(word, w % 2 * 2, word, w % 2 * 2 + 1));
+  }
+  return wide;
+}

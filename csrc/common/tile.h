@@ -26,6 +26,12 @@
 #else
 #define HAS_TILE 0
 #endif
+// Likewise for `multiply_fp8`, whose chunks hold 16 numbers of the device's own `fp8_format`.
+#if defined(__gfx942__) || defined(__gfx950__) || TILE_WMMA_GFX12 || (TILE_MMA && __CUDA_ARCH__ >= 890)
+#define HAS_FP8_TILE 1
+#else
+#define HAS_FP8_TILE 0
+#endif
 
 namespace tile {
 
@@ -62,12 +68,17 @@ DEVICE To as(const From& from) {
   return __builtin_bit_cast(To, from);
 }
 
+inline bool is_a(const cudaDeviceProp& device, const char* family) {
+  return strncmp(device.gcnArchName, family, strlen(family)) == 0;
+}
+
+inline Dtype fp8_format(const cudaDeviceProp& device) {
+  if (is_a(device, "gfx942")) return kFp8Fnuz;
+  return is_a(device, "gfx950") || is_a(device, "gfx120") ? kFp8Fn : kNoDtype;
+}
+
 inline bool has_tile(const cudaDeviceProp& device) {
-  const char* const families[] = {"gfx90a", "gfx942", "gfx950", "gfx11", "gfx120"};
-  for (const char* family : families) {
-    if (strncmp(device.gcnArchName, family, strlen(family)) == 0) return true;
-  }
-  return false;
+  return is_a(device, "gfx90a") || is_a(device, "gfx11") || fp8_format(device) != kNoDtype;
 }
 
 #else
@@ -75,6 +86,10 @@ inline bool has_tile(const cudaDeviceProp& device) {
 constexpr int kGroupStride = 1;
 DEVICE int row(int i) { return lane_id() / 4 + 8 * i; }
 DEVICE int group() { return lane_id() % 4; }
+
+inline Dtype fp8_format(const cudaDeviceProp& device) {
+  return device.major * 10 + device.minor >= 89 ? kFp8Fn : kNoDtype;
+}
 
 inline bool has_tile(const cudaDeviceProp& device) { return device.major >= 8; }
 
@@ -101,6 +116,15 @@ DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
   auto c = mfma(T{}, {{a[0], a[1]}}, {{b[0], b[1]}}, as<Vector<float, 4>>(sums));
   sums = as<Sums>(mfma(T{}, {{a[2], a[3]}}, {{b[2], b[3]}}, c));
 }
+
+#if HAS_FP8_TILE
+DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
+  const auto a = as<Vector<long, 2>>(y), b = as<Vector<long, 2>>(x);
+  auto c = as<Vector<float, 4>>(sums);
+  c = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a[0], b[0], c, 0, 0, 0);
+  sums = as<Sums>(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a[1], b[1], c, 0, 0, 0));
+}
+#endif
 
 #elif TILE_WMMA_GFX11
 
@@ -152,22 +176,33 @@ DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
   sums = as<Sums>(wmma(T{}, y.rows[0], x.rows[0], as<Vector<float, 8>>(sums)));
 }
 
+DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
+  const auto a = as<Vector<int, 4>>(y), b = as<Vector<int, 4>>(x);
+  auto c = as<Vector<float, 8>>(sums);
+  c = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a.xy, b.xy, c);
+  sums = as<Sums>(__builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a.zw, b.zw, c));
+}
+
 #elif TILE_MMA
 
 DEVICE int column(int e) { return e / 2 * 8 + 2 * group() + e % 2; }
 
-// Words w and w + 1 of x, times the same of row i of y: 16 x 8 x 16.
-#define DEFINE_MMA(Type, name)                                                              \
+// Words w and w + 1 of x, times the same of row i of y: 16 x 8 x 16, or x 32 in FP8.
+#define DEFINE_MMA(Type, k, name)                                                           \
   DEVICE void mma(Type, Sums& sums, const Operand& x, const Operand& y, int i, int w) {     \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 "                      \
+    asm("mma.sync.aligned.m16n8k" #k ".row.col.f32." name "." name ".f32 "                  \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
         : "+f"(sums.at[0][2 * i]), "+f"(sums.at[0][2 * i + 1]), "+f"(sums.at[1][2 * i]),    \
           "+f"(sums.at[1][2 * i + 1])                                                       \
         : "r"(x.rows[0].at[w]), "r"(x.rows[1].at[w]), "r"(x.rows[0].at[w + 1]),             \
           "r"(x.rows[1].at[w + 1]), "r"(y.rows[i].at[w]), "r"(y.rows[i].at[w + 1]));        \
   }
-DEFINE_MMA(Half, "f16")
-DEFINE_MMA(BFloat16, "bf16")
+DEFINE_MMA(Half, 16, "f16")
+DEFINE_MMA(BFloat16, 16, "bf16")
+#if HAS_FP8_TILE
+struct Fp8 {};
+DEFINE_MMA(Fp8, 32, "e4m3")
+#endif
 
 template <typename T>
 DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
@@ -175,6 +210,12 @@ DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
     UNROLL for (int i = 0; i < kRows; ++i) mma(T{}, sums, x, y, i, w);
   }
 }
+
+#if HAS_FP8_TILE
+DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
+  multiply<Fp8>(sums, x, y);
+}
+#endif
 
 #endif
 

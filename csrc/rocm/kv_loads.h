@@ -1,4 +1,5 @@
-// Loads keys and values from the paged cache straight into the operands of tile.h.
+// Loads keys and values from the paged cache straight into the operands of tile.h. A cache's
+// Number is uint16_t for the model's own type T, or uint8_t for FP8, which is widened to T.
 #pragma once
 
 #include "../common/tile.h"
@@ -14,8 +15,9 @@ struct Blocks {
 };
 
 // The tokens [first, end) of one sequence and one KV head.
+template <typename Number>
 struct PagedKeys {
-  const uint16_t* keys;  // at this KV head of block 0
+  const Number* keys;  // at this KV head of block 0
   const int32_t* table;
   int64_t block_stride;
   int block_bits, first, end;
@@ -31,12 +33,12 @@ struct PagedKeys {
 
 // Where the keys of a turn are. In place of a token outside the range, it gives one inside: unused
 // places may hold NaN, which even a weight of zero would spread.
-template <int SIZE>
+template <typename Number, int SIZE>
 struct Turn {
-  const uint16_t* runs[kRuns];
+  const Number* runs[kRuns];
   int lowest[kRuns], highest[kRuns];
 
-  __device__ __forceinline__ Turn(const PagedKeys& cache, int start, const Blocks& blocks) {
+  __device__ __forceinline__ Turn(const PagedKeys<Number>& cache, int start, Blocks blocks) {
     UNROLL for (int r = 0; r < kRuns; ++r) {
       const int base = min(start + 16 * r, (cache.end - 1) & ~15);
       const int offset = base & ((1 << cache.block_bits) - 1);
@@ -45,43 +47,71 @@ struct Turn {
     }
   }
 
-  __device__ __forceinline__ const uint16_t* token(int run, int nth) const {
+  __device__ __forceinline__ const Number* token(int run, int nth) const {
     return runs[run] + min(max(nth, lowest[run]), highest[run]) * SIZE;
   }
 };
 
-// A row is a token, and k counts dimensions.
-template <int SIZE>
+// A row is a token, and k counts dimensions. A load of FP8 serves two steps along k.
+template <typename T, typename Number, int SIZE>
 struct Keys {
-  tile::Operand at[kRuns][SIZE / tile::kDepth];
+  static constexpr int kPerLoad = sizeof(Chunk) / sizeof(Number), kStepsPerLoad = kPerLoad / kChunk;
+  static constexpr int kLoads = SIZE / tile::kDepth / kStepsPerLoad;
+  tile::Operand at[kRuns][kLoads];
 
-  __device__ __forceinline__ explicit Keys(const Turn<SIZE>& turn) {
+  __device__ __forceinline__ explicit Keys(const Turn<Number, SIZE>& turn) {
     UNROLL for (int r = 0; r < kRuns; ++r) {
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        const uint16_t* key = turn.token(r, tile::row(i)) + tile::group() * kChunk;
-        UNROLL for (int d = 0; d < SIZE / tile::kDepth; ++d) {
-          at[r][d].rows[i] = load_once<4>(key + d * tile::kDepth);
+        const Number* key = turn.token(r, tile::row(i));
+        UNROLL for (int l = 0; l < kLoads; ++l) {
+          at[r][l].rows[i] = load_once<4>(key + dimension(l * kStepsPerLoad));
         }
       }
     }
+  }
+
+  __device__ __forceinline__ tile::Operand operand(int run, int step) const {
+    tile::Operand y = at[run][step / kStepsPerLoad];
+    if constexpr (sizeof(Number) == 1) {
+      UNROLL for (Chunk& row : y.rows) row = widen_fp8_half<T>(row, step % 2);
+    }
+    return y;
+  }
+
+  // Widening makes a number of FP8's NaN. A token that has one has nothing else, so a sample tells.
+  __device__ __forceinline__ bool has_fp8_nan(int32_t format) const {
+    const bool fnuz = format == kFp8Fnuz;
+    bool found = false;
+    UNROLL for (int r = 0; r < kRuns; ++r) {
+      UNROLL for (const Chunk& row : at[r][0].rows) {
+        found |= fnuz ? (row.at[0] & 0xff) == 0x80 : (row.at[0] & 0x7f) == 0x7f;
+      }
+    }
+    return found;
+  }
+
+  // Where this lane's chunk of a step begins.
+  DEVICE int dimension(int step) {
+    const int load = step / kStepsPerLoad * tile::kGroups + tile::group();
+    return load * kPerLoad + step % kStepsPerLoad * kChunk;
   }
 };
 
 // A row is a dimension, and k counts tokens. A lane loads whole vectors of the eight tokens whose
 // scores it holds, and regroups them, so the cache needs no transposed layout.
-template <int SIZE>
+template <typename T, typename Number, int SIZE>
 struct Values {
-  static constexpr int kPerLane = SIZE / tile::kRowLanes;
-  static constexpr int kVector = kPerLane < kChunk ? kPerLane : kChunk;
+  static constexpr int kPerLane = SIZE / tile::kRowLanes, kPerWord = 4 / sizeof(Number);
+  static constexpr int kVector = kPerLane < 4 * kPerWord ? kPerLane : 4 * kPerWord;
   static constexpr int kLoads = kPerLane / kVector;
-  Words<kVector / 2> at[kChunk][kLoads];
+  Words<kVector / kPerWord> at[kChunk][kLoads];
 
-  __device__ __forceinline__ Values(const Turn<SIZE>& turn, int64_t values_offset) {
+  __device__ __forceinline__ Values(const Turn<Number, SIZE>& turn, int64_t values_offset) {
     UNROLL for (int n = 0; n < kChunk; ++n) {
-      const uint16_t* key = turn.token(n / tile::kColumns, tile::column(n % tile::kColumns));
-      const uint16_t* value = key + values_offset + tile::row(0) * kVector;
+      const Number* key = turn.token(n / tile::kColumns, tile::column(n % tile::kColumns));
+      const Number* value = key + values_offset + tile::row(0) * kVector;
       UNROLL for (int l = 0; l < kLoads; ++l) {
-        at[n][l] = load_once<kVector / 2>(value + l * tile::kRowLanes * kVector);
+        at[n][l] = load_once<kVector / kPerWord>(value + l * tile::kRowLanes * kVector);
       }
     }
   }
@@ -90,9 +120,12 @@ struct Values {
   __device__ __forceinline__ tile::Operand operand(int t) const {
     tile::Operand y;
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
-      const int nth = t * tile::kRows + i, l = nth / kVector, word = nth % kVector / 2;
+      const int nth = t * tile::kRows + i, l = nth / kVector;
+      const int word = nth % kVector / kPerWord, place = nth % kPerWord;
       UNROLL for (int w = 0; w < 4; ++w) {
-        y.rows[i].at[w] = interleave(at[2 * w][l].at[word], at[2 * w + 1][l].at[word], nth % 2);
+        const uint32_t even = at[2 * w][l].at[word], odd = at[2 * w + 1][l].at[word];
+        y.rows[i].at[w] = sizeof(Number) == 1 ? widen_fp8(T{}, spread(even, place, odd, place))
+                                              : interleave(even, odd, place);
       }
     }
     return y;

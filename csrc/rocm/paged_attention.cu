@@ -17,7 +17,7 @@ struct alignas(16) Merge {
 // Mirrored in kernels/native/paged_attention.py. Strides count numbers.
 struct AttentionArgs {
   const uint16_t* query;  // [rows, heads, head size]
-  const uint16_t* cache;  // [2, blocks, KV heads, block size, head size]
+  const void* cache;      // [2, blocks, KV heads, block size, head size]
   uint16_t* out;          // [rows, heads, head size], dense
   float* partial;         // [parts, heads, head size]
   float* log_total;       // [parts, heads]: the weight of a partial result, in base 2
@@ -27,8 +27,9 @@ struct AttentionArgs {
   const Merge* merges;
   const float* slopes;  // [heads], or null
   int64_t query_stride, values_offset, table_stride;
-  int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window, dtype;
-  float scale;
+  int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window;
+  int32_t dtype, cache_dtype;
+  float scale, value_scale;  // of the scores and the result. FP8 is read as unscaled e4m3fn.
 };
 
 namespace {
@@ -39,7 +40,7 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
-template <typename T, int SIZE, int ROWS>
+template <typename T, typename Number, int SIZE, int ROWS>
 __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const AttentionArgs a) {
 #if HAS_TILE
   constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth, kStride = kWaves * tile::kDepth;
@@ -51,12 +52,14 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   const int part_len = ((length - origin + part.count - 1) / part.count + 15) & ~15;
   const int begin = origin + part.index * part_len, end = min(begin + part_len, length);
 
-  const PagedKeys cache = {a.cache + kv_head * a.block_size * SIZE,
-                           a.table + part.slot * a.table_stride,
-                           (int64_t)a.kv_heads * a.block_size * SIZE,
-                           __ffs(a.block_size) - 1,
-                           first,
-                           end};
+  using KeyLoads = Keys<T, Number, SIZE>;
+  using ValueLoads = Values<T, Number, SIZE>;
+  const PagedKeys<Number> cache = {(const Number*)a.cache + kv_head * a.block_size * SIZE,
+                                   a.table + part.slot * a.table_stride,
+                                   (int64_t)a.kv_heads * a.block_size * SIZE,
+                                   __ffs(a.block_size) - 1,
+                                   first,
+                                   end};
   int start = begin + wave_id() * tile::kDepth;
   Blocks blocks = cache.blocks_at(start);
 
@@ -68,28 +71,33 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     const int head = kv_head * group + tile::row(i);
     const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE;
     for (int d = wave_id(); d < kSteps; d += kWaves) {
-      const int k = d * tile::kDepth + tile::group() * kChunk;
-      queries[d][i][lane_id()] = real ? load_chunk(from + k) : Chunk{};
+      queries[d][i][lane_id()] = real ? load_chunk(from + KeyLoads::dimension(d)) : Chunk{};
     }
     if (real && a.slopes) slope[i] = a.slopes[head] * kLog2E;
     top[i] = kLowest;
   }
   __syncthreads();
 
+  bool saw_nan = false;
   float out[kTiles][ROWS][tile::kColumns] = {};
   for (; start < end; start += kStride) {
-    const Turn<SIZE> turn(cache, start, blocks);
-    const Keys<SIZE> keys(turn);
-    const Values<SIZE> values(turn, a.values_offset);
+    const Turn<Number, SIZE> turn(cache, start, blocks);
+    const KeyLoads keys(turn);
+    const ValueLoads values(turn, a.values_offset);
     blocks = cache.blocks_at(start + kStride);
 
     tile::Sums scores[kRuns] = {};
     asm volatile("" ::: "memory");  // keeps the queries from being hoisted into registers
     UNROLL for (int d = 0; d < kSteps; ++d) {
+      if (sizeof(Number) == 1) keep_order();
       tile::Operand query = {};
       UNROLL for (int i = 0; i < ROWS; ++i) query.rows[i] = queries[d][i][lane_id()];
-      UNROLL for (int r = 0; r < kRuns; ++r) tile::multiply<T>(scores[r], query, keys.at[r][d]);
+      UNROLL for (int r = 0; r < kRuns; ++r) {
+        tile::multiply<T>(scores[r], query, keys.operand(r, d));
+      }
     }
+
+    if (sizeof(Number) == 1 && keys.has_fp8_nan(a.cache_dtype)) saw_nan = true;
 
     tile::Operand weights = {};
     float fade[ROWS];
@@ -114,6 +122,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     }
 
     UNROLL for (int t = 0; t < kTiles; ++t) {
+      if (sizeof(Number) == 1) keep_order();
       tile::Sums sums = {};
       tile::multiply<T>(sums, weights, values.operand(t));
       UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -122,6 +131,12 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
         }
       }
     }
+  }
+
+  if (sizeof(Number) == 1) {  // it may have been in any lane's keys, and spoils every head
+    float poison = saw_nan ? __builtin_nanf("") : 0;
+    UNROLL for (int mask = 1; mask < kWave; mask *= 2) poison += shuffle_xor(poison, mask);
+    UNROLL for (int i = 0; i < ROWS; ++i) total[i] += poison;
   }
 
   constexpr int kHeads = ROWS * tile::kRowLanes;
@@ -137,7 +152,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     }
     UNROLL for (int t = 0; t < kTiles; ++t) {
       UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        outs[wave_id()][member][Values<SIZE>::dimension(t, tile::column(e))] = out[t][i][e];
+        outs[wave_id()][member][ValueLoads::dimension(t, tile::column(e))] = out[t][i][e];
       }
     }
   }
@@ -151,6 +166,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
       weight += factor * totals[wave][member];
       sum += factor * outs[wave][member][dim];
     }
+    sum *= a.value_scale;
     if (begin >= end) weight = 1;  // an empty part is zeros, and `best` gives it no say
     if (part.count == 1) {
       a.out[((int64_t)part.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / weight);
@@ -199,13 +215,20 @@ __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs
   a.out[((int64_t)merge.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / total);
 }
 
+template <typename T, typename Number, int SIZE>
+auto attention_for(const AttentionArgs& a) {
+  const bool one_row = a.heads / a.kv_heads <= tile::kRowLanes;
+  return one_row ? paged_attention<T, Number, SIZE, 1>
+                 : paged_attention<T, Number, SIZE, tile::kRows>;
+}
+
 template <typename T, int SIZE>
 int run(const AttentionArgs& a, cudaStream_t stream) {
-  int wave = 0;
-  if (const int error = require_tile(wave)) return error;
-  const bool one_row = a.heads / a.kv_heads <= tile::kRowLanes;
-  const auto attend = one_row ? paged_attention<T, SIZE, 1> : paged_attention<T, SIZE, tile::kRows>;
-  if (const int error = launch(attend, a.num_parts * a.kv_heads, kWaves * wave, stream, a)) {
+  Card card;
+  if (const int error = require_tile(card)) return error;
+  const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
+                                            : attention_for<T, uint16_t, SIZE>(a);
+  if (const int error = launch(attend, a.num_parts * a.kv_heads, kWaves * card.wave, stream, a)) {
     return error;
   }
   return launch(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
@@ -216,9 +239,9 @@ bool takes(const AttentionArgs& a) {
                      a.heads / a.kv_heads <= 16 && (a.head_size == 64 || a.head_size == 128);
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
-                       is_aligned(a.merges) && (a.query_stride | a.values_offset) % kChunk == 0;
+                       is_aligned(a.merges) && a.query_stride % kChunk == 0 && a.values_offset % 16 == 0;
   return heads && blocks && aligned && a.num_parts > 0 && a.num_merges > 0 && a.window >= 0 &&
-         (a.dtype == kHalf || a.dtype == kBFloat16);
+         is_16_bit(a.dtype) && (a.cache_dtype == a.dtype || is_fp8(a.cache_dtype));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // out = x * weight^T + bias for a few tokens, where reading the weights is all the work.
-#include "../common/abi.h"
+#include "skinny.h"
 
 // Mirrored in kernels/native/skinny_gemm.py. Strides count numbers.
 struct GemmArgs {
@@ -12,13 +12,6 @@ struct GemmArgs {
 };
 
 namespace {
-
-template <typename T>
-DEVICE void store(const GemmArgs& a, int token, int row, float sum) {
-  if (token >= a.tokens || row >= a.n) return;
-  if (a.bias) sum += widen(T{}, a.bias[row]);
-  a.out[(int64_t)token * a.n + row] = narrow(T{}, sum);
-}
 
 // Rows and tokens past the end repeat the last one, and are not stored.
 DEVICE const uint16_t* weight_row(const GemmArgs& a, int row) {
@@ -97,71 +90,48 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
   store<T>(a, threadIdx.x / kRows, first_row + threadIdx.x % kRows, sum);
 }
 
-// On matrix cores: a workgroup takes tiles of 16 rows, with k spread over its waves.
+// On matrix cores: a workgroup takes 16 rows, with k spread over its waves.
 
-constexpr int kMatrixThreads = 256;
-constexpr int kMatrixTiles = 1;
 constexpr int kMatrixSteps = 2;
 
 template <typename T>
 __global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a) {
 #if HAS_TILE
-  constexpr int kWaves = kMatrixThreads / kWave, kTurn = kMatrixSteps * tile::kDepth;
-  constexpr int kRows = 16 * kMatrixTiles;
-  const int first_row = blockIdx.x * kRows;
+  constexpr int kTurn = kMatrixSteps * tile::kDepth;
+  const int first_row = blockIdx.x * 16;
   struct Turn {
-    tile::Operand weights[kMatrixSteps][kMatrixTiles], x[kMatrixSteps];
+    tile::Operand weights[kMatrixSteps], x[kMatrixSteps];
   } next;
   const auto load = [&](int start) {
     UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
       const int k = start + step * tile::kDepth + tile::group() * kChunk;
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
-          const uint16_t* row = weight_row(a, first_row + 16 * t + tile::row(i));
-          next.weights[step][t].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
-        }
+        const uint16_t* row = weight_row(a, first_row + tile::row(i));
+        next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
         const bool real = k < a.k && tile::row(i) < a.tokens;
         next.x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
       }
     }
   };
 
-  tile::Sums sums[kMatrixTiles] = {};
+  tile::Sums sums = {};
   int start = wave_id() * kTurn;  // the same for a whole wave, as its matrix instructions need
-  for (load(start); start < a.k; start += kWaves * kTurn) {
+  for (load(start); start < a.k; start += kMatrixWaves * kTurn) {
     const Turn turn = next;
-    load(start + kWaves * kTurn);
+    load(start + kMatrixWaves * kTurn);
     UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
-      UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
-        tile::multiply<T>(sums[t], turn.x[step], turn.weights[step][t]);
-      }
+      tile::multiply<T>(sums, turn.x[step], turn.weights[step]);
     }
   }
-
-  __shared__ float by_wave[kWaves][16][kRows + 1];  // the odd pitch spreads tokens over banks
-  UNROLL for (int t = 0; t < kMatrixTiles; ++t) {
-    UNROLL for (int i = 0; i < tile::kRows; ++i) {
-      UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        by_wave[wave_id()][tile::row(i)][16 * t + tile::column(e)] = sums[t].at[i][e];
-      }
-    }
-  }
-  __syncthreads();
-  for (int at = threadIdx.x; at < a.tokens * kRows; at += kMatrixThreads) {
-    float sum = 0;
-    UNROLL for (int wave = 0; wave < kWaves; ++wave) sum += by_wave[wave][at / kRows][at % kRows];
-    store<T>(a, at / kRows, first_row + at % kRows, sum);
-  }
+  store_tile<T>(a, first_row, sums);
 #endif
 }
 
 bool takes(const GemmArgs& a, int max_tokens) {
   const bool whole_chunks = (a.k | a.x_stride | a.weight_stride) % kChunk == 0;
   return a.tokens >= 1 && a.tokens <= max_tokens && a.n > 0 && a.k > 0 && whole_chunks &&
-         is_aligned(a.x) && is_aligned(a.weight) && (a.dtype == kHalf || a.dtype == kBFloat16);
+         is_aligned(a.x) && is_aligned(a.weight) && is_16_bit(a.dtype);
 }
-
-int workgroups(const GemmArgs& a, int rows) { return (a.n + rows - 1) / rows; }
 
 template <int TOKENS>
 int launch_stream(const GemmArgs& a, cudaStream_t stream) {
@@ -182,8 +152,8 @@ EXPORT int vllm_rocm_skinny_stream(const GemmArgs* a, cudaStream_t stream) {
 
 EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 16)) return kBadShape;
-  int wave = 0;
-  if (const int error = require_tile(wave)) return error;
+  Card card;
+  if (const int error = require_tile(card)) return error;
   const auto kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
-  return launch(kernel, workgroups(*a, 16 * kMatrixTiles), kMatrixThreads, stream, *a);
+  return launch(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
 }

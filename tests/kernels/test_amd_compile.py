@@ -12,8 +12,12 @@ from tests.support.compile_triton import MODELS
 from vllm_rocm.platforms.rocm import CARDS
 
 TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
-ATTENTION = {"_prefill_attention", "_decode_attention"}
-KERNELS = ATTENTION | {"_merge_parts", "_rms_norm", "_rope_and_cache", "_silu_and_mul", "_sample"}
+MULTIPLIERS = {"_prefill_attention", "_decode_attention", "_fp8_gemm", "_experts_gemm"}
+EVERY_MODELS = {
+    *("_prefill_attention", "_decode_attention", "_merge_parts"),
+    *("_rms_norm", "_rope_and_cache", "_sample"),
+}
+EXPERTS = {"_route", "_group_pairs", "_experts_gemm", "_weighted_sum"}
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +39,15 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(compi
     card, done = CARDS[arch], compilers[arch].result()
     assert done.returncode == 0, done.stderr[-3000:]
     reports = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {(r["model"], r["kernel"]) for r in reports} == {(m, k) for m in MODELS for k in KERNELS}
+    for model in MODELS:
+        expected = EVERY_MODELS | (EXPERTS if "experts" in model else {"_activate"})
+        expected |= {"_fp8_gemm", "_weighted_sum"} if "fp8" in model else set()
+        assert {report["kernel"] for report in reports if report["model"] == model} >= expected
     for report in reports:
         assert report["lds"] <= card.lds_bytes, report
         assert report["threads"] <= 1024, report
-        if report["kernel"] in ATTENTION and report["model"] != "float32":
+        if report["kernel"] in MULTIPLIERS and report["model"] != "float32":
             assert report["matrix"] == [card.matrix_instructions], report
+        if report["kernel"].endswith("_gemm"):
+            assert report["fp8"] == ("fp8" in report["model"] and bool(card.fp8_format)), report
+            assert report["spills"] == 0, report

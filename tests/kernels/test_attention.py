@@ -4,17 +4,27 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.kernels import DTYPES, assert_close, exact_attention, kernel, nan_cache
+from tests.support.kernels import (
+    DTYPES,
+    FP8_CACHES,
+    assert_close,
+    exact_attention,
+    kernel,
+    nan_cache,
+)
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
+from vllm_rocm.kernels.interface import RopeParams
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])
 
 
-def check(name, dtype, heads, kv_heads, size, block_size, lens, query_lens, **options):
+def check(
+    name, dtype, heads, kv_heads, size, block_size, lens, query_lens, cache_dtype=None, **options
+):
     blocks = sum(-(-length // block_size) for length in lens) + 3
-    cache = nan_cache(blocks, kv_heads, block_size, size, dtype)
-    case = attention_case(cache, heads, lens, query_lens, **options)
+    cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype)
+    case = attention_case(cache, heads, lens, query_lens, dtype=getattr(torch, dtype), **options)
     phases = {"decode_attention" if count == 1 else "prefill_attention" for count in query_lens}
     kernels = [kernel(phase, name, dtype, heads, kv_heads, size) for phase in phases]
     assert_close(case.run(*kernels), exact_attention(case), dtype)
@@ -46,6 +56,25 @@ def test_a_ragged_batch_ignores_nan_in_unused_places(
 def test_a_window_hides_the_nan_just_outside_it_and_alibi_applies(name, dtype, window, alibi):
     lens, query_lens = [300, 21, 20, 3, 200, 40], [1, 1, 1, 1, 70, 40]
     check(name, dtype, 4, 2, 32, 16, lens, query_lens, window=window, alibi=alibi)
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
+def test_an_fp8_cache_is_read_with_its_scales(name, dtype, cache_dtype):
+    lens, query_lens = [300, 1, 17, 150], [1, 1, 17, 9]
+    check(name, dtype, 6, 2, 80, 16, lens, query_lens, cache_dtype, window=200)
+
+
+@both
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
+def test_a_token_of_nan_in_an_fp8_cache_spoils_the_result(name, cache_dtype):
+    cache = nan_cache(2, 1, 16, 16, cache_dtype)
+    for phase, new in (("decode_attention", 1), ("prefill_attention", 3)):
+        case = attention_case(cache, 1, [20], [new], dtype=torch.float16, blocks=[0, 1])
+        cache[:, 0, :, 5] = cache[:, 1, :, 15]
+        assert case.run(kernel(phase, name, "float16")).isnan().all()
 
 
 @both
@@ -103,7 +132,7 @@ def test_blocks_either_side_of_a_32_bit_offset_are_written_and_read(name, edge):
         qkv = prefill.query.repeat(1, 3, 1)
         places = torch.arange(-2, 2, device=cache.device) + blocks[1] * block_size
         turn = torch.full((4, size // 2), 0.5**0.5, device=cache.device)
-        kernel("rope_and_cache", name, **options)(qkv, turn, turn, cache, places, None)
+        kernel("rope_and_cache", name, **options)(qkv, (turn, turn), cache, places, RopeParams())
         assert torch.equal(cache[1, blocks[1], :, 1], qkv[3, 4:])
         outputs.append(torch.cat([
             decode.run(kernel("decode_attention", name, **options)),

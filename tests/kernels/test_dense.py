@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, kernel, nan_cache, randn
-from vllm_rocm.kernels.interface import HeadNorm
+from vllm_rocm.kernels.interface import HeadNorm, RopeParams
 from vllm_rocm.kernels.reference import dense
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -13,27 +13,29 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     x, weight = randn(5, size, dtype=dtype) * 300, randn(size, dtype=dtype, seed=1)
     ours, theirs = (randn(5, size, dtype=dtype, seed=2) if with_residual else None for _ in "ab")
-    actual = kernel("rms_norm", "triton")(x, weight, 1e-5, ours)
-    assert_close(actual, dense.rms_norm(x, weight, 1e-5, theirs), dtype)
+    actual = kernel("rms_norm", "triton")(x, weight, 1e-5, ours, None)
+    assert_close(actual, dense.rms_norm(x, weight, 1e-5, theirs, None), dtype)
     assert not with_residual or torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize("size", [100, 1024, 2500])
 def test_silu_and_mul_matches_its_reference(dtype, size):
     x = randn(3, 2 * size, dtype=dtype) * 8
-    assert_close(kernel("silu_and_mul", "triton")(x), dense.silu_and_mul(x), dtype)
+    assert_close(kernel("silu_and_mul", "triton")(x, None), dense.silu_and_mul(x, None), dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (9, 3, 64), (2, 1, 80)])
 @pytest.mark.parametrize("with_norm", [False, True])
-def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with_norm):
+@pytest.mark.parametrize("rotation", ["halves", "interleaved", None])
+def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with_norm, rotation):
     places, angles = torch.tensor([17, 3, 63, 32], device=DEVICE), randn(4, size // 2) * 10
     weights = randn(size, dtype=dtype, seed=1), randn(size, dtype=dtype, seed=2)
     norm, results = HeadNorm(*weights, 1e-6) if with_norm else None, []
     for rope in (kernel("rope_and_cache", "triton"), dense.rope_and_cache):
         qkv = randn(4, heads + 2 * kv_heads, size, dtype=dtype)
         cache = nan_cache(4, kv_heads, 16, size, dtype)
-        rope(qkv, angles.cos(), angles.sin(), cache, places, norm)
+        params = RopeParams(norm, rotation == "interleaved")
+        rope(qkv, rotation and (angles.cos(), angles.sin()), cache, places, params)
         written = ~cache.isnan()
         results.append((qkv[:, :heads], written, cache[written].view(-1, size)))
     (query, written, kv), expected = results

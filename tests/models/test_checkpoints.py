@@ -8,18 +8,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.engines import (
+    PROMPT,
+    first_logits,
     greedy,
     load_oracle,
     oracle_tokens,
-    random_prompts,
-    record_logits,
     start,
     tokens_of,
     worker_of,
 )
-from tests.support.tiny_models import edit_json, write_model
+from tests.support.tiny_models import edit_json, edit_weights, write_model
 
-PROMPT = random_prompts(40)[0]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -27,19 +26,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def edit_weights(folder, change):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def first_logits(model, **options):
-    llm = start(model, **options)
-    logits = record_logits(llm)
-    tokens_of(llm, [PROMPT], greedy(1))
-    return logits[0]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +80,58 @@ def test_shards_load_by_their_index_and_a_lost_one_is_named(tiny, tmp_path):
         start(tmp_path)
 
 
+def as_bin(folder, **options):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors | options.pop("more", {}), folder / "pytorch_model.bin", **options)
+    return tensors
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_files_load_whole_and_in_shards(tiny, folder, zipped):
+    tensors = as_bin(folder, _use_new_zipfile_serialization=zipped)
+    assert torch.equal(first_logits(folder), first_logits(tiny))
+    (folder / "pytorch_model.bin").unlink()
+    shard_of = {name: f"part-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        torch.save({n: t for n, t in tensors.items() if shard_of[n] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    assert torch.equal(first_logits(folder, load_format="pt"), first_logits(tiny))
+    with pytest.raises(ValueError, match=r"no model\.safetensors"):
+        start(folder, load_format="safetensors")
+
+
+def test_a_bin_file_never_runs_code_and_a_cut_one_is_named(folder):
+    class Payload:
+        def __reduce__(self):
+            return shutil.copy, (str(folder / "config.json"), str(folder / "ran"))
+
+    as_bin(folder, more={"payload": Payload()})
+    with pytest.raises(ValueError, match="holds more than tensors"):
+        start(folder)
+    assert not (folder / "ran").exists()
+    (weights := folder / "pytorch_model.bin").write_bytes(weights.read_bytes()[:-1000])
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is"):
+        start(folder)
+
+
+def test_names_may_lack_the_prefix_of_the_base_model(tmp_path):
+    expected = first_logits(write_model(tmp_path, "opt"))
+
+    def strip(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+    edit_weights(tmp_path, strip)
+    assert torch.equal(first_logits(tmp_path), expected)
+
+
+def test_learned_positions_cannot_be_overrun(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with pytest.raises(ValueError, match="no embeddings for later positions"):
+        start(write_model(tmp_path, "gpt2"), max_model_len=257)
+
+
 def test_every_spelling_of_the_rope_settings_gives_the_same_logits(folder):
     config, scaling = folder / "config.json", {"rope_type": "linear", "factor": 2.0}
     unscaled = first_logits(folder)
@@ -116,7 +154,10 @@ def test_every_spelling_of_the_rope_settings_gives_the_same_logits(folder):
     [
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM is not supported.*Qwen3"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        (
+            {"quantization_config": {"quant_method": "awq"}},
+            "with awq.*fp8, compressed-tensors, quark",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 4}, "6 attention heads.*4 KV heads"),

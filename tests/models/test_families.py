@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from tests.support.engines import (
+    PROMPT,
     SMOL,
+    force_triton,
     greedy,
     load_oracle,
+    logits_of,
     metric,
     oracle_tokens,
     random_prompts,
@@ -33,6 +36,15 @@ def rope(kind, trained=256, **options):
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}
+QWEN3_MOE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+ERNIE_MOE = {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 48}
+GRANITE = {
+    "num_local_experts": 5,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-tied": (
@@ -57,6 +69,25 @@ MODELS = {
     "qwen2-windowed": ("qwen2", WINDOWED),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-windowed": ("qwen3", {"head_dim": 32, **WINDOWED}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 10}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-half-dense": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "granite-moe": ("granitemoe", GRANITE),
+    "ernie": ("ernie4_5", {"use_bias": True}),
+    "ernie-moe": ("ernie4_5_moe", ERNIE_MOE),
+    "bloom": ("bloom", {}),
+    "bloom-residual-from-norm": ("bloom", {"apply_residual_connection_post_layernorm": True}),
+    "opt": ("opt", {"ffn_dim": 160}),
+    "opt-350m": (
+        "opt",
+        {
+            "ffn_dim": 160,
+            "word_embed_proj_dim": 64,
+            "num_hidden_layers": 1,
+            "do_layer_norm_before": False,
+        },
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 
 
@@ -91,6 +122,37 @@ def test_a_tiny_checkpoint_matches_transformers(name, tmp_path, monkeypatch):
     check_every_schedule(model, prompts, expected, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "operations"),
+    [
+        ("ernie-moe", ["MOE", "ROPE"], {"route", "experts", "rope_and_cache"}),
+        ("bloom", ["FLASH", "ROPE"], {"prefill_attention", "rope_and_cache"}),
+    ],
+)
+def test_logits_match_transformers_on_the_triton_kernels(
+    name, flags, operations, tmp_path, monkeypatch
+):
+    force_triton(monkeypatch, *flags)
+    model = write_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    llm = start(model, max_num_batched_tokens=40)
+    assert {worker_of(llm).chosen[operation] for operation in operations} == {"triton"}
+    expected = load_oracle(model)(torch.tensor([[*PROMPT, 7]])).logits[0, -2:]
+    torch.testing.assert_close(logits_of(llm, 2), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "model", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
+def test_a_real_checkpoint_matches_transformers(model):
+    llm = start(model)
+    prompts = llm.get_tokenizer()(["The capital of France is", "def fibonacci(n):"]).input_ids
+    ours = tokens_of(llm, prompts, greedy(16))
+    del llm
+    oracle = load_oracle(model)
+    assert ours == [oracle_tokens(oracle, prompt, 16) for prompt in prompts]
+
+
 @pytest.mark.hub
 def test_smollm2_matches_transformers(monkeypatch):
     from transformers import AutoTokenizer
@@ -109,9 +171,7 @@ def test_smollm2_matches_transformers(monkeypatch):
 
 @pytest.mark.hub
 def test_smollm2_matches_transformers_on_the_triton_kernels(monkeypatch):
-    for flag in ("DECODE_ATTN", "NORM", "ROPE", "ACTIVATION", "SAMPLER"):
-        monkeypatch.setenv(f"VLLM_ROCM_TRITON_{flag}", "1")
-    monkeypatch.setenv("VLLM_USE_TRITON_FLASH_ATTN", "1")
+    force_triton(monkeypatch, "FLASH", "DECODE_ATTN", "NORM", "ROPE", "ACTIVATION", "SAMPLER")
     llm = start(SMOL)
     assert [op for op, name in worker_of(llm).chosen.items() if name != "triton"] == ["linear"]
     prompt = llm.get_tokenizer().encode("The capital of France is")
@@ -136,12 +196,14 @@ class ThreadRank:
         return torch.cat(self._exchange(x), dim=-1)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_sharded_layers_give_the_tokens_of_one_rank(ranks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("ranks", "name"), [(2, "llama-biased-tied"), (4, "qwen3"), (2, "ernie-moe"), (4, "bloom")]
+)
+def test_sharded_layers_give_the_tokens_of_one_rank(ranks, name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    options = {"num_attention_heads": 8, "attention_bias": True, "vocab_size": 387}
+    options = MODELS[name][1] | {"num_attention_heads": 8, "vocab_size": 387}
     config = resolve_config(
-        EngineArgs(write_model(tmp_path, "qwen3", **options), num_gpu_blocks_override=16)
+        EngineArgs(write_model(tmp_path, MODELS[name][0], **options), num_gpu_blocks_override=16)
     )
     rows, prompts = list(range(8)), random_prompts(*[9] * 8)
     admissions = [Admission(row, prompts[row], 9, 0, Sampling()) for row in rows]

@@ -19,7 +19,14 @@ INSTRUCTIONS = {
     "mfma": {"Half": r"v_mfma_f32_16x16x16_?f16", "BFloat16": r"v_mfma_f32_16x16x16_?bf16"},
     "wmma": {"Half": "v_wmma_f32_16x16x16_f16", "BFloat16": "v_wmma_f32_16x16x16_bf16"},
 }
-KERNEL_COUNTS = {"paged_attention": 4, "merge_parts": 4, "skinny_stream": 6, "skinny_matrix": 2}
+KERNEL_COUNTS = {
+    "paged_attention": 8,
+    "merge_parts": 4,
+    "skinny_stream": 6,
+    "skinny_matrix": 2,
+    "skinny_widening": 2,
+    "skinny_fp8": 2,
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -74,7 +81,10 @@ def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library,
         assert [notes[key] for key in spills] == ["0"] * 3, name
         assert int(notes["group_segment_fixed_size"]) <= card.lds_bytes, name
         assert int(notes["wavefront_size"]) == card.wave_width, name
-        if "paged_attentionI" in name or "skinny_matrixI" in name:
+        if "skinny_fp8I" in name:
+            found = re.search(rf"v_{card.matrix_instructions}_f32_16x16x\d+_fp8_fp8", code)
+            assert found if card.fp8_format else "global_load" not in code, name
+        elif re.search("(paged_attention|skinny_matrix|skinny_widening)I", name):
             if card.matrix_instructions:
                 dtype = "Half" if "4Half" in name else "BFloat16"
                 assert re.search(INSTRUCTIONS[card.matrix_instructions][dtype], code), name

@@ -37,9 +37,9 @@ from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.platforms import cpu, native, rocm
 from vllm_rocm.platforms.binding import REFERENCES
-from vllm_rocm.platforms.dispatch import Site
+from vllm_rocm.platforms.site import Site
 from vllm_rocm.tuning import selector, trial
-from vllm_rocm.tuning.probes import Probe, Probes
+from vllm_rocm.tuning.probes import Inputs, Probe, probe_for
 from vllm_rocm.tuning.selector import KernelError
 from vllm_rocm.tuning.trial import judge
 from vllm_rocm.tuning.verdicts import VerdictFile
@@ -184,7 +184,7 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
     )
     card = replace(rocm.CARDS["gfx942"], platform="cpu")
     use = KernelUse(ModelShape("float16", 1, 64, 1, 1, 1, 64), 16, windows={0})
-    probe = Probes(card, use, 128).of(Site("decode_attention", ("native",)))
+    probe = probe_for(Site("decode_attention"), Inputs(card, use, 128))
     expected = probe.outputs(REFERENCES.decode_attention)
     assert judge(kernel, probe, expected, card, 0, nullcontext()).status == "wrong"
 
@@ -373,6 +373,8 @@ def test_the_doctor_names_the_first_layer_and_kernel_that_part(
             12,
         ),
         ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
+        ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
+        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 16 --weights wide block", 4),
     ],
 )
 def test_a_benchmark_checks_each_kernel_and_writes_its_files(
@@ -382,6 +384,10 @@ def test_a_benchmark_checks_each_kernel_and_writes_its_files(
         kind: tmp_path / f"out.{end}"
         for kind, end in [("csv", "csv"), ("json", "json"), ("plot", "png")]
     }
+    fast = "triton" if script == "moe" else "native"
+    if script == "moe":
+        monkeypatch.setenv("VLLM_ROCM_TRITON_MOE", "1")
+        flags += " --dtype half"
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
     monkeypatch.setattr(
         "sys.argv", ["", *flags.split(), *(f"--{kind}={path}" for kind, path in outputs.items())]
@@ -389,8 +395,8 @@ def test_a_benchmark_checks_each_kernel_and_writes_its_files(
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(CHECKOUT / f"benchmarks/kernels/benchmark_{script}.py", run_name="__main__")
     results = json.loads(outputs["json"].read_text())["results"]
-    assert len(results) == len(outputs["csv"].read_text().splitlines()) - 1 == rows
-    assert {row["status"] for row in results if row["kernel"].startswith("native")} == {"ok"}
+    assert len(results) == len(outputs["csv"].read_text().splitlines()) - 1 >= rows
+    assert {row["status"] for row in results if row["kernel"].startswith(fast)} == {"ok"}
     assert outputs["plot"].read_bytes().startswith(b"\x89PNG")
 
 

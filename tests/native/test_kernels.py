@@ -20,11 +20,20 @@ both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 
 def check_attention(
-    target, dtype, heads, kv_heads, size, block_size, lens, library=None, **options
+    target,
+    dtype,
+    heads,
+    kv_heads,
+    size,
+    block_size,
+    lens,
+    library=None,
+    cache_dtype=None,
+    **options,
 ):
     blocks = sum(-(-length // block_size) for length in lens) + 3
-    cache = nan_cache(blocks, kv_heads, block_size, size, dtype, device_of(target))
-    case = attention_case(cache, heads, lens, **options)
+    cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype, device_of(target))
+    case = attention_case(cache, heads, lens, dtype=getattr(torch, dtype), **options)
     kernel = partial(decode_attention, library=library or library_for(target))
     assert_close(case.run(kernel), exact_attention(case), dtype)
 

@@ -27,7 +27,7 @@ TRITON_FLAGS = {
 
 
 def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
-    use = KernelUse(shape, block_size, weights={(6144, inputs)})
+    use = KernelUse(shape, block_size, weights={(6144, inputs)}, rms_norm=True, gated=True)
     sites = dispatch.sites(rocm.for_arch(arch), use, envs.read(environ))
     return dispatch.summary({site: site.default for site in sites})
 
@@ -89,7 +89,8 @@ def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
         tokens_of(llm, random_prompts(20, 3), greedy(3))
         assert worker_of(llm).chosen[operation] == name
         assert f"{operation}={name}" in caplog.text
-        assert (f"_{operation}" in launches) == (name == "triton")
+        launch = "_activate" if operation == "silu_and_mul" else f"_{operation}"
+        assert (launch in launches) == (name == "triton")
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 

@@ -9,57 +9,78 @@ a real launch. Prints a JSON line for each compiled kernel. Needs TRITON_INTERPR
 import json
 import re
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from vllm_rocm.config import ModelConfig, ModelShape, SchedulerConfig
+from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import SingleRank
-from vllm_rocm.envs import read
-from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import binding, dispatch, rocm
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up
 
 _RUN = JITFunction.run
-# Between them they reach every branch of kernels/tiles.py. A cache past 2 GiB loses Triton's
-# `tt.pointer_range` attribute, and with it AMD's buffer loads.
+
+
+def _model(family, heads=32, kv_heads=8, size=128, large_cache=True, options=None, **config):
+    architecture = next(
+        a for a in FAMILIES if a.lower().startswith(family.replace("_moe", "moefor"))
+    )
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+    base = {"hidden_size": 4096, "intermediate_size": 4096, "vocab_size": 128256}
+    names = {"architectures": [architecture], "model_type": family, "num_hidden_layers": 1}
+    return base | sizes | names | config, {"dtype": "bfloat16", **(options or {})}, large_cache
+
+
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
+_BY_CHANNEL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+# Between them they reach every branch of kernels/tiles.py and gemm_tiles.py. A cache past 2 GiB
+# loses Triton's `tt.pointer_range` attribute, and with it AMD's buffer loads.
 MODELS = {
-    # name: family, type, hidden, heads, KV heads, head size, window, cache past 2 GiB
-    "llama-8b": ("Llama", "bfloat16", 4096, 32, 8, 128, None, True),
-    "small-cache": ("Llama", "bfloat16", 4096, 32, 8, 128, None, False),
-    "odd-sizes": ("Mistral", "float16", 576, 9, 3, 80, 4096, False),
-    "wide-heads": ("Qwen3", "bfloat16", 4096, 64, 1, 256, None, True),
-    "float32": ("Llama", "float32", 4096, 32, 8, 128, None, True),
+    "llama-8b": _model("llama"),
+    "small-cache": _model("llama", large_cache=False),
+    "odd-sizes": _model(
+        "mistral", 9, 3, 80, False, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
+    ),
+    "wide-heads": _model("qwen3", 64, 1, 256),
+    "float32": _model("llama", options={"dtype": "float32"}),
+    "experts": _model("qwen3_moe", **_EXPERTS),
+    "fp8-experts": _model("qwen3_moe", options=_FP8, **_EXPERTS),
+    "fp8-by-channel": _model("llama", quantization_config=_BY_CHANNEL),
 }
 
 
-def launch_everything(device, family, dtype, hidden, heads, kv_heads, size, window, large_cache):
-    shape = ModelShape(dtype, 128256, hidden, 1, heads, kv_heads, size)
-    hf = transformers.AutoConfig.for_model(
-        family.lower(), sliding_window=window, intermediate_size=1536
-    )
-    model_config = ModelConfig(hf, f"{family}ForCausalLM", shape, 64, (), {}, None)
-    use, triton_only = KernelUse(shape, 16), replace(device, runs_native=False)
-    chosen = {site: site.default for site in dispatch.sites(triton_only, use, read())}
+def launch_everything(device, hf, options, large_cache):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(hf))
+        limits = {"max_num_seqs": 4, "max_num_batched_tokens": 1100, "max_model_len": 512}
+        device = replace(device, runs_native=False)
+        config = resolve_config(EngineArgs(folder, **limits, **options), device)
+    needs, shape, cpu = survey(config, SingleRank()), config.model.shape, torch.device("cpu")
+    chosen = {site: site.default for site in dispatch.sites(device, needs.use, config.env)}
     kernels = replace(
-        binding.bind_all(chosen, device, shape, read()),
-        linear=lambda x, weight, bias: x.new_zeros(len(x), len(weight)),
+        binding.bind_all(chosen, device, needs.use, config.env),
+        linear=lambda x, weight, bias: x.new_empty(len(x), len(weight)),
     )
-    ctx = LayerContext(kernels, use, SingleRank(), getattr(torch, dtype), torch.device("cpu"))
-    model = FAMILIES[model_config.architecture](ctx, model_config, tied=True)
+    ctx = LayerContext(kernels, needs.use, SingleRank(), cpu, needs.is_fp8)
+    model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
     blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
-    cache = ctx.empty(1, 2, blocks, kv_heads, 16, size)
-    runner = ModelRunner(model, ctx.kernels, SlotTables(4, 64, 16, ctx.device), cache, 16)
-    warm_up(runner, SchedulerConfig(4, 32))
+    size = (1, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
+    cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
+    runner = ModelRunner(model, kernels, SlotTables(4, 512, 16, cpu), cache, 16)
+    warm_up(runner, config.scheduler, chosen)
 
 
 def compile_all(device, target, models=MODELS):
@@ -95,5 +116,6 @@ if __name__ == "__main__":
             "threads": kernel.metadata.num_warps * card.wave_width,
             "spills": int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1]),
             "matrix": sorted(set(re.findall(r"\bv_(mfma|wmma)_", code))),
+            "fp8": bool(re.search(r"\bv_(mfma|wmma)_\w*(fp8_fp8|f8f6f4)", code)),
         }
         print(json.dumps(report), flush=True)

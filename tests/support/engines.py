@@ -71,3 +71,24 @@ def oracle_tokens(model, prompt, count, adjust=lambda logits, output: logits):
         logits_processor=[lambda so_far, x: adjust(x[0], so_far[0, len(prompt) :].tolist())[None]],
     )
     return output[0, len(prompt) :].tolist()
+
+
+PROMPT = random_prompts(40)[0]
+
+
+def logits_of(llm, steps=1):
+    """Of PROMPT's last token, and of further steps that are all given token 7."""
+    logits = record_logits(llm)
+    tokens_of(llm, [PROMPT], greedy(steps, allowed_token_ids=[7]))
+    return torch.cat(logits)
+
+
+def first_logits(model, **options):
+    return logits_of(start(model, **options))
+
+
+def force_triton(monkeypatch, *names):
+    """On a CPU they then run in the interpreter, where each costs seconds."""
+    for name in names:
+        flag = "VLLM_USE_TRITON_FLASH_ATTN" if name == "FLASH" else f"VLLM_ROCM_TRITON_{name}"
+        monkeypatch.setenv(flag, "1")

@@ -7,19 +7,30 @@ import torch
 
 from tests.support.engines import DEVICE
 from vllm_rocm import envs
-from vllm_rocm.config import ModelShape
+from vllm_rocm.config import Fp8Config, ModelShape
 from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.platforms.binding import bind
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.platforms.site import Site
 
 # The interpreter gets bfloat16 wrong.
 DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 
 
+FP8_CACHES = ["float8_e4m3fn", "float8_e4m3fnuz"]
+
+
 def kernel(operation, name, dtype="float32", heads=1, kv_heads=1, size=16):
     env = envs.read()
-    shape = ModelShape(dtype, 1, 1, 1, heads, kv_heads, size)
-    return bind(operation, name, detect_device(env), shape, env)
+    use = KernelUse(ModelShape(dtype, 1, 1, 1, heads, kv_heads, size), 16)
+    return bind(Site(operation), name, detect_device(env), use, env)
+
+
+def fp8_config(blockwise=True, activations=True, **options):
+    """In the format that this device multiplies."""
+    native = detect_device(envs.read()).stored_fp8
+    return Fp8Config(options.pop("format", native), blockwise, activations, **options)
 
 
 def randn(*shape, dtype="float32", seed=0):
@@ -29,7 +40,7 @@ def randn(*shape, dtype="float32", seed=0):
 
 def nan_cache(blocks, kv_heads, block_size, size, dtype, device=DEVICE):
     shape = (2, blocks, kv_heads, block_size, size)
-    return torch.full(shape, math.nan, dtype=getattr(torch, dtype), device=device)
+    return torch.full(shape, math.nan, device=device).to(getattr(torch, dtype))
 
 
 def assert_close(actual, expected, dtype):
@@ -47,10 +58,12 @@ def exact_attention(case):
         at = torch.arange(first, length, device=query.device)
         blocks = batch.block_table[slot, at // block_size].long()
         key, value = (
-            half[blocks, :, at % block_size]
+            (half.view(torch.int8) if half.itemsize == 1 else half)[blocks, :, at % block_size]
+            .view(half.dtype)
             .double()
+            .mul(scale)
             .repeat_interleave(query.shape[1] // half.shape[1], 1)
-            for half in case.cache
+            for half, scale in zip(case.cache, params.cache_scales, strict=True)
         )
         distance = at[None] - at[-len(query) :, None]
         scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale

@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 VOCAB_SIZE, BOS, EOS = 384, 0, 1
@@ -55,8 +56,10 @@ def build_model(model_type="llama", **overrides):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name:
+            if ("norm" in name or ".ln_" in name) and name.endswith("weight"):
                 weight.uniform_(0.5, 1.5)
+            elif name.endswith("correction_bias"):
+                weight.normal_(std=0.1)
             else:
                 weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)
     return model
@@ -76,3 +79,9 @@ def write_model(folder, model_type="llama", shard_size="1GB", **overrides):
 def edit_json(path, *remove, **changes):
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in remove}))
+
+
+def edit_weights(folder, change):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -8,8 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_rocm.config import Fp8Config, ModelShape
+from vllm_rocm.kernels import fp8 as formats
 from vllm_rocm.kernels.decode_split import split_decodes
+from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
 from vllm_rocm.kernels.interface import Attention, AttentionParams, PagedBatch
+from vllm_rocm.kernels.padding import empty_weight
+
+CACHE_SCALES = (0.02, 0.05)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ def attention_case(
     seq_lens: Sequence[int],
     query_lens: Sequence[int] | None = None,
     *,
+    dtype: torch.dtype | None = None,
     window: int = 0,
     alibi: bool = False,
     fill: int = 16,
@@ -49,11 +56,13 @@ def attention_case(
     """Write sequences into `blocks` of the cache, by default shuffled ones.
 
     The places of those blocks that no query may see are NaN. Without `query_lens`, every row
-    decodes. `fill` is from `parts_to_fill`.
+    decodes. `fill` is from `parts_to_fill`. An FP8 cache needs the queries' `dtype`.
     """
     _, num_blocks, kv_heads, block_size, size = cache.shape
     device, rng = cache.device, np.random.default_rng(seed)
     generator = torch.Generator(device).manual_seed(seed)
+    scales = CACHE_SCALES if cache.itemsize == 1 else (1.0, 1.0)
+    divisors = torch.tensor(scales, dtype=torch.float32, device=device).view(2, 1, 1, 1, 1)
     lens = np.array(seq_lens, np.int32)
     new = np.ones_like(lens) if query_lens is None else np.array(query_lens, np.int32)
     needed = -(-lens // block_size)
@@ -62,7 +71,7 @@ def attention_case(
     slots = rng.permutation(len(lens)).astype(np.int32)
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=cache.dtype)
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype or cache.dtype)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int32)).to(device)
@@ -75,7 +84,9 @@ def attention_case(
         kv[:, length:] = math.nan
         kv[:, : max(0, length - count + 1 - window) if window else 0] = math.nan
         paged = kv.view(2, held, block_size, kv_heads, size).transpose(2, 3)
-        cache[:, on_device(table[slot, :held])] = paged
+        if cache.itemsize == 1:
+            paged = formats.narrow(paged / divisors, cache.dtype)
+        formats.as_bytes(cache)[:, on_device(table[slot, :held])] = formats.as_bytes(paged)
 
     decodes = int(np.count_nonzero(new == 1))
     parts, merges = split_decodes(lens[:decodes], slots[:decodes], fill)
@@ -91,7 +102,43 @@ def attention_case(
     )
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads) if alibi else None
     query = random(int(starts[-1]), heads + 2 * kv_heads, size)[:, :heads]  # strided, as in a model
-    return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes))
+    return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes, scales))
+
+
+def random_weight(
+    shape: tuple[int, ...],
+    like: Tensor,
+    fp8: Fp8Config | None = None,
+    block_rows: int = BLOCK,
+    *,
+    padded: bool = False,
+    seed: int = 0,
+) -> Matrix:
+    """A matrix or a stack of them, which keeps the size of its input. FP8's scales vary widely."""
+    (*stack, n, k), device = shape, like.device
+    generator = torch.Generator(device).manual_seed(seed)
+    values = empty_weight(
+        shape, formats.dtype_of(fp8) if fp8 else like.dtype, device, padded=padded
+    )
+    for matrix in values if stack else [values]:
+        numbers = torch.randn(n, k, generator=generator, device=device, dtype=like.dtype)
+        matrix.copy_(formats.narrow(numbers * 64, values.dtype) if fp8 else numbers * k**-0.5)
+    if fp8 is None:
+        return values
+    size = (-(-n // block_rows), -(-k // BLOCK)) if fp8.blockwise else (n, 1)
+    scales = torch.rand(*stack, *size, generator=generator, device=device, dtype=torch.float32)
+    return Scaled(values, (scales + 0.3) * (k**-0.5 / 64), like.dtype)
+
+
+def copy_of(weight: Matrix) -> Matrix:
+    """With its padding."""
+    if isinstance(weight, Scaled):
+        return replace(weight, values=_strided_copy(weight.values), scales=weight.scales.clone())
+    return _strided_copy(weight)
+
+
+def _strided_copy(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
 def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -100,12 +147,18 @@ def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out + bias
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Matrix, expected: Matrix) -> float:
     """The worst row's. One wrong token must not hide among many right ones; NaN counts as inf."""
-    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    actual, expected = formats.widened(actual).flatten(1), formats.widened(expected).flatten(1)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return float(errors.nan_to_num(math.inf, math.inf).max())
 
 
 # The most `relative_error` that rounding explains, by the name of the type.
 TOLERANCE = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.2e-2}
+FP8_TOLERANCE = 2**-4  # of a result that was rounded to FP8, or made from one that was
+
+
+def tolerance_for(shape: ModelShape) -> float:
+    """Matrix cores add FP8 products with fewer bits than float32 has."""
+    return max(TOLERANCE[shape.dtype], TOLERANCE["float16"] if shape.activations_fp8 else 0)

@@ -1,19 +1,20 @@
 """The operations that layers call, and the arguments that all of their kernels share.
 
 The KV cache of a layer is [2, blocks, KV heads, block size, head size]: keys, then values. Places
-that no token has been written to may hold anything, NaN included.
+that no token has been written to may hold anything, NaN included. It is in the model's type or FP8.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vllm_rocm.config import ModelShape
+from vllm_rocm.config import Fp8Config, ModelShape
+from vllm_rocm.kernels.fp8 import Matrix, Scaled, value_if_read_as_fn
 from vllm_rocm.plan import Sampling
 
 
@@ -36,6 +37,12 @@ class AttentionParams:
     scale: float
     window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
     alibi_slopes: Tensor | None = None  # float32 [heads]
+    cache_scales: tuple[float, float] = (1.0, 1.0)  # what multiplies FP8 keys, and FP8 values
+
+    def folded_scales(self, cache: Tensor) -> tuple[float, float]:
+        """Of the scores and of the result, for a kernel that reads FP8 as unscaled e4m3fn."""
+        byte, (key, value) = value_if_read_as_fn(cache.dtype), self.cache_scales
+        return self.scale * key * byte, value * byte
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +52,27 @@ class HeadNorm:
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class RopeParams:
+    norm: HeadNorm | None = None
+    interleaved: bool = False  # a dimension turns with its neighbour, not with the other half's
+    cache_scales: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """A token's experts have the largest softmax shares, which become their weights."""
+
+    top_k: int
+    least_total: float | None  # weights are divided by their sum, or this if more; None: not
+    bias: Tensor | None = None  # float32 [experts], added to the shares for the choice alone
+
+
+Rotation = Literal["halves", "interleaved"] | None
+Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, head size / 2]
+Routes = tuple[Tensor, Tensor]  # int32 experts and float32 weights, both [tokens, top k]
 
 
 class Setting(IntEnum):
@@ -77,15 +105,33 @@ Attention = Callable[[Tensor, Tensor, PagedBatch, AttentionParams, Tensor], None
 
 @dataclass(frozen=True, slots=True)
 class Kernels:
-    """One kernel for each operation. The functions in `reference` define them."""
+    """One kernel for each operation. The functions in `reference` define them.
+
+    Those that take an `Fp8Config` quantize their result with it.
+    """
 
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    rms_norm: Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
-    rope_and_cache: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
+    fp8_linear: Callable[[Matrix, Scaled, Tensor | None], Tensor]
+    quantize: Callable[[Tensor, Fp8Config], Matrix]
+    rms_norm: Callable[[Tensor, Tensor, float, Tensor | None, Fp8Config | None], Matrix]
+    rope_and_cache: Callable[[Tensor, Angles | None, Tensor, Tensor, RopeParams], None]
     prefill_attention: Attention
     decode_attention: Attention
-    silu_and_mul: Callable[[Tensor], Tensor]
+    silu_and_mul: Callable[[Tensor, Fp8Config | None], Matrix]
+    route: Callable[[Tensor, Routing], Routes]
+    experts: Callable[[Tensor, Routes, Matrix, Matrix, Fp8Config | None], Tensor]
+    fp8_experts: Callable[[Tensor, Routes, Matrix, Matrix, Fp8Config | None], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ExpertsUse:
+    count: int
+    top_k: int
+    inner: int  # of one rank
+    block_rows: int = 1  # of FP8 gate and up projections, that share a scale
+    biased: bool = False
+    least_total: float | None = None
 
 
 @dataclass
@@ -94,7 +140,17 @@ class KernelUse:
 
     shape: ModelShape  # with one rank's heads
     block_size: int
+    pads_experts: bool = False
+    pads_fp8: bool = False
+    widens_on_load: bool = False  # FP8 weights
     weights: set[tuple[int, int]] = field(default_factory=set)  # (outputs, inputs) of each GEMM
+    # The same for FP8 weights, with the number of rows that share a scale.
+    fp8_weights: dict[tuple[int, int], int] = field(default_factory=dict)
+    experts: dict[str, ExpertsUse] = field(default_factory=dict)  # by operation
     windows: set[int] = field(default_factory=set)
+    alibi: bool = False
+    rotation: Rotation = "halves"
     head_norm: bool = False
-    mlp_size: int = 0
+    rms_norm: bool = False
+    mlp_size: int = 0  # the widest
+    gated: bool = False

@@ -46,8 +46,8 @@ def default_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> Tile
     return Tiles(queries=64, keys=32, warps=4, stages=3)
 
 
-def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> dict[str, Tiles]:
-    """The others that `vllm-rocm tune` tries, by name. One that overflows the LDS just loses."""
+def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> list[Tiles]:
+    """Those that `vllm-rocm tune` tries. One that overflows the LDS just loses."""
     default = default_tiles(operation, device, shape)
     stages = (3, 5) if device.matrix_instructions == "mma" else (1, 2)
     if operation == "decode_attention":
@@ -55,5 +55,4 @@ def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> dic
     else:
         programs = [(64, 4), (128, 4), (128, 8)]
     options = itertools.product(programs, (32, 64, 128), stages)
-    found = (Tiles(queries, keys, warps, depth) for (queries, warps), keys, depth in options)
-    return {str(tiles): tiles for tiles in found if tiles != default}
+    return [Tiles(queries, keys, warps, depth) for (queries, warps), keys, depth in options]

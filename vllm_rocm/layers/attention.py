@@ -1,12 +1,13 @@
 """Self-attention over the paged cache, with its projections."""
 
+import torch
 from torch import Tensor
 
-from vllm_rocm.config import ModelShape
-from vllm_rocm.kernels.interface import AttentionParams, HeadNorm
+from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.interface import Angles, AttentionParams, HeadNorm, RopeParams, Rotation
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import ColumnLinear, RowLinear
-from vllm_rocm.layers.rotary import Angles
+from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.step_input import StepInput
 
 
@@ -15,41 +16,59 @@ class SelfAttention:
         self,
         ctx: LayerContext,
         name: str,
-        shape: ModelShape,
+        heads: int,
+        kv_heads: int,
         *,
+        out_name: str = "o_proj",
         qkv_bias: bool = False,
         out_bias: bool = False,
+        scale: float | None = None,
+        rotation: Rotation = "halves",
+        alibi: bool = False,
         head_norm_eps: float | None = None,
         window: int | None = None,
     ) -> None:
-        size, hidden = shape.head_size, shape.hidden_size
-        query = (shape.num_heads * size, ctx.shard("attention heads", shape.num_heads, size))
-        kv_share = ctx.shard("KV heads", shape.num_kv_heads, size, replicate=True)
-        kv = (shape.num_kv_heads * size, kv_share)
-        parts = {f"{name}.q_proj": query, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = ColumnLinear(ctx, hidden, parts, qkv_bias)
-        self.out = RowLinear(ctx, f"{name}.o_proj", *query, hidden, out_bias)
-        self._kernels, self._size = ctx.kernels, size
-        self._heads = shape.num_heads // ctx.group.size
-        self._params = AttentionParams(scale=size**-0.5, window=window or 0)
-        ctx.use.windows.add(self._params.window)
-        ctx.use.head_norm |= head_norm_eps is not None
-        self._norm = None
-        if head_norm_eps is not None:
-            self._norm = HeadNorm(
-                ctx.replicated(f"{name}.q_norm.weight", size),
-                ctx.replicated(f"{name}.k_norm.weight", size),
-                head_norm_eps,
-            )
+        use, size, hidden = ctx.use, ctx.use.shape.head_size, ctx.use.shape.hidden_size
+        share = ctx.shard("attention heads", heads, size)
+        kv_share = ctx.shard("KV heads", kv_heads, size, replicate=True)
+        query = Projection(f"{name}.q_proj", heads * size, hidden, rows=share)
+        kv = (Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share) for part in "kv")
+        out = Projection(f"{name}.{out_name}", hidden, heads * size, columns=share)
+        self.qkv, self.out = Linear(ctx, query, *kv, bias=qkv_bias), Linear(ctx, out, bias=out_bias)
+        self.input_fp8 = self.qkv.input_fp8
+        self._kernels, self._group = ctx.kernels, ctx.group
+        self._heads, self._size = heads // ctx.group.size, size
 
-    def __call__(self, x: Tensor, angles: Angles, step: StepInput, cache: Tensor) -> Tensor:
+        norm = slopes = None
+        if head_norm_eps is not None:
+            query_weight, key_weight = (
+                ctx.replicated(f"{name}.{p}_norm.weight", size) for p in "qk"
+            )
+            norm = HeadNorm(query_weight, key_weight, head_norm_eps)
+        if alibi:
+            own = _alibi_slopes(heads)[ctx.shard("attention heads", heads)]
+            slopes = torch.tensor(own, dtype=torch.float32, device=ctx.device)
+        cache_scales = ctx.cache_scales(name)
+        self._rope = RopeParams(norm, rotation == "interleaved", cache_scales)
+        self._params = AttentionParams(scale or size**-0.5, window or 0, slopes, cache_scales)
+        use.windows.add(self._params.window)
+        use.rotation, use.alibi, use.head_norm = rotation, alibi, norm is not None
+
+    def __call__(self, x: Matrix, angles: Angles | None, step: StepInput, cache: Tensor) -> Tensor:
         tokens, kernels, batch = x.shape[0], self._kernels, step.batch
         qkv = self.qkv(x).view(tokens, -1, self._size)
-        kernels.rope_and_cache(qkv, *angles, cache, step.places, self._norm)
+        kernels.rope_and_cache(qkv, angles, cache, step.places, self._rope)
         query = qkv[:, : self._heads]
         out = query.new_empty(query.shape)
         if batch.num_decodes:
             kernels.decode_attention(query, cache, batch, self._params, out)
         if batch.num_decodes < tokens:
             kernels.prefill_attention(query, cache, batch, self._params, out)
-        return self.out(out.view(tokens, -1))
+        return self._group.all_reduce(self.out(out.view(tokens, -1)))
+
+
+def _alibi_slopes(heads: int) -> list[float]:
+    """Heads beyond a power of two take every other slope of the next power's."""
+    base = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
+    return [2 ** (-4 * step / base) for step in steps]

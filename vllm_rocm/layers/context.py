@@ -2,26 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.kernels.fp8 import Matrix, address_of
 from vllm_rocm.kernels.interface import Kernels, KernelUse
+from vllm_rocm.kernels.padding import empty_weight
 
 
 @dataclass(frozen=True)
 class Weight:
     """`target` takes the part `index` of a checkpoint tensor of `shape`."""
 
-    target: Tensor
+    target: Matrix
     shape: tuple[int, ...]
     index: tuple[slice, ...] = (slice(None),)
-
-
-class _HasWeight(Protocol):
-    weight: Tensor
 
 
 @dataclass
@@ -29,28 +26,38 @@ class LayerContext:
     kernels: Kernels
     use: KernelUse
     group: Group
-    dtype: torch.dtype
     device: torch.device
+    is_fp8: Callable[[str], bool] = lambda _: False  # by the name of a projection
+    cache_scales: Callable[[str], tuple[float, float]] = lambda _: (1.0, 1.0)  # of an attention
+    pack: Callable[[Tensor], Tensor] | None = None  # into the layout that the GEMMs like best
     weights: dict[str, Weight] = field(default_factory=dict)  # by name in the checkpoint
-    linears: list[_HasWeight] = field(default_factory=list)
+    names: dict[int, str] = field(default_factory=dict)  # of the loaded weights, by address
+    weight_bytes: int = 0
+    after_loading: list[Callable[[], None]] = field(default_factory=list)
 
-    def pack_weights(self, pack: Callable[[Tensor], Tensor]) -> None:
-        """After loading. One at a time, so that each frees its memory for the next."""
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.use.shape.dtype)
+        return dtype
+
+    def finish(self) -> None:
+        """Weights change their form one at a time, so that each frees its memory for the next."""
+        self.names |= {
+            address_of(w.target): n.removesuffix(".weight") for n, w in self.weights.items()
+        }
         self.weights.clear()
-        for layer in self.linears:
-            layer.weight = pack(layer.weight)
+        while self.after_loading:
+            self.after_loading.pop()()
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def empty(self, *shape: int, dtype: torch.dtype | None = None, padded: bool = False) -> Tensor:
+        weight = empty_weight(shape, dtype or self.dtype, self.device, padded=padded)
+        self.weight_bytes += weight.untyped_storage().nbytes()
+        return weight
 
-    def matrix(self, outputs: int, inputs: int) -> Tensor:
-        """The weight of a GEMM."""
-        self.use.weights.add((outputs, inputs))
-        return self.empty(outputs, inputs)
-
-    def replicated(self, name: str, *shape: int) -> Tensor:
-        self.weights[name] = Weight(self.empty(*shape), shape)
-        return self.weights[name].target
+    def replicated(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        target = self.empty(*shape, dtype=dtype)
+        self.weights[name] = Weight(target, shape)
+        return target
 
     def shard(self, what: str, count: int, unit: int = 1, *, replicate: bool = False) -> slice:
         """This rank's share of `count` things of `unit` rows each.

@@ -1,44 +1,49 @@
-"""Linear layers, split over ranks by their outputs or by their inputs."""
+"""A linear layer, or a rank's share of its outputs or of its inputs."""
+
+from functools import partial
 
 from torch import Tensor
 
+from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
 from vllm_rocm.layers.context import LayerContext, Weight
+from vllm_rocm.layers.matrices import Projection, for_computing, row_ranges, stack_of
 
 
-class ColumnLinear:
-    """Several projections of one input as one GEMM. A rank computes a share of each."""
-
-    def __init__(
-        self, ctx: LayerContext, inputs: int, parts: dict[str, tuple[int, slice]], bias: bool
-    ) -> None:
-        """`parts` gives, by name, a projection's outputs and this rank's share of them."""
-        self._linear = ctx.kernels.linear
-        ctx.linears.append(self)
-        sizes = [share.stop - share.start for _, share in parts.values()]
-        self.weight = ctx.matrix(sum(sizes), inputs)
-        self.bias = ctx.empty(sum(sizes)) if bias else None
-        for index, (name, (outputs, share)) in enumerate(parts.items()):
-            rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
-            ctx.weights[f"{name}.weight"] = Weight(self.weight[rows], (outputs, inputs), (share,))
-            if self.bias is not None:
-                ctx.weights[f"{name}.bias"] = Weight(self.bias[rows], (outputs,), (share,))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.weight, self.bias)
-
-
-class RowLinear:
-    """Takes this rank's share of the inputs, and sums the ranks' results."""
+class Linear:
+    """Several projections of one input as one GEMM. With a share of the inputs, sum over ranks."""
 
     def __init__(
-        self, ctx: LayerContext, name: str, inputs: int, share: slice, outputs: int, bias: bool
+        self, ctx: LayerContext, *parts: Projection, bias: bool = False, may_be_fp8: bool = True
     ) -> None:
-        self._linear, self._group = ctx.kernels.linear, ctx.group
-        ctx.linears.append(self)
-        self.weight = ctx.matrix(outputs, share.stop - share.start)
-        ctx.weights[f"{name}.weight"] = Weight(self.weight, (outputs, inputs), (slice(None), share))
-        loaded = ctx.replicated(f"{name}.bias", outputs) if bias else None
-        self.bias = loaded if ctx.group.rank == 0 else None  # the sum must hold it once
+        use, self._kernels = ctx.use, ctx.kernels
+        fp8 = may_be_fp8 and all(ctx.is_fp8(part.name) for part in parts)
+        self.weight = stack_of(ctx, [parts], fp8=fp8, padded=fp8 and use.pads_fp8)[0]
+        n, k = self.weight.shape
+        # How whoever makes the input should quantize it.
+        self.input_fp8 = use.shape.activations_fp8 if fp8 else None
+        if isinstance(self.weight, Scaled) and not use.widens_on_load:
+            use.fp8_weights[n, k] = min(self.weight.block_rows, use.fp8_weights.get((n, k), BLOCK))
+        else:
+            use.weights.add((n, k))
+        self.bias = None
+        if bias:
+            loaded = ctx.empty(n)
+            for part, rows in zip(parts, row_ranges(parts), strict=True):
+                ctx.weights[f"{part.name}.bias"] = Weight(
+                    loaded[rows], (part.outputs,), part.index[:1]
+                )
+            self.bias = None if parts[0].index[1].start else loaded  # a sum must hold it once
+        ctx.after_loading.append(partial(self._finish, ctx))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._group.all_reduce(self._linear(x, self.weight, self.bias))
+    def _finish(self, ctx: LayerContext) -> None:
+        self.weight = for_computing(ctx, self.weight)
+        if ctx.pack is not None and isinstance(self.weight, Tensor):
+            self.weight = ctx.pack(self.weight)
+
+    def __call__(self, x: Matrix) -> Tensor:
+        if not isinstance(self.weight, Scaled):
+            assert isinstance(x, Tensor)
+            return self._kernels.linear(x, self.weight, self.bias)
+        if self.input_fp8 is not None and isinstance(x, Tensor):
+            x = self._kernels.quantize(x, self.input_fp8)
+        return self._kernels.fp8_linear(x, self.weight, self.bias)

@@ -1,19 +1,61 @@
-"""The gated feed-forward block."""
+"""Feed-forward blocks."""
+
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
+from torch.nn import functional
 
+from vllm_rocm import checks
+from vllm_rocm.kernels.fp8 import Matrix
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import ColumnLinear, RowLinear
+from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.matrices import Projection
+
+GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
+_TANH_GELU = partial(functional.gelu, approximate="tanh")
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_new": _TANH_GELU,
+    "gelu_fast": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+}
+
+
+def gated_projections(
+    ctx: LayerContext, name: str, inner: int, names: tuple[str, str, str] = GATED_NAMES
+) -> tuple[Projection, Projection, Projection]:
+    hidden, share = ctx.use.shape.hidden_size, ctx.shard("feed-forward channels", inner)
+    gate, up = (Projection(f"{name}.{part}", inner, hidden, rows=share) for part in names[:2])
+    return gate, up, Projection(f"{name}.{names[2]}", hidden, inner, columns=share)
 
 
 class GatedMLP:
-    def __init__(self, ctx: LayerContext, name: str, hidden: int, inner: int, bias: bool) -> None:
-        self._silu_and_mul = ctx.kernels.silu_and_mul
-        share = ctx.shard("feed-forward channels", inner)
+    def __init__(self, ctx: LayerContext, name: str, inner: int, bias: bool) -> None:
+        self._silu_and_mul, self._group = ctx.kernels.silu_and_mul, ctx.group
+        gate, up, down = gated_projections(ctx, name, inner)
+        ctx.use.mlp_size, ctx.use.gated = max(ctx.use.mlp_size, gate.size[0]), True
+        self.gate_up, self.down = Linear(ctx, gate, up, bias=bias), Linear(ctx, down, bias=bias)
+        self.input_fp8 = self.gate_up.input_fp8
+
+    def of_this_rank(self, x: Matrix) -> Tensor:
+        return self.down(self._silu_and_mul(self.gate_up(x), self.down.input_fp8))
+
+    def __call__(self, x: Matrix) -> Tensor:
+        return self._group.all_reduce(self.of_this_rank(x))
+
+
+class PlainMLP:
+    def __init__(
+        self, ctx: LayerContext, up: str, down: str, inner: int, activation: str, bias: bool = True
+    ) -> None:
+        checks.one_of("The config's activation function", activation, _ACTIVATIONS)
+        self._activation, self._group = _ACTIVATIONS[activation], ctx.group
+        hidden, share = ctx.use.shape.hidden_size, ctx.shard("feed-forward channels", inner)
         ctx.use.mlp_size = share.stop - share.start
-        parts = {f"{name}.gate_proj": (inner, share), f"{name}.up_proj": (inner, share)}
-        self.gate_up = ColumnLinear(ctx, hidden, parts, bias)
-        self.down = RowLinear(ctx, f"{name}.down_proj", inner, share, hidden, bias)
+        self.up = Linear(ctx, Projection(up, inner, hidden, rows=share), bias=bias)
+        self.down = Linear(ctx, Projection(down, hidden, inner, columns=share), bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._silu_and_mul(self.gate_up(x)))
+        return self._group.all_reduce(self.down(self._activation(self.up(x))))

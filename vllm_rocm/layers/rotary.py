@@ -3,12 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vllm_rocm.kernels.interface import Angles
 from vllm_rocm.layers.step_input import StepInput
-
-Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, head size / 2]
 
 
 class Rotary:

@@ -12,7 +12,8 @@ class VocabularyTable:
         rows = -(-vocab_size // ctx.group.size)
         self._first = ctx.group.rank * rows
         end = min(self._first + rows, vocab_size)
-        self.weight = ctx.matrix(rows, hidden_size)
+        self.weight = ctx.empty(rows, hidden_size)
+        ctx.use.weights.add((rows, hidden_size))
         if end - self._first < rows:
             self.weight[end - self._first :] = 0
         ctx.weights[f"{name}.weight"] = Weight(

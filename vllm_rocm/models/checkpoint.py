@@ -1,73 +1,106 @@
-"""Reads safetensors a piece at a time, so that no second copy of the model is ever in memory."""
+"""A checkpoint's tensors, under the names and in the shapes that layers ask for."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from vllm_rocm.layers.context import Weight
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.fp8 import BLOCK
+from vllm_rocm.models.tensor_files import Stored
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_REMAP_ELEMENTS = 2**25  # pages of a mapped file count as this process's until it is closed
+FP8_TYPE = "F8_E4M3"
+View = Callable[[Tensor], Tensor]
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")  # despite its name, the first multiplies too
 
 
 @dataclass(frozen=True)
-class _Stored:
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
+class Entry:
+    values: Stored
+    scales: Callable[[], Tensor] | None = None  # of FP8 values: float32 [..., rows, groups]
 
 
 class Checkpoint:
-    def __init__(self, paths: list[Path]) -> None:
-        self.tensors: dict[str, _Stored] = {}
-        for path in paths:
-            file = _open(path)
-            for name in file.offset_keys():
-                if name in self.tensors:
-                    raise ValueError(f"{name} is in both {self.tensors[name].path} and {path}")
-                header = file.get_slice(name)
-                self.tensors[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+    def __init__(self, tensors: Mapping[str, Stored], fp8: Fp8Config | None) -> None:
+        """With `fp8`, each FP8 tensor takes in its scales."""
+        self.entries = {name: Entry(stored) for name, stored in tensors.items()}
+        for name, stored in tensors.items():
+            if fp8 is None or stored.dtype != FP8_TYPE:
+                continue
+            found = next((name + s for s in _SCALE_SUFFIXES if name + s in tensors), None)
+            if found is None:
+                raise ValueError(f"{name} is FP8, but has no {name}_scale or {name}_scale_inv")
+            scales = self.entries.pop(found).values
+            self.entries[name] = Entry(stored, _row_scales(found, scales, stored.shape, fp8))
+
+    def is_fp8(self, projection: str) -> bool:
+        entry = self.entries.get(f"{projection}.weight")
+        return entry is not None and entry.scales is not None
+
+    def matching(self, pattern: str) -> list[str]:
+        return list(filter(re.compile(pattern).search, self.entries))
 
     def equal(self, first: str, second: str) -> bool:
-        a, b = (_open(self.tensors[name].path).get_tensor(name) for name in (first, second))
+        a, b = (self.entries[name].values.read() for name in (first, second))
         return a.dtype == b.dtype and torch.equal(a, b)
 
-    def load_into(self, weights: Mapping[str, Weight], spare: set[str]) -> None:
-        """Fill every weight. Any tensor left over must be `spare`."""
-        if faults := list(self._faults(weights, spare)):
-            more = [f"and {len(faults) - 10} more"] if len(faults) > 10 else []
-            listed = "".join(f"\n  {fault}" for fault in faults[:10] + more)
-            raise ValueError(f"The checkpoint does not match its config:{listed}")
-        file: Any = None
-        path, mapped = None, 0
-        for name, stored in self.tensors.items():
-            if name not in weights:
-                continue
-            if stored.path != path or mapped > _REMAP_ELEMENTS:
-                file, path, mapped = _open(stored.path), stored.path, 0
-            weights[name].target.copy_(file.get_slice(name)[weights[name].index])
-            mapped += math.prod(stored.shape)
+    def add_prefix(self, base: str, but: str) -> None:
+        """For a checkpoint that was saved from the model without its head."""
+        if not any(name.startswith(f"{base}.") for name in self.entries):
+            self.entries = {
+                name if name.startswith(f"{but}.") else f"{base}.{name}": entry
+                for name, entry in self.entries.items()
+            }
 
-    def _faults(self, weights: Mapping[str, Weight], spare: set[str]) -> Iterator[str]:
-        for name, weight in weights.items():
-            if (stored := self.tensors.get(name)) is None:
-                yield f"{name} is missing"
-            elif stored.shape != weight.shape:
-                yield f"{name} has the shape {list(stored.shape)}, not {list(weight.shape)}"
-            elif stored.dtype not in _FLOAT_TYPES:
-                yield f"{name} has the type {stored.dtype}, which is not supported"
-        for name in self.tensors:
-            if name not in weights and name not in spare:
-                yield f"{name} is unexpected"
+    def replace(self, name: str, views: Mapping[str, View]) -> None:
+        """Put views of a tensor in its place. Of FP8, they may only pick rows."""
+        entry = self.entries.pop(name)
+        blank = torch.empty(entry.values.shape, device="meta")
+        for new_name, view in views.items():
+            try:
+                shape = tuple(view(blank).shape)
+            except (RuntimeError, IndexError):
+                raise ValueError(f"{name} has the unexpected shape {list(blank.shape)}") from None
+            values = replace(entry.values, shape=shape, read=_then(entry.values.read, view))
+            self.entries[new_name] = Entry(values, entry.scales and _then(entry.scales, view))
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
+    """The fused rows are `groups` times: queries, keys, values."""
+
+    def part(x: Tensor, index: int) -> Tensor:
+        return torch.unflatten(x, 0, (groups, 3, -1))[:, index].flatten(0, 1)
+
+    for name in checkpoint.matching(rf"\.{fused}\.(weight|bias)$"):
+        names = (name.replace(fused, f"{letter}_proj") for letter in "qkv")
+        checkpoint.replace(name, {new: partial(part, index=i) for i, new in enumerate(names)})
+
+
+def _then(read: Callable[[], Tensor], view: View) -> Callable[[], Tensor]:
+    return lambda: view(read())
+
+
+def _row_scales(
+    name: str, scales: Stored, shape: tuple[int, ...], fp8: Fp8Config
+) -> Callable[[], Tensor]:
+    *stack, rows, columns = shape
+    per_tensor = [(*stack, *ones) for ones in ((), (1,), (1, 1))]
+    blocks = (*stack, -(-rows // BLOCK), -(-columns // BLOCK))
+    allowed = [blocks] if fp8.blockwise else [(*stack, rows, 1), (*stack, rows), *per_tensor]
+    if scales.shape not in allowed:
+        raise ValueError(f"{name} has the shape {list(scales.shape)}, not {list(allowed[0])}")
+
+    def read() -> Tensor:
+        stored = scales.read()
+        # Bare bytes are exponents.
+        values = (stored.view(torch.float8_e8m0fnu) if stored.itemsize == 1 else stored).float()
+        if not (values.isfinite() & (values >= 0)).all():
+            raise ValueError(f"{name} holds a scale that is negative or not finite")
+        if fp8.blockwise:
+            return values.repeat_interleave(BLOCK, dim=-2)[..., :rows, :]
+        return values.view(*stack, -1, 1).expand(*stack, rows, 1)
+
+    return read

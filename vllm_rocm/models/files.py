@@ -32,16 +32,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(args: EngineArgs) -> list[Path]:
-    """The index decides, where there is one: some repositories hold the weights twice."""
-    if single := find(args, "model.safetensors"):
-        return [single]
-    if index := find(args, "model.safetensors.index.json"):
-        shards = {
-            name: find(args, name) for name in sorted({*read_json(index)["weight_map"].values()})
-        }
-        if lost := [name for name, path in shards.items() if path is None]:
-            raise ValueError(f"{args.model} lacks {', '.join(lost)}, which its index lists")
-        return [path for path in shards.values() if path]
-    if loose := sorted(Path(args.model).glob("*.safetensors")):
-        return loose
-    raise ValueError(f"{args.model} has no safetensors weights")
+    """An index decides, where there is one: some repositories hold the weights twice."""
+    safetensors, pickles = ("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "")
+    kinds = {"auto": [safetensors, pickles], "safetensors": [safetensors], "pt": [pickles]}
+    for name, others in kinds[args.load_format]:
+        if single := find(args, name):
+            return [single]
+        if index := find(args, f"{name}.index.json"):
+            return _shards(args, index)
+        if loose := others and sorted(Path(args.model).glob(others)):
+            return loose
+    names = " or ".join(name for name, _ in kinds[args.load_format])
+    raise ValueError(f"{args.model} has no weights: there is no {names}, whole or in shards")
+
+
+def _shards(args: EngineArgs, index: Path) -> list[Path]:
+    shards = {name: find(args, name) for name in sorted({*read_json(index)["weight_map"].values()})}
+    if lost := [name for name, path in shards.items() if path is None]:
+        raise ValueError(f"{args.model} lacks {', '.join(lost)}, which its index lists")
+    return [path for path in shards.values() if path]

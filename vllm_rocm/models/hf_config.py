@@ -1,6 +1,7 @@
 """Reads config.json and generation_config.json, and refuses what would run wrongly."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.envs import Env
 from vllm_rocm.models import files
+from vllm_rocm.models.quantization import read_quantization
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.sampling_params import SamplingParams
 
@@ -33,7 +35,9 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     generation = _generation_config(args)
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
-    dynamic = hf.rope_parameters["rope_type"] == "dynamic"
+    dynamic = _rope(hf)["rope_type"] == "dynamic"
+    stored = getattr(hf, "quantization_config", None)
+    fp8, quantization = read_quantization(stored, args.quantization, device, env)
     return ModelConfig(
         hf_config=hf,
         architecture=hf.architectures[0],
@@ -43,14 +47,37 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
             hidden_size=hf.hidden_size,
             num_layers=hf.num_hidden_layers,
             num_heads=hf.num_attention_heads,
-            num_kv_heads=hf.num_key_value_heads,
-            head_size=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
+            num_kv_heads=_kv_heads(hf),
+            head_size=_head_size(hf),
+            fp8=fp8,
+            cache_format=None if args.kv_cache_dtype == "auto" else device.stored_fp8,
         ),
         max_model_len=_max_model_len(args, hf, env),
         eos_token_ids=tuple(dict.fromkeys(eos)),
         sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
+        quantization=quantization,
     )
+
+
+def _rope(hf: Any) -> Any:
+    return getattr(hf, "rope_parameters", None) or {"rope_type": "default"}
+
+
+def _kv_heads(hf: Any) -> int:
+    """By the class: a family without shared heads ignores such a key in its file."""
+    return int(
+        hf.num_key_value_heads if _has(hf, "num_key_value_heads") else hf.num_attention_heads
+    )
+
+
+def _head_size(hf: Any) -> int:
+    given = getattr(hf, "head_dim", None) if _has(hf, "rope_parameters") else None
+    return int(given or hf.hidden_size // hf.num_attention_heads)
+
+
+def _has(hf: Any, name: str) -> bool:
+    return any(field.name == name for field in fields(hf))
 
 
 def _load_hf_config(args: EngineArgs) -> Any:
@@ -67,9 +94,6 @@ def _load_hf_config(args: EngineArgs) -> Any:
         raise ValueError(
             f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}"
         )
-    if quantization := values.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise ValueError(f"{args.model} is quantized with {method}, which is not supported")
     try:
         # Built from the overridden values, so that transformers derives the rest from them.
         hf = AutoConfig.for_model(**values)
@@ -77,12 +101,11 @@ def _load_hf_config(args: EngineArgs) -> Any:
         raise ValueError(f"{path} is not a valid config: {error}") from error
     if callable(args.hf_overrides):
         hf = args.hf_overrides(hf)
-    if hf.num_attention_heads % hf.num_key_value_heads:
+    if hf.num_attention_heads % _kv_heads(hf):
         heads = f"{hf.num_attention_heads} attention heads"
-        raise ValueError(f"The config's {heads} cannot share {hf.num_key_value_heads} KV heads")
-    checks.one_of("The config's rope_type", hf.rope_parameters.get("rope_type"), ROPE_TYPES)
-    checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
-    rotated = hf.rope_parameters.get("partial_rotary_factor", 1.0)
+        raise ValueError(f"The config's {heads} cannot share {_kv_heads(hf)} KV heads")
+    checks.one_of("The config's rope_type", _rope(hf).get("rope_type"), ROPE_TYPES)
+    rotated = _rope(hf).get("partial_rotary_factor", 1.0)
     checks.one_of("The config's partial_rotary_factor", rotated, (1.0,))
     checks.one_of("The config's is_causal", getattr(hf, "is_causal", True), (True,))
     return hf
@@ -143,7 +166,9 @@ def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
 
 
 def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
-    rope, limit = hf.rope_parameters, int(hf.max_position_embeddings)
+    # Bloom's configs name no length, or name it otherwise.
+    limit = int(getattr(hf, "max_position_embeddings", None) or getattr(hf, "seq_length", 2048))
+    rope = _rope(hf)
     factor = rope.get("factor") or 1
     if rope["rope_type"] in ("linear", "dynamic"):
         limit = int(limit * factor)
@@ -151,9 +176,9 @@ def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
         return limit
     if rope["rope_type"] == "yarn":  # often switched on without raising max_position_embeddings
         limit = max(limit, int(rope["original_max_position_embeddings"] * factor))
+    message = f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens."
+    if args.max_model_len > limit and FAMILIES[hf.architectures[0]].LEARNS_POSITIONS:
+        raise ValueError(f"{message} It has no embeddings for later positions.")
     if args.max_model_len > limit and not env.allow_long_max_model_len:
-        raise ValueError(
-            f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens. "
-            "Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past that."
-        )
+        raise ValueError(f"{message} Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past that.")
     return args.max_model_len

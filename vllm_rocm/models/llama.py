@@ -1,60 +1,64 @@
 """Llama, and the decoder that the families like it share."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from vllm_rocm.config import ModelConfig
+from vllm_rocm import checks
 from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import GatedMLP
+from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.rotary import Rotary
 from vllm_rocm.layers.step_input import StepInput
-from vllm_rocm.layers.vocabulary import VocabularyTable
+from vllm_rocm.models.family import Model
+
+FeedForward = GatedMLP | MixtureOfExperts
 
 
-class Llama:
-    EMBEDDING: ClassVar[str] = "model.embed_tokens"
-    HEAD: ClassVar[str] = "lm_head"
+class Llama(Model):
+    EMBEDDING = "model.embed_tokens"
+    SPARE = r"rotary_emb\.inv_freq$"  # they follow from the config
 
-    def __init__(self, ctx: LayerContext, config: ModelConfig, tied: bool) -> None:
-        hf, shape = config.hf_config, config.shape
-        hidden, eps = shape.hidden_size, hf.rms_norm_eps
-        self.vocab_size = shape.vocab_size
-        self.embedding = VocabularyTable(ctx, self.EMBEDDING, shape.vocab_size, hidden)
-        self.rotary = Rotary(hf, shape.head_size, ctx.device)
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
+        super().__init__(ctx, hf, tied)
+        checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
+        heads, eps = (hf.num_attention_heads, hf.num_key_value_heads), hf.rms_norm_eps
+        self.rotary = Rotary(hf, ctx.use.shape.head_size, ctx.device)
         self.layers = []
-        for index in range(shape.num_layers):
-            name = f"model.layers.{index}"
+        for index in range(hf.num_hidden_layers):
+            name, options = f"model.layers.{index}", self.attention_options(hf, index)
             self.layers.append((
-                RMSNorm(ctx, f"{name}.input_layernorm", hidden, eps),
-                SelfAttention(ctx, f"{name}.self_attn", shape, **self.attention_options(hf, index)),
-                RMSNorm(ctx, f"{name}.post_attention_layernorm", hidden, eps),
-                GatedMLP(ctx, f"{name}.mlp", hidden, hf.intermediate_size, self.mlp_bias(hf)),
+                RMSNorm(ctx, f"{name}.input_layernorm", eps),
+                SelfAttention(ctx, f"{name}.self_attn", *heads, **options),
+                RMSNorm(ctx, f"{name}.post_attention_layernorm", eps),
+                self.feed_forward(ctx, name, hf, index),
             ))  # fmt: skip
-        self.norm = RMSNorm(ctx, "model.norm", hidden, eps)
-        self.head = self.embedding
-        if not tied:
-            self.head = VocabularyTable(ctx, self.HEAD, shape.vocab_size, hidden)
+        self.norm = RMSNorm(ctx, "model.norm", eps)
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return {"qkv_bias": hf.attention_bias, "out_bias": hf.attention_bias}
 
-    def mlp_bias(self, hf: Any) -> bool:
-        return bool(getattr(hf, "mlp_bias", False))
+    def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
+        return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, getattr(hf, "mlp_bias", False))
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embedding.embed(token_ids)
+
+    def branch(self, x: Tensor) -> Tensor:
+        """What an attention or feed-forward output adds to the residual stream."""
+        return x
 
     def forward(self, step: StepInput) -> Tensor:
-        """The final hidden state of every token."""
-        x, residual = self.embedding.embed(step.token_ids), None
-        angles = self.rotary(step)
+        x, residual, angles = self.embed(step.token_ids), None, self.rotary(step)
         for (first_norm, attention, second_norm, mlp), cache in zip(
             self.layers, step.caches, strict=True
         ):
-            x, residual = first_norm(x, residual)
-            x, residual = second_norm(attention(x, angles, step, cache), residual)
-            x = mlp(x)
-        return self.norm(x, residual)[0]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.logits(hidden)
+            normalized, residual = first_norm(x, residual, attention.input_fp8)
+            x = self.branch(attention(normalized, angles, step, cache))
+            normalized, residual = second_norm(x, residual, mlp.input_fp8)
+            x = self.branch(mlp(normalized))
+        hidden, _ = self.norm(x, residual)
+        assert isinstance(hidden, Tensor)
+        return hidden

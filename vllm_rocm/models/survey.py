@@ -1,14 +1,17 @@
 """What a model would need, found by building it without any memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
-from vllm_rocm.config import ModelConfig
+from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.models.checkpoint import Checkpoint
 from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.platforms import dispatch
 from vllm_rocm.platforms.binding import REFERENCES
 
 
@@ -18,12 +21,19 @@ class Survey:
 
     use: KernelUse
     weight_bytes: int
+    is_fp8: Callable[[str], bool]
 
 
-def survey(config: ModelConfig, block_size: int, group: Group) -> Survey:
-    whole = config.shape
+def survey(config: EngineConfig, group: Group, checkpoint: Checkpoint | None = None) -> Survey:
+    """A checkpoint knows better than its config's skip list which of its layers are FP8."""
+    model, whole = config.model, config.model.shape
     heads, kv_heads = whole.num_heads // group.size, max(1, whole.num_kv_heads // group.size)
-    use = KernelUse(replace(whole, num_heads=heads, num_kv_heads=kv_heads), block_size)
-    ctx = LayerContext(REFERENCES, use, group, getattr(torch, whole.dtype), torch.device("meta"))
-    FAMILIES[config.architecture](ctx, config, bool(config.hf_config.tie_word_embeddings))
-    return Survey(use, sum(weight.target.nbytes for weight in ctx.weights.values()))
+    shape = replace(whole, num_heads=heads, num_kv_heads=kv_heads)
+    use = KernelUse(shape, config.scheduler.block_size)
+    use = dispatch.weight_layout(config.device, use, config.env)
+    ctx = LayerContext(REFERENCES, use, group, torch.device("meta"))
+    if quantization := model.quantization:
+        stored = None if quantization.on_load else checkpoint
+        ctx.is_fp8 = stored.is_fp8 if stored else quantization.covers
+    FAMILIES[model.architecture](ctx, model.hf_config, bool(model.hf_config.tie_word_embeddings))
+    return Survey(use, ctx.weight_bytes, ctx.is_fp8)

@@ -2,79 +2,81 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
 from vllm_rocm import cache_dir
-from vllm_rocm.config import ModelShape
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
-from vllm_rocm.kernels import onednn, tiles
-from vllm_rocm.kernels.interface import AttentionParams, Kernels, PagedBatch
-from vllm_rocm.kernels.native import paged_attention, skinny_gemm
-from vllm_rocm.kernels.reference import attention, dense, sampler
+from vllm_rocm.kernels import onednn, scaled_mm
+from vllm_rocm.kernels.interface import Kernels, KernelUse
+from vllm_rocm.kernels.native import paged_attention, skinny_fp8, skinny_gemm
+from vllm_rocm.kernels.reference import attention, dense, experts, sampler
 from vllm_rocm.platforms import native
-from vllm_rocm.platforms.dispatch import MATRIX, NATIVE, ONEDNN, STREAM, TORCH, Site
+from vllm_rocm.platforms.launch_shapes import launch_shapes
+from vllm_rocm.platforms.site import (
+    NATIVE,
+    ONEDNN,
+    SCALED_MM,
+    STREAM,
+    TORCH,
+    Site,
+    Size,
+    serving,
+    size_of,
+)
 
 Kernel = Callable[..., Any]
 
 REFERENCES = Kernels(
     linear=dense.linear,
+    fp8_linear=dense.fp8_linear,
+    quantize=dense.quantize,
     rms_norm=dense.rms_norm,
     rope_and_cache=dense.rope_and_cache,
     prefill_attention=attention.prefill_attention,
     decode_attention=attention.decode_attention,
     silu_and_mul=dense.silu_and_mul,
+    route=experts.route,
+    experts=experts.experts,
+    fp8_experts=experts.experts,
     sample=sampler.sample,
 )
+_LIBRARIES: dict[str, Kernel] = {ONEDNN: onednn.linear, SCALED_MM: scaled_mm.fp8_linear}
 
 
-def bind(operation: str, name: str, device: DeviceSpec, shape: ModelShape, env: Env) -> Kernel:
-    """`name` is from `dispatch`. Triton attention may add one of its searched tiles after a /."""
+def bind(site: Site, name: str, device: DeviceSpec, use: KernelUse, env: Env) -> Kernel:
+    """`name` is from `dispatch`, or from `launch_shapes`."""
     if name == TORCH:
-        reference: Kernel = getattr(REFERENCES, operation)
+        reference: Kernel = getattr(REFERENCES, site.operation)
         return reference
-    if name == ONEDNN:
-        return onednn.linear
-    if name == NATIVE:
-        return partial(paged_attention.decode_attention, library=native.load(device, env))
-    if name in (STREAM, MATRIX):
-        entry_point = "skinny_stream" if name == STREAM else "skinny_matrix"
-        return partial(
-            skinny_gemm.linear, library=native.load(device, env), entry_point=entry_point
-        )
-    kernel = _triton_kernels(device, env)[operation]
-    if not operation.endswith("attention"):
-        return kernel
-    if searched := name.partition("/")[2]:
-        return partial(kernel, tiles=tiles.searched_tiles(operation, device, shape)[searched])
-    return partial(kernel, tiles=tiles.default_tiles(operation, device, shape))
+    if name in _LIBRARIES:
+        return _LIBRARIES[name]
+    if name.startswith(NATIVE):
+        return partial(_native_kernel(site.operation, name), library=native.load(device, env))
+    kernel = _triton_kernels(device, env)[site.operation]
+    shapes = launch_shapes(site, device, use, search=True)
+    return partial(kernel, tiles=shapes[name]) if shapes else kernel
 
 
-def bind_all(chosen: dict[Site, str], device: DeviceSpec, shape: ModelShape, env: Env) -> Kernels:
-    pairs = {(site.operation, name) for site, name in chosen.items()}
-    bound = {pair: bind(*pair, device, shape, env) for pair in pairs}
-    at = {site: bound[site.operation, name] for site, name in chosen.items()}
-    general = {site.operation: kernel for site, kernel in at.items() if not site.rows[1]}
-    narrow = {
-        (site.operation, rows, site.weight): kernel
-        for site, kernel in at.items()
-        for rows in range(site.rows[0], site.rows[1] + 1)
-    }
+def bind_all(chosen: dict[Site, str], device: DeviceSpec, use: KernelUse, env: Env) -> Kernels:
+    by_operation: dict[str, dict[Site, Kernel]] = {}
+    for site, name in chosen.items():
+        by_operation.setdefault(site.operation, {})[site] = bind(site, name, device, use, env)
+    return replace(REFERENCES, **{op: _by_size(op, at) for op, at in by_operation.items()})
 
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        key: Any = ("linear", x.shape[0], weight.shape)
-        return narrow.get(key, general["linear"])(x, weight, bias)
 
-    def decode_attention(
-        query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, out: Tensor
-    ) -> None:
-        key = ("decode_attention", batch.num_decodes, None)
-        narrow.get(key, general["decode_attention"])(query, cache, batch, params, out)
+def _by_size(operation: str, kernels: dict[Site, Kernel]) -> Kernel:
+    if len(set(kernels.values())) == 1:
+        return next(iter(kernels.values()))
 
-    return replace(Kernels(**general), linear=linear, decode_attention=decode_attention)
+    @cache
+    def kernel_for(size: Size) -> Kernel:
+        return kernels[serving(list(kernels), operation, size)]
+
+    return lambda *arguments: kernel_for(size_of(operation, arguments))(*arguments)
 
 
 def weight_packer(chosen: dict[Site, str]) -> Callable[[Tensor], Tensor] | None:
@@ -83,14 +85,24 @@ def weight_packer(chosen: dict[Site, str]) -> Callable[[Tensor], Tensor] | None:
     return onednn.pack if names == {ONEDNN} else None
 
 
+def _native_kernel(operation: str, name: str) -> Kernel:
+    if operation == "linear":
+        entry_point = "skinny_stream" if name == STREAM else "skinny_matrix"
+        return partial(skinny_gemm.linear, entry_point=entry_point)
+    return skinny_fp8.fp8_linear if operation == "fp8_linear" else paged_attention.decode_attention
+
+
 def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
     import triton
 
-    from vllm_rocm.kernels.triton.activation import silu_and_mul
+    from vllm_rocm.kernels.triton.activation import quantize, silu_and_mul
     from vllm_rocm.kernels.triton.decode_attention import decode_attention
+    from vllm_rocm.kernels.triton.experts import experts
+    from vllm_rocm.kernels.triton.fp8_gemm import fp8_linear
     from vllm_rocm.kernels.triton.norm import rms_norm
     from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
     from vllm_rocm.kernels.triton.rope import rope_and_cache
+    from vllm_rocm.kernels.triton.routing import route
     from vllm_rocm.kernels.triton.sampler import sample
 
     triton.knobs.language.default_fp_fusion = True  # the default, until Triton 3.10
@@ -99,5 +111,8 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
         exporting, triton.knobs.propagate_env = triton.knobs.propagate_env, False
         triton.knobs.cache.dir = str(cache_dir.writable(env, "triton"))
         triton.knobs.propagate_env = exporting
-    kernels = (rms_norm, rope_and_cache, prefill_attention, decode_attention, silu_and_mul, sample)
-    return {kernel.__name__: kernel for kernel in kernels}
+    kernels: tuple[Kernel, ...] = (
+        *(rms_norm, rope_and_cache, prefill_attention, decode_attention, silu_and_mul, sample),
+        *(quantize, fp8_linear, route, experts),
+    )
+    return {kernel.__name__: kernel for kernel in kernels} | {"fp8_experts": experts}

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from vllm_rocm.device_spec import DeviceSpec
 
 
 def describe(properties: Any) -> DeviceSpec:
     capability = properties.major * 10 + properties.minor
+    runtime = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    takes_blocks = capability == 90 and runtime >= (12, 9)
     return DeviceSpec(
         platform="cuda",
         name=properties.name,
@@ -17,6 +21,7 @@ def describe(properties: Any) -> DeviceSpec:
         lds_bytes=properties.shared_memory_per_block_optin,
         matrix_instructions="mma" if capability >= 80 else None,
         fp8_format="e4m3fn" if capability >= 89 else None,
+        scaled_mm=("channel",) * (capability >= 89) + ("block",) * takes_blocks,
         has_bfloat16=capability >= 80,
         runs_native=capability >= 80,
         runs_triton=capability >= 80,

@@ -11,6 +11,7 @@ _KIB, _GIB = 2**10, 2**30
 def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSpec:
     wave_width = 64 if arch.startswith("gfx9") else 32
     traits = {"lds_bytes": 64 * _KIB, "runs_native": True, "runs_triton": True, **traits}
+    traits["scaled_mm"] = ("channel",) if wave_width == 64 and "fp8_format" in traits else ()
     return DeviceSpec("rocm", name, arch, gib * _GIB, units, wave_width, **traits)
 
 

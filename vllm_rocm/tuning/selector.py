@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 import torch
 
 from vllm_rocm import cache_dir
-from vllm_rocm.config import DTYPE_BYTES
+from vllm_rocm.config import EngineConfig
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
-from vllm_rocm.kernels.tiles import searched_tiles
 from vllm_rocm.logger import logger, warn_once
 from vllm_rocm.platforms import binding, detect, dispatch, native
-from vllm_rocm.platforms.dispatch import NATIVE, ONEDNN, TORCH, TRITON, Site
+from vllm_rocm.platforms.launch_shapes import launch_shapes
+from vllm_rocm.platforms.site import NATIVE, ONEDNN, TORCH, TRITON, Site
 from vllm_rocm.tuning import crash_notes, verdicts
-from vllm_rocm.tuning.probes import Probes
+from vllm_rocm.tuning.probes import Inputs, probe_for
 from vllm_rocm.tuning.trial import judge
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, Verdict, VerdictFile
 
@@ -30,16 +30,16 @@ class KernelError(RuntimeError):
 
 
 class Selector:
-    def __init__(
-        self, device: DeviceSpec, use: KernelUse, env: Env, cache_blocks: int, enforce_eager: bool
-    ) -> None:
+    def __init__(self, config: EngineConfig, use: KernelUse, cache_blocks: int) -> None:
+        device, env = config.device, config.env
         library, self.native_trouble = _native_library(device, use, env)
         self._device = replace(device, runs_native=False) if self.native_trouble else device
         self._use, self._env = use, env
-        self._can_time = device.is_gpu and env.graphs is not False and not enforce_eager
-        self._probes = Probes(device, use, cache_blocks)
+        self._can_time = device.is_gpu and env.graphs is not False and not config.args.enforce_eager
+        self._inputs = Inputs(device, use, cache_blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
-        self.sites = dispatch.sites(self._device, use, env)
+        most = config.scheduler.max_num_batched_tokens
+        self.sites = [s for s in dispatch.sites(self._device, use, env) if s.rows[0] <= most]
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
             fingerprint = _fingerprint(device, use, cache_blocks, library)
@@ -72,10 +72,10 @@ class Selector:
 
     def _names(self, site: Site) -> list[str]:
         """The rivals, then their other launch shapes."""
-        if TRITON not in site.rivals or not site.operation.endswith("attention"):
+        if TRITON not in site.rivals:
             return list(site.rivals)
-        others = searched_tiles(site.operation, self._device, self._use.shape)
-        return [*site.rivals, *(f"{TRITON}/{tiles}" for tiles in others)]
+        others = launch_shapes(site, self._device, self._use, search=True)
+        return list(dict.fromkeys([*site.rivals, *others]))
 
     def _try_all(self, site: Site, search: bool) -> None:
         assert self.file is not None
@@ -83,11 +83,11 @@ class Selector:
         wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
         if not (names := [name for name in wanted if self._is_due(known.get(name), search)]):
             return
-        probe = self._probes.of(site)
+        probe = probe_for(site, self._inputs)
         expected = probe.outputs(probe.reference or getattr(binding.REFERENCES, site.operation))
         repeats = (_LONG_REPEATS if search else _QUICK_REPEATS) if self._can_time else 0
         for name in names:
-            kernel = binding.bind(site.operation, name, self._device, self._use.shape, self._env)
+            kernel = binding.bind(site, name, self._device, self._use, self._env)
             note = crash_notes.on_trial(self.file.path, str(site), name)
             verdict = judge(kernel, probe, expected, self._device, repeats, note)
             self.file.record(str(site), name, verdict)
@@ -142,7 +142,7 @@ class Selector:
 
     def _report_dropped(self) -> None:
         for (_, name), (site, verdict) in self._dropped().items():
-            if name not in site.rivals and verdict.status == FAILED:
+            if "/" in name and verdict.status == FAILED:
                 continue  # a launch shape that does not fit
             message = (
                 f"The {name} kernel for {site} is dropped as {verdict.status}: {verdict.detail}"
@@ -182,12 +182,13 @@ def _fingerprint(
     device: DeviceSpec, use: KernelUse, cache_blocks: int, library: Library | None
 ) -> dict[str, object]:
     shape = use.shape
-    elements = 2 * cache_blocks * use.block_size * shape.num_kv_heads * shape.head_size
+    layer_bytes = cache_blocks * use.block_size * shape.kv_bytes_per_token // shape.num_layers
+    unordered = {name: sorted(getattr(use, name)) for name in ("weights", "windows")}
     return {
         "device": f"{device.name}, {device.arch}, {device.compute_units} units",
         "versions": detect.versions(),
         "source": verdicts.kernel_source_hash(),
         "library": library and library.digest,  # another compiler may make other faults
-        "model": asdict(use) | {"weights": sorted(use.weights), "windows": sorted(use.windows)},
-        "offset_bits": max(31, (elements * DTYPE_BYTES[shape.dtype]).bit_length()),
+        "model": asdict(use) | unordered | {"fp8_weights": sorted(use.fp8_weights.items())},
+        "offset_bits": max(31, layer_bytes.bit_length()),
     }

@@ -1,14 +1,15 @@
 """Runs one kernel against the reference, and times it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import microseconds
 from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.fp8 import Matrix
 from vllm_rocm.platforms.binding import Kernel
 from vllm_rocm.tuning.probes import Probe
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, WRONG, Verdict
@@ -17,7 +18,7 @@ from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, WRONG, Verdict
 def judge(
     kernel: Kernel,
     probe: Probe,
-    expected: list[Tensor],
+    expected: Sequence[Matrix],
     device: DeviceSpec,
     repeats: int,
     on_trial: AbstractContextManager[None],
@@ -25,14 +26,18 @@ def judge(
     """With no `repeats` it is not timed. Only what happens within `on_trial` is held against it."""
     try:
         with on_trial:
-            error = max(map(relative_error, probe.outputs(kernel), expected))
+            errors = list(map(relative_error, probe.outputs(kernel), expected))
     except (torch.OutOfMemoryError, MemoryError):
         raise  # that says nothing of the kernel
     except Exception as failure:  # compilers and drivers raise many kinds
         return Verdict(FAILED if _still_works(device) else CRASHED, detail=_words(failure))
-    if not error <= probe.tolerance:
-        detail = f"its error is {error:.2g}, and rounding explains {probe.tolerance:.2g}"
-        return Verdict(WRONG, error if math.isfinite(error) else None, detail=detail)
+    each = probe.tolerance
+    tolerances = each if isinstance(each, Sequence) else [each] * len(errors)
+    for error, tolerance in zip(errors, tolerances, strict=True):
+        if not error <= tolerance:
+            detail = f"its error is {error:.2g}, and rounding explains {tolerance:.2g}"
+            return Verdict(WRONG, error if math.isfinite(error) else None, detail=detail)
+    error = max(errors)
     if not repeats:
         return Verdict(OK, error)
     try:

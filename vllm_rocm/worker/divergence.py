@@ -4,17 +4,17 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import SingleRank
-from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error, tolerance_for
+from vllm_rocm.kernels.fp8 import Matrix, Scaled, address_of
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.plan import SCRATCH_BLOCK, Admission, Plan, Sampling
 from vllm_rocm.platforms.binding import REFERENCES, Kernel
-from vllm_rocm.platforms.dispatch import Site
+from vllm_rocm.platforms.site import Site, serving, size_of
 from vllm_rocm.worker.worker import Worker
 
 NEW_TOKENS = 4
@@ -67,7 +67,10 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         worker.runner.sample()()
         plan = Plan()
     seen = witness.differences
-    tolerance = TOLERANCE[config.model.shape.dtype]
+    shape = config.model.shape
+    tolerance = (
+        FP8_TOLERANCE if shape.activations_fp8 or shape.cache_format else tolerance_for(shape)
+    )
     beyond = (d for d in seen if d.error > (0 if d.operation == "sample" else tolerance))
     return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
 
@@ -80,7 +83,7 @@ class _Witness:
         self._layer = ""
 
     def wrap(self, ctx: LayerContext) -> Kernels:
-        self._weights = ctx.weights
+        self._names = ctx.names
         names = (field.name for field in fields(Kernels))
         return Kernels(
             **{name: partial(self._run, name, getattr(ctx.kernels, name)) for name in names}
@@ -89,10 +92,9 @@ class _Witness:
     def _run(self, operation: str, kernel: Kernel, *arguments: Any) -> Any:
         if self.step < 0:
             return kernel(*arguments)
-        if operation in ("linear", "rms_norm"):
-            address = arguments[1].data_ptr()
-            name = next(n for n, w in self._weights.items() if w.target.data_ptr() == address)
-            self._layer = name.removesuffix(".weight")
+        for argument in arguments[1:3]:
+            if isinstance(argument, Tensor | Scaled):
+                self._layer = self._names.get(address_of(argument), self._layer)
         changed = _CHANGED_IN_PLACE.get(operation, ())
         copies = [
             a.clone() if i in changed and a is not None else a for i, a in enumerate(arguments)
@@ -100,23 +102,26 @@ class _Witness:
         expected = _results(operation, getattr(REFERENCES, operation)(*copies), copies)
         returned = kernel(*arguments)
         error = max(map(relative_error, _results(operation, returned, list(arguments)), expected))
-        call = (operation, len(arguments[0]), arguments[1].shape if operation == "linear" else None)
-        *_, served_by = (name for site, name in self.chosen.items() if site.covers(*call))
+        served_by = self.chosen[
+            serving(list(self.chosen), operation, size_of(operation, arguments))
+        ]
         self.differences.append(Difference(self.step, self._layer, operation, served_by, error))
         return returned
 
 
 _CHANGED_IN_PLACE = {
     "rms_norm": (3,),
-    "rope_and_cache": (0, 3),
+    "rope_and_cache": (0, 2),
     "prefill_attention": (4,),
     "decode_attention": (4,),
 }
 
 
-def _results(operation: str, returned: Tensor | None, arguments: list[Any]) -> list[Tensor]:
+def _results(operation: str, returned: Any, arguments: list[Any]) -> list[Matrix]:
     if operation == "rope_and_cache":
-        qkv, cache = arguments[0], arguments[3]
-        return [qkv[:, : -2 * cache.shape[2]], cache.transpose(2, 3).flatten(0, 2)]
+        qkv, cache = arguments[0], arguments[2]
+        return [qkv[:, : -2 * cache.shape[2]], cache.float().transpose(2, 3).flatten(0, 2)]
+    if operation == "route":
+        return [returned[1]]  # the experts could differ by rounding only where the weights tie
     outputs = [returned, *(arguments[index] for index in _CHANGED_IN_PLACE.get(operation, ()))]
-    return [torch.atleast_2d(output) for output in outputs if output is not None]
+    return [o[:, None] if operation == "sample" else o for o in outputs if o is not None]

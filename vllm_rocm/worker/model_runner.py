@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
-from vllm_rocm.models.registry import Model
+from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, StepResult
 from vllm_rocm.worker.graphs import DecodeGraphs
 from vllm_rocm.worker.logit_rules import LogitRules

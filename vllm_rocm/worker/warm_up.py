@@ -1,7 +1,10 @@
 """Steps of made-up sequences that reach the peak of memory and every variant of every kernel."""
 
+from collections.abc import Iterable
+
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.plan import Admission, Plan, Sampling
+from vllm_rocm.platforms.site import Site
 from vllm_rocm.worker.model_runner import ModelRunner
 
 _PLAIN = Sampling(temperature=1.0, top_p=0.9)
@@ -14,16 +17,23 @@ _EVERY_RULE = Sampling(
 )
 
 
-def warm_up(runner: ModelRunner, limits: SchedulerConfig) -> None:
+def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site]) -> None:
     """Call it before any request: the slots' block tables must still point at the scratch block."""
-    longest = runner.tables.max_len
-    lengths, spare = [], limits.max_num_batched_tokens - limits.max_num_seqs
-    for _ in range(limits.max_num_seqs):
+    longest, most = runner.tables.max_len, limits.max_num_batched_tokens
+    _step(runner, _lengths(most, limits.max_num_seqs, longest), _EVERY_RULE)
+    _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
+    # Triton's GEMMs have a launch shape for each range of sizes.
+    starts = {site.rows[0] for site in sites if site.operation != "linear"}
+    for tokens in sorted(tokens for tokens in {1, *starts} if tokens <= most):
+        _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
+
+
+def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:
+    lengths, spare = [], tokens - sequences
+    for _ in range(sequences):
         lengths.append(1 + min(spare, longest - 1))
         spare -= lengths[-1] - 1
-    _step(runner, lengths, _EVERY_RULE)
-    _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
-    _step(runner, [1], _PLAIN)
+    return lengths
 
 
 def _step(runner: ModelRunner, lengths: list[int], sampling: Sampling) -> None:

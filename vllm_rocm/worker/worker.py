@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -11,7 +12,7 @@ from vllm_rocm.kernels.decode_split import parts_to_fill
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.logger import logger
-from vllm_rocm.models.loader import load_model
+from vllm_rocm.models.loader import load_model, open_checkpoint
 from vllm_rocm.models.survey import Survey, survey
 from vllm_rocm.plan import SCRATCH_BLOCK
 from vllm_rocm.platforms import binding, dispatch
@@ -25,7 +26,7 @@ from vllm_rocm.worker.warm_up import warm_up
 
 def selector_for(config: EngineConfig, needs: Survey) -> Selector:
     blocks = SCRATCH_BLOCK + 1 + most_blocks(config, needs)
-    return Selector(config.device, needs.use, config.env, blocks, config.args.enforce_eager)
+    return Selector(config, needs.use, blocks)
 
 
 class Worker:
@@ -39,7 +40,9 @@ class Worker:
         started = time.perf_counter()
         spec, limits = config.device, config.scheduler
         self._gpu = torch.cuda.current_device() if spec.is_gpu else None
-        needs = survey(config.model, limits.block_size, group)
+        # An FP8 checkpoint says what it needs. Others are downloaded once they are known to fit.
+        checkpoint = cache(partial(open_checkpoint, config.args, config.model))
+        needs = survey(config, group, checkpoint() if config.model.quantization else None)
         shape, self.weight_bytes = needs.use.shape, needs.weight_bytes
         budget = (
             GpuBudget(config.args.gpu_memory_utilization, needs.weight_bytes)
@@ -61,26 +64,28 @@ class Worker:
         listed = ", ".join(f"{name}={value}" for name, value in (self.chosen | switches).items())
         logger.info("Kernels on %s (%s) in %s: %s", spec.name, spec.arch, shape.dtype, listed)
 
-        kernels = binding.bind_all(chosen, spec, shape, config.env)
-        device, dtype = torch.device(spec.torch_device), getattr(torch, shape.dtype)
-        ctx = LayerContext(kernels, needs.use, group, dtype, device)
-        if wrap is not None:
+        kernels = binding.bind_all(chosen, spec, needs.use, config.env)
+        device = torch.device(spec.torch_device)
+        ctx = LayerContext(kernels, needs.use, group, device, needs.is_fp8)
+        if wrap is None:
+            ctx.pack = binding.weight_packer(chosen)
+        else:
             ctx.kernels = wrap(ctx)
-        model = load_model(config.args, config.model, ctx)
-        if wrap is None and (pack := binding.weight_packer(chosen)):
-            ctx.pack_weights(pack)
+        model = load_model(config.model, checkpoint(), ctx)
+        ctx.finish()
         tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
 
         def runner_with(num_blocks: int) -> ModelRunner:
-            block = (shape.num_kv_heads, limits.block_size, shape.head_size)
-            cache = ctx.empty(shape.num_layers, 2, SCRATCH_BLOCK + 1 + num_blocks, *block)
-            return ModelRunner(
-                model, ctx.kernels, tables, cache, parts_to_fill(spec, shape.num_kv_heads)
-            )
+            blocks = SCRATCH_BLOCK + 1 + num_blocks
+            size = (shape.num_layers, 2, blocks, shape.num_kv_heads, limits.block_size)
+            dtype = getattr(torch, shape.cache_dtype)
+            kv_cache = torch.empty(*size, shape.head_size, dtype=dtype, device=device)
+            fill = parts_to_fill(spec, shape.num_kv_heads)
+            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill)
 
         def measure() -> int:
             assert budget is not None
-            return budget.left_for_cache(lambda: warm_up(runner_with(0), limits))
+            return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         self.num_blocks = min(most, count_blocks(config, shape.kv_bytes_per_token, measure))
@@ -89,7 +94,7 @@ class Worker:
             self.runner.capture_graphs(graph_sizes(limits.max_num_seqs))
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
-            warm_up(self.runner, limits)
+            warm_up(self.runner, limits, chosen)
         logger.info(
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
             time.perf_counter() - started,

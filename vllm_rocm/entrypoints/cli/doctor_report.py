@@ -16,6 +16,7 @@ from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.distributed.group import SingleRank
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.startup import resolve_config
+from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
 from vllm_rocm.models.survey import Survey, survey
 from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
@@ -60,6 +61,8 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
     try:
         config = resolve_config(args, rocm.for_arch(arch) if arch else None)
         report |= {"device": asdict(config.device), "dtype": config.model.shape.dtype}
+        shape = config.model.shape
+        report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
         report |= _defaults(config) if arch else kernels(config, search=False)
         if named and config.device.is_gpu:
             report["fit"] = _fit(config)
@@ -72,7 +75,7 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
 
 
 def _needs(config: EngineConfig) -> Survey:
-    return survey(config.model, config.scheduler.block_size, SingleRank())
+    return survey(config, SingleRank())
 
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:
@@ -106,7 +109,8 @@ def _fit(config: EngineConfig) -> Report:
     needs, limits, shape = _needs(config), config.scheduler, config.model.shape
     per_token = (3 * needs.use.mlp_size + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
     logits = 6 * limits.max_num_seqs * shape.vocab_size
-    working = GIB + per_token * limits.max_num_batched_tokens + logits
+    working = GIB + (EXPERTS_SCRATCH_BYTES if needs.use.experts else 0)
+    working += per_token * limits.max_num_batched_tokens + logits
     share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(config.device.memory_bytes * share)
     room = max(0, allowed - needs.weight_bytes - working) // shape.kv_bytes_per_token

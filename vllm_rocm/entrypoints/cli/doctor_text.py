@@ -15,6 +15,12 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Flags     " + (" ".join(f"{k}={v}" for k, v in report["flags"].items()) or "none set")
     if "kernels" in report:
         yield f"Model     {report['model'] or 'the shapes of Llama 3.1 8B'}, in {report['dtype']}"
+        if fp8 := report["fp8"]:
+            scales = "each 128 x 128 block" if fp8["blockwise"] else "each output"
+            inputs = "inputs are quantized" if fp8["activations"] else "weights are widened"
+            yield f"          FP8 weights in {fp8['format']}, a scale for {scales}; {inputs}"
+        if report["cache_dtype"] != report["dtype"]:
+            yield f"          KV cache in {report['cache_dtype']}"
         yield ""
         yield from kernel_lines(report["kernels"])
         yield ""
@@ -51,7 +57,7 @@ def _device(device: dict[str, Any]) -> str:
 
 def kernel_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
     def line(site: str, kernel: str, *rest: str) -> str:
-        return f"{site:32}{kernel:23}{''.join(f'{cell:>9}' for cell in rest)}".rstrip()
+        return f"{site:38}{kernel:28}{''.join(f'{cell:>9}' for cell in rest)}".rstrip()
 
     measured = any(row.get("verdicts") for row in rows)
     yield line("Operation", "Kernel (* runs)", *(("Verdict", "Error", "us", "GB/s") * measured))

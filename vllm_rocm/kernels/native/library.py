@@ -7,8 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1}
-_ENTRY_POINTS = ("paged_attention", "skinny_stream", "skinny_matrix")
+DTYPE_CODES = {
+    torch.float16: 0,
+    torch.bfloat16: 1,
+    torch.float8_e4m3fn: 2,
+    torch.float8_e4m3fnuz: 3,
+}
+_ENTRY_POINTS = ("paged_attention", "skinny_stream", "skinny_matrix", "skinny_fp8")
 
 
 class NativeError(RuntimeError):

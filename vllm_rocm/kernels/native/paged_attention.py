@@ -13,8 +13,8 @@ class _AttentionArgs(ctypes.Structure):
     _fields_ = struct_fields(
         void_p="query cache out partial log_total table seq_lens parts merges slopes",
         int64="query_stride values_offset table_stride",
-        int32="num_parts num_merges heads kv_heads head_size block_size window dtype",
-        float="scale",
+        int32="num_parts num_merges heads kv_heads head_size block_size window dtype cache_dtype",
+        float="scale value_scale",
     )
 
 
@@ -29,7 +29,7 @@ def decode_attention(
 ) -> None:
     (_, heads, size), num_parts = query.shape, batch.parts.shape[0]
     assert query.stride()[1:] == (size, 1)
-    assert query.dtype == cache.dtype
+    scale, value_scale = params.folded_scales(cache)
     partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
     arguments = _AttentionArgs(
@@ -46,6 +46,8 @@ def decode_attention(
         block_size=cache.shape[3],
         window=params.window,
         dtype=DTYPE_CODES.get(query.dtype, -1),
-        scale=params.scale,
+        cache_dtype=DTYPE_CODES.get(cache.dtype, -1),
+        scale=scale,
+        value_scale=value_scale,
     )
     library.launch("paged_attention", arguments, query.device)

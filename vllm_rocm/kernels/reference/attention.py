@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_rocm.kernels.fp8 import as_bytes
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 
 _PIECE_TOKENS = 256  # longer queries are cut, which bounds the masks
@@ -56,8 +57,13 @@ def _attend(
         pieces, length = bucket.queries.shape
         key, value = (
             half.view(-1, size).index_select(0, bucket.keys).view(pieces, kv_heads, -1, size)
-            for half in cache
+            for half in as_bytes(cache)
         )
+        if cache.itemsize == 1:
+            key, value = (
+                half.view(cache.dtype).float().mul_(scale).to(query.dtype)
+                for half, scale in zip((key, value), params.cache_scales, strict=True)
+            )
         mask, q = bucket.visible, query[bucket.queries].transpose(1, 2)
         if params.alibi_slopes is not None:
             bias = params.alibi_slopes[:, None, None] * bucket.distance

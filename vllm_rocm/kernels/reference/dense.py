@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.interface import HeadNorm
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels import fp8 as formats
+from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.interface import Angles, RopeParams
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -12,40 +15,65 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None) -> Tensor:
+    """x may be quantized or not."""
+    out = formats.widened(x) @ weight.widened().T
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+def quantize(x: Tensor, fp8: Fp8Config) -> Scaled:
+    """With a scale for each token, or for each 128 of its numbers."""
+    out, result = formats.empty_activations(x, x.shape[1], fp8), formats.quantize_blocks(x, 1, fp8)
+    out.values.copy_(result.values)
+    out.scales.copy_(result.scales)
+    return out
+
+
+def quantized(x: Tensor, fp8: Fp8Config | None) -> Matrix:
+    return quantize(x, fp8) if fp8 else x
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, fp8: Fp8Config | None
+) -> Matrix:
     """With a residual, x is first added to it in place, and the sum is what is normalized."""
     if residual is not None:
         x = residual.add_(x)
-    return _normalize(x.float(), weight, eps).to(x.dtype)
+    return quantized(_normalize(x.float(), weight, eps).to(x.dtype), fp8)
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
+def silu_and_mul(x: Tensor, fp8: Fp8Config | None) -> Matrix:
     """x is [tokens, gate and up]."""
     gate, up = x.chunk(2, dim=-1)
-    return functional.silu(gate).mul_(up)
+    return quantized(functional.silu(gate).mul_(up), fp8)
 
 
 def rope_and_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, norm: HeadNorm | None
+    qkv: Tensor, angles: Angles | None, cache: Tensor, places: Tensor, params: RopeParams
 ) -> None:
     """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
-    qkv is [tokens, query, key and value heads, size], cos and sin are float32 [tokens, size / 2],
-    and a place is an int64: block * block size + offset.
+    qkv is [tokens, query, key and value heads, size], and a place is an int64: block * block size
+    + offset. With no angles, nothing is rotated.
     """
     kv_heads, block_size = cache.shape[2:4]
     heads = qkv.shape[1] - 2 * kv_heads
     x = qkv[:, : heads + kv_heads].float()
-    if norm is not None:
+    if (norm := params.norm) is not None:
         query = _normalize(x[:, :heads], norm.query_weight, norm.eps)
         x = torch.cat([query, _normalize(x[:, heads:], norm.key_weight, norm.eps)], dim=1)
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
-    blocks, offsets = places // block_size, places % block_size
+    if angles is not None:
+        cos, sin = angles[0][:, None], angles[1][:, None]
+        pairs, axis = ((-1, 2), -1) if params.interleaved else ((2, -1), -2)
+        first, second = x.unflatten(-1, pairs).unbind(axis)
+        x = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
     qkv[:, :heads] = x[:, :heads]
-    cache[0][blocks, :, offsets] = x[:, heads:]
-    cache[1][blocks, :, offsets] = qkv[:, heads + kv_heads :]
+    blocks, offsets = places // block_size, places % block_size
+    new = (x[:, heads:], qkv[:, heads + kv_heads :])
+    for half, rows, scale in zip(formats.as_bytes(cache), new, params.cache_scales, strict=True):
+        if cache.itemsize == 1:
+            rows = formats.narrow(rows.float() / scale, cache.dtype)
+        half[blocks, :, offsets] = formats.as_bytes(rows.to(cache.dtype))
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, padded
@@ -23,6 +24,7 @@ def _decode_attention(
     parts_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     scale: float,
+    value_scale: float,
     query_stride: int,
     values_offset: tl.int64,
     table_stride: int,
@@ -34,6 +36,7 @@ def _decode_attention(
     WINDOW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
 ) -> None:
     part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row = tl.load(parts_ptr + part * 4).to(tl.int64)
@@ -62,10 +65,10 @@ def _decode_attention(
         tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
         tl.zeros([QUERIES, DIMS], tl.float32),
         keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
-        start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, True,
+        start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
     )  # fmt: skip
     total = tl.where(start < end, total, 1.0)  # an empty part is zeros of no weight
-    out /= total[:, None]
+    out *= (value_scale / total)[:, None]
     heads: tl.constexpr = KV_HEADS * GROUP
     if count == 1:
         tl.store(out_ptr + row * (heads * SIZE) + at, out.to(out_ptr.dtype.element_ty), mask=real)
@@ -125,7 +128,7 @@ def decode_attention(
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
     _decode_attention[(num_parts * kv_heads,)](
         query,
-        cache,
+        fp8.as_bytes(cache),
         out,
         partial,
         log_total,
@@ -133,7 +136,7 @@ def decode_attention(
         batch.seq_lens,
         batch.parts,
         params.alibi_slopes,
-        params.scale,
+        *params.folded_scales(cache),
         query.stride(0),
         cache.stride(0),
         batch.block_table.stride(0),
@@ -145,6 +148,7 @@ def decode_attention(
         WINDOW=params.window,
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        FNUZ=cache.dtype == fp8.FNUZ,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )

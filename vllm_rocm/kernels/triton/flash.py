@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from vllm_rocm.kernels.triton.fp8 import widen
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The running maximum starts finite: with -inf, a row that sees no key of a tile would give NaN.
 LOWEST = tl.constexpr(-1e30)
@@ -27,6 +29,7 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
     MASKED: tl.constexpr,  # False: the range is whole tiles, and every row sees all of it
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     dim = tl.arange(0, query.shape[1])[None, :]
@@ -37,6 +40,9 @@ def attend(
         block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.int64)
         at = (block * (KV_HEADS * BLOCK_SIZE * SIZE) + loaded % BLOCK_SIZE * SIZE)[:, None] + dim
         key = _load(keys_ptr + at, dim, SIZE)
+        if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
+            nan = key == -128 if FNUZ else (key & 0x7F) == 0x7F  # it must still fail the request
+            key = tl.where(nan, float("nan"), widen(key, 1.0)).to(query.dtype)
         score = tl.dot(query, tl.trans(key), input_precision="ieee")
         factor = scale * LOG2_E
         if MASKED or slope is not None:
@@ -52,6 +58,8 @@ def attend(
         fade = tl.exp2(top - new_top)
         total = total * fade + tl.sum(weight, 1)
         value = _load(values_ptr + at, dim, SIZE)
+        if value.dtype == tl.int8:
+            value = widen(value, 1.0).to(query.dtype)
         out = tl.dot(weight.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
         top = new_top
     return top, total, out

@@ -1,9 +1,12 @@
-"""Residual add and RMS norm in one pass."""
+"""Residual add, RMS norm and, for an FP8 GEMM, quantizing, in one pass."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 
 
 @triton.jit
@@ -11,14 +14,18 @@ def _rms_norm(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     residual_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     eps: float,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    scales_stride: int,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    FNUZ: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, BLOCK)
-    inside = column < SIZE
-    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, at = column < SIZE, token * SIZE + column
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32)
     if residual_ptr is not None:
@@ -26,14 +33,14 @@ def _rms_norm(
         stored = x.to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + at, stored, mask=inside)
         x = stored.to(tl.float32)
-    out = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight
-    tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=inside)
+    y = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight
+    store_row(y, token, 0, out_ptr, scales_ptr, scales_stride, SIZE, GROUP, FNUZ, POWER_OF_TWO)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, fp8: Fp8Config | None
+) -> Matrix:
     assert x.is_contiguous()
-    tokens, size = x.shape
-    out, block = torch.empty_like(x), 1 << (size - 1).bit_length()
-    warps = min(max(block // 512, 1), 16)
-    _rms_norm[(tokens,)](x, weight, residual, out, eps, size, block, num_warps=warps)
+    out, programs, arguments = row_output(x, x.shape[1], fp8, whole_rows=True)
+    _rms_norm[(programs,)](x, weight, residual, eps, **arguments)
     return out

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
@@ -32,6 +33,7 @@ def _prefill_attention(
     starts_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     scale: float,
+    value_scale: float,
     query_stride: int,
     values_offset: tl.int64,
     table_stride: int,
@@ -45,6 +47,7 @@ def _prefill_attention(
     WINDOW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
 ) -> None:
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have the most work: start there
     kv_head = tl.program_id(1)
@@ -87,15 +90,16 @@ def _prefill_attention(
         masked_from = (lowest + 1) // KEYS * KEYS
         top, total, out = attend(
             query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-            0, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, False,
+            0, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, False,
         )  # fmt: skip
     top, total, out = attend(
         query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, True,
+        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, True,
     )  # fmt: skip
     out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
     real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
-    tl.store(out_ptr + out_at, (out / total[:, None]).to(out_ptr.dtype.element_ty), mask=real)
+    out *= (value_scale / total)[:, None]
+    tl.store(out_ptr + out_at, out.to(out_ptr.dtype.element_ty), mask=real)
 
 
 def prefill_attention(
@@ -113,14 +117,14 @@ def prefill_attention(
     num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
     _prefill_attention[num_tiles, kv_heads](
         query,
-        cache,
+        fp8.as_bytes(cache),
         out,
         batch.block_table,
         batch.slots,
         batch.seq_lens,
         batch.query_starts,
         params.alibi_slopes,
-        params.scale,
+        *params.folded_scales(cache),
         query.stride(0),
         cache.stride(0),
         batch.block_table.stride(0),
@@ -134,6 +138,7 @@ def prefill_attention(
         WINDOW=params.window,
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        FNUZ=cache.dtype == fp8.FNUZ,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import HeadNorm
+from vllm_rocm.kernels import fp8
+from vllm_rocm.kernels.interface import Angles, RopeParams
+from vllm_rocm.kernels.triton.fp8 import narrow
 
 _HEADS_PER_PROGRAM = 16
 
@@ -19,11 +21,15 @@ def _rope_and_cache(
     query_weight_ptr: tl.tensor,
     key_weight_ptr: tl.tensor,
     eps: float,
+    key_scale: float,
+    value_scale: float,
     values_offset: tl.int64,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FNUZ: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
@@ -35,63 +41,65 @@ def _rope_and_cache(
     inside = (head < all_heads) & (dim < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    source = qkv_ptr + (token * all_heads + head) * (2 * HALF) + dim
-    raw_first = tl.load(source, mask=inside, other=0.0)
-    raw_second = tl.load(source + HALF, mask=inside, other=0.0)
-    cos = tl.load(cos_ptr + token * HALF + dim, mask=dim < HALF)
-    sin = tl.load(sin_ptr + token * HALF + dim, mask=dim < HALF)
+    first_at, second_at = (2 * dim, 2 * dim + 1) if INTERLEAVED else (dim, dim + HALF)
+    source = qkv_ptr + (token * all_heads + head) * (2 * HALF)
+    raw_first = tl.load(source + first_at, mask=inside, other=0.0).to(tl.float32)
+    raw_second = tl.load(source + second_at, mask=inside, other=0.0).to(tl.float32)
+    if cos_ptr is not None:
+        cos = tl.load(cos_ptr + token * HALF + dim, mask=dim < HALF)
+        sin = tl.load(sin_ptr + token * HALF + dim, mask=dim < HALF)
     place = tl.load(places_ptr + token)
 
-    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    first, second = raw_first, raw_second
     if query_weight_ptr is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, dim, HALF)
-        second *= scale * _weight(
-            query_weight_ptr + HALF, key_weight_ptr + HALF, is_query, dim, HALF
-        )
-    new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
-    new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
+        first *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, first_at, dim < HALF)
+        second *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, second_at, dim < HALF)
+    if cos_ptr is not None:
+        first, second = first * cos - second * sin, second * cos + first * sin
+    first, second = tl.where(is_value, raw_first, first), tl.where(is_value, raw_second, second)
 
-    tl.store(source, new_first, mask=inside & is_query)
-    tl.store(source + HALF, new_second, mask=inside & is_query)
+    tl.store(source + first_at, first, mask=inside & is_query)
+    tl.store(source + second_at, second, mask=inside & is_query)
+    if cache_ptr.dtype.element_ty == tl.int8:
+        inverse = tl.where(is_value, 1 / value_scale, 1 / key_scale)
+        first, second = narrow(first * inverse, FNUZ), narrow(second * inverse, FNUZ)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     row = (place // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + place % BLOCK_SIZE
-    target = cache_ptr + (is_value.to(tl.int64) * values_offset + row * (2 * HALF) + dim)
-    tl.store(target, new_first, mask=inside & ~is_query)
-    tl.store(target + HALF, new_second, mask=inside & ~is_query)
+    target = cache_ptr + (is_value.to(tl.int64) * values_offset + row * (2 * HALF))
+    tl.store(target + first_at, first, mask=inside & ~is_query)
+    tl.store(target + second_at, second, mask=inside & ~is_query)
 
 
 @triton.jit
 def _weight(
-    query_ptr: tl.tensor,
-    key_ptr: tl.tensor,
-    is_query: tl.tensor,
-    dim: tl.tensor,
-    HALF: tl.constexpr,
+    query_ptr: tl.tensor, key_ptr: tl.tensor, is_query: tl.tensor, at: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    query = tl.load(query_ptr + dim, mask=dim < HALF)
-    return tl.where(is_query, query, tl.load(key_ptr + dim, mask=dim < HALF)).to(tl.float32)
+    query = tl.load(query_ptr + at, mask=real)
+    return tl.where(is_query, query, tl.load(key_ptr + at, mask=real)).to(tl.float32)
 
 
 def rope_and_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, norm: HeadNorm | None
+    qkv: Tensor, angles: Angles | None, cache: Tensor, places: Tensor, params: RopeParams
 ) -> None:
     assert qkv.is_contiguous()
     tokens, all_heads, size = qkv.shape
-    kv_heads, block_size = cache.shape[2:4]
+    (kv_heads, block_size), norm = cache.shape[2:4], params.norm
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     _rope_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
         qkv,
-        cos,
-        sin,
-        cache,
+        *(angles or (None, None)),
+        fp8.as_bytes(cache),
         places,
         *weights,
+        *params.cache_scales,
         cache.stride(0),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
         BLOCK_SIZE=block_size,
+        INTERLEAVED=params.interleaved,
+        FNUZ=cache.dtype == fp8.FNUZ,
         TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=1 << (size // 2 - 1).bit_length(),
     )

@@ -1,0 +1,67 @@
+#!/usr/bin/env python3
+"""Check and time the FP8 GEMMs: native, Triton and the vendor's. Every size takes a list."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import sweep
+import torch
+from sweep import Bench, Row
+
+from vllm_rocm.config import ModelShape
+from vllm_rocm.engine_args import DTYPE_NAMES
+from vllm_rocm.kernels.cases import copy_of, random_weight, tolerance_for
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.reference.dense import quantized
+
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+OTHERS = ("scales", "activations", "padding", "dtype")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = partial(sweep.add_list, parser)
+    add("--tokens", default=[1, 32, 256, 4096])
+    add("--rows", help="Of the weight. With neither size: Llama 3.1 8B's four, or one on a CPU.")
+    add("--k", help="The weight's columns.")
+    add("--scales", choices=["block", "channel"], default=["block"])
+    add("--activations", choices=["fp8", "wide"], help="Default: fp8, if the card multiplies it.")
+    add("--padding", choices=["off", "on"], default=["off", "on"])
+    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
+    sweep.add_common_flags(parser)
+    return parser
+
+
+def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
+    weights = LLAMA_8B if bench.device.is_gpu else [(512, 512)]
+    if args.rows or args.k:
+        weights = list(itertools.product(args.rows or [4096], args.k or [4096]))
+    args.activations = args.activations or ["fp8" if bench.device.fp8_format else "wide"]
+    others = (getattr(args, name) for name in OTHERS)
+    for tokens, (rows, k), *rest in itertools.product(args.tokens, weights, *others):
+        yield {"tokens": tokens, "rows": rows, "k": k, **dict(zip(OTHERS, rest, strict=True))}
+
+
+def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
+    tokens, rows, k, dtype = case["tokens"], case["rows"], case["k"], DTYPE_NAMES[case["dtype"]]
+    fp8 = bench.fp8(case["scales"], case["activations"])
+    shape = ModelShape(dtype, 1, k, 1, 1, 1, 64, fp8)
+    copies = min(bench.copies(rows * k), max(1, 2**14 // tokens))
+    wide = torch.randn(tokens, k, dtype=getattr(torch, dtype), device=bench.device.torch_device)
+    weight = random_weight((rows, k), wide, fp8, padded=case["padding"] == "on", seed=args.seed)
+    weights = [weight, *(copy_of(weight) for _ in range(copies - 1))]
+    x = quantized(wide, shape.activations_fp8)
+    use = KernelUse(shape, 16, fp8_weights={(rows, k): weight.block_rows})
+    kernels = bench.kernels("fp8_linear", use, tokens, (rows, k))
+    expected = kernels["torch"](x, weight, None)
+    for name, kernel in sweep.fast_ones(kernels):
+        calls: sweep.Calls = [partial(kernel, x, each, None) for each in weights]
+        result, tolerance = kernel(x, weight, None), tolerance_for(shape)
+        figures = bench.measure(result, expected, calls, weight.nbytes, tolerance=tolerance)
+        yield name, sweep.with_tflops(figures, 2 * tokens * rows * k)
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep.run(build_parser(), cases, measure, more_figures=["tflops"]))

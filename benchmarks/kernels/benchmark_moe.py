@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""Check and time a layer of experts: grouping, both GEMMs and the sum. Every size takes a list."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import sweep
+import torch
+from sweep import Bench, Row
+
+from vllm_rocm.config import ModelShape
+from vllm_rocm.engine_args import DTYPE_NAMES
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, random_weight
+from vllm_rocm.kernels.interface import ExpertsUse, KernelUse, Routing
+from vllm_rocm.kernels.reference.experts import route
+
+# By flag: the default on a GPU, which is Qwen3-30B-A3B's, and on a CPU.
+SIZES = {"experts": (128, 4), "top_k": (8, 2), "hidden": (2048, 256), "inner": (768, 128)}
+AXES = ("tokens", *SIZES, "weights", "activations", "padding", "dtype")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = partial(sweep.add_list, parser)
+    add("--tokens", default=[1, 32, 256, 4096])
+    for name, (on_gpu, on_cpu) in SIZES.items():
+        add(f"--{name.replace('_', '-')}", help=f"Default: {on_gpu}, or {on_cpu} on a CPU.")
+    add(
+        "--weights", choices=["wide", "block", "channel"], default=["wide"], help="Or FP8's scales."
+    )
+    add("--activations", choices=["fp8", "wide"], help="Default: fp8, if the card multiplies it.")
+    add("--padding", choices=["off", "on"], default=["off", "on"])
+    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
+    sweep.add_common_flags(parser)
+    return parser
+
+
+def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
+    for name, defaults in SIZES.items():
+        setattr(args, name, getattr(args, name) or [defaults[not bench.device.is_gpu]])
+    args.activations = args.activations or ["fp8" if bench.device.fp8_format else "wide"]
+    seen = []
+    for values in itertools.product(*(getattr(args, name) for name in AXES)):
+        case = dict(zip(AXES, values, strict=True))
+        if case["weights"] == "wide":
+            case["activations"] = "wide"
+        if case not in seen:
+            seen.append(case)
+            yield case
+
+
+def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
+    tokens, count, top_k, hidden, inner = (case[name] for name in ("tokens", *SIZES))
+    if top_k > count:
+        yield "", {"status": "a token cannot have more experts than there are"}
+        return
+    dtype = DTYPE_NAMES[case["dtype"]]
+    stored = None if case["weights"] == "wide" else bench.fp8(case["weights"], case["activations"])
+    shape = ModelShape(dtype, 1, hidden, 1, 1, 1, 64, stored)
+    operation = "fp8_experts" if stored else "experts"
+    bench.copies(count * 3 * hidden * inner * 2)  # refuses what a CPU cannot hold
+    random = partial(torch.randn, device=bench.device.torch_device)
+    x = random(tokens, hidden, dtype=getattr(torch, dtype))
+    weight = partial(random_weight, like=x, fp8=stored, padded=case["padding"] == "on")
+    weights = weight((count, 2 * inner, hidden)), weight((count, hidden, inner), seed=1)
+    routes = [route(random(tokens, count), Routing(top_k, 0.0)) for _ in range(16)]
+    visited = sum(len(ids.unique()) for ids, _ in routes) / len(routes)
+    moved = int(sum(each.nbytes for each in weights) * visited / count)
+    use = KernelUse(shape, 16, experts={operation: ExpertsUse(count, top_k, inner, 128)})
+    kernels, fp8 = bench.kernels(operation, use, tokens), shape.activations_fp8
+    expected = kernels["torch"](x, routes[0], *weights, fp8)
+    for name, kernel in sweep.fast_ones(kernels):
+        calls: sweep.Calls = [partial(kernel, x, each, *weights, fp8) for each in routes]
+        tolerance = FP8_TOLERANCE if fp8 else TOLERANCE[dtype]
+        result = kernel(x, routes[0], *weights, fp8)
+        figures = bench.measure(
+            result, expected, calls, moved, graph=name != "torch", tolerance=tolerance
+        )
+        yield name, sweep.with_tflops(figures, 6 * tokens * top_k * hidden * inner)
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep.run(build_parser(), cases, measure, more_figures=["tflops"]))

@@ -1,0 +1,126 @@
+// The skinny GEMM on matrix cores for an FP8 weight. x is FP8 too, or else the weight is widened.
+//
+// A workgroup takes 16 rows. Its waves take turns at the 128 columns that share a scale.
+#include "skinny.h"
+
+// Mirrored in kernels/native/skinny_fp8.py. Strides count numbers.
+struct Fp8GemmArgs {
+  const void* x;               // [tokens, k]
+  const float* x_scales;       // [groups, tokens], or null for a 16-bit x
+  const uint8_t* weight;       // [n, k]
+  const float* weight_scales;  // [n / block_rows, groups], dense
+  const uint16_t* bias;        // [n], or null
+  uint16_t* out;               // [tokens, n], dense
+  int64_t x_stride, x_scales_stride, weight_stride;
+  int32_t tokens, n, k, block_rows, groups, dtype, format;
+};
+
+namespace {
+
+constexpr int kBlock = 128;
+constexpr int kPerChunk = 16;
+
+#if HAS_TILE
+
+// X_BYTES is the size of a number of x.
+template <typename T, int X_BYTES>
+DEVICE void multiply_rows(const Fp8GemmArgs& a) {
+  constexpr int kSteps = kBlock / (tile::kGroups * kPerChunk);
+  const int first_row = blockIdx.x * 16, row_bits = __ffs(a.block_rows) - 1;
+  struct Turn {
+    tile::Operand weights[kSteps], x[kSteps][X_BYTES];
+    float x_scales[tile::kRows], weight_scales[tile::kColumns];
+  } next;
+  const auto load = [&](int start) {
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      const int k = start + (step * tile::kGroups + tile::group()) * kPerChunk;
+      UNROLL for (int i = 0; i < tile::kRows; ++i) {
+        const uint8_t* row = a.weight + min(first_row + tile::row(i), a.n - 1) * a.weight_stride;
+        next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
+        const Chunk* x = (const Chunk*)((const char*)a.x + (tile::row(i) * a.x_stride + k) * X_BYTES);
+        const bool real = k < a.k && tile::row(i) < a.tokens;
+        UNROLL for (int part = 0; part < X_BYTES; ++part) {
+          next.x[step][part].rows[i] = real ? load_chunk(x + part) : Chunk{};
+        }
+      }
+    }
+    const int group = min(start / kBlock, a.groups - 1);
+    UNROLL for (int i = 0; i < tile::kRows; ++i) {
+      const int token = min(tile::row(i), a.tokens - 1);
+      const float as_fn = a.format == kFp8Fnuz ? 0.5f : 1.0f;  // widening reads e4m3fn
+      next.x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : as_fn;
+    }
+    UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+      const int row = min(first_row + tile::column(e), a.n - 1);
+      next.weight_scales[e] = a.weight_scales[(row >> row_bits) * a.groups + group];
+    }
+  };
+
+  tile::Sums total = {};
+  int start = wave_id() * kBlock;
+  for (load(start); start < a.k; start += kMatrixWaves * kBlock) {
+    const Turn turn = next;
+    load(start + kMatrixWaves * kBlock);
+    tile::Sums sums = {};
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      if constexpr (X_BYTES == 2) {
+        UNROLL for (int part = 0; part < 2; ++part) {
+          tile::Operand wide = turn.weights[step];
+          UNROLL for (Chunk& row : wide.rows) row = widen_fp8_half<T>(row, part);
+          tile::multiply<T>(sums, turn.x[step][part], wide);
+        }
+      } else {
+#if HAS_FP8_TILE
+        tile::multiply_fp8(sums, turn.x[step][0], turn.weights[step]);
+#endif
+      }
+    }
+    UNROLL for (int i = 0; i < tile::kRows; ++i) {
+      UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+        const float scale = turn.x_scales[i] * turn.weight_scales[e];
+        total.at[i][e] = fmaf(sums.at[i][e], scale, total.at[i][e]);
+      }
+    }
+  }
+  store_tile<T>(a, first_row, total);
+}
+
+#endif
+
+template <typename T>
+__global__ void __launch_bounds__(kMatrixThreads) skinny_fp8(const Fp8GemmArgs a) {
+#if HAS_FP8_TILE
+  multiply_rows<T, 1>(a);
+#endif
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMatrixThreads) skinny_widening(const Fp8GemmArgs a) {
+#if HAS_TILE
+  multiply_rows<T, 2>(a);
+#endif
+}
+
+bool takes(const Fp8GemmArgs& a) {
+  const bool whole_chunks = (a.k | a.x_stride | a.weight_stride) % kPerChunk == 0;
+  const bool scales = (a.block_rows == 1 || a.block_rows == kBlock) &&
+                      (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
+  return a.tokens >= 1 && a.tokens <= 16 && a.n > 0 && a.k > 0 && whole_chunks && scales &&
+         is_aligned(a.x) && is_aligned(a.weight) && is_16_bit(a.dtype) && is_fp8(a.format);
+}
+
+template <typename T>
+auto kernel_for(const Fp8GemmArgs& a) {
+  return a.x_scales ? skinny_fp8<T> : skinny_widening<T>;
+}
+
+}  // namespace
+
+EXPORT int vllm_rocm_skinny_fp8(const Fp8GemmArgs* a, cudaStream_t stream) {
+  if (!takes(*a)) return kBadShape;
+  Card card;
+  if (const int error = require_tile(card)) return error;
+  if (a->x_scales && card.fp8 != a->format) return kNoSuchFp8;
+  const auto kernel = a->dtype == kHalf ? kernel_for<Half>(*a) : kernel_for<BFloat16>(*a);
+  return launch(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
+}

@@ -1,0 +1,127 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.kernels import DEVICE, DTYPES, assert_close, fp8_config, kernel, randn
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, random_weight, relative_error
+from vllm_rocm.kernels.fp8 import widened
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.kernels.reference import experts as reference
+from vllm_rocm.kernels.triton import experts as fused
+from vllm_rocm.kernels.triton.routing import group_pairs
+
+TILES = GemmTiles(16, 64, 64, 4, 2)
+both = pytest.mark.parametrize("name", ["torch", "triton"])
+
+
+def layer(dtype, tokens, count=5, top_k=2, hidden=136, inner=72, fp8=None, **options):
+    x = randn(tokens, hidden, dtype=dtype)
+    logits = randn(tokens, count, seed=1)
+    logits[:, 0], logits[:, 1] = -99, logits[:, 1] + 2  # one has no token, and one most of them
+    gate_up = random_weight((count, 2 * inner, hidden), x, fp8, **options)
+    down = random_weight((count, hidden, inner), x, fp8, seed=1, **options)
+    return x, reference.route(logits, Routing(top_k, 0.0)), gate_up, down
+
+
+def exact(x, routes, gate_up, down):
+    """Every expert on every token in float64, sharing no code with any kernel."""
+    gate, up = torch.einsum("th,eih->tei", x.double(), widened(gate_up).double()).chunk(2, -1)
+    every = torch.einsum("tei,ehi->teh", gate * gate.sigmoid() * up, widened(down).double())
+    chosen = every[torch.arange(len(x))[:, None], routes[0].long()]
+    return (chosen * routes[1][:, :, None]).sum(1)
+
+
+@both
+@pytest.mark.parametrize(("count", "top_k"), [(4, 2), (40, 6), (128, 8), (3, 3)])
+@pytest.mark.parametrize(("least_total", "biased"), [(None, False), (0.0, False), (0.9, True)])
+def test_routing_takes_the_top_shares_and_a_bias_changes_only_the_choice(
+    name, count, top_k, least_total, biased
+):
+    logits, bias = randn(6, count), randn(count, seed=1) / count if biased else None
+    ids, weights = kernel("route", name)(logits, Routing(top_k, least_total, bias))
+    shares = logits.double().softmax(-1)
+    assert torch.equal(ids.long(), (shares + bias if biased else shares).topk(top_k).indices)
+    expected = shares.gather(1, ids.long())
+    if least_total is not None:
+        expected /= expected.sum(1, keepdim=True).clamp(min=least_total)
+    assert_close(weights, expected, "float32")
+
+
+@both
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_row_that_is_not_finite_gets_real_experts_and_harms_no_other(name, poison, biased):
+    x, _, *weights = layer("float16", 4, count=4)
+    logits, routing = randn(4, 4), Routing(2, 0.0, randn(4) / 4 if biased else None)
+    run = (lambda *a: fused.experts(*a, tiles=TILES)) if name == "triton" else reference.experts
+    clean = run(x, kernel("route", name)(logits, routing), *weights, None)
+    x[3], logits[3] = poison, poison
+    routes = kernel("route", name)(logits, routing)
+    assert len(set(routes[0][3].tolist()) & {0, 1, 2, 3}) == 2
+    out = run(x, routes, *weights, None)
+    assert_close(out[:3], clean[:3], "float16")
+    assert out[3].isnan().all()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=80), st.sampled_from([1, 9]))
+def test_grouping_puts_every_pair_in_exactly_one_tile_of_its_expert(ids, repeats):
+    ids = ids * repeats
+    order, tiles = group_pairs(torch.tensor(ids, dtype=torch.int32, device=DEVICE), 6, 16)
+    order = order.tolist()
+    found = [
+        (p, e) for e, first, end in tiles.tolist() for p in order[first : min(first + 16, end)]
+    ]
+    assert sorted(found) == list(enumerate(ids))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "tiles"), [(1, TILES), (37, TILES), (150, GemmTiles(64, 128, 32, 4, 2))]
+)
+def test_experts_match_float64(dtype, tokens, tiles):
+    arguments = layer(dtype, tokens)
+    assert_close(fused.experts(*arguments, None, tiles=tiles), exact(*arguments), dtype)
+    assert_close(reference.experts(*arguments, None), exact(*arguments), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("blockwise", "block_rows"), [(True, 128), (True, 1), (False, 1)])
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_fp8_experts_match_the_dequantized_weights(dtype, blockwise, block_rows, tokens):
+    fp8 = fp8_config(blockwise)
+    arguments = layer(dtype, tokens, hidden=272, inner=160, fp8=fp8, block_rows=block_rows)
+    assert_close(fused.experts(*arguments, None, tiles=TILES), exact(*arguments), dtype)
+    quantized = fused.experts(*arguments, fp8, tiles=TILES)
+    assert relative_error(quantized, reference.experts(*arguments, fp8)) < FP8_TOLERANCE / 2
+    assert relative_error(quantized, exact(*arguments)) > 0.01  # so it really was quantized
+
+
+def test_padding_changes_no_result():
+    plain, padded = (layer("float16", 9, hidden=256, inner=256, padded=p) for p in (False, True))
+    assert [weight.stride(1) for weight in padded[2:]] == [384, 384]
+    assert torch.equal(*(fused.experts(*each, None, tiles=TILES) for each in (plain, padded)))
+
+
+def test_a_long_batch_goes_through_in_chunks(monkeypatch):
+    arguments, sizes = layer("float16", 100), []
+    whole = fused.experts(*arguments, None, tiles=TILES)
+    monkeypatch.setattr(fused, "EXPERTS_SCRATCH_BYTES", 32 * 2 * (136 + 72) * 2)
+    monkeypatch.setattr(
+        fused, "group_pairs", lambda ids, *rest: sizes.append(len(ids)) or group_pairs(ids, *rest)
+    )
+    assert torch.equal(fused.experts(*arguments, None, tiles=TILES), whole)
+    assert sizes == [32, 32, 32, 4]
+
+
+def test_experts_past_a_32_bit_offset_are_read():
+    x, routes, gate_up, down = layer("float16", 3, count=3)
+    far = gate_up.new_empty_strided(gate_up.shape, (2**30 + 64, 136, 1)).copy_(gate_up)
+    assert torch.equal(
+        *(fused.experts(x, routes, w, down, None, tiles=TILES) for w in (gate_up, far))
+    )

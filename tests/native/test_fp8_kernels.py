@@ -1,0 +1,95 @@
+"""The native kernels on FP8, against float64 on the dequantized operands."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.kernels import (
+    FP8_CACHES,
+    assert_close,
+    exact_attention,
+    fp8_config,
+    nan_cache,
+    randn,
+)
+from tests.support.native import TARGETS, device_of, library_for
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.cases import attention_case, random_weight
+from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled, widened
+from vllm_rocm.kernels.native.library import NativeError
+from vllm_rocm.kernels.native.paged_attention import decode_attention
+from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
+from vllm_rocm.kernels.reference.dense import quantize
+from vllm_rocm.platforms import rocm
+
+pytestmark = pytest.mark.parametrize("target", TARGETS)
+both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+
+
+def own_format(target):
+    return fp8_config().format if target == "gpu" else rocm.for_arch(target).stored_fp8
+
+
+def check_gemm(target, dtype, fp8, tokens, n, k, block_rows=128):
+    x = randn(tokens, k, dtype=dtype).to(device_of(target))
+    weight, bias = random_weight((n, k), x, fp8, block_rows, padded=True), x.new_ones(n)
+    x = quantize(x, fp8) if fp8.activations else x
+    out = fp8_linear(x, weight, bias, library=library_for(target))
+    assert_close(out, widened(x).double() @ weight.widened().double().T + bias, dtype)
+
+
+@both_types
+@pytest.mark.parametrize("activations", [True, False])
+@pytest.mark.parametrize(("blockwise", "block_rows"), [(True, 128), (True, 1), (False, 1)])
+def test_the_skinny_gemm_takes_every_kind_of_scale_and_ragged_edges(
+    target, dtype, activations, blockwise, block_rows
+):
+    fp8 = Fp8Config(own_format(target), blockwise, activations)
+    if activations and target == "gfx1100":
+        with pytest.raises(NativeError, match="no matrix instructions for this FP8"):
+            check_gemm(target, dtype, fp8, 1, 16, 128)
+        return
+    for tokens, n, k in [(1, 37, 16), (9, 150, 336), (16, 20, 2560)]:
+        check_gemm(target, dtype, fp8, tokens, n, k, block_rows)
+
+
+def test_the_other_format_is_never_multiplied_as_the_cards_own(target):
+    other = "e4m3fn" if own_format(target) == "e4m3fnuz" else "e4m3fnuz"
+    with pytest.raises(NativeError, match="no matrix instructions for this FP8"):
+        check_gemm(target, "float16", Fp8Config(other, True, True), 1, 16, 128)
+    with pytest.raises(NativeError, match="does not take this shape"):
+        check_gemm(target, "float16", Fp8Config(other, True, False), 1, 16, 136)
+
+
+@both_types
+@pytest.mark.parametrize("format", [FN, FNUZ])
+def test_every_finite_byte_is_widened_exactly(target, dtype, format):
+    every = torch.arange(256, dtype=torch.uint8, device=device_of(target))
+    values = every.where(every.view(format).float().isfinite(), 0).view(format).view(16, 16)
+    x = torch.eye(16, dtype=getattr(torch, dtype), device=every.device)
+    weight = Scaled(values, x.new_ones(16, 1).float(), x.dtype)
+    out = fp8_linear(x, weight, None, library=library_for(target))
+    assert torch.equal(out.T.float(), values.float())
+
+
+@both_types
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
+@pytest.mark.parametrize(("heads", "size"), [(6, 64), (6, 128), (24, 64), (24, 128)])
+def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, cache_dtype, heads, size):
+    cache = nan_cache(24, 2, 16, size, cache_dtype, device_of(target))
+    case = attention_case(
+        cache, heads, [270, 1, 17, 33], dtype=getattr(torch, dtype), window=200, fill=6
+    )
+    kernel = partial(decode_attention, library=library_for(target))
+    assert_close(case.run(kernel), exact_attention(case), dtype)
+
+
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
+def test_a_token_of_nan_in_an_fp8_cache_spoils_its_own_row_alone(target, cache_dtype):
+    cache = nan_cache(3, 1, 16, 64, cache_dtype, device_of(target))
+    case = attention_case(cache, 2, [20, 9], dtype=torch.float16, blocks=[0, 1, 2])
+    cache[:, 0, :, 13] = cache[:, 1, :, 15]
+    out = case.run(partial(decode_attention, library=library_for(target)))
+    assert out[0].isnan().all()
+    assert out[1].isfinite().all()

@@ -1,0 +1,124 @@
+"""The experts of a layer as two grouped GEMMs and a sum. The host never learns the routes."""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
+from vllm_rocm.kernels.interface import Routes
+from vllm_rocm.kernels.triton.activation import quantize, silu, silu_and_mul
+from vllm_rocm.kernels.triton.product import product, product_arguments
+from vllm_rocm.kernels.triton.routing import group_pairs
+from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
+
+
+@triton.jit
+def _experts_gemm(
+    out_ptr: tl.tensor,  # a row for each pair
+    tiles_ptr: tl.tensor,  # from `group_pairs`; with no order, each pair's expert
+    order_ptr: tl.tensor,
+    out_size: int,
+    expert_stride: tl.int64,
+    expert_scales_stride: int,
+    PAIRS_PER_ROW: tl.constexpr,  # of x
+    GATED: tl.constexpr,
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    n: int,
+    k: int,
+    x_scales_stride: int,
+    weight_stride: int,
+    FORM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    per_tile, lane = tl.cdiv(n, OUTPUTS), tl.arange(0, TOKENS)
+    tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
+    if order_ptr is None:
+        expert, pair, real = tl.load(tiles_ptr + tile), tile + lane * 0, lane == 0
+    else:
+        expert = tl.load(tiles_ptr + tile * 3)
+        first, end = tl.load(tiles_ptr + tile * 3 + 1), tl.load(tiles_ptr + tile * 3 + 2)
+        if first >= end:
+            return
+        pair, real = tl.load(order_ptr + tl.minimum(first + lane, end - 1)), first + lane < end
+
+    row = tl.minimum(part * OUTPUTS + tl.arange(0, OUTPUTS), n - 1)
+    if GATED:  # each gate beside its up projection
+        row = row // 2 + row % 2 * (n // 2)
+    if weight_scales_ptr is not None:
+        weight_scales_ptr += expert * expert_scales_stride
+    out = product(
+        x_ptr, x_scales_ptr, weight_ptr + expert.to(tl.int64) * expert_stride, weight_scales_ptr,
+        pair // PAIRS_PER_ROW, row, 0, k, k, x_scales_stride, weight_stride,
+        FORM, FORM.block_rows >= OUTPUTS and not GATED,
+    )  # fmt: skip
+    if GATED:
+        gate, up = tl.split(tl.reshape(out, [TOKENS, OUTPUTS // 2, 2]))
+        out = silu(gate) * up
+    output = part * out.shape[1] + tl.arange(0, out.shape[1])
+    at = (pair.to(tl.int64) * out_size)[:, None] + output[None, :]
+    inside = real[:, None] & (output < out_size)[None, :]
+    tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=inside)
+
+
+def experts(
+    x: Tensor,
+    routes: Routes,
+    gate_up: Matrix,
+    down: Matrix,
+    fp8: Fp8Config | None,
+    *,
+    tiles: GemmTiles,
+) -> Tensor:
+    (tokens, top_k), (count, hidden, inner) = routes[0].shape, down.shape
+    grouped = tokens > most_ungrouped_tokens(count, top_k)
+    token_bytes = top_k * (hidden + inner * (3 if fp8 else 1)) * x.itemsize
+    # Equal chunks, each a multiple of 16 tokens so that its pointers stay aligned.
+    chunks = -(-tokens * token_bytes // EXPERTS_SCRATCH_BYTES)
+    step, out = -(-tokens // (16 * chunks)) * 16, torch.empty_like(x)
+    for first in range(0, tokens, step):
+        part, ids, weights, target = (t[first : first + step] for t in (x, *routes, out))
+        order, table = group_pairs(ids, count, tiles.tokens) if grouped else (None, ids.view(-1))
+        gemm = partial(_gemm, pairs=ids.numel(), order=order, table=table, tiles=tiles)
+        if fp8:  # a group of 128 would span several tiles, so the activation quantizes apart
+            activated = silu_and_mul(gemm(quantize(part, fp8), gate_up, gated=False), fp8)
+        else:
+            activated = gemm(part, gate_up, gated=True)
+        results = gemm(activated, down, gated=False)
+        weighted_sum(results.view(-1, top_k, hidden), weights, target)
+        del activated, results
+    return out
+
+
+def _gemm(
+    x: Matrix,
+    weight: Matrix,
+    *,
+    gated: bool,
+    pairs: int,
+    order: Tensor | None,
+    table: Tensor,
+    tiles: GemmTiles,
+) -> Tensor:
+    n, arguments = weight.shape[1], product_arguments(x, weight, tiles)
+    out = table.new_empty(pairs, n // 2 if gated else n, dtype=x.dtype)
+    _experts_gemm[(len(table) * -(-n // tiles.outputs),)](
+        out,
+        table,
+        order,
+        out.shape[1],
+        arguments["weight_ptr"].stride(0),
+        weight.scales.stride(0) if isinstance(weight, Scaled) else 0,
+        pairs // x.shape[0],
+        gated,
+        **arguments,
+    )
+    return out

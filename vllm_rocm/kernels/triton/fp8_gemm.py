@@ -1,0 +1,65 @@
+"""x times an FP8 weight. Where the tiles are too few to fill the card, k is split as well."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton.product import product, product_arguments
+from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
+
+_BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weights in the cache
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _fp8_gemm(
+    out_ptr: tl.tensor,  # [tokens, splits, n]
+    bias_ptr: tl.tensor,
+    tokens: int,
+    split_depth: int,
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    n: int,
+    k: int,
+    x_scales_stride: int,
+    weight_stride: int,
+    FORM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    per_band, split = _BAND * tl.cdiv(n, OUTPUTS), tl.program_id(1)
+    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
+    token = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
+    output = within // height * OUTPUTS + tl.arange(0, OUTPUTS)
+    start = split * split_depth
+    out = product(
+        x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr,
+        tl.minimum(token, tokens - 1), tl.minimum(output, n - 1),
+        start, tl.minimum(start + split_depth, k), k, x_scales_stride, weight_stride,
+        FORM, FORM.block_rows >= OUTPUTS,
+    )  # fmt: skip
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + output, mask=output < tl.where(split == 0, n, 0), other=0.0)
+        out += bias.to(tl.float32)[None, :]
+    at = ((token.to(tl.int64) * tl.num_programs(1) + split) * n)[:, None] + output[None, :]
+    real = (token < tokens)[:, None] & (output < n)[None, :]
+    tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=real)
+
+
+def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None, *, tiles: GemmTiles) -> Tensor:
+    tokens, (n, k) = x.shape[0], weight.shape
+    split_depth = -(-k // (BLOCK * tiles.splits)) * BLOCK
+    splits = -(-k // split_depth)
+    out = parts = weight.scales.new_empty(tokens, n, dtype=x.dtype)
+    if splits > 1:
+        parts = out.new_empty(tokens, splits, n, dtype=torch.float32)
+    grid = (-(-tokens // tiles.tokens) * -(-n // tiles.outputs), splits)
+    _fp8_gemm[grid](parts, bias, tokens, split_depth, **product_arguments(x, weight, tiles))
+    if splits > 1:
+        weighted_sum(parts, None, out)
+    return out

@@ -1,0 +1,133 @@
+"""The inner loop of the FP8 GEMM and of the experts' GEMMs: one tile of x times weight^T.
+
+Both operands may be 16-bit, both FP8, or the weight alone FP8 and widened on its way.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from vllm_rocm.kernels import fp8
+from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton.fp8 import widen
+
+_BLOCK = tl.constexpr(fp8.BLOCK)
+
+
+@triton.jit
+def product(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    x_row: tl.tensor,  # [tokens]
+    weight_row: tl.tensor,  # [outputs]
+    start: tl.tensor,
+    end: tl.tensor,
+    k: tl.tensor,
+    x_scales_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    FORM: tl.constexpr,  # a `Form`
+    IN_ONE_BLOCK: tl.constexpr,  # whether the weight's rows share their scales
+) -> tl.tensor:
+    """float32 [tokens, outputs], summed over the columns from `start` to `end`."""
+    x, x_scales = x_ptr + x_row.to(tl.int64) * k, None
+    weight, weight_scales = weight_ptr + weight_row.to(tl.int64) * weight_stride, None
+    if x_scales_ptr is not None:
+        x_scales = x_scales_ptr + x_row
+    if weight_scales_ptr is not None:
+        row = tl.min(weight_row, 0, keep_dims=True) if IN_ONE_BLOCK else weight_row
+        groups = tl.cdiv(k, _BLOCK) if FORM.blockwise else 1
+        weight_scales = weight_scales_ptr + row // FORM.block_rows * groups
+    if FORM.weights_first:
+        out = tl.trans(
+            _accumulate(weight, x, weight_scales, x_scales, 1, x_scales_stride, start, end, FORM)
+        )
+    else:
+        out = _accumulate(x, weight, x_scales, weight_scales, x_scales_stride, 1, start, end, FORM)
+    return out
+
+
+@triton.jit
+def _accumulate(
+    a_rows: tl.tensor,
+    b_rows: tl.tensor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    a_step: tl.tensor,  # from one block's scale to the next
+    b_step: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    column = tl.arange(0, FORM.depth)
+    a_at = a_rows[:, None] + (start + column)[None, :]
+    b_at = b_rows[None, :] + (start + column)[:, None]
+    out = tl.zeros([a_rows.shape[0], b_rows.shape[0]], tl.float32)
+    # With its stages named here, the loop fetches the scales ahead too.
+    for first in tl.range(start, end, FORM.depth, num_stages=FORM.stages):
+        if FORM.ragged:
+            a = tl.load(a_at, mask=(column < end - first)[None, :], other=0.0)
+            b = tl.load(b_at, mask=(column < end - first)[:, None], other=0.0)
+        else:
+            a, b = tl.load(a_at), tl.load(b_at)
+        block = first // _BLOCK if FORM.blockwise else 0
+        if b_scales is not None:
+            a_scale = tl.load(a_scales + block * a_step)
+            b_scale = tl.load(b_scales + block * b_step)
+            out += tl.dot(a, b) * (a_scale[:, None] * b_scale[None, :])
+        else:
+            if a_scales is not None:
+                a_scale = tl.load(a_scales + block * a_step) * FORM.byte_value
+                a = widen(a, a_scale[:, None]).to(b.dtype)
+            out = tl.dot(a, b, out, input_precision="ieee")
+        a_at += FORM.depth
+        b_at += FORM.depth
+    return out
+
+
+class Form(NamedTuple):
+    """What the loop is compiled for."""
+
+    depth: int
+    stages: int
+    ragged: bool  # the depth does not divide k
+    weights_first: bool
+    blockwise: bool = False
+    block_rows: int = 1
+    byte_value: float = 1.0
+
+
+def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, Any]:
+    """Those that every kernel around `product` takes."""
+    x_values, x_scales = (x.values, x.scales) if isinstance(x, Scaled) else (x, None)
+    values, scales = (
+        (weight.values, weight.scales) if isinstance(weight, Scaled) else (weight, None)
+    )
+    assert x_values.is_contiguous()
+    (n, k), widens = values.shape[-2:], scales is not None and x_scales is None
+    # Matrix instructions take their first operand from registers, and in tall tiles.
+    form = Form(tiles.depth, tiles.stages, k % tiles.depth > 0, widens or tiles.tokens < 64)
+    if isinstance(weight, Scaled):
+        form = form._replace(
+            blockwise=weight.blockwise,
+            block_rows=weight.block_rows,
+            byte_value=fp8.value_if_read_as_fn(values.dtype),
+        )
+    return {
+        "x_ptr": x_values,
+        "x_scales_ptr": x_scales,
+        "weight_ptr": fp8.as_bytes(values) if widens else values,
+        "weight_scales_ptr": scales,
+        "n": n,
+        "k": k,
+        "x_scales_stride": 0 if x_scales is None else x_scales.stride(1),
+        "weight_stride": values.stride(-2),
+        "FORM": form,
+        "TOKENS": tiles.tokens,
+        "OUTPUTS": tiles.outputs,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }

@@ -1,0 +1,91 @@
+"""Chooses each token's experts, and groups the (token, expert) pairs by expert."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import Routes, Routing
+
+_INF = tl.constexpr(float("inf"))
+_LARGEST = tl.constexpr(3e38)
+
+
+@triton.jit
+def _route(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    LEAST_TOTAL: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    real = expert < EXPERTS
+    score = tl.load(logits_ptr + token * EXPERTS + expert, mask=real, other=-_INF).to(tl.float32)
+    share = tl.exp(score - tl.max(score))
+    share /= tl.sum(share)
+    if bias_ptr is not None:
+        score = share + tl.load(bias_ptr + expert, mask=real, other=0.0)
+    # Whatever the logits hold, every real expert outranks those that are taken or absent.
+    score = tl.where(real, tl.where(score == score, tl.maximum(score, -_LARGEST), 0.0), -_INF)
+    rank = tl.full([BLOCK], TOP_K, tl.int32)
+    for place in tl.static_range(TOP_K):
+        best = expert == tl.argmax(score, 0)
+        rank, score = tl.where(best, place, rank), tl.where(best, -_INF, score)
+    chosen = rank < TOP_K
+    if LEAST_TOTAL is not None:
+        share /= tl.maximum(tl.sum(tl.where(chosen, share, 0.0)), LEAST_TOTAL)
+    tl.store(ids_ptr + token * TOP_K + rank, expert, mask=chosen)
+    tl.store(weights_ptr + token * TOP_K + rank, share, mask=chosen)
+
+
+def route(logits: Tensor, routing: Routing) -> Routes:
+    assert logits.is_contiguous()
+    (tokens, experts), top_k = logits.shape, routing.top_k
+    ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
+    sizes = (experts, top_k, 1 << (experts - 1).bit_length())
+    _route[(tokens,)](logits, routing.bias, ids, weights, routing.least_total, *sizes, num_warps=1)
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _group_pairs(
+    ids_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    pairs: int,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program for each expert. None needs another's result, so there are no atomics."""
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier = tl.zeros([BLOCK], tl.int32)
+    for base in range(0, pairs, BLOCK):
+        ids = tl.load(ids_ptr + base + lane, mask=base + lane < pairs, other=expert)
+        earlier += (ids < expert).to(tl.int32)
+    start = tl.sum(earlier)
+    end = start
+    for base in range(0, pairs, BLOCK):
+        own = tl.load(ids_ptr + base + lane, mask=base + lane < pairs, other=-1) == expert
+        tl.store(order_ptr + end + tl.cumsum(own.to(tl.int32), 0) - 1, base + lane, mask=own)
+        end += tl.sum(own.to(tl.int32))
+    # Adding the expert leaves each one room for a ragged last tile. A tile to spare is empty.
+    first_tile, count = start // TILE + expert, end // TILE - start // TILE + 1
+    for base in range(0, count, BLOCK):
+        tile = tiles_ptr + (first_tile + base + lane) * 3
+        tl.store(tile, expert, mask=base + lane < count)
+        tl.store(tile + 1, start + (base + lane) * TILE, mask=base + lane < count)
+        tl.store(tile + 2, end, mask=base + lane < count)
+
+
+def group_pairs(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tensor]:
+    """The pairs in the order of their experts, and tiles of that order: (expert, first, end)."""
+    pairs = ids.numel()
+    order, tiles = ids.new_empty(pairs), ids.new_empty(pairs // tile_size + experts, 3)
+    warps = min(16, tile_size // 4)  # longer tiles go with more pairs
+    _group_pairs[(experts,)](ids, order, tiles, pairs, tile_size, warps * 256, num_warps=warps)
+    return order, tiles

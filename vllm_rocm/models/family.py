@@ -1,0 +1,39 @@
+"""What the engine needs from a model."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.vocabulary import VocabularyTable
+from vllm_rocm.models.checkpoint import Checkpoint
+
+
+class Model(ABC):
+    BASE: ClassVar[str] = "model"  # the first part of most names, which some checkpoints leave out
+    EMBEDDING: ClassVar[str]
+    HEAD: ClassVar[str] = "lm_head"
+    SPARE: ClassVar[str] = r"(?!)"  # a pattern for the tensors that it has no use for
+    LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
+
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
+        """`hf` is the config as transformers reads it."""
+        self.vocab_size: int = hf.vocab_size
+        width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
+        self.embedding = VocabularyTable(ctx, self.EMBEDDING, self.vocab_size, width)
+        self.head = (
+            self.embedding if tied else VocabularyTable(ctx, self.HEAD, hf.vocab_size, width)
+        )
+
+    @staticmethod  # noqa: B027
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        """Cut fused tensors into the projections that layers ask for."""
+
+    @abstractmethod
+    def forward(self, step: StepInput) -> Tensor:
+        """The final hidden state of every token."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.logits(hidden)

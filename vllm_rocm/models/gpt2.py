@@ -1,0 +1,63 @@
+"""GPT-2."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm.layers.attention import SelfAttention
+from vllm_rocm.layers.classic_block import ClassicBlock
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.mlp import PlainMLP
+from vllm_rocm.layers.norm import LayerNorm
+from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.models.checkpoint import Checkpoint, split_qkv
+from vllm_rocm.models.family import Model
+
+
+class GPT2(Model):
+    BASE = "transformer"
+    EMBEDDING = "transformer.wte"
+    SPARE = r"\.attn\.(masked_)?bias$"  # the causal mask
+    LEARNS_POSITIONS = True
+
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
+        super().__init__(ctx, hf, tied)
+        norm, inner = (
+            partial(LayerNorm, ctx, eps=hf.layer_norm_epsilon),
+            hf.n_inner or 4 * hf.n_embd,
+        )
+        self.positions = ctx.replicated("transformer.wpe.weight", hf.n_positions, hf.n_embd)
+        self.layers = []
+        for index in range(hf.n_layer):
+            name = f"transformer.h.{index}"
+            scale = ctx.use.shape.head_size**-0.5 if hf.scale_attn_weights else 1.0
+            attention = SelfAttention(
+                ctx,
+                f"{name}.attn",
+                hf.n_head,
+                hf.n_head,
+                out_name="c_proj",
+                qkv_bias=True,
+                out_bias=True,
+                scale=scale / (index + 1) if hf.scale_attn_by_inverse_layer_idx else scale,
+                rotation=None,
+            )
+            up, down = f"{name}.mlp.c_fc", f"{name}.mlp.c_proj"
+            mlp = PlainMLP(ctx, up, down, inner, hf.activation_function)
+            self.layers.append(
+                ClassicBlock(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), mlp)
+            )
+        self.norm = norm("transformer.ln_f")
+
+    @staticmethod
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        for name in checkpoint.matching(r"\.c_(attn|proj|fc)\.weight$"):  # [inputs, outputs]
+            checkpoint.replace(name, {name: Tensor.t})
+        split_qkv(checkpoint, "c_attn", groups=1)
+
+    def forward(self, step: StepInput) -> Tensor:
+        x = self.embedding.embed(step.token_ids).add_(self.positions[step.positions])
+        for layer, cache in zip(self.layers, step.caches, strict=True):
+            x = layer(x, step, cache)
+        return self.norm(x)

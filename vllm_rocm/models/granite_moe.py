@@ -1,0 +1,63 @@
+"""Granite with experts: Llama, with a constant factor at four places."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
+from vllm_rocm.models.checkpoint import Checkpoint
+from vllm_rocm.models.llama import FeedForward, Llama
+
+
+class GraniteMoe(Llama):
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
+        super().__init__(ctx, hf, tied)
+        self._embedding_factor, self._branch_factor = (
+            hf.embedding_multiplier,
+            hf.residual_multiplier,
+        )
+        self._logits_divisor = hf.logits_scaling
+
+    @staticmethod
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        """Two tensors hold all of a layer's experts."""
+
+        def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
+            return x[expert].chunk(count)[index]
+
+        for fused, kinds in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
+            for name in checkpoint.matching(rf"\.{fused}\.weight$"):
+                views = {
+                    name.replace(fused, f"experts.{expert}.{kind}_proj"): partial(
+                        part, expert=expert, index=index, count=len(kinds)
+                    )
+                    for expert in range(checkpoint.entries[name].values.shape[0])
+                    for index, kind in enumerate(kinds)
+                }
+                checkpoint.replace(name, views)
+
+    def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
+        return super().attention_options(hf, layer) | {"scale": hf.attention_multiplier}
+
+    def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
+        name, count = f"{name}.block_sparse_moe", hf.num_local_experts
+        return MixtureOfExperts(
+            ctx,
+            f"{name}.experts",
+            count,
+            hf.intermediate_size,
+            linear_router(ctx, f"{name}.router.layer", count),
+            Routing(hf.num_experts_per_tok, least_total=0.0),
+        )
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return super().embed(token_ids).mul_(self._embedding_factor)
+
+    def branch(self, x: Tensor) -> Tensor:
+        return x.mul_(self._branch_factor)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return super().logits(hidden).div_(self._logits_divisor)

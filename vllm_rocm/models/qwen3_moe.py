@@ -1,0 +1,24 @@
+"""Qwen3 with experts in all or some of its layers."""
+
+from typing import Any
+
+from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
+from vllm_rocm.models.llama import FeedForward
+from vllm_rocm.models.qwen3 import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
+        count = hf.num_experts
+        if not count or layer in hf.mlp_only_layers or (layer + 1) % hf.decoder_sparse_step:
+            return super().feed_forward(ctx, name, hf, layer)
+        return MixtureOfExperts(
+            ctx,
+            f"{name}.mlp.experts",
+            count,
+            hf.moe_intermediate_size,
+            linear_router(ctx, f"{name}.mlp.gate", count),
+            Routing(hf.num_experts_per_tok, least_total=0.0 if hf.norm_topk_prob else None),
+        )

@@ -1,0 +1,93 @@
+"""Probes of the operations that read large weights."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.kernels.capture import copies_to_outlast_caches
+from vllm_rocm.kernels.cases import (
+    FP8_TOLERANCE,
+    copy_of,
+    exact_linear,
+    random_weight,
+    tolerance_for,
+)
+from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.interface import Routes, Routing
+from vllm_rocm.kernels.reference.dense import quantized
+from vllm_rocm.kernels.reference.experts import route
+from vllm_rocm.platforms.binding import Kernel
+from vllm_rocm.platforms.site import Site
+from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe
+
+
+def linear(site: Site, inputs: Inputs) -> Probe:
+    assert site.weight is not None
+    x = inputs.random(site.rows[1], site.weight[1], seed=1)
+    weight = random_weight(site.weight, x)
+    return _gemm(inputs, weight, x[: site.rows[0]], x, x, inputs.tolerance, exact_linear)
+
+
+def fp8_linear(site: Site, inputs: Inputs) -> Probe:
+    assert site.weight is not None
+    use, fp8, fewest = inputs.use, inputs.shape.activations_fp8, site.rows[0]
+    x = inputs.random(site.typical_rows, site.weight[1], seed=1)
+    block_rows = use.fp8_weights[site.weight]
+    weight = random_weight(site.weight, x, inputs.shape.fp8, block_rows, padded=use.pads_fp8)
+    few, more, many = (quantized(part, fp8) for part in (x[:fewest], x[: fewest + 15], x))
+    return _gemm(inputs, weight, few, more, many, tolerance_for(inputs.shape), None)
+
+
+def _gemm(
+    inputs: Inputs,
+    weight: Matrix,
+    few: Matrix,
+    more: Matrix,
+    typical: Matrix,
+    tolerance: float,
+    reference: Kernel | None,
+) -> Probe:
+    n = weight.shape[0]
+
+    def outputs(kernel: Kernel) -> list[Tensor]:
+        results = kernel(few, weight, inputs.random(n, seed=2)), kernel(more, weight, None)
+        # In short runs, so that one wrong number among many shows.
+        runs = (torch.cat([y, y[:, : -n % 64]], dim=1) for y in results)
+        return [y.view(-1, 64) if n >= 64 else y for y in runs]
+
+    def timed(kernel: Kernel) -> tuple[Calls, int]:
+        most = max(1, min(64, 2**14 // typical.shape[0]))  # with many tokens, arithmetic decides
+        copies = [copy_of(weight) for _ in range(copies_to_outlast_caches(weight.nbytes, most) - 1)]
+        return [partial(kernel, typical, w, None) for w in (weight, *copies)], weight.nbytes
+
+    return Probe(outputs, timed, tolerance, reference)
+
+
+def experts(site: Site, inputs: Inputs) -> Probe:
+    use, sizes, hidden = inputs.use, inputs.use.experts[site.operation], inputs.shape.hidden_size
+    stored = inputs.shape.fp8 if site.operation == "fp8_experts" else None
+    fp8 = stored and inputs.shape.activations_fp8
+    x = inputs.random(site.typical_rows, hidden, seed=1)
+    weight = partial(random_weight, like=x, fp8=stored, padded=use.pads_experts)
+    gate_up = weight((sizes.count, 2 * sizes.inner, hidden), block_rows=sizes.block_rows)
+    down = weight((sizes.count, hidden, sizes.inner), seed=2)
+
+    def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
+        logits = inputs.random(tokens, sizes.count, seed=seed).float()
+        logits[:, -1] += favour
+        return route(logits, Routing(sizes.top_k, 0.0))
+
+    def outputs(kernel: Kernel) -> list[Tensor]:
+        # Nearly every token visits the last expert, which so fills several tiles.
+        tokens = min(site.rows[0] + 2, len(x))
+        return [kernel(x[:tokens], routes(tokens, 3, favour=4), gate_up, down, fp8)]
+
+    def timed(kernel: Kernel) -> tuple[Calls, int]:
+        expert_bytes = (gate_up.nbytes + down.nbytes) // sizes.count
+        moved = expert_bytes * len(routes(len(x), 0)[0].unique())
+        varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
+        return [partial(kernel, x, each, gate_up, down, fp8) for each in varied], moved
+
+    # Both sides round the inner activations, and to FP8 a near tie can go either way.
+    return Probe(outputs, timed, FP8_TOLERANCE if fp8 else inputs.tolerance)
