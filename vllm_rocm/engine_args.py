@@ -41,7 +41,6 @@ IGNORED_OPTIONS = (
     "long_prefill_token_threshold",
     "max_context_len_to_capture",
     "max_cudagraph_capture_size",
-    "max_logprobs",
     "max_parallel_loading_workers",
     "max_seq_len_to_capture",
     "num_scheduler_steps",
@@ -65,7 +64,7 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
     "speculative_config": (),
     "kv_transfer_config": (),
-    "structured_outputs_config": (),
+    "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
     "logits_processors": (),
     "enable_lora": (False,),
     "max_loras": (1,),
@@ -174,6 +173,9 @@ class EngineArgs:
     quantization: str | None = _option(
         None, str, "Default: the checkpoint's. `fp8` also quantizes a wider one.", *QUANTIZATIONS
     )
+    max_logprobs: int = _option(
+        20, int, "The most alternatives that a request may ask for. -1: the whole vocabulary."
+    )
     kv_cache_dtype: str = _option(
         "auto",
         str,
@@ -204,6 +206,7 @@ class EngineArgs:
                 setattr(self, name, os.fspath(value))
             elif parse is str and name != "hf_token":
                 checks.text(name, value)
+        self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
         self.seed = checks.integer("seed", self.seed)
         if (share := self.gpu_memory_utilization) is not None:
             checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)

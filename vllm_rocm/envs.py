@@ -73,6 +73,10 @@ class Env:
     triton_decode_attention: Switch = _switch(
         "VLLM_ROCM_TRITON_DECODE_ATTN", doc="Triton split attention for decoding."
     )
+    shared_prefix: Switch = _switch(
+        "VLLM_ROCM_SHARED_PREFIX_ATTN",
+        doc="Rows that share leading blocks read them once. Unset: in the steps where that pays.",
+    )
     triton_norm: Switch = _switch("VLLM_ROCM_TRITON_NORM", doc="Fused residual add and RMS norm.")
     triton_rope: Switch = _switch(
         "VLLM_ROCM_TRITON_ROPE", doc="Fused query and key norm, rotary and cache write."

@@ -4,6 +4,10 @@ Both are plain data. A plan carries changes only, so it grows with the batch, no
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 # Padding rows read and write this block. The pool hands out the blocks after it.
 SCRATCH_BLOCK = 0
@@ -26,6 +30,7 @@ class Sampling:
     bad_sequences: tuple[tuple[int, ...], ...] = ()  # the output never completes one of these
     min_tokens: int = 0
     ending_token_ids: tuple[int, ...] = ()  # masked until the output has min_tokens
+    logprobs: int | None = None  # how many alternatives each token's score lists
 
 
 @dataclass(slots=True)
@@ -39,9 +44,27 @@ class Admission:
     sampling: Sampling
 
 
+class PromptSpan(NamedTuple):
+    """Positions of this step at which the prompt's next token is to be scored."""
+
+    ticket: int
+    first: int
+    end: int
+    alternatives: int
+
+
+class BeamStep(NamedTuple):
+    """The live beams of one request. They all compute one token."""
+
+    tickets: list[int]
+    totals: list[float]  # of their log-probabilities so far
+    width: int
+    ending_token_ids: tuple[int, ...]
+
+
 @dataclass(slots=True)
 class Plan:
-    """Releases apply first, then admissions, then new blocks."""
+    """Releases apply first, then rewrites, admissions, new blocks and block copies."""
 
     releases: list[int] = field(default_factory=list)  # slots
     admissions: list[Admission] = field(default_factory=list)
@@ -54,6 +77,43 @@ class Plan:
     max_lens: list[int] = field(default_factory=list)  # upper bound of the context after the step
     samples: list[bool] = field(default_factory=list)  # False for a chunk inside the prompt
 
+    rewrites: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, at, tokens
+    block_copies: dict[int, int] = field(default_factory=dict)  # target: source, all read first
+    prompt_spans: list[PromptSpan] = field(default_factory=list)
+    beams: list[BeamStep] = field(default_factory=list)
+
+
+class TokenMasks(NamedTuple):
+    """The tokens that grammars allow in this step."""
+
+    tickets: list[int]
+    bits: NDArray[np.int32]  # [tickets, words], the lowest bit first
+
+
+class TokenScore(NamedTuple):
+    """From the model's own logits, before any rule or temperature."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Extension(NamedTuple):
+    """A beam and one more token."""
+
+    parent: int  # its place in the `BeamStep`
+    token: int
+    logprob: float
+    rank: int
+
+
+class BeamChoice(NamedTuple):
+    """Each list holds the best, up to the width."""
+
+    continued: list[Extension]
+    ended: list[Extension]
+
 
 @dataclass(slots=True)
 class StepResult:
@@ -61,3 +121,6 @@ class StepResult:
 
     tokens: dict[int, list[int]]
     failed: list[int]  # their logits were not finite
+    scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # of the tokens
+    prompt_scores: list[tuple[PromptSpan, list[TokenScore]]] = field(default_factory=list)
+    beams: dict[int, BeamChoice] = field(default_factory=dict)  # by the first beam's ticket

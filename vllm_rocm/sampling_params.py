@@ -7,24 +7,27 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, structured_outputs
 from vllm_rocm.options import takes_vllm_options
+from vllm_rocm.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
+__all__ = [
+    "BeamSearchParams",
+    "GuidedDecodingParams",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
+
+MAX_SAMPLES = 16384
 MAX_STOP_STRINGS = 1024
 MAX_BAD_WORDS = 4096
 _LARGEST = 1e30  # products of it stay clear of NaN in float32
 
 _IGNORED = ("skip_clone", "flat_logprobs", "extra_args", "stream_interval")
 _LACKING: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1.0,),
     "early_stopping": (False,),
-    "logprobs": (),
-    "prompt_logprobs": (),
     "logprob_token_ids": (),
-    "structured_outputs": (),
-    "guided_decoding": (),
     "logits_processors": ([],),
     "truncate_prompt_tokens": (),
     "thinking_token_budget": (),
@@ -69,6 +72,13 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     skip_reading_prefix_cache: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -76,12 +86,40 @@ class SamplingParams:
                 setattr(self, field.name, field.default)
             if field.type is bool:
                 checks.boolean(field.name, getattr(self, field.name))
-        if checks.integer("n", self.n, 1) > 1:
-            raise ValueError(f"n={self.n} is not supported by vllm_rocm")
         checks.one_of("output_kind", self.output_kind, list(RequestOutputKind))
         self._check_distribution()
         self._check_token_rules()
         self._check_ending()
+        self._check_outputs()
+        if self.use_beam_search:
+            self._check_beams()
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the outputs are the best of several, which is known only at the end."""
+        return self.use_beam_search or (self.best_of or self.n) > self.n
+
+    def _check_outputs(self) -> None:
+        self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
+        if self.best_of is not None:
+            self.best_of = checks.integer("best_of", self.best_of, self.n, MAX_SAMPLES)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, checks.integer(name, 1 if count is True else count, -1))
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -1e6, 1e6)
+        if self.length_penalty != 1 and not self.use_beam_search:
+            raise ValueError("length_penalty is for beam search alone")
+        if self.guided_decoding is not None and self.structured_outputs is not None:
+            raise ValueError("Give either structured_outputs or guided_decoding")
+        for name in ("structured_outputs", "guided_decoding"):
+            setattr(self, name, structured_outputs.checked(name, getattr(self, name)))
+
+    def _check_beams(self) -> None:
+        """Beams are ranked by the model's own log-probabilities, and their text comes last."""
+        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        unfit = {"stop strings": self.stop, "penalties": penalties, "logit_bias": self.logit_bias}
+        if found := [name for name, given in unfit.items() if given]:
+            raise ValueError(f"Beam search does not take {' or '.join(found)}")
 
     def _check_distribution(self) -> None:
         self.temperature = checks.number("temperature", self.temperature, 0, _LARGEST)
@@ -129,6 +167,28 @@ class SamplingParams:
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)
+
+
+@takes_vllm_options((), {"watermarking": (False,)})
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # has no effect, as in vLLM
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+    allowed_token_ids: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        self.to_sampling_params()
+
+    def to_sampling_params(self) -> SamplingParams:
+        same = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "beam_width"}
+        width = checks.integer("beam_width", self.beam_width, 1, MAX_SAMPLES)
+        return SamplingParams(n=width, use_beam_search=True, logprobs=0, **same)
 
 
 def _bias_token(token: Any) -> int:

@@ -8,6 +8,7 @@
 
 struct alignas(16) Part {
   int32_t row, slot, index, count;
+  int32_t prefix_len, first_prefix, prefixes, unused;  // a shared prefix, and its results
 };
 
 struct alignas(16) Merge {
@@ -21,6 +22,8 @@ struct AttentionArgs {
   uint16_t* out;          // [rows, heads, head size], dense
   float* partial;         // [parts, heads, head size]
   float* log_total;       // [parts, heads]: the weight of a partial result, in base 2
+  const float* prefix;    // the same two for the shared prefixes, which are attended to already
+  const float* prefix_log_total;
   const int32_t* table;   // [slots, blocks]
   const int32_t* seq_lens;
   const Part* parts;
@@ -48,7 +51,8 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
   const int length = a.seq_lens[part.row], group = a.heads / a.kv_heads;
-  const int first = a.window ? max(length - a.window, 0) : 0, origin = first & ~15;
+  const int first = a.window ? max(length - a.window, 0) : part.prefix_len;
+  const int origin = first & ~15;
   const int part_len = ((length - origin + part.count - 1) / part.count + 15) & ~15;
   const int begin = origin + part.index * part_len, end = min(begin + part_len, length);
 
@@ -167,6 +171,13 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
       sum += factor * outs[wave][member][dim];
     }
     sum *= a.value_scale;
+    for (int nth = 0; nth < (part.index == 0 ? part.prefixes : 0); ++nth) {
+      const int64_t result = (int64_t)(part.first_prefix + nth) * a.heads + head;
+      const float log_total = a.prefix_log_total[result], new_best = fmaxf(best, log_total);
+      const float fade = exp2f(best - new_best), share = exp2f(log_total - new_best);
+      weight = weight * fade + share, sum = sum * fade + share * a.prefix[result * SIZE + dim];
+      best = new_best;
+    }
     if (begin >= end) weight = 1;  // an empty part is zeros, and `best` gives it no say
     if (part.count == 1) {
       a.out[((int64_t)part.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / weight);

@@ -125,7 +125,7 @@ def test_a_fully_cached_prompt_recomputes_its_last_block_and_still_extends(overl
     for name, prompt in [("first", [1] * 8), ("again", [1] * 8), ("longer", [1] * 8 + [2])]:
         harness.add(name, prompt, 2)
         harness.finish()
-    assert [update.num_cached_tokens for update in harness.ended.values()] == [0, 4, 8]
+    assert [update.family.num_cached_tokens for update in harness.ended.values()] == [0, 4, 8]
 
 
 @either_way
@@ -135,7 +135,7 @@ def test_generated_tokens_are_cached(overlap):
     harness.finish()
     harness.add("turn 2", [1, 2, *harness.tokens["turn 1"], 3], 1)
     harness.finish()
-    assert harness.ended["turn 2"].num_cached_tokens == 12
+    assert harness.ended["turn 2"].family.num_cached_tokens == 12
 
 
 def test_requests_of_one_step_share_a_prefix_unless_their_salts_differ():
@@ -161,8 +161,8 @@ def test_the_least_urgent_request_is_the_one_preempted(overlap):
     harness.step()
     harness.add("urgent", [2] * 4, 16)
     harness.finish()
-    assert harness.ended["early"].num_preemptions > 0
-    assert harness.ended["urgent"].num_preemptions == 0
+    assert harness.ended["early"].family.num_preemptions > 0
+    assert harness.ended["urgent"].family.num_preemptions == 0
 
 
 @either_way

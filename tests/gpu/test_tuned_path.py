@@ -10,6 +10,7 @@ import triton
 from tests.support.engines import (
     greedy,
     load_oracle,
+    logits_of,
     random_prompts,
     record_logits,
     start,
@@ -17,6 +18,7 @@ from tests.support.engines import (
     worker_of,
 )
 from vllm_rocm import LLM, SamplingParams
+from vllm_rocm.kernels.cases import relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +26,7 @@ SHAPES = {
     # family, hidden, feed-forward, layers, heads, KV heads, head size
     "smollm2-135m": ("llama", 576, 1536, 30, 9, 3, 64),
     "qwen3-0.6b-cut": ("qwen3", 1024, 3072, 8, 16, 8, 128),
+    "qwen3-moe-cut": ("qwen3_moe", 2048, 6144, 2, 32, 4, 128),
     "mistral-7b-cut": ("mistral", 4096, 14336, 2, 32, 8, 128),
 }
 
@@ -34,6 +37,7 @@ def write_real_shape(folder, name):
         family, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers,
         num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, vocab_size=8192,
         max_position_embeddings=4096, sliding_window=256, initializer_range=hidden**-0.5,
+        num_experts=32, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
     )  # fmt: skip
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -46,6 +50,11 @@ def write_real_shape(folder, name):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_real_shape(tmp_path_factory.mktemp("model"), "qwen3-0.6b-cut")
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return write_real_shape(tmp_path_factory.mktemp("experts"), "qwen3-moe-cut")
 
 
 def start_bf16(model, **options):
@@ -90,8 +99,12 @@ def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
     assert worker_of(graphed).runner.graphs.replays > 40
 
 
-def test_serving_neither_compiles_nor_waits_for_the_device(model, monkeypatch):
-    llm, compiled = start_bf16(model, max_num_batched_tokens=300), []
+@pytest.mark.parametrize("kind", ["dense", "fp8-experts"])
+def test_serving_neither_compiles_nor_waits_for_the_device(kind, model, experts, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")
+    options = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if "fp8" in kind else {}
+    llm = start_bf16(experts if options else model, max_num_batched_tokens=300, **options)
+    compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
     )
@@ -100,10 +113,13 @@ def test_serving_neither_compiles_nor_waits_for_the_device(model, monkeypatch):
         {"top_p": 0.9, "top_k": 20},
         {"frequency_penalty": 1, "min_tokens": 2},
         {"allowed_token_ids": [3, 4], "logit_bias": {3: 1}},
+        {"logprobs": 3, "prompt_logprobs": 2},
+        {"n": 3},
+        {"n": 2, "use_beam_search": True},
     ]
     prompts = random_prompts(*range(1, 700, 31))
     settings = [
-        SamplingParams(max_tokens=3 + i, ignore_eos=True, **kinds[i % 4])
+        SamplingParams(max_tokens=3 + i, ignore_eos=True, **kinds[i % len(kinds)])
         for i in range(len(prompts))
     ]
     torch.cuda.set_sync_debug_mode("error")  # waiting on the step's own event does not count
@@ -113,6 +129,7 @@ def test_serving_neither_compiles_nor_waits_for_the_device(model, monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
     assert list(map(len, outputs)) == [params.max_tokens for params in settings]
     assert compiled == []
+    assert worker_of(llm).runner.steps_sharing_prefixes > 0
 
 
 def test_weights_and_cache_fill_the_memory_allowed_and_deleting_returns_it(model):
@@ -129,3 +146,46 @@ def test_weights_and_cache_fill_the_memory_allowed_and_deleting_returns_it(model
         assert torch.cuda.memory_reserved() - reserved < 0.5 * total
         del llm
         assert torch.cuda.memory_reserved() - reserved < 2**27
+
+
+@pytest.mark.parametrize("activations", ["0", "1"])
+def test_fp8_in_graphs_gives_the_logits_of_the_references(experts, activations, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", activations)
+    exact = logits_of(start_bf16(experts), 4)
+    errors = []
+    for references in "01":
+        monkeypatch.setenv("VLLM_ROCM_REFERENCE_KERNELS", references)
+        llm = start_bf16(experts, quantization="fp8", max_num_batched_tokens=64)
+        assert (worker_of(llm).runner.graphs is None) == (references == "1")
+        errors.append((logits_of(llm, 4) - exact).norm())
+    assert 0.7 < errors[0] / errors[1] < 1.4
+
+
+def test_sharing_a_prefix_is_chosen_where_it_pays_and_changes_logits_only_by_rounding(
+    model, monkeypatch
+):
+    prompt, params = random_prompts(3000), greedy(5, n=12, allowed_token_ids=[7])
+    llm = start_bf16(model)
+    runner, logits = worker_of(llm).runner, record_logits(llm)
+    tokens_of(llm, random_prompts(*[300] * 4), greedy(5, n=2))
+    assert runner.steps_sharing_prefixes == 0
+    logits.clear()
+    replays = runner.graphs.replays
+    tokens_of(llm, prompt, params)
+    assert runner.steps_sharing_prefixes == runner.graphs.replays - replays == 5
+    monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "0")
+    expected = record_logits(llm := start_bf16(model))
+    tokens_of(llm, prompt, params)
+    assert worker_of(llm).runner.steps_sharing_prefixes == 0
+    assert relative_error(torch.cat(logits), torch.cat(expected)) < 0.03
+
+
+def test_the_scores_of_a_32k_prompt_fit_beside_a_full_cache(model):
+    sizes = {"vocab_size": 128256, "max_position_embeddings": 40000}
+    options = {"load_format": "dummy", "hf_overrides": sizes, "gpu_memory_utilization": 0.3}
+    llm = LLM(model, skip_tokenizer_init=True, **options)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    (output,) = llm.generate(random_prompts(32768), greedy(1, prompt_logprobs=5), use_tqdm=False)
+    assert len(output.prompt_logprobs) == 32768
+    assert torch.cuda.max_memory_allocated() - before < 2**30

@@ -12,7 +12,13 @@ from tests.support.compile_triton import MODELS
 from vllm_rocm.platforms.rocm import CARDS
 
 TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
-MULTIPLIERS = {"_prefill_attention", "_decode_attention", "_fp8_gemm", "_experts_gemm"}
+MULTIPLIERS = {
+    "_shared_prefix",
+    "_prefill_attention",
+    "_decode_attention",
+    "_fp8_gemm",
+    "_experts_gemm",
+}
 EVERY_MODELS = {
     *("_prefill_attention", "_decode_attention", "_merge_parts"),
     *("_rms_norm", "_rope_and_cache", "_sample"),
@@ -41,7 +47,8 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(compi
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for model in MODELS:
         expected = EVERY_MODELS | (EXPERTS if "experts" in model else {"_activate"})
-        expected |= {"_fp8_gemm", "_weighted_sum"} if "fp8" in model else set()
+        expected |= {"_fp8_gemm"} if "fp8" in model else set()
+        expected |= set() if model in ("odd-sizes", "wide-heads") else {"_shared_prefix"}
         assert {report["kernel"] for report in reports if report["model"] == model} >= expected
     for report in reports:
         assert report["lds"] <= card.lds_bytes, report

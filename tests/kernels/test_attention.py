@@ -105,11 +105,11 @@ def test_the_split_covers_each_row_once_within_tables_of_fixed_size(lens, fill):
     slots = np.arange(len(lens), dtype=np.int32)[::-1]
     parts, merges = split_decodes(np.array(lens, np.int32), slots, fill)
     assert (len(parts), len(merges)) == table_sizes(len(lens), fill)
-    counts = {row: count for row, _, _, count in parts.tolist() if count}
+    counts = {row: count for row, _, _, count, *_ in parts.tolist() if count}
     expected = [
         [row, slots[row], i, counts[row]] for row in range(len(lens)) for i in range(counts[row])
     ]
-    assert parts[: len(expected)].tolist() == expected
+    assert parts[: len(expected), :4].tolist() == expected
     assert not parts[len(expected) :].any()
     merged = {row: (parts[first, 0], parts[first, 2], n) for row, first, n, _ in merges if n}
     assert merged == {row: (row, 0, count) for row, count in counts.items() if count > 1}

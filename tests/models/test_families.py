@@ -221,7 +221,7 @@ def test_sharded_layers_give_the_tokens_of_one_rank(ranks, name, tmp_path, monke
     def first_tokens(group):
         runner = Worker(config, group).runner
         runner.forward(plan)
-        return runner.sample()().tokens
+        return runner.sample(None)().tokens
 
     board, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
     with ThreadPoolExecutor(ranks) as pool:

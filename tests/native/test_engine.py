@@ -296,8 +296,8 @@ def test_later_starts_use_the_launch_shape_that_tune_found(model, verdicts, monk
     before = half(model)
     assert main(["tune", str(model), "--dtype=half", "--num-gpu-blocks-override=128"]) == 0
     after = half(model)
-    assert worker_of(before).chosen["prefill_attention"] == "triton"
-    assert worker_of(after).chosen["prefill_attention"].startswith("triton/128x32x8")
+    assert not any("/" in name for name in worker_of(before).by_site.values())
+    assert any(name.startswith("triton/128x32x8") for name in worker_of(after).by_site.values())
     assert tokens_of(after, PROMPTS, greedy(2)) == tokens_of(before, PROMPTS, greedy(2))
 
 
@@ -374,7 +374,7 @@ def test_the_doctor_names_the_first_layer_and_kernel_that_part(
         ),
         ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
         ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
-        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 16 --weights wide block", 4),
+        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block", 4),
     ],
 )
 def test_a_benchmark_checks_each_kernel_and_writes_its_files(

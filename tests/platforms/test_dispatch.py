@@ -37,7 +37,9 @@ def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
 )
 def test_amd_cards_get_the_native_kernels_and_triton_for_the_rest(arch):
     native = {"decode_attention": "native", "linear": "native_matrix+native_stream+torch"}
-    assert names(arch) == dict.fromkeys(TRITON_FLAGS.values(), "triton") | native
+    assert (
+        names(arch) == dict.fromkeys([*TRITON_FLAGS.values(), "shared_prefix"], "triton") | native
+    )
 
 
 def test_forcing_never_picks_a_kernel_that_the_card_lacks():

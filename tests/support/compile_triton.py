@@ -27,6 +27,7 @@ from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import binding, dispatch, rocm
 from vllm_rocm.worker.model_runner import ModelRunner
+from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up
 
@@ -79,7 +80,9 @@ def launch_everything(device, hf, options, large_cache):
     blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
     size = (1, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
     cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
-    runner = ModelRunner(model, kernels, SlotTables(4, 512, 16, cpu), cache, 16)
+    tables, shares = SlotTables(4, 512, 16, cpu), dispatch.can_share_prefixes(chosen)
+    finder = PrefixFinder(tables, needs.use, forced=False) if shares else None
+    runner = ModelRunner(model, kernels, tables, cache, 16, finder)
     warm_up(runner, config.scheduler, chosen)
 
 

@@ -4,10 +4,12 @@ A place in its cache holds a digest of all tokens up to that place, and the next
 the last digest. So a wrong, stale or missing block fails at once.
 """
 
+import random
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from vllm_rocm.plan import SCRATCH_BLOCK, StepResult
+from vllm_rocm.plan import SCRATCH_BLOCK, BeamChoice, Extension, StepResult, TokenScore
 
 VOCAB_SIZE = 7
 
@@ -19,13 +21,50 @@ def digests(tokens):
     return result
 
 
-def expected_output(request):
+def next_token(digest, seed):
+    return (hash((digest, seed)) if seed else digest) % VOCAB_SIZE
+
+
+def expected_output(request, seed=0):
     tokens = list(request.prompt)
     while len(tokens) < request.max_len:
-        tokens.append(digests(tokens)[-1] % VOCAB_SIZE)
+        tokens.append(next_token(digests(tokens)[-1], seed))
         if tokens[-1] in request.stop_token_ids:
             break
     return tokens[len(request.prompt) :]
+
+
+def logprob(digest, token):
+    return -random.Random(hash((digest, token))).random()
+
+
+def best_extensions(beams, width, ending):
+    """`beams` are (digest, total)."""
+    every = [
+        Extension(parent, token, logprob(digest, token), 1)
+        for parent, (digest, _) in enumerate(beams)
+        for token in range(VOCAB_SIZE)
+    ]
+    every.sort(key=lambda each: -beams[each.parent][1] - each.logprob)
+    return BeamChoice(
+        [each for each in every if each.token not in ending][:width],
+        [each for each in every if each.token in ending][:width],
+    )
+
+
+def expected_beams(request):
+    """With no early end."""
+    width, penalty = request.beams.width, request.beams.length_penalty
+    live, done = [([], 0.0)], []
+    for _ in range(request.max_len - len(request.prompt)):
+        beams = [(digests(request.prompt + tokens)[-1], total) for tokens, total in live]
+        live, ended = (
+            [([*live[e.parent][0], e.token], live[e.parent][1] + e.logprob) for e in each]
+            for each in list(best_extensions(beams, width, request.stop_token_ids))
+        )
+        done += ended
+    ranked = sorted(done + live, key=lambda beam: -beam[1] / len(beam[0]) ** penalty)
+    return [tokens for tokens, _ in ranked[:width]]
 
 
 class FakeExecutor:
@@ -44,42 +83,80 @@ class FakeExecutor:
         assert len(set(plan.slots)) == len(plan.slots) <= self.config.max_num_seqs
         for slot in plan.releases:
             self.slots.pop(slot, None)
+        for slot, first, tokens in plan.rewrites:
+            assert first + len(tokens) == len(self.slots[slot].tokens)
+            self.slots[slot].tokens[first:] = tokens
         for new in plan.admissions:
             assert new.slot not in self.slots
             self.slots[new.slot] = SimpleNamespace(
-                tokens=new.tokens[:], computed=new.computed, blocks=[]
+                tokens=new.tokens[:], computed=new.computed, blocks=[], seed=new.sampling.seed
             )
         for slot, first, blocks in plan.new_blocks:
-            assert first == len(self.slots[slot].blocks)
+            assert first <= len(self.slots[slot].blocks)
             assert all(SCRATCH_BLOCK < block <= self.num_blocks for block in blocks)
-            self.slots[slot].blocks += blocks
+            self.slots[slot].blocks[first : first + len(blocks)] = blocks
+        self.cache |= {
+            (target, offset): self.cache.get((source, offset))
+            for target, source in plan.block_copies.items()
+            for offset in range(self.config.block_size)
+        }
+        readers = Counter(
+            block for seq in self.slots.values() for block in seq.blocks[: self._blocks_read(seq)]
+        )
         written = set()
         for slot, count, max_len in zip(plan.slots, plan.num_new, plan.max_lens, strict=True):
             seq = self.slots[slot]
+            own = seq.blocks[: self._blocks_read(seq)]
             seq.computed += count
             assert count > 0
             assert seq.computed == max_len <= len(seq.tokens)
             for position, digest in list(enumerate(digests(seq.tokens[:max_len])))[-count:]:
                 assert self._place(seq, position) not in written
+                # A prompt's blocks are offered to others in the very step that fills them.
+                block = self._place(seq, position)[0]
+                assert count > 1 or readers[block] == (block in own), "a shared block is written"
                 written.add(self._place(seq, position))
                 self.cache[self._place(seq, position)] = digest
 
-    def sample(self):
-        plan, number, tokens = self.plans[-1], len(self.plans), {}
+    def sample(self, masks):
+        plan, number = self.plans[-1], len(self.plans)
+        result, read = StepResult({}, []), {}
         for ticket, slot, samples in zip(plan.tickets, plan.slots, plan.samples, strict=True):
             seq = self.slots[slot]
-            read = [self.cache.get(self._place(seq, position)) for position in range(seq.computed)]
-            assert read == digests(seq.tokens[: seq.computed])
+            read[ticket] = [self.cache.get(self._place(seq, at)) for at in range(seq.computed)]
+            assert read[ticket] == digests(seq.tokens[: seq.computed])
             assert samples == (seq.computed == len(seq.tokens))
             if samples:
-                seq.tokens.append(read[-1] % VOCAB_SIZE)
-                tokens[ticket] = seq.tokens[-1:]
+                seq.tokens.append(next_token(read[ticket][-1], seq.seed))
+                result.tokens[ticket] = seq.tokens[-1:]
+        for span in plan.prompt_spans:
+            row = plan.tickets.index(span.ticket)
+            assert (
+                plan.max_lens[row] - plan.num_new[row]
+                <= span.first
+                < span.end
+                <= plan.max_lens[row]
+            )
+            scores = [
+                TokenScore(each, 1, [], []) for each in read[span.ticket][span.first : span.end]
+            ]
+            result.prompt_scores.append((span, scores))
+        for step in plan.beams:
+            beams = [
+                (read[t][-1], total) for t, total in zip(step.tickets, step.totals, strict=True)
+            ]
+            result.beams[step.tickets[0]] = best_extensions(
+                beams, step.width, step.ending_token_ids
+            )
 
-        def result():
+        def collect():
             self.events.append(f"collect {number}")
-            return StepResult(tokens, [])
+            return result
 
-        return result
+        return collect
+
+    def _blocks_read(self, seq):
+        return -(-seq.computed // self.config.block_size)
 
     def _place(self, seq, position):
         index, offset = divmod(position, self.config.block_size)

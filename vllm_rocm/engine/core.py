@@ -23,15 +23,24 @@ class EngineCore:
                 plan = self.scheduler.schedule(time.monotonic())
             if plan is not None:
                 self.executor.forward(plan)
-                self._queued.append(self.executor.sample())
-            if len(self._queued) > (self._steps_ahead if plan is not None else 0):
-                with self.executor.span("wait"):
-                    result = self._queued.popleft()()
-                with self.executor.span("update"):
-                    self.scheduler.update(result)
+                masks = None
+                if constrained := self.scheduler.constrained(plan):
+                    # A mask needs the tokens before it. The device has the forward pass meanwhile.
+                    self._collect(leaving=0)
+                    with self.executor.span("masks"):
+                        masks = self.scheduler.masks(constrained)
+                self._queued.append(self.executor.sample(masks))
+            self._collect(leaving=self._steps_ahead if plan is not None else 0)
         except BaseException:
             # The scheduler has counted on work that the device may not have done.
             self._queued.clear()
             self.scheduler.restart()
             raise
         return self.scheduler.take_updates()
+
+    def _collect(self, leaving: int) -> None:
+        while len(self._queued) > leaving:
+            with self.executor.span("wait"):
+                result = self._queued.popleft()()
+            with self.executor.span("update"):
+                self.scheduler.update(result)

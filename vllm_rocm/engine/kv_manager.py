@@ -1,10 +1,20 @@
-"""Which blocks each sequence holds, and which it can take from the prefix cache."""
+"""Which blocks each sequence holds, and which it can take from the prefix cache or a sibling."""
 
 from array import array
 from hashlib import blake2b
+from typing import NamedTuple
 
 from vllm_rocm.engine.block_pool import BlockPool
 from vllm_rocm.engine.sequence import Sequence
+
+
+class Start(NamedTuple):
+    """KV that a sequence need not compute."""
+
+    blocks: list[int]  # full ones, to share
+    length: int
+    partial: int | None = None  # the block with the rest. The first write follows, so it is copied.
+    num_cached: int = 0  # blocks that came from the prefix cache
 
 
 class KVManager:
@@ -14,25 +24,34 @@ class KVManager:
         self.capacity = num_blocks * block_size  # in tokens
         self._prefix_caching = prefix_caching
 
-    def cached_prefix(self, seq: Sequence) -> list[int]:
+    def cached_start(self, seq: Sequence) -> Start:
         blocks: list[int] = []
-        if self._prefix_caching and seq.reads_prefix_cache:
-            # The last token is always computed, because its logits are needed.
-            for index in range((len(seq.tokens) - 1) // self.block_size):
+        if self._prefix_caching and seq.family.reads_prefix_cache:
+            # The last token is always computed, because its logits are needed. So are those of a
+            # prompt that is yet to be scored.
+            scores, usable = seq.family.prompt_scores, len(seq.tokens) - 1
+            if scores is not None and len(scores) < len(seq.request.prompt) - 1:
+                usable = len(scores)
+            for index in range(usable // self.block_size):
                 if (block := self.pool.lookup(self._hash(seq, index))) is None:
                     break
                 blocks.append(block)
-        return blocks
+        return Start(blocks, len(blocks) * self.block_size, num_cached=len(blocks))
 
-    def admit(self, seq: Sequence, prefix: list[int]) -> bool:
+    def forked_start(self, parent: Sequence, length: int) -> Start:
+        full, rest = divmod(length, self.block_size)
+        partial = parent.blocks[full] if rest else None
+        return Start(parent.blocks[:full], length, partial, parent.num_shared)
+
+    def admit(self, seq: Sequence, start: Start) -> bool:
         """Reserve blocks for all of its tokens at once, so a half-done prompt never starves."""
-        fresh = -(-len(seq.tokens) // self.block_size) - len(prefix)
-        if fresh + sum(map(self.pool.is_free, prefix)) > self.pool.num_free:
+        fresh = -(-len(seq.tokens) // self.block_size) - len(start.blocks)
+        if fresh + sum(map(self.pool.is_free, start.blocks)) > self.pool.num_free:
             return False
-        self.pool.share(prefix)
-        seq.blocks = prefix + [self.pool.allocate() for _ in range(fresh)]
-        seq.num_shared = seq.num_published = len(prefix)
-        seq.computed = len(prefix) * self.block_size
+        self.pool.share(start.blocks)
+        seq.blocks = start.blocks + [self.pool.allocate() for _ in range(fresh)]
+        seq.num_shared, seq.num_published = start.num_cached, len(start.blocks)
+        seq.computed = start.length
         return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
@@ -42,6 +61,21 @@ class KVManager:
             return False
         seq.blocks += [self.pool.allocate() for _ in range(fresh)]
         return True
+
+    def follow(self, seq: Sequence, parent: Sequence) -> int:
+        """Trade a dropped beam's full blocks for its new parent's. Returns the first that changed.
+
+        The two are of one length. A partial last block stays, to take a copy of the parent's.
+        """
+        full = first = parent.computed // self.block_size
+        while first and seq.blocks[first - 1] != parent.blocks[first - 1]:
+            first -= 1
+        self.pool.share(parent.blocks[first:full])
+        self.pool.release(seq.blocks[first:full])
+        seq.blocks[first:full] = parent.blocks[first:full]
+        del seq.block_hashes[first:]
+        seq.num_published = min(seq.num_published, first)
+        return first
 
     def publish(self, seq: Sequence) -> None:
         """Offer the blocks whose tokens are confirmed and whose KV is written or queued.

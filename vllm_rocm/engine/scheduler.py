@@ -1,14 +1,17 @@
 """Spends one token budget a step. It is deterministic and does no I/O."""
 
-import bisect
 import heapq
 import itertools
-from operator import attrgetter
+from collections.abc import Callable
+from functools import partial
 
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.engine.kv_manager import KVManager
-from vllm_rocm.engine.sequence import Request, Sequence, Update
-from vllm_rocm.plan import Admission, Plan, StepResult
+from vllm_rocm.engine import beam_forks
+from vllm_rocm.engine.grammar import Grammar
+from vllm_rocm.engine.kv_manager import KVManager, Start
+from vllm_rocm.engine.residents import Residents
+from vllm_rocm.engine.sequence import Family, Request, Sequence, Update
+from vllm_rocm.plan import Plan, StepResult, TokenMasks, TokenScore
 
 NOT_FINITE = (
     "The logits are not finite, or the request's rules leave no token. "
@@ -23,7 +26,9 @@ class Scheduler:
         self.prefix_cache_queries = 0  # in tokens, like the hits
         self.prefix_cache_hits = 0
         self._num_blocks = num_blocks
-        self._unfinished: dict[str, Sequence] = {}
+        self._unfinished: dict[str, Family] = {}
+        self._num_with_grammar = 0
+        self._short = False  # of blocks, in this step
         self._serial = itertools.count()
         self._updates: list[Update] = []
         self.restart()
@@ -33,173 +38,288 @@ class Scheduler:
 
         It trusts nothing but the sequences' tokens, since a step may have been cut off anywhere.
         """
-        config, slots = self.config, range(self.config.max_num_seqs)
-        self.kv = KVManager(self._num_blocks, config.block_size, config.prefix_caching)
-        self.running: list[Sequence] = []  # sorted by rank
-        # A heap, in which aborted sequences linger.
-        self._waiting = sorted((seq.rank, seq) for seq in self._unfinished.values())
-        # A result names tickets. Those of sequences that have since left are simply not here.
-        self._by_ticket: dict[int, Sequence] = {}
-        self._free_slots = list(reversed(slots))
-        self._plan = Plan(releases=list(slots))
-        for seq in self._unfinished.values():
-            seq.ticket, seq.computed, seq.pending, seq.blocks = None, 0, 0, []
+        self._residents = Residents(self.config, self._num_blocks, self._serial)
+        # A heap, in which aborted sequences linger. One beam stands for its whole search.
+        self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []
+        for family in self._unfinished.values():
+            for seq in family.members.values():
+                seq.ticket, seq.computed, seq.pending, seq.blocks = None, 0, 0, []
+            self._queue(family)
+
+    @property
+    def kv(self) -> KVManager:
+        return self._residents.kv
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._residents.running
+
+    @property
+    def num_running(self) -> int:
+        """In requests, like `num_waiting`."""
+        return len({seq.family for seq in self.running})
 
     @property
     def num_waiting(self) -> int:
-        return len(self._unfinished) - len(self.running)
+        return len(self._unfinished) - self.num_running
 
     def add(self, request: Request) -> None:
-        seq = self._unfinished[request.request_id] = Sequence(request, next(self._serial))
-        heapq.heappush(self._waiting, (seq.rank, seq))
+        family = self._unfinished[request.request_id] = Family(request, next(self._serial))
+        self._num_with_grammar += request.grammar is not None
+        self._queue(family)
 
-    def abort(self, request_id: str) -> None:
-        if (seq := self._unfinished.pop(request_id, None)) and seq.ticket is not None:
-            self._evict(seq)
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        """With `index`, only that sample."""
+        if (family := self._unfinished.get(request_id)) is None:
+            return
+        for each in list(family.members) if index is None else [index]:
+            if (seq := family.members.pop(each, None)) and seq.ticket is not None:
+                self._residents.evict(seq)
+        if not family.members:
+            del self._unfinished[request_id]
+            self._num_with_grammar -= family.request.grammar is not None
         if not self._unfinished:
             self._waiting.clear()
 
     def schedule(self, now: float = 0.0) -> Plan | None:
         """The next step, or None if nothing can run until a result arrives."""
-        budget = self._continue_running(self.config.max_num_batched_tokens)
-        while budget and self._waiting and self._free_slots:
-            seq = self._waiting[0][1]
-            if self._unfinished.get(seq.request.request_id) is not seq:
-                heapq.heappop(self._waiting)
-            elif len(seq.tokens) > self.kv.capacity:
-                heapq.heappop(self._waiting)
-                error = f"The request outgrew the KV cache, which holds {self.kv.capacity} tokens."
-                self._finish(seq, [], "error", error)
-            elif self._admit(seq, budget, now):
-                heapq.heappop(self._waiting)
-                budget -= self._run(seq, budget)
-            else:
-                break
-        if not self._plan.tickets:
+        self._admit_waiting(*self._continue_running(self.config.max_num_batched_tokens), now)
+        return self._residents.take_plan() if self._residents.plan.tickets else None
+
+    def constrained(self, plan: Plan) -> list[int]:
+        """The tickets of a plan that sample under a grammar."""
+        if not self._num_with_grammar:
+            return []
+        sampling = itertools.compress(plan.tickets, plan.samples)
+        return [t for t in sampling if self._residents.by_ticket[t].grammar is not None]
+
+    def masks(self, tickets: list[int]) -> TokenMasks | None:
+        """Every earlier result must have been taken in."""
+        found = ((ticket, self._residents.by_ticket.get(ticket)) for ticket in tickets)
+        if not (grammars := {ticket: seq.grammar for ticket, seq in found if seq and seq.grammar}):
             return None
-        plan, self._plan = self._plan, Plan()
-        return plan
+        return TokenMasks(list(grammars), Grammar.masks(list(grammars.values())))
 
     def update(self, result: StepResult) -> None:
-        for ticket, tokens in result.tokens.items():
-            if seq := self._by_ticket.get(ticket):
-                self._append(seq, tokens)
+        by_ticket = self._residents.by_ticket
+        for span, scores in result.prompt_scores:
+            if (seq := by_ticket.get(span.ticket)) and seq.family.prompt_scores is not None:
+                seq.family.prompt_scores[span.first : span.end] = scores
         for ticket in result.failed:
-            if seq := self._by_ticket.get(ticket):
+            if seq := by_ticket.get(ticket):
                 self._fail(seq)
+        for ticket, tokens in result.tokens.items():
+            if (seq := by_ticket.get(ticket)) and not seq.family.search:
+                self._append(seq, tokens, result.scores.get(ticket))
+        for ticket, choice in result.beams.items():
+            if (seq := by_ticket.get(ticket)) is None or self._grammar_broke(seq):
+                continue
+            if beam_forks.advance(self._residents, seq.family, choice, result.scores):
+                self._finish_search(seq.family)
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
         return updates
 
-    def _continue_running(self, budget: int) -> int:
-        """Returns the budget left for admissions, which is none if blocks ran short."""
-        block_size, short = self.config.block_size, False
+    def _queue(self, family: Family) -> None:
+        for seq in itertools.islice(family.members.values(), 1 if family.search else None):
+            heapq.heappush(self._waiting, (seq.rank, seq))
+
+    def _continue_running(self, budget: int) -> tuple[int, int]:
+        """Returns the budget for admissions, none if blocks ran short, and the slots promised."""
+        residents, block_size = self._residents, self.config.block_size
+        promised, searching, self._short = 0, None, False
         for seq in list(self.running):
             if not budget:
                 break
+            if seq.ticket is None:
+                continue  # preempted just now
+            if search := seq.family.search:
+                if searching is not search:
+                    searching, budget = search, budget - self._continue_search(seq.family, budget)
+                    placed = sum(beam.ticket is not None for beam in seq.family.members.values())
+                    promised += search.width - placed
+                continue
             length = len(seq.tokens) + seq.pending
-            if seq.ticket is None or length >= seq.request.max_len:
-                continue  # preempted just now, or its last token is on its way
-            if length > len(seq.blocks) * block_size:
-                short |= not self.kv.pool.num_free
-                if not self._grow(seq, length):
-                    continue
-            budget -= self._run(seq, budget)
-        return 0 if short and self.running else budget
+            if length >= seq.request.max_len:
+                continue  # its last token is on its way
+            if length <= len(seq.blocks) * block_size or self._make_room(
+                seq, partial(residents.grow, seq, length)
+            ):
+                budget -= self._run(seq, budget)
+        return 0 if self._short and self.running else budget, promised
 
-    def _grow(self, seq: Sequence, length: int) -> bool:
-        held = len(seq.blocks)
-        while not self.kv.grow(seq, length):
+    def _continue_search(self, family: Family, budget: int) -> int:
+        """Beams that are behind catch up one at a time. Then all take their step together."""
+        residents, beams = self._residents, list(family.members.values())
+        if beams[0].pending:
+            return 0  # the parents of its next beams are yet to reach the host
+        for beam in beams:
+            if beam.ticket is None:
+                start = beam_forks.start_from_siblings(residents, beam)
+                if not self._make_room(beams[0], partial(residents.admit, beam, start)):
+                    return 0
+            if beam.computed < len(beam.tokens) - 1:
+                return self._run(beam, budget)
+        growth = (partial(residents.grow, beam, len(beam.tokens)) for beam in beams)
+        if budget < len(beams) or not all(self._make_room(beams[0], grow) for grow in growth):
+            return 0
+        residents.plan.beams.append(beam_forks.beam_step(family))
+        for beam in beams:
+            residents.run(beam, 1)
+        return len(beams)
+
+    def _make_room(self, seq: Sequence, attempt: Callable[[], bool]) -> bool:
+        """Preempt what ranks last, which is not in this plan, until the attempt succeeds."""
+        while not attempt():
+            self._short = True
             if seq.pending:
                 return False  # sit out one step: that token may end it, or another may free blocks
-            victim = self.running[-1]  # ranks after seq, so it is not in this plan
-            self._preempt(victim)
-            if victim is seq:
+            if seq.family.search and self.num_running == 1:
+                self._end_in_error(seq, self._outgrown())
+            else:
+                self._preempt(self.running[-1])
+            if seq.ticket is None:
                 return False
-        self._plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
         return True
 
-    def _admit(self, seq: Sequence, budget: int, now: float) -> bool:
-        prefix = self.kv.cached_prefix(seq)
-        uncached = len(seq.tokens) - len(prefix) * self.config.block_size
-        if (uncached > budget and not self.config.chunked_prefill) or not self.kv.admit(
-            seq, prefix
+    def _admit_waiting(self, budget: int, promised: int, now: float) -> None:
+        residents, passed = self._residents, []
+        while budget and self._waiting and len(residents.free_slots) > promised:
+            _, seq = entry = heapq.heappop(self._waiting)
+            search = seq.family.search
+            if not seq.is_live:
+                continue
+            if len(seq.tokens) > self.kv.capacity:
+                self._end_in_error(seq, self._outgrown())
+            elif (start := self._start_of(seq)) is None:
+                passed.append(entry)
+                promised += 1
+            elif not self._admit(seq, start, budget, promised, now):
+                passed.append(entry)
+                break
+            elif search is None:
+                budget -= self._run(seq, budget)
+            else:
+                promised += search.width - 1
+                # Placing more beams may preempt what is in this plan, so that waits for the next.
+                if len(seq.family.members) == 1 or seq.computed < len(seq.tokens) - 1:
+                    budget -= self._continue_search(seq.family, budget)
+        for entry in passed:
+            heapq.heappush(self._waiting, entry)
+
+    def _start_of(self, seq: Sequence) -> Start | None:
+        """None while a sibling is still computing their prompt."""
+        siblings = seq.family.members.values()
+        if (parent := next((s for s in siblings if s.ticket is not None), None)) is None:
+            return self.kv.cached_start(seq)
+        # Each sample computes the prompt's last token itself, and so draws from its own logits.
+        length = len(seq.request.prompt) - 1
+        if self._residents.settled(parent) < length:
+            return None
+        forked = self.kv.forked_start(parent, length)
+        if len(seq.tokens) == length + 1:
+            seq.block_hashes = parent.block_hashes[: len(forked.blocks)]
+            return forked
+        return max(forked, self.kv.cached_start(seq), key=lambda start: start.length)
+
+    def _admit(self, seq: Sequence, start: Start, budget: int, promised: int, now: float) -> bool:
+        family, residents = seq.family, self._residents
+        if family.search and (
+            len(residents.free_slots) - promised < family.search.width
+            or self.kv.pool.num_free < family.blocks_wanted
         ):
             return False
-        if seq.scheduled_ts is None:
-            seq.scheduled_ts, seq.num_cached_tokens = now, seq.computed
+        too_long = len(seq.tokens) - start.length > budget and not self.config.chunked_prefill
+        if too_long or not residents.admit(seq, start):
+            return False
+        if family.scheduled_ts is None:
+            family.scheduled_ts, family.num_cached_tokens = now, seq.computed
             if self.config.prefix_caching:
                 self.prefix_cache_queries += len(seq.tokens)
                 self.prefix_cache_hits += seq.computed
-        seq.slot, seq.ticket = self._free_slots.pop(), next(self._serial)
-        self._by_ticket[seq.ticket] = seq
-        bisect.insort(self.running, seq, key=attrgetter("rank"))
-        request = seq.request
-        self._plan.admissions.append(
-            Admission(seq.slot, seq.tokens[:], len(request.prompt), seq.computed, request.sampling)
-        )
-        self._plan.new_blocks.append((seq.slot, 0, seq.blocks[:]))
         return True
 
     def _run(self, seq: Sequence, budget: int) -> int:
         """Put as many of its uncomputed tokens in the plan as the budget allows."""
-        assert seq.ticket is not None
-        plan, uncomputed = self._plan, len(seq.tokens) + seq.pending - seq.computed
-        count = min(uncomputed, budget)
-        seq.computed += count
-        seq.pending += count == uncomputed
-        plan.tickets.append(seq.ticket)
-        plan.slots.append(seq.slot)
-        plan.num_new.append(count)
-        plan.max_lens.append(seq.computed)
-        plan.samples.append(count == uncomputed)
-        if count > 1:  # a decoded token is published when the next one arrives
-            self.kv.publish(seq)
+        count = len(seq.tokens) + seq.pending - seq.computed
+        if count > 1 and (seq.family.search or len(seq.family.members) > 1):
+            count -= 1  # the last one is computed beside its siblings', once they have forked
+        count = min(count, budget)
+        self._residents.run(seq, count)
         return count
 
-    def _append(self, seq: Sequence, tokens: list[int]) -> None:
+    def _append(self, seq: Sequence, tokens: list[int], scores: list[TokenScore] | None) -> None:
+        if self._grammar_broke(seq):
+            return
         seq.pending -= 1
-        request = seq.request
+        request, reason = seq.request, None
         for count, token in enumerate(tokens, 1):
             seq.tokens.append(token)
             stopped = token in request.stop_token_ids
             if stopped or len(seq.tokens) >= request.max_len:
-                self.kv.publish(seq)
-                self._finish(seq, tokens[:count], "stop" if stopped else "length")
-                return
+                tokens, scores = tokens[:count], scores and scores[:count]
+                reason = "stop" if stopped else "length"
+                break
+            if seq.grammar is not None:
+                seq.grammar.advance(token)
         self.kv.publish(seq)
-        self._updates.append(seq.update(tokens))
+        self._updates.append(
+            Update(request.request_id, seq.index, tokens, scores, seq.family, reason)
+        )
+        if reason is not None:
+            self.abort(request.request_id, seq.index)
+
+    def _grammar_broke(self, seq: Sequence) -> bool:
+        """If so, the token that was sampled is an EOS that must not pass for a good ending."""
+        if seq.grammar is None:
+            return False
+        peers = seq.family.members.values() if seq.family.search else [seq]
+        if error := next(filter(None, (p.grammar and p.grammar.error for p in peers)), None):
+            self._end_in_error(seq, f"The grammar failed while generating: {error}")
+        return bool(error)
+
+    def _finish_search(self, family: Family) -> None:
+        assert family.search is not None
+        request_id = family.request.request_id
+        for index, (path, reason) in enumerate(family.search.finished):
+            tokens, scores = path.unrolled()
+            self._updates.append(Update(request_id, index, tokens, scores, family, reason))
+        self.abort(request_id)
 
     def _fail(self, seq: Sequence) -> None:
         # A NaN spreads to the earlier tokens of its chunk, so none of these blocks can be trusted,
         # and a sequence that borrowed blocks may have caught it from their owner.
         self.kv.pool.forget(seq.blocks)
         if seq.num_shared:
-            seq.reads_prefix_cache = False
+            seq.family.reads_prefix_cache = False
+            if seq.family.prompt_scores and len(seq.tokens) == len(seq.request.prompt):
+                seq.family.prompt_scores.clear()
             self._preempt(seq)
         else:
-            self._finish(seq, [], "error", NOT_FINITE)
+            self._end_in_error(seq, NOT_FINITE)
 
-    def _finish(
-        self, seq: Sequence, tokens: list[int], reason: str, error: str | None = None
-    ) -> None:
-        self._updates.append(seq.update(tokens, reason, error))
-        self.abort(seq.request.request_id)
+    def _end_in_error(self, seq: Sequence, error: str) -> None:
+        """One beam takes its whole search with it."""
+        request_id, index = seq.request.request_id, None if seq.family.search else seq.index
+        self._updates.append(Update(request_id, index or 0, [], None, seq.family, "error", error))
+        self.abort(request_id, index)
+
+    def _outgrown(self) -> str:
+        return f"The request outgrew the KV cache, which holds {self.kv.capacity} tokens."
 
     def _preempt(self, seq: Sequence) -> None:
         """Sampling is stateless, so a token that is still on its way can be made again."""
-        self._evict(seq)
-        seq.num_preemptions += 1
+        family = seq.family
+        family.num_preemptions += 1
         self.num_preemptions += 1
-        heapq.heappush(self._waiting, (seq.rank, seq))
-
-    def _evict(self, seq: Sequence) -> None:
-        """Queued steps may still write these blocks, but they run before the next owner's."""
-        assert seq.ticket is not None
-        del self._by_ticket[seq.ticket]
-        del self.running[bisect.bisect_left(self.running, seq.rank, key=attrgetter("rank"))]
-        self.kv.release(seq)
-        self._free_slots.append(seq.slot)
-        self._plan.releases.append(seq.slot)
-        seq.ticket, seq.computed, seq.pending = None, 0, 0
+        if family.search is None:
+            self._residents.evict(seq)
+            heapq.heappush(self._waiting, (seq.rank, seq))
+            return
+        beams = [beam for beam in family.members.values() if beam.ticket is not None]
+        held = len({block for beam in beams for block in beam.blocks})
+        family.blocks_wanted = min(held + family.search.width, self._num_blocks)
+        for beam in beams:
+            self._residents.evict(beam)
+        self._queue(family)

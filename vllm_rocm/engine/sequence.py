@@ -1,8 +1,12 @@
 """A request, and the sequences that generate for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from vllm_rocm.plan import Sampling
+from vllm_rocm.engine.beam_search import BeamSearch, BeamSettings, Path
+from vllm_rocm.engine.grammar import Grammar
+from vllm_rocm.plan import Sampling, TokenScore
+
+_SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,19 +21,42 @@ class Request:
     priority: int = 0
     cache_salt: bytes = b""
     reads_prefix_cache: bool = True
+    samples: int = 1
+    beams: BeamSettings | None = None
+    prompt_logprobs: int | None = None
+    grammar: Grammar | None = None  # at its start. Each sequence takes a copy.
 
 
 @dataclass(slots=True)
 class Update:
-    """What a step did for one sequence."""
+    """What a step did for one sequence. A beam search reports its results whole, as it ends."""
 
     request_id: str
+    index: int
     tokens: list[int]
-    num_cached_tokens: int
-    num_preemptions: int
-    scheduled_ts: float
+    scores: list[TokenScore] | None
+    family: "Family"
     finish_reason: str | None = None
     error: str | None = None
+
+
+class Family:
+    """A request's unfinished sequences: its samples, or its live beams."""
+
+    def __init__(self, request: Request, arrival: int) -> None:
+        self.request, self.arrival = request, arrival
+        max_tokens = request.max_len - len(request.prompt)
+        self.search = BeamSearch(request.beams, max_tokens) if request.beams else None
+        self.members = {index: Sequence(self, index) for index in range(request.samples)}
+        # Entry i scores token i + 1 of the prompt.
+        self.prompt_scores: list[TokenScore] | None = (
+            None if request.prompt_logprobs is None else []
+        )
+        self.reads_prefix_cache = request.reads_prefix_cache
+        self.blocks_wanted = 0  # by a beam search that ran out of them, before it starts again
+        self.num_cached_tokens = 0
+        self.num_preemptions = 0
+        self.scheduled_ts: float | None = None
 
 
 class Sequence:
@@ -42,24 +69,26 @@ class Sequence:
         "block_hashes",
         "blocks",
         "computed",
-        "num_cached_tokens",
-        "num_preemptions",
+        "family",
+        "grammar",
+        "index",
         "num_published",
         "num_shared",
+        "path",
         "pending",
         "rank",
-        "reads_prefix_cache",
         "request",
-        "scheduled_ts",
         "slot",
         "ticket",
         "tokens",
     )
 
-    def __init__(self, request: Request, arrival: int) -> None:
-        self.request = request
-        self.rank = (request.priority, arrival)  # lower runs first and is preempted last
-        self.tokens = list(request.prompt)  # those that the host has seen
+    def __init__(self, family: Family, index: int) -> None:
+        self.family, self.request, self.index = family, family.request, index
+        # Lower runs first and is preempted last.
+        self.rank = (self.request.priority, family.arrival, index)
+        # Those that the host has seen. A sample shares the prompt's list until it is admitted.
+        self.tokens = self.request.prompt
         self.pending = 0  # sampled, or about to be, and not yet seen
         self.computed = 0
         self.ticket: int | None = None  # None unless it is running
@@ -68,20 +97,22 @@ class Sequence:
         self.block_hashes: list[bytes] = []  # of the full blocks of `tokens`, filled on demand
         self.num_shared = 0  # leading blocks that came from the prefix cache
         self.num_published = 0  # leading blocks that were offered to it
-        self.reads_prefix_cache = request.reads_prefix_cache
-        self.num_cached_tokens = 0
-        self.num_preemptions = 0
-        self.scheduled_ts: float | None = None
+        self.grammar: Grammar | None = None
+        self.path: Path | None = None  # of a beam
 
-    def update(
-        self, tokens: list[int], finish_reason: str | None = None, error: str | None = None
-    ) -> Update:
-        return Update(
-            self.request.request_id,
-            tokens,
-            self.num_cached_tokens,
-            self.num_preemptions,
-            self.scheduled_ts or 0.0,
-            finish_reason,
-            error,
-        )
+    @property
+    def is_live(self) -> bool:
+        return self.family.members.get(self.index) is self
+
+    @property
+    def sampling(self) -> Sampling:
+        sampling = self.request.sampling
+        if not (self.index and sampling.temperature):
+            return sampling
+        return replace(sampling, seed=(sampling.seed + self.index * _SEED_STEP) % 2**64)
+
+    def begin(self) -> None:
+        """Take copies of what a waiting sequence only borrows."""
+        if self.tokens is self.request.prompt:
+            self.tokens = self.tokens[:]
+            self.grammar = self.request.grammar and self.request.grammar.copy()

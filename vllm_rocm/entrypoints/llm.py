@@ -15,8 +15,8 @@ from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
 from vllm_rocm.entrypoints.progress import Progress
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
-from vllm_rocm.outputs import RequestOutput
-from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from vllm_rocm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from vllm_rocm.text import chat
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -56,11 +56,7 @@ class LLM:
             if prompts is not None:
                 raise ValueError("Give either prompts or prompt_token_ids")
             prompts = prompt_token_ids
-        batch = (
-            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        )
-        if batch and isinstance(batch[0], numbers.Integral):
-            batch = [batch]
+        batch = _as_batch(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         if isinstance(sampling_params, SamplingParams):
@@ -141,6 +137,40 @@ class LLM:
         prompts = [chat.to_prompt(tokenizer, each, template, settings) for each in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: None = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The best `beam_width` continuations of each prompt."""
+        unused = {"lora_request": lora_request, "concurrency_limit": concurrency_limit}
+        checks.known_options(unused, (), ("concurrency_limit",), LACKING_REQUEST_OPTIONS)
+        if not isinstance(params, BeamSearchParams):
+            raise checks.invalid("params", "a BeamSearchParams", params)
+        batch, settings = _as_batch(prompts), params.to_sampling_params()
+        priorities = [priority] * len(batch) if isinstance(priority, int) else priority
+        outputs = self.generate(batch, settings, use_tqdm=use_tqdm, priority=priorities)
+        return [self._with_prompt(output, params.skip_special_tokens) for output in outputs]
+
+    def _with_prompt(self, output: RequestOutput, skip: bool) -> BeamSearchOutput:
+        tokenizer, prompt = self.llm_engine._tokenizer, output.prompt_token_ids
+        text = None if tokenizer is None else tokenizer.decode(prompt, skip_special_tokens=skip)
+        return BeamSearchOutput([
+            BeamSearchSequence(
+                prompt + beam.token_ids,
+                beam.logprobs or [],
+                beam.cumulative_logprob or 0.0,
+                None if text is None else text + beam.text,
+                beam.finish_reason,
+                beam.stop_reason,
+            )
+            for beam in output.outputs
+        ])  # fmt: skip
+
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
@@ -160,6 +190,11 @@ class LLM:
 
     def stop_profile(self) -> Path:
         return self.llm_engine.stop_profile()
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
 
 
 def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from vllm_rocm.inputs import PromptType
 from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestMetrics, RequestOutput
-from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
-from vllm_rocm.text.completion import Completion
+from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.open_request import OpenRequest
 from vllm_rocm.text.tokenizer import load_tokenizer
+from vllm_rocm.text.vocabulary import Vocabulary
 
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
     "lora_request": (),
@@ -27,15 +28,6 @@ LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": ({},),
     "guided_options_request": (),
 }
-
-
-@dataclass(slots=True)
-class _OpenRequest:
-    prompt: str | None
-    prompt_token_ids: list[int]
-    completion: Completion
-    metrics: RequestMetrics
-    streams: bool
 
 
 class LLMEngine:
@@ -50,11 +42,12 @@ class LLMEngine:
         self._config = resolve_config(args)
         self.model_config = self._config.model
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
+        self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
         self._core = EngineCore(self._config.scheduler, InProcessExecutor(self._config))
         self._scheduler = self._core.scheduler
         self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
         self._stats = Stats(self._scheduler, args.served_model_name or args.model)
-        self._open: dict[str, _OpenRequest] = {}
+        self._open: dict[str, OpenRequest] = {}
         self._undelivered: list[RequestOutput] = []
 
     @classmethod
@@ -81,12 +74,9 @@ class LLMEngine:
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
         given = params or sampling_params  # the second is the older spelling
         request, text, params = self._builder.build(request_id, prompt, given, priority)
-        state = _OpenRequest(
-            prompt=text,
-            prompt_token_ids=request.prompt[:],
-            completion=Completion(self._tokenizer, request.prompt, params),
-            metrics=RequestMetrics(arrival_time, queued_ts=time.monotonic()),
-            streams=params.output_kind is not RequestOutputKind.FINAL_ONLY,
+        metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
+        state = OpenRequest(
+            request_id, text, request.prompt[:], params, metrics, self._tokenizer, self._vocabulary
         )
         with uninterrupted():
             self._open[request_id] = state
@@ -108,37 +98,29 @@ class LLMEngine:
             updates = self._core.step()
             with self._core.executor.span("detokenize"):
                 now = time.monotonic()
-                self._undelivered += filter(None, (self._apply(update, now) for update in updates))
+                self._undelivered += self._outputs(updates, now)
         if not self._config.args.disable_log_stats:
             self._stats.log_if_due(now)
         outputs, self._undelivered = self._undelivered, []
         return outputs
 
-    def _apply(self, update: Update, now: float) -> RequestOutput | None:
-        if (state := self._open.get(update.request_id)) is None:
-            return None
-        completion, metrics = state.completion, state.metrics
-        metrics.scheduled_ts, metrics.num_preemptions = update.scheduled_ts, update.num_preemptions
-        before = len(completion.token_ids)
-        completion.extend(update.tokens, update.finish_reason, update.error)
-        if count := len(completion.token_ids) - before:
-            self._stats.record_tokens(metrics, len(state.prompt_token_ids), count, now)
-        if update.error:
-            logger.error("Request %r failed: %s", update.request_id, update.error)
-        if completion.finish_reason is not None:
-            self._close(update.request_id, completion.finish_reason)
-        elif not state.streams:
-            return None
-        return RequestOutput(
-            request_id=update.request_id,
-            prompt=state.prompt,
-            prompt_token_ids=state.prompt_token_ids,
-            prompt_logprobs=None,
-            outputs=[completion.report()],
-            finished=completion.finish_reason is not None,
-            metrics=metrics,
-            num_cached_tokens=update.num_cached_tokens,
-        )
+    def _outputs(self, updates: list[Update], now: float) -> list[RequestOutput]:
+        new_tokens: dict[OpenRequest, int] = {}
+        for update in updates:
+            if (state := self._open.get(update.request_id)) is None:
+                continue
+            count, ended = state.take(update)
+            new_tokens[state] = new_tokens.get(state, 0) + count
+            if update.error:
+                logger.error("Request %r failed: %s", update.request_id, update.error)
+            if ended and update.finish_reason is None:  # at a stop string
+                self._scheduler.abort(update.request_id, update.index)
+        for state, count in new_tokens.items():
+            if count:
+                self._stats.record_tokens(state.metrics, len(state.prompt_token_ids), count, now)
+            if state.finish_reason is not None:
+                self._close(state.request_id, state.finish_reason)
+        return list(filter(None, (state.report() for state in new_tokens)))
 
     def _close(self, request_id: str, reason: str) -> None:
         self._scheduler.abort(request_id)

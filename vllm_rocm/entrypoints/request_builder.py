@@ -8,10 +8,12 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.config import EngineConfig
+from vllm_rocm.engine.beam_search import BeamSettings
 from vllm_rocm.engine.sequence import Request
 from vllm_rocm.logger import warn_once
 from vllm_rocm.plan import Sampling
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.tokenizer import encode
 
 _GREEDY_BELOW = 1e-5  # as in vLLM
@@ -32,6 +34,11 @@ class RequestBuilder:
         self._seeds = random.Random(config.args.seed)
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
+        self._grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids)
+        self._max_logprobs, self._max_num_seqs = (
+            config.args.max_logprobs,
+            config.scheduler.max_num_seqs,
+        )
 
     def build(
         self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int
@@ -49,6 +56,12 @@ class RequestBuilder:
         stop_ids = set(self._in_vocabulary("stop_token_ids", params.stop_token_ids or []))
         # Even with ignore_eos, as in vLLM, min_tokens keeps EOS out of the first tokens.
         sampling = self._sampling(params, stop_ids | self._eos_ids)
+        grammar = None
+        if constraint := params.structured_outputs or params.guided_decoding:
+            self._need_tokenizer("structured output")
+            grammar = self._grammars.compile(constraint)
+        # A grammar that is complete allows nothing but EOS.
+        passes_eos = params.ignore_eos and grammar is None
         limit = self._model.rope_rescales_after
         rescaled_for = len(tokens) if limit is not None and len(tokens) > limit else 0
         request = Request(
@@ -56,12 +69,31 @@ class RequestBuilder:
             prompt=tokens,
             max_len=len(tokens) + min(params.max_tokens or room, room),
             sampling=sampling,
-            stop_token_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
+            stop_token_ids=frozenset(stop_ids if passes_eos else stop_ids | self._eos_ids),
             priority=int(priority) if self._by_priority else 0,
             cache_salt=f"{rescaled_for}:{salt}".encode(),
             reads_prefix_cache=not params.skip_reading_prefix_cache,
+            samples=1 if params.use_beam_search else params.best_of or params.n,
+            beams=self._beams(params),
+            prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+            grammar=grammar,
         )
         return request, text, params
+
+    def _beams(self, params: SamplingParams) -> BeamSettings | None:
+        if not params.use_beam_search:
+            return None
+        if (width := params.best_of or params.n) > self._max_num_seqs:
+            raise ValueError(f"The beam width is {width}, but max_num_seqs is {self._max_num_seqs}")
+        return BeamSettings(width, params.length_penalty)
+
+    def _alternatives(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
+        if count > self._max_logprobs >= 0:
+            raise ValueError(f"{name} is {asked}, but max_logprobs is {self._max_logprobs}")
+        return count
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str]:
         if not isinstance(prompt, Mapping):
@@ -94,8 +126,12 @@ class RequestBuilder:
         banned = {*ending, *(words[0] for words in bad if len(words) == 1)}
         if allowed and banned.issuperset(allowed):
             raise ValueError("bad_words or min_tokens rule out every one of allowed_token_ids")
+        logprobs = self._alternatives("logprobs", params.logprobs)
+        if params.chooses:  # best_of ranks by them, and a beam's come with its choice
+            logprobs = logprobs or (None if params.use_beam_search else 0)
+        draws = params.temperature >= _GREEDY_BELOW and not params.use_beam_search
         return Sampling(
-            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            temperature=params.temperature if draws else 0.0,
             top_p=params.top_p,
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             min_p=params.min_p,
@@ -108,6 +144,7 @@ class RequestBuilder:
             bad_sequences=bad,
             min_tokens=min(params.min_tokens, self._model.max_model_len),
             ending_token_ids=tuple(sorted(ending)),
+            logprobs=logprobs,
         )
 
     def _bad_sequences(self, words: list[str]) -> tuple[tuple[int, ...], ...]:

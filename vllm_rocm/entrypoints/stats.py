@@ -62,7 +62,7 @@ class Stats:
                 "Input %.0f tokens/s, output %.0f tokens/s, %d running, %d waiting, cache %.0f%%",
                 (self.prompt_tokens - prompt_tokens) / (now - since),
                 (self.generation_tokens - generation_tokens) / (now - since),
-                len(self._scheduler.running),
+                self._scheduler.num_running,
                 self._scheduler.num_waiting,
                 100 * self._cache_usage(),
             )
@@ -71,7 +71,7 @@ class Stats:
     def snapshot(self) -> list[Metric]:
         scheduler, labels = self._scheduler, self._labels
         return [
-            Gauge("vllm:num_requests_running", labels, len(scheduler.running)),
+            Gauge("vllm:num_requests_running", labels, scheduler.num_running),
             Gauge("vllm:num_requests_waiting", labels, scheduler.num_waiting),
             Gauge("vllm:kv_cache_usage_perc", labels, self._cache_usage()),
             Counter("vllm:prompt_tokens", labels, self.prompt_tokens),

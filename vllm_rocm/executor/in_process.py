@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import SingleRank
 from vllm_rocm.executor.interface import PendingResult
-from vllm_rocm.plan import Plan
+from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.isolation import Isolation
 from vllm_rocm.worker.profiler import Profiler
 from vllm_rocm.worker.worker import Worker
@@ -26,9 +26,9 @@ class InProcessExecutor:
         with self.span("forward"), self._isolated():
             self.worker.runner.forward(plan)
 
-    def sample(self) -> PendingResult:
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
         with self.span("sample"), self._isolated():
-            return self.worker.runner.sample()
+            return self.worker.runner.sample(masks)
 
     def span(self, name: str) -> AbstractContextManager[object]:
         return self._profiler.span(name)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from vllm_rocm.plan import Plan, StepResult
+from vllm_rocm.plan import Plan, StepResult, TokenMasks
 
 # Calling it waits for the device.
 PendingResult = Callable[[], StepResult]
@@ -17,7 +17,7 @@ class Executor(Protocol):
     def forward(self, plan: Plan) -> None:
         """Queue the model. It is apart from `sample` so that the host can work in between."""
 
-    def sample(self) -> PendingResult:
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
         """Queue the sampler for the last `forward`."""
 
     def span(self, name: str) -> AbstractContextManager[object]:

@@ -1,7 +1,7 @@
 """Inputs and yardsticks for kernels, shared by the first-start check, tests and benchmarks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,10 @@ from vllm_rocm.config import Fp8Config, ModelShape
 from vllm_rocm.kernels import fp8 as formats
 from vllm_rocm.kernels.decode_split import split_decodes
 from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
-from vllm_rocm.kernels.interface import Attention, AttentionParams, PagedBatch
+from vllm_rocm.kernels.interface import Attention, AttentionParams, PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.padding import empty_weight
+from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
+from vllm_rocm.kernels.tiles import PREFIX_QUERIES
 
 CACHE_SCALES = (0.02, 0.05)
 
@@ -30,6 +32,31 @@ class AttentionCase:
         tables = split_decodes(np.array(max_lens, np.int32), self.batch.slots.cpu().numpy(), fill)
         parts, merges = (torch.from_numpy(table).to(self.cache.device) for table in tables)
         return replace(self, batch=replace(self.batch, parts=parts, merges=merges))
+
+    def sharing(self, groups: Sequence[PrefixGroup], fill: int) -> "AttentionCase":
+        """The same decode step, in which each group's rows begin with its first row's blocks."""
+        batch, device = self.batch, self.cache.device
+        table, slots = batch.block_table.clone(), batch.slots.cpu().numpy()
+        for group in groups:
+            blocks = -(-group.length // self.cache.shape[3])
+            table[slots[group.rows], :blocks] = table[slots[group.rows[0]], :blocks].clone()
+        per_tile = PREFIX_QUERIES // (self.query.shape[1] // self.cache.shape[2])
+        split = split_prefixes(groups, slots, fill, per_tile)
+        tables = split_decodes(batch.seq_lens.cpu().numpy(), slots, fill, split.heads)
+        parts, merges, pieces, members = (
+            torch.from_numpy(each).to(device) for each in (*tables, split.pieces, split.members)
+        )
+        shared = SharedPrefixes(pieces, members, split.most_results)
+        batch = replace(batch, block_table=table, parts=parts, merges=merges, shared=shared)
+        return replace(self, batch=batch)
+
+    def run_prefixes(self, kernel: Callable[..., None]) -> tuple[Tensor, Tensor]:
+        """Must come before `run`. The results that no piece writes are NaN."""
+        assert self.batch.shared is not None
+        for each in (results := self.batch.shared.results(self.query)):
+            each.fill_(math.nan)
+        kernel(self.query, self.cache, self.batch, self.params)
+        return results
 
     def run(self, *kernels: Attention) -> Tensor:
         """The output starts as NaN, so that a row that no kernel writes shows."""

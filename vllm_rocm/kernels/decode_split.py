@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from vllm_rocm.device_spec import DeviceSpec
 
 MAX_PARTS_PER_ROW = 128
+PART_FIELDS = 8
 _MIN_PART_TOKENS = 64
 _WORKGROUPS_PER_UNIT = 2
 
@@ -26,20 +27,27 @@ def table_sizes(rows: int, fill: int) -> tuple[int, int]:
     return min(rows + fill, rows * MAX_PARTS_PER_ROW), min(rows, fill)
 
 
-def split_decodes(max_lens: Table, slots: Table, fill: int) -> tuple[Table, Table]:
-    """Returns parts (row, slot, index, count) and merges (row, first part, count, 0).
+def split_decodes(
+    max_lens: Table, slots: Table, fill: int, heads: Table | None = None
+) -> tuple[Table, Table]:
+    """Returns parts (row, slot, index, count, *head, 0) and merges (row, first part, count, 0).
 
     A row of one part writes its output itself; the others each have a merge. A count of 0 pads.
+    A row's head is a shared prefix, which is not its to read: (length, first result, results).
     """
-    rows = len(max_lens)
-    parts, merges = (np.zeros((size, 4), np.int32) for size in table_sizes(rows, fill))
+    rows, sizes = len(max_lens), table_sizes(len(max_lens), fill)
+    parts, merges = np.zeros((sizes[0], PART_FIELDS), np.int32), np.zeros((sizes[1], 4), np.int32)
+    if heads is not None:
+        max_lens = max_lens - heads[:, 0]
     part_tokens = max(_MIN_PART_TOKENS, -(-int(max_lens.sum()) // fill))
     # Rounding down keeps equal rows within `fill`: a few parts too many would run alone at the end.
     counts = np.clip((max_lens + part_tokens // 4) // part_tokens, 1, MAX_PARTS_PER_ROW)
     firsts = np.cumsum(counts) - counts
     row = np.repeat(np.arange(rows), counts)
     index = np.arange(len(row)) - firsts[row]
-    parts[: len(row)] = np.stack([row, slots[row], index, counts[row]], axis=1)
+    parts[: len(row), :4] = np.stack([row, slots[row], index, counts[row]], axis=1)
+    if heads is not None:
+        parts[: len(row), 4:7] = heads[row]
     split = np.flatnonzero(counts > 1)
     merges[: len(split), :3] = np.stack([split, firsts[split], counts[split]], axis=1)
     return parts, merges

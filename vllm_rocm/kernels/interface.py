@@ -7,15 +7,36 @@ that no token has been written to may hold anything, NaN included. It is in the 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config, ModelShape
 from vllm_rocm.kernels.fp8 import Matrix, Scaled, value_if_read_as_fn
+from vllm_rocm.kernels.tiles import PREFIX_QUERIES
 from vllm_rocm.plan import Sampling
+
+
+@dataclass(slots=True)
+class SharedPrefixes:
+    """Leading blocks that are read once for several rows. The tables are from `split_prefixes`."""
+
+    pieces: Tensor
+    members: Tensor
+    most_results: int
+    _results: tuple[Tensor, Tensor] | None = None
+
+    def results(self, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Attention over a piece [results, heads, size], and the base-2 logarithm of its weight."""
+        if self._results is None:
+            size = (self.most_results, *query.shape[1:])
+            empty = partial(query.new_empty, dtype=torch.float32)
+            self._results = empty(size), empty(size[:2])
+        return self._results
 
 
 @dataclass(slots=True)
@@ -27,8 +48,9 @@ class PagedBatch:
     seq_lens: Tensor  # int32 [rows], this step's tokens included
     query_starts: Tensor  # int32 [rows + 1]
     num_decodes: int
-    parts: Tensor  # int32 [n, 4] and
+    parts: Tensor  # int32 [n, 8] and
     merges: Tensor  # int32 [m, 4], both from `split_decodes`
+    shared: SharedPrefixes | None = None
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
 
 
@@ -117,6 +139,7 @@ class Kernels:
     rope_and_cache: Callable[[Tensor, Angles | None, Tensor, Tensor, RopeParams], None]
     prefill_attention: Attention
     decode_attention: Attention
+    shared_prefix: Callable[[Tensor, Tensor, PagedBatch, AttentionParams], None]
     silu_and_mul: Callable[[Tensor, Fp8Config | None], Matrix]
     route: Callable[[Tensor, Routing], Routes]
     experts: Callable[[Tensor, Routes, Matrix, Matrix, Fp8Config | None], Tensor]
@@ -154,3 +177,12 @@ class KernelUse:
     rms_norm: bool = False
     mlp_size: int = 0  # the widest
     gated: bool = False
+
+    @property
+    def rows_per_prefix_read(self) -> int:
+        return PREFIX_QUERIES // (self.shape.num_heads // self.shape.num_kv_heads)
+
+    @property
+    def may_share_prefixes(self) -> bool:
+        """A window hides the start of a context, which is the part that is shared."""
+        return self.rows_per_prefix_read > 1 and not any(self.windows)

@@ -1,13 +1,14 @@
 """The launch shapes of the Triton attention kernels, as a pure function of device and model."""
 
 import itertools
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from vllm_rocm.config import DTYPE_BYTES, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS_PER_KV_HEAD = 64
+PREFIX_QUERIES = 64  # (row, head) pairs that share one read of a prefix
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ def default_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> Tile
     row_bytes = padded(shape.head_size) * DTYPE_BYTES[shape.dtype]
     hopper_class = device.matrix_instructions == "mma" and device.lds_bytes >= 160 * 1024
     radeon = device.matrix_instructions == "wmma"  # larger tiles spill registers on RDNA 3
+    if operation == "shared_prefix":
+        prefill = default_tiles("prefill_attention", device, shape)
+        return replace(prefill, queries=PREFIX_QUERIES, warps=4)
     if operation == "decode_attention":
         tile_bytes = 32768 if hopper_class else 8192 if radeon else 16384
         keys = min(128, max(16, tile_bytes // row_bytes)) if shape.dtype != "float32" else 16
@@ -50,9 +54,9 @@ def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> lis
     """Those that `vllm-rocm tune` tries. One that overflows the LDS just loses."""
     default = default_tiles(operation, device, shape)
     stages = (3, 5) if device.matrix_instructions == "mma" else (1, 2)
-    if operation == "decode_attention":
-        programs = [(default.queries, 2), (default.queries, 4)]
-    else:
+    programs = [(default.queries, 2), (default.queries, 4)]
+    if operation == "prefill_attention":
         programs = [(64, 4), (128, 4), (128, 8)]
-    options = itertools.product(programs, (32, 64, 128), stages)
+    all_keys = (32, 64) if operation == "shared_prefix" else (32, 64, 128)
+    options = itertools.product(programs, all_keys, stages)
     return [Tiles(queries, keys, warps, depth) for (queries, warps), keys, depth in options]

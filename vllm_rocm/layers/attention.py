@@ -60,6 +60,8 @@ class SelfAttention:
         kernels.rope_and_cache(qkv, angles, cache, step.places, self._rope)
         query = qkv[:, : self._heads]
         out = query.new_empty(query.shape)
+        if batch.shared is not None:
+            kernels.shared_prefix(query, cache, batch, self._params)
         if batch.num_decodes:
             kernels.decode_attention(query, cache, batch, self._params, out)
         if batch.num_decodes < tokens:

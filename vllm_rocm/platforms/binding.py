@@ -38,6 +38,7 @@ REFERENCES = Kernels(
     rope_and_cache=dense.rope_and_cache,
     prefill_attention=attention.prefill_attention,
     decode_attention=attention.decode_attention,
+    shared_prefix=attention.shared_prefix,
     silu_and_mul=dense.silu_and_mul,
     route=experts.route,
     experts=experts.experts,
@@ -104,6 +105,7 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
     from vllm_rocm.kernels.triton.rope import rope_and_cache
     from vllm_rocm.kernels.triton.routing import route
     from vllm_rocm.kernels.triton.sampler import sample
+    from vllm_rocm.kernels.triton.shared_prefix import shared_prefix
 
     triton.knobs.language.default_fp_fusion = True  # the default, until Triton 3.10
     if device.is_gpu and env.triton_cache_dir is None:
@@ -113,6 +115,6 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
         triton.knobs.propagate_env = exporting
     kernels: tuple[Kernel, ...] = (
         *(rms_norm, rope_and_cache, prefill_attention, decode_attention, silu_and_mul, sample),
-        *(quantize, fp8_linear, route, experts),
+        *(quantize, fp8_linear, route, experts, shared_prefix),
     )
     return {kernel.__name__: kernel for kernel in kernels} | {"fp8_experts": experts}

@@ -40,6 +40,12 @@ def can_capture_graphs(device: DeviceSpec, chosen: dict[Site, str], env: Env) ->
     return device.is_gpu and env.graphs is not False and TORCH not in names
 
 
+def can_share_prefixes(chosen: dict[Site, str]) -> bool:
+    """The reference decoding could not take in the results."""
+    used = summary(chosen)
+    return used.get("shared_prefix") == TRITON and TORCH not in used["decode_attention"]
+
+
 def weight_layout(device: DeviceSpec, use: KernelUse, env: Env) -> KernelUse:
     """Adds how the weights are to be held."""
     on_amd = device.platform == "rocm"
@@ -166,6 +172,8 @@ class _Rules:
             (NATIVE, native, env.native_attention), (TRITON, flash, env.triton_decode_attention)
         )
         yield from (Site("decode_attention", decode, rows) for rows in _ranges(_DECODE_ENDS))
+        if rivals := triton(env.shared_prefix, flash and bool(decode) and use.may_share_prefixes):
+            yield Site("shared_prefix", rivals)
         if use.gated:
             yield Site("silu_and_mul", triton(env.triton_activation))
         if use.fp8_weights and shape.activations_fp8:

@@ -15,7 +15,7 @@ Shapes = dict[str, Tiles | GemmTiles]
 def launch_shapes(site: Site, device: DeviceSpec, use: KernelUse, *, search: bool) -> Shapes:
     """Those of a first start, or of a long search too. Empty if the kernel has only one."""
     found: Sequence[Tiles | GemmTiles]
-    if site.operation.endswith("attention"):
+    if site.operation in ("prefill_attention", "decode_attention", "shared_prefix"):
         others = tiles.searched_tiles(site.operation, device, use.shape) if search else []
         found = [tiles.default_tiles(site.operation, device, use.shape), *others]
     elif gemm := _gemm(site, use):

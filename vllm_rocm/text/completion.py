@@ -2,14 +2,27 @@
 
 from typing import Any
 
+from vllm_rocm.logprobs import SampleLogprobs
 from vllm_rocm.outputs import CompletionOutput
+from vllm_rocm.plan import TokenScore
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.detokenizer import Detokenizer
 from vllm_rocm.text.stop_strings import StopScanner
+from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
 
 class Completion:
-    def __init__(self, tokenizer: Any, prompt: list[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        index: int,
+        tokenizer: Any,
+        vocabulary: Vocabulary | None,
+        prompt: list[int],
+        params: SamplingParams,
+    ) -> None:
+        self._index, self._vocabulary = index, vocabulary
+        self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
+        self._total = 0.0 if params.chooses or params.logprobs is not None else None
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
@@ -24,10 +37,20 @@ class Completion:
         if params.stop:
             self._scanner = StopScanner(list(params.stop), params.include_stop_str_in_output)
 
-    def extend(self, tokens: list[int], finish_reason: str | None, error: str | None) -> None:
+    def extend(
+        self,
+        tokens: list[int],
+        scores: list[TokenScore] | None,
+        finish_reason: str | None,
+        error: str | None,
+    ) -> None:
         """A stop string may end it earlier than the engine did, or although it did not."""
         for count, token in enumerate(tokens, 1):
             self.token_ids.append(token)
+            if scores and self._total is not None:
+                self._total += scores[count - 1].logprob
+                if self._logprobs is not None:
+                    self._logprobs.append(logprobs_at(token, scores[count - 1], self._vocabulary))
             is_stop_token = finish_reason == "stop" and count == len(tokens)
             hidden = is_stop_token and not self._params.include_stop_str_in_output
             if self._detokenizer and not hidden and self._write(self._detokenizer.step(token)):
@@ -58,9 +81,11 @@ class Completion:
         if self._params.output_kind is RequestOutputKind.DELTA:
             self._reported = (len(self._text), len(self.token_ids))
         return CompletionOutput(
-            index=0,
+            index=self._index,
             text=self._text[characters:],
             token_ids=self.token_ids[tokens:],
+            cumulative_logprob=self._total,
+            logprobs=None if self._logprobs is None else self._logprobs[tokens:],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )

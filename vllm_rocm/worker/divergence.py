@@ -64,7 +64,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
             plan, tickets=[0], slots=[0], num_new=[new], max_lens=[context], samples=[True]
         )
         worker.runner.forward(step)
-        worker.runner.sample()()
+        worker.runner.sample(None)()
         plan = Plan()
     seen = witness.differences
     shape = config.model.shape

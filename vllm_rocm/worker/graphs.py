@@ -14,11 +14,12 @@ from vllm_rocm.worker.transfer import staged, upload
 
 Output = TypeVar("Output")
 _SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
+_SHARING_SIZES = (4, 8, *range(16, 256, 16), *range(256, 513, 64))
 
 
-def graph_sizes(max_num_seqs: int) -> list[int]:
+def graph_sizes(max_num_seqs: int, *, sharing: bool) -> list[int]:
     """Larger batches keep the GPU busy for longer than their launches take."""
-    return sorted({min(size, max_num_seqs) for size in _SIZES})
+    return sorted({min(size, max_num_seqs) for size in (_SHARING_SIZES if sharing else _SIZES)})
 
 
 class DecodeGraphs(Generic[Output]):
@@ -29,24 +30,32 @@ class DecodeGraphs(Generic[Output]):
         device: torch.device,
     ) -> None:
         self.replays = 0
-        self._sizes = sorted(layout.num_decodes for layout in layouts)
-        self._graphs: dict[int, tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
+        self._sizes = {
+            sharing: sorted(rows for rows, shares in map(_key, layouts) if shares == sharing)
+            for sharing in (False, True)
+        }
+        self._graphs: dict[tuple[int, bool], tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
         pool = torch.cuda.graph_pool_handle()
         with capture_stream():
             # Largest first, so that the smaller graphs fit in the memory that it took.
             for layout in sorted(layouts, key=lambda layout: -layout.num_decodes):
                 values = upload(layout.values, device)
                 graph, output = capture(partial(run, layout, values), pool)
-                self._graphs[layout.num_decodes] = (values, graph, output)
+                self._graphs[_key(layout)] = (values, graph, output)
 
-    def size_for(self, rows: int) -> int | None:
-        index = bisect.bisect_left(self._sizes, rows)
-        return self._sizes[index] if index < len(self._sizes) else None
+    def size_for(self, rows: int, *, sharing: bool) -> int | None:
+        sizes = self._sizes[sharing]
+        index = bisect.bisect_left(sizes, rows)
+        return sizes[index] if index < len(sizes) else None
 
     def replay(self, layout: StepLayout) -> Output:
         """The graphs share their memory: use the output before the next replay is queued."""
-        values, graph, output = self._graphs[layout.num_decodes]
+        values, graph, output = self._graphs[_key(layout)]
         values.copy_(staged(layout.values, values.device), non_blocking=True)
         graph.replay()
         self.replays += 1
         return output
+
+
+def _key(layout: StepLayout) -> tuple[int, bool]:
+    return layout.num_decodes, layout.prefix_results > 0

@@ -64,14 +64,17 @@ class LogitRules:
             if rules is not None:
                 self._by_slot[new.slot] = rules
 
-    def apply(self, logits: Tensor, rows: Rows, slots: Tensor, lens: Tensor) -> Tensor:
+    def apply(
+        self, logits: Tensor, rows: Rows, slots: Tensor, lens: Tensor, *, keep: bool
+    ) -> Tensor:
+        """With `keep`, the logits that were given stay as they are."""
         if not self._by_slot:
             return logits
         if self._batch[0] != (key := rows.slots.tobytes()):
             self._batch = (key, self._gather(rows))
         if (rules := self._batch[1]) is None:
             return logits
-        logits, prompt_lens = logits.float(), self._tables.prompt_lens[slots]
+        logits, prompt_lens = logits.to(torch.float32, copy=keep), self._tables.prompt_lens[slots]
         if rules.limited is not None:
             for at in range(0, len(rules.forbidden), _ROWS_AT_ONCE):
                 some = slice(at, at + _ROWS_AT_ONCE)
@@ -132,6 +135,16 @@ class LogitRules:
         return upload(table, self._device) if len(table) else None
 
 
+def apply_masks(logits: Tensor, rows: list[int], bits: NDArray[np.int32]) -> None:
+    """Ban, in place, the tokens whose bit is clear."""
+    device, vocab_size = logits.device, logits.shape[1]
+    index, packed = upload(np.array(rows), device), upload(bits.view(np.uint8), device)
+    powers = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+    for some, octets in zip(index.split(_ROWS_AT_ONCE), packed.split(_ROWS_AT_ONCE), strict=True):
+        banned = (octets[:, :, None] & powers == 0).flatten(1)[:, :vocab_size]
+        logits[some] += _bans(banned, logits.dtype)
+
+
 def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
     """One under the other, flush right, with each entry's row in the first column."""
     width = 1 + max(table.shape[1] for table in tables.values())
@@ -144,8 +157,8 @@ def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
     return joined
 
 
-def _bans(banned: Tensor) -> Tensor:
-    return torch.zeros_like(banned, dtype=torch.float32).masked_fill_(banned, -math.inf)
+def _bans(banned: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.zeros_like(banned, dtype=dtype).masked_fill_(banned, -math.inf)
 
 
 def _add(logits: Tensor, row: Tensor, token: Tensor, amount: Tensor) -> None:

@@ -1,92 +1,113 @@
 """Turns a plan into queued device work. Nothing here waits for the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
+from vllm_rocm.kernels.interface import Kernels
+from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
 from vllm_rocm.models.family import Model
-from vllm_rocm.plan import Plan, StepResult
-from vllm_rocm.worker.graphs import DecodeGraphs
-from vllm_rocm.worker.logit_rules import LogitRules
+from vllm_rocm.plan import Plan, StepResult, TokenMasks
+from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout
-from vllm_rocm.worker.transfer import download, upload
+from vllm_rocm.worker.step_sampler import Forward, StepSampler
+from vllm_rocm.worker.transfer import upload
 
-
-@dataclass(frozen=True, slots=True)
-class _Forward:
-    """What a forward pass leaves for the sampler, a row each. Padding rows may follow."""
-
-    hidden: Tensor
-    slots: Tensor
-    seq_lens: Tensor
-    token_slots: Tensor
+_COPY_BYTES = 2**28  # of scratch memory
 
 
 class ModelRunner:
     def __init__(
-        self, model: Model, kernels: Kernels, tables: SlotTables, kv_cache: Tensor, fill: int
+        self,
+        model: Model,
+        kernels: Kernels,
+        tables: SlotTables,
+        kv_cache: Tensor,
+        fill: int,
+        finder: PrefixFinder | None = None,
     ) -> None:
         """`kv_cache` is [layers, ...], and `fill` is from `parts_to_fill`."""
-        self.model, self.kv_cache = model, kv_cache
-        self.graphs: DecodeGraphs[_Forward] | None = None
-        self._kernels, self.tables, self._fill = kernels, tables, fill
+        self.model, self.kv_cache, self.tables = model, kv_cache, tables
+        self.graphs: DecodeGraphs[Forward] | None = None
+        self.steps_sharing_prefixes = 0
+        self._fill, self._finder = fill, finder
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
-        self._rules = LogitRules(tables, model.vocab_size)
-        self._unsampled: tuple[_Forward, Rows, list[int | None]] | None = None
+        self._sampler = StepSampler(model, kernels, tables)
+        self._unsampled: tuple[Plan, Rows, list[int], Forward] | None = None
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
         self.tables.apply(plan)
-        self._rules.update(plan)
+        if plan.block_copies:
+            self._copy_blocks(plan.block_copies)
         spare = self.tables.spare_slot
         columns = np.array([plan.slots, plan.num_new, plan.max_lens, plan.samples], np.int32)
         # Decodes first, and the longest of them first, so that the short ones fill the gaps.
         order = np.lexsort((-columns[2], columns[1] > 1))
         slots, num_new, max_lens, samples = columns[:, order]
         rows = Rows(slots, num_new, max_lens, np.where(samples, slots, spare))
-        tickets = [plan.tickets[i] if plan.samples[i] else None for i in order.tolist()]
-        size = self.graphs.size_for(len(slots)) if self.graphs and num_new[-1] == 1 else None
+        decodes, groups = rows.num_decodes, None
+        if self._finder is not None:
+            groups = self._finder.groups(plan, slots[:decodes], max_lens[:decodes]) or None
+            self.steps_sharing_prefixes += groups is not None
+        size = None
+        if self.graphs and decodes == len(slots):
+            size = self.graphs.size_for(decodes, sharing=groups is not None)
         if self.graphs and size:
-            output = self.graphs.replay(StepLayout.of(rows.padded_to(size, spare), self._fill))
+            output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
-            layout = StepLayout.of(rows, self._fill)
-            output = self._run(layout, upload(layout.values, self._device))
-        self._unsampled = (output, rows, tickets)
+            output = self._run_eagerly(self._layout(rows, groups))
+        self._unsampled = (plan, rows, order.tolist(), output)
 
     @torch.inference_mode()
-    def sample(self) -> Callable[[], StepResult]:
+    def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         assert self._unsampled is not None, "sample follows forward"
-        (output, rows, tickets), self._unsampled = self._unsampled, None
-        count = len(tickets)
-        slots, lens = output.slots[:count], output.seq_lens[:count]
-        logits = self._rules.apply(self.model.logits(output.hidden[:count]), rows, slots, lens)
-        tokens = self._kernels.sample(logits, self.tables.settings, slots, lens)
-        self.tables.tokens[output.token_slots[:count], lens] = tokens
-        wait = download(tokens)
-
-        def result() -> StepResult:
-            sampled = list(zip(tickets, wait(), strict=True))
-            return StepResult(
-                tokens={t: [token] for t, token in sampled if t is not None and token != NO_TOKEN},
-                failed=[t for t, token in sampled if t is not None and token == NO_TOKEN],
-            )
-
-        return result
+        step, self._unsampled = self._unsampled, None
+        return self._sampler.sample(*step, masks)
 
     @torch.inference_mode()
-    def capture_graphs(self, sizes: list[int]) -> None:
-        batches = (Rows.padding([1] * size, self.tables.spare_slot) for size in sizes)
-        layouts = [StepLayout.of(rows, self._fill) for rows in batches]
+    def capture_graphs(self, max_num_seqs: int) -> None:
+        layouts = [
+            self._padding(size, sharing=sharing)
+            for sharing in ([False, True] if self._finder else [False])
+            for size in graph_sizes(max_num_seqs, sharing=sharing)
+        ]
         self.graphs = DecodeGraphs(self._run, layouts, self._device)
 
-    def _run(self, layout: StepLayout, values: Tensor) -> _Forward:
+    @torch.inference_mode()
+    def warm_up_sharing(self, max_num_seqs: int) -> None:
+        for size in {1, max_num_seqs} if self._finder else ():
+            self._run_eagerly(self._padding(size, sharing=True))
+
+    def _padding(self, size: int, *, sharing: bool) -> StepLayout:
+        return self._layout(
+            Rows.padding([1] * size, self.tables.spare_slot), [] if sharing else None
+        )
+
+    def _layout(self, rows: Rows, groups: list[PrefixGroup] | None) -> StepLayout:
+        if groups is None or self._finder is None:
+            return StepLayout.of(rows, self._fill)
+        slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
+        return StepLayout.of(rows, self._fill, split_prefixes(groups, slots, self._fill, per_read))
+
+    def _run_eagerly(self, layout: StepLayout) -> Forward:
+        return self._run(layout, upload(layout.values, self._device))
+
+    def _run(self, layout: StepLayout, values: Tensor) -> Forward:
         step, token_slots = layout.advance(values, self.tables, self._caches)
-        hidden, batch = self.model.forward(step), step.batch
+        last = hidden = self.model.forward(step)
         if layout.num_tokens > layout.num_decodes:
-            hidden = hidden[batch.query_starts[1:] - 1]
-        return _Forward(hidden, batch.slots, batch.seq_lens, token_slots)
+            last = hidden[step.batch.query_starts[1:] - 1]
+        return Forward(hidden, last, step.batch.slots, step.batch.seq_lens, token_slots)
+
+    def _copy_blocks(self, copies: dict[int, int]) -> None:
+        targets, sources = upload(np.array([list(copies), list(copies.values())]), self._device)
+        halves = self.kv_cache.flatten(3).flatten(0, 1).view(torch.uint8)
+        if halves.shape[2] % 16 == 0:
+            halves = halves.view(torch.complex128)  # the widest type, for the fewest loads
+        for some in halves.split(max(1, _COPY_BYTES // (len(copies) * halves[0, 0].nbytes))):
+            some[:, targets] = some[:, sources]

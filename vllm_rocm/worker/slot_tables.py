@@ -24,6 +24,7 @@ class SlotTables:
         self.prompt_lens = self._table[:, _PROMPT_LEN]
         self.computed = self._table[:, _COMPUTED]
         self.blocks = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_BLOCK)
+        self.blocks_on_host = np.full(self.blocks.shape, SCRATCH_BLOCK, np.int32)
         self.tokens = self._table[:, self._tokens_at :]
 
     def apply(self, plan: Plan) -> None:
@@ -35,6 +36,8 @@ class SlotTables:
             sizes.append(len(run))
             values.extend(run)
 
+        for slot, first, tokens in plan.rewrites:
+            write(slot, self._tokens_at + first, tokens)
         for new in plan.admissions:
             write(
                 new.slot, 0, [*encode_settings(new.sampling).tolist(), new.prompt_len, new.computed]
@@ -42,6 +45,7 @@ class SlotTables:
             write(new.slot, self._tokens_at, new.tokens)
         for slot, first, blocks in plan.new_blocks:
             write(slot, _BLOCKS + first, blocks)
+            self.blocks_on_host[slot, first : first + len(blocks)] = blocks
         if not values:
             return
         shifts = np.array(starts) - (np.cumsum(sizes) - sizes)

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vllm_rocm.kernels.decode_split import split_decodes
-from vllm_rocm.kernels.interface import PagedBatch
+from vllm_rocm.kernels.decode_split import PART_FIELDS, split_decodes
+from vllm_rocm.kernels.interface import PagedBatch, SharedPrefixes
+from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.worker.slot_tables import SlotTables
 
@@ -23,6 +24,10 @@ class Rows:
     num_new: Ints
     max_lens: Ints
     token_slots: Ints  # where the sampled token goes: the spare slot, for a chunk inside a prompt
+
+    @property
+    def num_decodes(self) -> int:
+        return int(np.count_nonzero(self.num_new == 1))
 
     @staticmethod
     def padding(num_new: list[int], spare_slot: int) -> "Rows":
@@ -39,19 +44,24 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class StepLayout:
-    """For rows that all decode, everything but `values` depends on their number alone."""
+    """For rows that all decode, everything but `values` depends on their number, and on
+    whether they share prefixes.
+    """
 
     values: Ints
     sections: tuple[slice, ...]
     num_decodes: int
     num_tokens: int
+    prefix_results: int  # the room for them; 0 if no prefix is shared
 
     @staticmethod
-    def of(rows: Rows, fill: int) -> "StepLayout":
-        decodes = int(np.count_nonzero(rows.num_new == 1))
+    def of(rows: Rows, fill: int, shared: PrefixSplit | None = None) -> "StepLayout":
+        decodes = rows.num_decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
-        parts, merges = split_decodes(rows.max_lens[:decodes], rows.slots[:decodes], fill)
-        arrays = (rows.slots, rows.num_new, rows.token_slots, starts, parts.ravel(), merges.ravel())
+        heads = None if shared is None else shared.heads
+        parts, merges = split_decodes(rows.max_lens[:decodes], rows.slots[:decodes], fill, heads)
+        arrays = [rows.slots, rows.num_new, rows.token_slots, starts, parts.ravel(), merges.ravel()]
+        arrays += [] if shared is None else [shared.pieces.ravel(), shared.members.ravel()]
         sections, end = [], 0
         for array in arrays:
             sections.append(slice(end, end + len(array)))
@@ -59,7 +69,8 @@ class StepLayout:
         values = np.zeros(end, np.int32)
         for section, array in zip(sections, arrays, strict=True):
             values[section] = array
-        return StepLayout(values, tuple(sections), decodes, int(starts[-1]))
+        results = 0 if shared is None else shared.most_results
+        return StepLayout(values, tuple(sections), decodes, int(starts[-1]), results)
 
     def advance(
         self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...]
@@ -68,7 +79,12 @@ class StepLayout:
 
         `values` is on the device. The host never needs to know a length or a token for this.
         """
-        slots, num_new, token_slots, starts, parts, merges = (values[at] for at in self.sections)
+        arrays = [values[at] for at in self.sections]
+        slots, num_new, token_slots, starts, parts, merges = arrays[:6]
+        shared = None
+        if self.prefix_results:
+            pieces, members = arrays[6].view(-1, PIECE_FIELDS), arrays[7].view(-1, 2)
+            shared = SharedPrefixes(pieces, members, self.prefix_results)
         slot = slots.long()
         computed = tables.computed[slot]
         seq_lens = computed + num_new
@@ -87,8 +103,9 @@ class StepLayout:
             seq_lens,
             starts,
             self.num_decodes,
-            parts.view(-1, 4),
+            parts.view(-1, PART_FIELDS),
             merges.view(-1, 4),
+            shared,
         )
         step = StepInput(
             # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.

@@ -22,7 +22,7 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> Callable[[], list[int]]:
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
     """Queue the copy. The function returned waits for it, and for nothing queued later."""
     if tensor.device.type == "cpu":
         return tensor.tolist
@@ -31,7 +31,7 @@ def download(tensor: Tensor) -> Callable[[], list[int]]:
     arrived = torch.cuda.Event()
     arrived.record()
 
-    def wait() -> list[int]:
+    def wait() -> list[Any]:
         arrived.synchronize()
         return host.tolist()
 

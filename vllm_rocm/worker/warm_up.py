@@ -14,6 +14,7 @@ _EVERY_RULE = Sampling(
     logit_bias=((0, 1.0),),
     allowed_token_ids=(0, 1),
     bad_sequences=((0, 0),),
+    logprobs=1,
 )
 
 
@@ -22,6 +23,7 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site])
     longest, most = runner.tables.max_len, limits.max_num_batched_tokens
     _step(runner, _lengths(most, limits.max_num_seqs, longest), _EVERY_RULE)
     _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
+    runner.warm_up_sharing(limits.max_num_seqs)
     # Triton's GEMMs have a launch shape for each range of sizes.
     starts = {site.rows[0] for site in sites if site.operation != "linear"}
     for tokens in sorted(tokens for tokens in {1, *starts} if tokens <= most):
@@ -41,4 +43,4 @@ def _step(runner: ModelRunner, lengths: list[int], sampling: Sampling) -> None:
     admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
     samples = [True] * len(slots)
     runner.forward(Plan(slots, admissions, [], slots, slots, lengths, lengths, samples))
-    runner.sample()()
+    runner.sample(None)()

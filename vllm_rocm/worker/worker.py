@@ -17,9 +17,9 @@ from vllm_rocm.models.survey import Survey, survey
 from vllm_rocm.plan import SCRATCH_BLOCK
 from vllm_rocm.platforms import binding, dispatch
 from vllm_rocm.tuning.selector import Selector
-from vllm_rocm.worker.graphs import graph_sizes
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
 from vllm_rocm.worker.model_runner import ModelRunner
+from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up
 
@@ -75,13 +75,17 @@ class Worker:
         ctx.finish()
         tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
 
+        finder = None
+        if dispatch.can_share_prefixes(chosen):
+            finder = PrefixFinder(tables, needs.use, forced=bool(config.env.shared_prefix))
+
         def runner_with(num_blocks: int) -> ModelRunner:
             blocks = SCRATCH_BLOCK + 1 + num_blocks
             size = (shape.num_layers, 2, blocks, shape.num_kv_heads, limits.block_size)
             dtype = getattr(torch, shape.cache_dtype)
             kv_cache = torch.empty(*size, shape.head_size, dtype=dtype, device=device)
             fill = parts_to_fill(spec, shape.num_kv_heads)
-            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill)
+            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill, finder)
 
         def measure() -> int:
             assert budget is not None
@@ -91,7 +95,7 @@ class Worker:
         self.num_blocks = min(most, count_blocks(config, shape.kv_bytes_per_token, measure))
         self.runner = runner_with(self.num_blocks)
         if graphs:
-            self.runner.capture_graphs(graph_sizes(limits.max_num_seqs))
+            self.runner.capture_graphs(limits.max_num_seqs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
             warm_up(self.runner, limits, chosen)

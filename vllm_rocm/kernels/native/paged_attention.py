@@ -11,7 +11,8 @@ from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, stru
 
 class _AttentionArgs(ctypes.Structure):
     _fields_ = struct_fields(
-        void_p="query cache out partial log_total table seq_lens parts merges slopes",
+        void_p="query cache out partial log_total prefix prefix_log_total table seq_lens parts "
+        "merges slopes",
         int64="query_stride values_offset table_stride",
         int32="num_parts num_merges heads kv_heads head_size block_size window dtype cache_dtype",
         float="scale value_scale",
@@ -32,8 +33,9 @@ def decode_attention(
     scale, value_scale = params.folded_scales(cache)
     partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    prefix = batch.shared.results(query) if batch.shared else (None, None)
     arguments = _AttentionArgs(
-        *map(address, (query, cache, out, partial, log_total, batch.block_table)),
+        *map(address, (query, cache, out, partial, log_total, *prefix, batch.block_table)),
         *map(address, (batch.seq_lens, batch.parts, batch.merges, params.alibi_slopes)),
         query_stride=query.stride(0),
         values_offset=cache.stride(0),

@@ -42,6 +42,27 @@ def prefill_attention(
     _attend(query, cache, batch, params, out, range(batch.num_decodes, len(batch.slots)))
 
 
+def shared_prefix(query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams) -> None:
+    """Only to check the kernel with. The reference decoding reads every context whole."""
+    assert batch.shared is not None
+    (outs, log_totals), block_size = batch.shared.results(query), cache.shape[3]
+    for slot, start, end, first, count, index, *_ in batch.shared.pieces.tolist():
+        rows, results = batch.shared.members[first : first + count].long().unbind(dim=1)
+        at = torch.arange(start, end, device=query.device)
+        blocks = batch.block_table[slot, at // block_size].long()
+        key, value = (
+            (half[blocks, :, at % block_size].view(cache.dtype).float() * scale).repeat_interleave(
+                query.shape[1] // cache.shape[2], dim=1
+            )
+            for half, scale in zip(as_bytes(cache), params.cache_scales, strict=True)
+        )
+        scores = torch.einsum("qhd,khd->qhk", query[rows].float(), key) * params.scale
+        if params.alibi_slopes is not None:
+            scores += params.alibi_slopes[:, None] * (at + 1 - batch.seq_lens[rows, None, None])
+        outs[results + index] = torch.einsum("qhk,khd->qhd", scores.softmax(dim=-1), value)
+        log_totals[results + index] = scores.logsumexp(dim=-1) / math.log(2)
+
+
 def _attend(
     query: Tensor,
     cache: Tensor,

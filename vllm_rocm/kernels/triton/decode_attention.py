@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.kernels import fp8
-from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
+from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, PART_FIELDS
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
+
+_PART_FIELDS = tl.constexpr(PART_FIELDS)
 
 
 @triton.jit
@@ -19,6 +21,8 @@ def _decode_attention(
     out_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     log_total_ptr: tl.tensor,
+    prefix_ptr: tl.tensor,
+    prefix_log_total_ptr: tl.tensor,
     table_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     parts_ptr: tl.tensor,
@@ -39,15 +43,14 @@ def _decode_attention(
     FNUZ: tl.constexpr,
 ) -> None:
     part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row = tl.load(parts_ptr + part * 4).to(tl.int64)
-    slot = tl.load(parts_ptr + part * 4 + 1).to(tl.int64)
-    index = tl.load(parts_ptr + part * 4 + 2)
-    count = tl.load(parts_ptr + part * 4 + 3)
+    parts_ptr += part * _PART_FIELDS
+    row, slot = tl.load(parts_ptr).to(tl.int64), tl.load(parts_ptr + 1).to(tl.int64)
+    index, count = tl.load(parts_ptr + 2), tl.load(parts_ptr + 3)
     if count == 0:
         return
 
     length = tl.load(lens_ptr + row)
-    first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
+    first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else tl.load(parts_ptr + 4)
     part_len = tl.cdiv(tl.cdiv(length - first, count), 16) * 16
     start = first + index * part_len
     end = tl.minimum(start + part_len, length)
@@ -67,9 +70,19 @@ def _decode_attention(
         keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
         start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
     )  # fmt: skip
-    total = tl.where(start < end, total, 1.0)  # an empty part is zeros of no weight
-    out *= (value_scale / total)[:, None]
+    out *= value_scale
     heads: tl.constexpr = KV_HEADS * GROUP
+    if prefix_ptr is not None:  # a row's first part takes in what was found for its shared prefix
+        results = tl.load(parts_ptr + 5)
+        for result in range(results, results + tl.where(index == 0, tl.load(parts_ptr + 6), 0)):
+            log_total = tl.load(prefix_log_total_ptr + result * heads + head, member < GROUP, 0.0)
+            found = tl.load(prefix_ptr + result * (heads * SIZE) + at, mask=real, other=0.0)
+            new_top = tl.maximum(top, log_total)
+            fade, weight = tl.exp2(top - new_top), tl.exp2(log_total - new_top)
+            top, total = new_top, total * fade + weight
+            out = out * fade[:, None] + found * weight[:, None]
+    total = tl.where(start < end, total, 1.0)  # an empty part is zeros of no weight
+    out /= total[:, None]
     if count == 1:
         tl.store(out_ptr + row * (heads * SIZE) + at, out.to(out_ptr.dtype.element_ty), mask=real)
     else:
@@ -132,6 +145,7 @@ def decode_attention(
         out,
         partial,
         log_total,
+        *(batch.shared.results(query) if batch.shared else (None, None)),
         batch.block_table,
         batch.seq_lens,
         batch.parts,

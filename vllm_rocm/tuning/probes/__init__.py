@@ -16,6 +16,7 @@ _PROBES: dict[str, Callable[[Site, Inputs], Probe]] = {
     "rope_and_cache": attention.rope_and_cache,
     "decode_attention": attention.decode,
     "prefill_attention": attention.prefill,
+    "shared_prefix": attention.shared_prefix,
     "rms_norm": rows.rms_norm,
     "silu_and_mul": rows.silu_and_mul,
     "quantize": rows.quantize,

@@ -13,6 +13,8 @@ from vllm_rocm.kernels.cases import CACHE_SCALES, FP8_TOLERANCE, AttentionCase, 
 from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
 from vllm_rocm.kernels.fp8 import as_bytes
 from vllm_rocm.kernels.interface import HeadNorm, RopeParams
+from vllm_rocm.kernels.prefix_split import PrefixGroup
+from vllm_rocm.kernels.reference import attention as reference
 from vllm_rocm.platforms.binding import Kernel
 from vllm_rocm.platforms.site import Site
 from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe
@@ -58,6 +60,55 @@ def decode(site: Site, inputs: Inputs) -> Probe:
     return _attention(inputs, [1100, 130, 33, 17, 15, *[1] * site.rows[0]], None, (typical, None))
 
 
+def shared_prefix(site: Site, inputs: Inputs) -> Probe:
+    case = _sharing_case(inputs)
+    assert case.batch.shared is not None
+    used = int(case.batch.shared.pieces[:, 4].sum())
+
+    def outputs(kernel: Kernel) -> list[Tensor]:
+        outs, log_totals = (each[:used].clone() for each in case.run_prefixes(kernel))
+        return [outs, log_totals]
+
+    def timed(kernel: Kernel) -> tuple[Calls, int]:
+        lens = [2049] * 32
+        groups = [PrefixGroup(list(range(first, first + 4)), 2048) for first in range(0, 32, 4)]
+        cache = inputs.cache(_blocks_for(inputs, lens))
+        many = _case(inputs, cache, lens).sharing(groups, inputs.fill)
+        copies = [cache.clone() for _ in range(copies_to_outlast_caches(cache.nbytes, 4) - 1)]
+        calls: Calls = [
+            partial(kernel, many.query, each, many.batch, many.params) for each in (cache, *copies)
+        ]
+        return calls, cache.nbytes // 4
+
+    return Probe(outputs, timed, inputs.tolerance)
+
+
+def _sharing_case(inputs: Inputs) -> AttentionCase:
+    lens = [700, 520, 600, 70, 513, 90]
+    case = _case_in_all_of_the_cache(inputs, lens, None, window=0)
+    return case.sharing(
+        [PrefixGroup([0, 2, 1, 4], 512), PrefixGroup([5, 3], 64)], min(inputs.fill, 3)
+    )
+
+
+def _blocks_for(inputs: Inputs, lens: list[int]) -> int:
+    return sum(-(-length // inputs.use.block_size) for length in lens)
+
+
+def _case(inputs: Inputs, cache: Tensor, *lengths: Any, **options: Any) -> AttentionCase:
+    options |= {"dtype": inputs.dtype, "alibi": inputs.use.alibi, "fill": inputs.fill}
+    return attention_case(cache, inputs.shape.num_heads, *lengths, **options)
+
+
+def _case_in_all_of_the_cache(
+    inputs: Inputs, lens: list[int], query_lens: list[int] | None, window: int
+) -> AttentionCase:
+    needed = _blocks_for(inputs, lens)
+    cache = inputs.cache(max(inputs.cache_blocks, needed))
+    blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
+    return _case(inputs, cache, lens, query_lens, window=window, blocks=blocks)
+
+
 def prefill(site: Site, inputs: Inputs) -> Probe:
     typical = [4096, 1024, 512, 512]
     return _attention(inputs, [300, 70, 17], [140, 70, 2], (typical, typical))
@@ -69,18 +120,11 @@ def _attention(
     query_lens: list[int] | None,
     typical: tuple[list[int], list[int] | None],
 ) -> Probe:
-    use, heads = inputs.use, inputs.shape.num_heads
-    case_in = partial(attention_case, dtype=inputs.dtype, alibi=use.alibi, fill=inputs.fill)
-
-    def blocks_for(lens: list[int]) -> int:
-        return sum(-(-length // use.block_size) for length in lens)
+    use = inputs.use
 
     def cases_for(window: int) -> list[AttentionCase]:
         past_window = [lens[0] + min(window, _LONGEST_WINDOW), *lens[1:]]
-        needed = blocks_for(past_window)
-        cache = inputs.cache(max(inputs.cache_blocks, needed))
-        blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
-        case = case_in(cache, heads, past_window, query_lens, window=window, blocks=blocks)
+        case = _case_in_all_of_the_cache(inputs, past_window, query_lens, window)
         if query_lens:
             return [case]
         # A large card cuts such short contexts so finely that no loop would repeat. So also
@@ -88,10 +132,13 @@ def _attention(
         return [case, case.split(past_window, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]
 
     cases = [case for window in sorted(use.windows) for case in cases_for(window)]
+    if query_lens is None and use.may_share_prefixes:
+        cases.append(_sharing_case(inputs))
+        cases[-1].run_prefixes(reference.shared_prefix)
 
     def timed(kernel: Kernel) -> tuple[Calls, int]:
-        cache = inputs.cache(blocks_for(typical[0]))
-        case = case_in(cache, heads, *typical, window=min(use.windows))
+        cache = inputs.cache(_blocks_for(inputs, typical[0]))
+        case = _case(inputs, cache, *typical, window=min(use.windows))
         out = case.query.new_empty(case.query.shape)
         copies = [cache.clone() for _ in range(copies_to_outlast_caches(cache.nbytes, 16) - 1)]
         calls: Calls = [

@@ -1,0 +1,151 @@
+"""Samples and beams on a device that checks every read and write of the cache."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from tests.support.fake_executor import (
+    VOCAB_SIZE,
+    FakeExecutor,
+    digests,
+    expected_beams,
+    expected_output,
+)
+from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine.beam_search import BeamSettings
+from vllm_rocm.engine.core import EngineCore
+from vllm_rocm.engine.sequence import Family, Request
+from vllm_rocm.plan import Sampling
+
+
+class Harness:
+    def __init__(self, blocks=64, seqs=8, budget=64, **options):
+        config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
+        self.device = FakeExecutor(config, blocks)
+        self.core = EngineCore(config, self.device)
+        self.scheduler, self.requests = self.core.scheduler, {}
+        self.tokens, self.ended, self.cut = defaultdict(list), set(), set()
+
+    def add(self, name, prompt, new_tokens, **options):
+        sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
+        self.requests[name] = Request(name, prompt, len(prompt) + new_tokens, sampling, **options)
+        self.scheduler.add(self.requests[name])
+
+    def step(self):
+        for update in self.core.step():
+            key, request = (update.request_id, update.index), self.requests[update.request_id]
+            assert key not in self.ended
+            self.tokens[key] += update.tokens
+            if update.finish_reason:
+                self.ended.add(key)
+            if update.error:
+                assert "outgrew" in update.error
+                self.cut.add(update.request_id if request.beams else key)
+            elif request.prompt_logprobs is not None:
+                scores = [score.logprob for score in update.family.prompt_scores]
+                assert scores == digests(request.prompt)[:-1]
+
+    def abort(self, name, index=None):
+        self.scheduler.abort(name, index)
+        self.cut.add(name if index is None else (name, index))
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.scheduler.num_running + self.scheduler.num_waiting:
+                break
+            self.step()
+        assert not self.scheduler.num_running + self.scheduler.num_waiting, "it is stuck"
+        assert self.scheduler.kv.pool.num_free == self.device.num_blocks
+        for name, request in self.requests.items():
+            seeds = (seq.sampling.seed for seq in Family(request, 0).members.values())
+            outputs = [expected_output(request, seed) for seed in seeds]
+            for index, expected in enumerate(expected_beams(request) if request.beams else outputs):
+                tokens, whole = self.tokens[name, index], not self.cut & {name, (name, index)}
+                assert tokens == (expected if whole else expected[: len(tokens)])
+                assert not whole or (name, index) in self.ended
+
+    @property
+    def computed(self):
+        return sum(sum(plan.num_new) for plan in self.device.plans)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_one(seed):
+    rng = random.Random(seed)
+    chunked, block_size, seqs = rng.random() < 0.8, rng.choice([1, 2, 4]), rng.randint(1, 8)
+    harness = Harness(
+        blocks=rng.randint(30, 120) // block_size,
+        seqs=seqs,
+        budget=rng.randint(seqs, 24) if chunked else 50,
+        block_size=block_size,
+        prefix_caching=rng.random() < 0.7,
+        chunked_prefill=chunked,
+        overlap=rng.random() < 0.7,
+    )
+    stems = [rng.choices(range(VOCAB_SIZE), k=14) for _ in range(2)]
+    for index in range(15):
+        prompt = rng.choice(stems)[: rng.randint(1, 14)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
+        beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+        harness.add(
+            str(index),
+            prompt,
+            rng.randint(1, 14),
+            stop_token_ids=frozenset([0] if rng.random() < 0.5 else []),
+            priority=rng.randint(0, 2),
+            prompt_logprobs=0 if rng.random() < 0.3 else None,
+            **rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}]),
+        )
+        for _ in range(rng.randint(0, 8)):
+            harness.step()
+        if rng.random() < 0.3:
+            name = str(rng.randint(0, index))
+            one = None if harness.requests[name].beams else rng.choice([None, 0, 1])
+            harness.abort(name, one)
+        if rng.random() < 0.03:
+            harness.scheduler.restart()
+    harness.finish()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("new_tokens", [1, 5])
+def test_the_prompt_is_computed_once_even_with_no_prefix_cache(overlap, new_tokens):
+    harness = Harness(prefix_caching=False, overlap=overlap)
+    for name in "abc":  # the third must leave the others' slots alone
+        harness.add(name, [1, 2, 3] * 5, new_tokens, samples=4)
+    harness.finish()
+    assert harness.computed == 3 * (14 + 4 * new_tokens)
+    assert len(harness.device.plans[1].block_copies) == 2 * 3
+
+
+def test_beams_compute_one_token_each_and_batch_with_other_requests():
+    harness = Harness(prefix_caching=False)
+    harness.add("beams", [1, 2, 3] * 5, 9, beams=BeamSettings(4))
+    harness.add("plain", [4], 20)
+    harness.finish()
+    assert harness.computed == 15 + 8 * 4 + 20
+    assert [len(plan.tickets) for plan in harness.device.plans[2:10]] == [5] * 8
+
+
+def test_a_preempted_search_comes_back_with_the_same_beams():
+    harness = Harness(blocks=16)
+    harness.add("plain", [4] * 28, 30)
+    harness.add("beams", [1, 2, 3] * 3, 16, beams=BeamSettings(3))
+    harness.finish()
+    assert harness.scheduler.num_preemptions > 0
+    assert not harness.cut
+
+
+def test_a_search_that_outgrows_the_cache_fails_alone():
+    harness = Harness(blocks=4)
+    harness.add("beams", [1] * 5, 9, beams=BeamSettings(6))
+    harness.add("plain", [4], 5)
+    harness.finish()
+    assert harness.cut == {"beams"}
+
+
+def test_a_search_ends_once_no_live_beam_can_reach_the_finished_ones():
+    harness = Harness()
+    harness.add("beams", [1], 200, beams=BeamSettings(2, 0.0), stop_token_ids=frozenset([0]))
+    harness.finish()
+    assert len(harness.device.plans) < 30

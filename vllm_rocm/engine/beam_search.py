@@ -1,0 +1,65 @@
+"""The bookkeeping of a beam search: its finished paths, their ranking, and when it may end."""
+
+import math
+from dataclasses import dataclass
+
+from vllm_rocm.plan import Extension, TokenScore
+
+
+@dataclass(frozen=True, slots=True)
+class BeamSettings:
+    width: int
+    length_penalty: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """A beam's output as a chain back to its first token, so that a fork copies nothing."""
+
+    before: "Path | None"
+    token: int
+    score: TokenScore
+    total: float
+    length: int
+
+    @staticmethod
+    def extend(before: "Path | None", step: Extension, parents: TokenScore | None) -> "Path":
+        """`parents` has the alternatives at this place, if the request asked for any."""
+        top = (parents.top_tokens, parents.top_logprobs) if parents else ([], [])
+        total, length = (before.total, before.length) if before else (0.0, 0)
+        score = TokenScore(step.logprob, step.rank, *top)
+        return Path(before, step.token, score, total + step.logprob, length + 1)
+
+    def unrolled(self) -> tuple[list[int], list[TokenScore]]:
+        chain: list[Path] = [self]
+        while chain[-1].before is not None:
+            chain.append(chain[-1].before)
+        return [p.token for p in reversed(chain)], [p.score for p in reversed(chain)]
+
+
+class BeamSearch:
+    def __init__(self, settings: BeamSettings, max_tokens: int) -> None:
+        self.width, self._penalty = settings.width, settings.length_penalty
+        self._max_tokens = max_tokens
+        self.finished: list[tuple[Path, str]] = []  # the best first, with why they ended
+
+    def record(self, ended: list[Path], live: list[Path]) -> bool:
+        """Returns whether the search is over."""
+        at_limit = bool(live) and live[0].length >= self._max_tokens
+        self.finished += [(path, "stop") for path in ended]
+        self.finished += [(path, "length") for path in live if at_limit]
+        self.finished.sort(key=lambda entry: self._cost(entry[0].total, entry[0].length))
+        del self.finished[self.width :]
+        if at_limit or not live:
+            return True
+        if len(self.finished) < self.width:
+            return False
+        # A total only falls, so this bounds whatever the live beams could still reach.
+        kindest = self._max_tokens if self._penalty > 0 else live[0].length + 1
+        worst = self.finished[-1][0]
+        best_total = max(path.total for path in live)
+        return self._cost(best_total, kindest) >= self._cost(worst.total, worst.length)
+
+    def _cost(self, total: float, length: int) -> float:
+        """Ranks like -total / length ** penalty, and cannot overflow."""
+        return math.log(-total) - self._penalty * math.log(length) if total < 0 else -math.inf

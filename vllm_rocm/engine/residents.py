@@ -1,0 +1,116 @@
+"""The sequences that hold a slot and blocks, and the plan that records each change to them."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from operator import attrgetter
+
+from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine.kv_manager import KVManager, Start
+from vllm_rocm.engine.sequence import Sequence
+from vllm_rocm.plan import Admission, Plan, PromptSpan
+
+_RANK = attrgetter("rank")
+
+
+class Residents:
+    def __init__(self, config: SchedulerConfig, num_blocks: int, tickets: Iterator[int]) -> None:
+        slots = range(config.max_num_seqs)
+        self.kv = KVManager(num_blocks, config.block_size, config.prefix_caching)
+        self.running: list[Sequence] = []  # sorted by rank
+        # A result names tickets. Those of sequences that have since left are simply not here.
+        self.by_ticket: dict[int, Sequence] = {}
+        self.free_slots = list(reversed(slots))
+        self.plan = Plan(releases=list(slots))
+        self._tickets = tickets
+        self._chunks: dict[Sequence, int] = {}  # in this plan, of sequences that have siblings
+
+    def take_plan(self) -> Plan:
+        plan, self.plan, self._chunks = self.plan, Plan(), {}
+        return plan
+
+    def settled(self, seq: Sequence) -> int:
+        """Its tokens whose KV is there before this plan runs, and so can be copied."""
+        return seq.computed - self._chunks.get(seq, 0)
+
+    def admit(self, seq: Sequence, start: Start) -> bool:
+        if not self.kv.admit(seq, start):
+            return False
+        seq.begin()
+        seq.slot, seq.ticket = self.free_slots.pop(), next(self._tickets)
+        self.by_ticket[seq.ticket] = seq
+        bisect.insort(self.running, seq, key=_RANK)
+        prompt_len = len(seq.request.prompt)
+        self.plan.admissions.append(
+            Admission(seq.slot, seq.tokens[:], prompt_len, seq.computed, seq.sampling)
+        )
+        self.plan.new_blocks.append((seq.slot, 0, seq.blocks[:]))
+        if start.partial is not None:
+            self._copy(start.partial, seq.blocks[len(start.blocks)])
+        return True
+
+    def grow(self, seq: Sequence, length: int) -> bool:
+        held = len(seq.blocks)
+        if not self.kv.grow(seq, length):
+            return False
+        if len(seq.blocks) > held:
+            self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
+        return True
+
+    def follow(self, seq: Sequence, parent: Sequence) -> int:
+        """Make a dropped beam the twin of another. Returns the first token that may differ."""
+        first, size = self.kv.follow(seq, parent), self.kv.block_size
+        self.plan.new_blocks.append((seq.slot, first, seq.blocks[first:]))
+        if parent.computed % size:
+            self._copy(parent.blocks[-1], seq.blocks[-1])
+        at = max(first * size, len(seq.request.prompt))
+        seq.tokens[at:] = parent.tokens[at:]
+        return at
+
+    def run(self, seq: Sequence, count: int) -> None:
+        """Put its next `count` uncomputed tokens in the plan."""
+        assert seq.ticket is not None
+        plan, family = self.plan, seq.family
+        if family.prompt_scores is not None:
+            self._score_prompt(seq, count, len(family.prompt_scores))
+        if len(family.members) > 1:
+            self._chunks[seq] = count
+        seq.computed += count
+        samples = seq.computed == len(seq.tokens) + seq.pending
+        seq.pending += samples
+        plan.tickets.append(seq.ticket)
+        plan.slots.append(seq.slot)
+        plan.num_new.append(count)
+        plan.max_lens.append(seq.computed)
+        plan.samples.append(samples)
+        if count > 1:  # a decoded token is published when the next one arrives
+            self.kv.publish(seq)
+
+    def evict(self, seq: Sequence) -> None:
+        """Queued steps may still write these blocks, but they run before the next owner's."""
+        assert seq.ticket is not None
+        del self.by_ticket[seq.ticket]
+        del self.running[bisect.bisect_left(self.running, seq.rank, key=_RANK)]
+        self.kv.release(seq)
+        self.free_slots.append(seq.slot)
+        plan = self.plan
+        plan.releases.append(seq.slot)
+        if seq.family.search:  # only a beam can leave while the plan holds changes to it
+            plan.admissions[:] = [new for new in plan.admissions if new.slot != seq.slot]
+            for changes in (plan.new_blocks, plan.rewrites):
+                changes[:] = itertools.filterfalse(lambda change: change[0] == seq.slot, changes)
+        seq.ticket, seq.computed, seq.pending = None, 0, 0
+
+    def _copy(self, source: int, target: int) -> None:
+        copies = self.plan.block_copies
+        copies[target] = copies.get(source, source)  # the source may itself await its content
+
+    def _score_prompt(self, seq: Sequence, count: int, scored: int) -> None:
+        assert seq.ticket is not None
+        first, end = (
+            max(seq.computed, scored),
+            min(seq.computed + count, len(seq.request.prompt) - 1),
+        )
+        if first < end:
+            alternatives = seq.request.prompt_logprobs or 0
+            self.plan.prompt_spans.append(PromptSpan(seq.ticket, first, end, alternatives))

@@ -1,0 +1,96 @@
+"""Attention of several rows' new tokens over a piece of the prefix that they share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels import fp8
+from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
+from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.flash import LOWEST, attend
+
+_PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
+
+
+@triton.jit
+def _shared_prefix(
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
+    scale: float,
+    value_scale: float,
+    query_stride: int,
+    values_offset: tl.int64,
+    table_stride: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
+) -> None:
+    pieces_ptr += tl.program_id(0) // KV_HEADS * _PIECE_FIELDS
+    kv_head, count = tl.program_id(0) % KV_HEADS, tl.load(pieces_ptr + 4)
+    if count == 0:
+        return
+    pair, dim = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    member = members_ptr + (tl.load(pieces_ptr + 3) + tl.minimum(pair // GROUP, count - 1)) * 2
+    row, head = tl.load(member).to(tl.int64), kv_head * GROUP + pair % GROUP
+    query_at = (row * query_stride + head * SIZE)[:, None] + dim
+    query = tl.load(query_ptr + query_at, mask=dim < SIZE, other=0.0)
+    slope = None if slopes_ptr is None else tl.load(slopes_ptr + head)
+    keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
+    blocks_ptr = table_ptr + tl.load(pieces_ptr).to(tl.int64) * table_stride
+    top, total, out = attend(
+        query, tl.load(lens_ptr + row) - 1, slope,
+        tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, DIMS], tl.float32),
+        keys_ptr, keys_ptr + values_offset, blocks_ptr,
+        tl.load(pieces_ptr + 1), tl.load(pieces_ptr + 2), scale,
+        KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+    )  # fmt: skip
+    result = (tl.load(member + 1) + tl.load(pieces_ptr + 5)) * (KV_HEADS * GROUP) + head
+    real = pair < count * GROUP
+    out *= (value_scale / total)[:, None]
+    tl.store(out_ptr + result[:, None] * SIZE + dim, out, mask=real[:, None] & (dim < SIZE))
+    tl.store(log_total_ptr + result, top + tl.log2(total), mask=real)
+
+
+def shared_prefix(
+    query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, *, tiles: Tiles
+) -> None:
+    assert batch.shared is not None
+    (_, heads, size), (kv_heads, block_size) = query.shape, cache.shape[2:4]
+    _shared_prefix[(len(batch.shared.pieces) * kv_heads,)](
+        query,
+        fp8.as_bytes(cache),
+        *batch.shared.results(query),
+        batch.block_table,
+        batch.seq_lens,
+        batch.shared.pieces,
+        batch.shared.members,
+        params.alibi_slopes,
+        *params.folded_scales(cache),
+        query.stride(0),
+        cache.stride(0),
+        batch.block_table.stride(0),
+        GROUP=heads // kv_heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        DIMS=padded(size),
+        BLOCK_SIZE=block_size,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        FNUZ=cache.dtype == fp8.FNUZ,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )

@@ -1,0 +1,89 @@
+"""A request's outputs as they grow, and what of them its caller is shown."""
+
+from typing import Any
+
+from vllm_rocm.engine.sequence import Update
+from vllm_rocm.logprobs import PromptLogprobs
+from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.text.completion import Completion
+from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
+
+
+class OpenRequest:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        metrics: RequestMetrics,
+        tokenizer: Any,
+        vocabulary: Vocabulary | None,
+    ) -> None:
+        self.request_id, self.prompt_token_ids, self.metrics = request_id, prompt_token_ids, metrics
+        self.finish_reason: str | None = None
+        self._prompt, self._params, self._tokenizer = prompt, params, tokenizer
+        self._vocabulary = vocabulary if params.detokenize else None
+        self._completions: dict[int, Completion] = {}
+        self._with_news: set[int] = set()
+        self._unfinished = params.best_of or params.n
+        self._prompt_logprobs: PromptLogprobs | None = None
+        self._reported = False
+        self._num_cached_tokens = 0
+
+    def take(self, update: Update) -> tuple[int, bool]:
+        """Returns how many tokens it kept, and whether that output has now ended."""
+        family, params = update.family, self._params
+        if (completion := self._completions.get(update.index)) is None:
+            completion = self._completions[update.index] = Completion(
+                update.index, self._tokenizer, self._vocabulary, self.prompt_token_ids, params
+            )
+            self._num_cached_tokens = family.num_cached_tokens
+            self.metrics.scheduled_ts = family.scheduled_ts or 0.0
+        elif completion.finish_reason is not None:
+            return 0, False  # a stop string ended it, and the engine had gone on
+        if self._prompt_logprobs is None and family.prompt_scores is not None and update.tokens:
+            scored = zip(self.prompt_token_ids[1:], family.prompt_scores, strict=True)
+            self._prompt_logprobs = [None, *(logprobs_at(*s, self._vocabulary) for s in scored)]
+        self.metrics.num_preemptions = family.num_preemptions
+        before = len(completion.token_ids)
+        completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
+        self._with_news.add(update.index)
+        if ended := completion.finish_reason is not None:
+            self._unfinished -= 1
+            # A search may find fewer paths than its width, and it fails as a whole.
+            found_all = family.search and (
+                update.error or update.index + 1 == len(family.search.finished)
+            )
+            if found_all or not self._unfinished:
+                self.finish_reason = completion.finish_reason
+        return len(completion.token_ids) - before, ended
+
+    def report(self) -> RequestOutput | None:
+        """None if there is nothing to show yet."""
+        params, finished = self._params, self.finish_reason is not None
+        # Which samples are best is known only at the end.
+        if not finished and (params.output_kind is RequestOutputKind.FINAL_ONLY or params.chooses):
+            return None
+        is_delta = params.output_kind is RequestOutputKind.DELTA
+        shown = sorted(self._with_news if is_delta else self._completions)
+        outputs = [self._completions[index].report() for index in shown]
+        first, self._reported, self._with_news = not self._reported, True, set()
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self._prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=self._prompt_logprobs if first or not is_delta else None,
+            outputs=self._best(outputs) if params.chooses else outputs,
+            finished=finished,
+            metrics=self.metrics,
+            num_cached_tokens=self._num_cached_tokens,
+        )
+
+    def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:
+        if not self._params.use_beam_search:  # whose results come ranked
+            outputs.sort(key=lambda o: (o.finish_reason == "error", -(o.cumulative_logprob or 0.0)))
+        for index, output in enumerate(outputs):
+            output.index = index
+        return outputs[: self._params.n]

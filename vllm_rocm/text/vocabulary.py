@@ -1,0 +1,56 @@
+"""The bytes and text of single tokens, each on its own, and scores in the form that callers get."""
+
+import functools
+import json
+import re
+from typing import Any
+
+from vllm_rocm.logprobs import Logprob
+from vllm_rocm.plan import TokenScore
+
+# A byte-level vocabulary spells printable Latin-1 as itself, and the other bytes from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_OTHERS)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._texts: dict[int, str] = {}
+
+    @functools.cached_property
+    def _decoder(self) -> str:
+        decoder = self._backend.decoder
+        return json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+
+    @functools.cached_property
+    def _added(self) -> set[int]:
+        return set(self._backend.get_added_tokens_decoder())
+
+    def bytes_of(self, token: int) -> bytes:
+        """What it adds to a text. That may be part of a character, or begin with a space."""
+        piece: str = self._backend.id_to_token(token) or ""  # a model may have spare ids
+        if token in self._added:
+            return piece.encode()
+        if '"ByteLevel"' in self._decoder and all(letter in _BYTE_OF for letter in piece):
+            return bytes(_BYTE_OF[letter] for letter in piece)
+        if '"ByteFallback"' in self._decoder and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def text_of(self, token: int) -> str:
+        if token not in self._texts:
+            self._texts[token] = self.bytes_of(token).decode(errors="replace")
+        return self._texts[token]
+
+
+def logprobs_at(token: int, score: TokenScore, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
+    top = zip(
+        score.top_tokens, score.top_logprobs, range(1, len(score.top_tokens) + 1), strict=True
+    )
+    return {
+        each: Logprob(logprob, rank, vocabulary.text_of(each) if vocabulary else None)
+        for each, logprob, rank in ((token, score.logprob, score.rank), *top)
+    }

@@ -1,0 +1,66 @@
+"""Finds the decoding rows that begin with the same blocks, where reading those once would pay."""
+
+import numpy as np
+
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.prefix_split import PREFIX_STEP, PrefixGroup
+from vllm_rocm.plan import Plan
+from vllm_rocm.worker.slot_tables import SlotTables
+from vllm_rocm.worker.step_layout import Ints
+
+# It costs a launch, and a result for each row to write and to read again.
+_LEAST_SAVED_BYTES = 2**24  # in each layer
+_LEAST_SAVED_SHARE = 0.15
+_LEAST_LENGTH = 128
+
+
+class PrefixFinder:
+    def __init__(self, tables: SlotTables, use: KernelUse, *, forced: bool) -> None:
+        self.rows_per_read = use.rows_per_prefix_read
+        self._blocks, self._block_size, self._forced = tables.blocks_on_host, use.block_size, forced
+        self._token_bytes = use.shape.kv_bytes_per_token // use.shape.num_layers
+        self._known: tuple[bytes, list[PrefixGroup], int] = (b"", [], 0)
+
+    def groups(self, plan: Plan, slots: Ints, lens: Ints) -> list[PrefixGroup]:
+        """Call it for every plan, with the decoding rows."""
+        if plan.admissions or plan.rewrites or self._known[0] != slots.tobytes():
+            self._known = (slots.tobytes(), *self._find(slots, lens))
+        _, groups, saved = self._known
+        if not groups or self._forced:
+            return groups
+        enough = max(_LEAST_SAVED_BYTES / self._token_bytes, _LEAST_SAVED_SHARE * lens.sum())
+        return groups if saved >= enough else []
+
+    def _find(self, slots: Ints, lens: Ints) -> tuple[list[PrefixGroup], int]:
+        if len(set(self._blocks[slots, 0].tolist())) == len(slots):
+            return [], 0
+        # In sorted order, the rows of every prefix are neighbours.
+        tables = self._blocks[slots, : int(lens.max()) // self._block_size + 1]
+        order = np.array(sorted(range(len(slots)), key=lambda row: tables[row].tobytes()))
+        tables, limits = tables[order], lens[order] - 1
+        common = (tables[1:] == tables[:-1]).argmin(axis=1) * self._block_size
+        common = np.minimum(common, np.minimum(limits[1:], limits[:-1]))
+        return self._best(order.tolist(), (common // PREFIX_STEP * PREFIX_STEP).tolist())
+
+    def _best(self, rows: list[int], common: list[int]) -> tuple[list[PrefixGroup], int]:
+        """Prefixes nest, and a row has only one. Returns the choice that saves most, and how much.
+
+        `common[i]` is the length that rows i and i + 1 share.
+        """
+        least = PREFIX_STEP if self._forced else _LEAST_LENGTH
+        # The prefixes that are still open, shortest first, each with its first row and the best
+        # choice among the longer ones inside it.
+        stack: list[tuple[int, int, list[PrefixGroup], int]] = [(0, 0, [], 0)]
+        for last, length in enumerate([*(n if n >= least else 0 for n in common), 0]):
+            first, saved = last, 0
+            groups: list[PrefixGroup] = []
+            while stack[-1][0] > length:
+                own_length, first, inner, inner_saved = stack.pop()
+                groups, saved, count = inner + groups, inner_saved + saved, last + 1 - first
+                if (own := (count - -(-count // self.rows_per_read)) * own_length) > saved:
+                    groups, saved = [PrefixGroup(rows[first : last + 1], own_length)], own
+            if stack[-1][0] == length:
+                _, first, inner, inner_saved = stack.pop()
+                groups, saved = inner + groups, inner_saved + saved
+            stack.append((length, first, groups, saved))
+        return stack[0][2], stack[0][3]
