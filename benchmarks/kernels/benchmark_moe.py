@@ -12,7 +12,7 @@ from sweep import Bench, Row
 
 from vllm_rocm.config import ModelShape
 from vllm_rocm.engine_args import DTYPE_NAMES
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, random_weight
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid, random_weight
 from vllm_rocm.kernels.interface import ExpertsUse, KernelUse, Routing
 from vllm_rocm.kernels.reference.experts import route
 
@@ -62,7 +62,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     operation = "fp8_experts" if stored else "experts"
     bench.copies(count * 3 * hidden * inner * 2)  # refuses what a CPU cannot hold
     random = partial(torch.randn, device=bench.device.torch_device)
-    x = random(tokens, hidden, dtype=getattr(torch, dtype))
+    x = on_fp8_grid(random(tokens, hidden, dtype=getattr(torch, dtype)), shape.activations_fp8)
     weight = partial(random_weight, like=x, fp8=stored, padded=case["padding"] == "on")
     weights = weight((count, 2 * inner, hidden)), weight((count, hidden, inner), seed=1)
     routes = [route(random(tokens, count), Routing(top_k, 0.0)) for _ in range(16)]
@@ -70,7 +70,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     moved = int(sum(each.nbytes for each in weights) * visited / count)
     use = KernelUse(shape, 16, experts={operation: ExpertsUse(count, top_k, inner, 128)})
     kernels, fp8 = bench.kernels(operation, use, tokens), shape.activations_fp8
-    expected = kernels["torch"](x, routes[0], *weights, fp8)
+    expected = kernels["torch"](x, routes[0], *weights, None)
     for name, kernel in sweep.fast_ones(kernels):
         calls: sweep.Calls = [partial(kernel, x, each, *weights, fp8) for each in routes]
         tolerance = FP8_TOLERANCE if fp8 else TOLERANCE[dtype]

@@ -42,6 +42,36 @@ constexpr int kMergeThreads = 512;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
+struct Merged {
+  float top = kLowest, total = 0, sums[4] = {};
+};
+
+// Four dimensions of the results for a row's shared prefix, with several loads in flight at once.
+template <int SIZE>
+DEVICE Merged merge_prefix(const AttentionArgs& a, const Part& part, int head, int dim) {
+  constexpr int kAhead = 4;
+  Merged merged;
+  for (int start = 0; start < part.prefixes; start += kAhead) {
+    float log_total[kAhead];
+    Chunk found[kAhead];
+    UNROLL for (int n = 0; n < kAhead; ++n) {
+      const int nth = min(start + n, part.prefixes - 1);
+      const int64_t result = (int64_t)(part.first_prefix + nth) * a.heads + head;
+      log_total[n] = a.prefix_log_total[result];
+      found[n] = load_chunk(a.prefix + result * SIZE + dim);
+    }
+    UNROLL for (int n = 0; n < kAhead; ++n) {
+      const float top = fmaxf(merged.top, log_total[n]), fade = exp2f(merged.top - top);
+      const float share = start + n < part.prefixes ? exp2f(log_total[n] - top) : 0;
+      merged.top = top, merged.total = merged.total * fade + share;
+      UNROLL for (int e = 0; e < 4; ++e) {
+        merged.sums[e] = merged.sums[e] * fade + share * __uint_as_float(found[n].at[e]);
+      }
+    }
+  }
+  return merged;
+}
+
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
 template <typename T, typename Number, int SIZE, int ROWS>
 __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const AttentionArgs a) {
@@ -144,8 +174,8 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   }
 
   constexpr int kHeads = ROWS * tile::kRowLanes;
-  __shared__ float tops[kWaves][kHeads], totals[kWaves][kHeads];
-  __shared__ float outs[kWaves][kHeads][SIZE + 1];  // the odd pitch spreads heads over banks
+  __shared__ float tops[kWaves + 1][kHeads], totals[kWaves + 1][kHeads];  // the last: the prefix
+  __shared__ float outs[kWaves + 1][kHeads][SIZE + 1];  // the odd pitch spreads heads over banks
   UNROLL for (int i = 0; i < ROWS; ++i) {
     const int member = tile::row(i);
     const float wave_total = tile::sum_over_groups(total[i]);
@@ -160,10 +190,17 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
       }
     }
   }
+  const bool has_prefix = part.index == 0 && part.prefixes > 0;
+  for (int at = 4 * threadIdx.x; has_prefix && at < group * SIZE; at += 4 * kWaves * kWave) {
+    const int member = at / SIZE, dim = at % SIZE;
+    const Merged prefix = merge_prefix<SIZE>(a, part, kv_head * group + member, dim);
+    UNROLL for (int e = 0; e < 4; ++e) outs[kWaves][member][dim + e] = prefix.sums[e];
+    if (dim == 0) tops[kWaves][member] = prefix.top, totals[kWaves][member] = prefix.total;
+  }
   __syncthreads();
   for (int at = threadIdx.x; at < group * SIZE; at += kWaves * kWave) {
     const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
-    float best = kLowest, weight = 0, sum = 0;
+    float best = has_prefix ? tops[kWaves][member] : kLowest, weight = 0, sum = 0;
     UNROLL for (int wave = 0; wave < kWaves; ++wave) best = fmaxf(best, tops[wave][member]);
     UNROLL for (int wave = 0; wave < kWaves; ++wave) {
       const float factor = exp2f(tops[wave][member] - best);
@@ -171,12 +208,10 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
       sum += factor * outs[wave][member][dim];
     }
     sum *= a.value_scale;
-    for (int nth = 0; nth < (part.index == 0 ? part.prefixes : 0); ++nth) {
-      const int64_t result = (int64_t)(part.first_prefix + nth) * a.heads + head;
-      const float log_total = a.prefix_log_total[result], new_best = fmaxf(best, log_total);
-      const float fade = exp2f(best - new_best), share = exp2f(log_total - new_best);
-      weight = weight * fade + share, sum = sum * fade + share * a.prefix[result * SIZE + dim];
-      best = new_best;
+    if (has_prefix) {
+      const float factor = exp2f(tops[kWaves][member] - best);
+      weight += factor * totals[kWaves][member];
+      sum += factor * outs[kWaves][member][dim];
     }
     if (begin >= end) weight = 1;  // an empty part is zeros, and `best` gives it no say
     if (part.count == 1) {

@@ -15,6 +15,10 @@ struct Fp8GemmArgs {
   int32_t tokens, n, k, block_rows, groups, dtype, format;
 };
 
+#ifndef AHEAD
+#define AHEAD 1
+#endif
+
 namespace {
 
 constexpr int kBlock = 128;
@@ -27,58 +31,79 @@ template <typename T, int X_BYTES>
 DEVICE void multiply_rows(const Fp8GemmArgs& a) {
   constexpr int kSteps = kBlock / (tile::kGroups * kPerChunk);
   const int first_row = blockIdx.x * 16, row_bits = __ffs(a.block_rows) - 1;
-  struct Turn {
-    tile::Operand weights[kSteps], x[kSteps][X_BYTES];
-    float x_scales[tile::kRows], weight_scales[tile::kColumns];
+  const auto column = [](int start, int step) {
+    return start + (step * tile::kGroups + tile::group()) * kPerChunk;
+  };
+  // Only the weights are fetched a turn ahead. More would take registers, and so whole waves.
+  struct Weights {
+    tile::Operand at[kSteps];
   } next;
   const auto load = [&](int start) {
     UNROLL for (int step = 0; step < kSteps; ++step) {
-      const int k = start + (step * tile::kGroups + tile::group()) * kPerChunk;
+      const int k = column(start, step);
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
         const uint8_t* row = a.weight + min(first_row + tile::row(i), a.n - 1) * a.weight_stride;
-        next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
-        const Chunk* x = (const Chunk*)((const char*)a.x + (tile::row(i) * a.x_stride + k) * X_BYTES);
-        const bool real = k < a.k && tile::row(i) < a.tokens;
-        UNROLL for (int part = 0; part < X_BYTES; ++part) {
-          next.x[step][part].rows[i] = real ? load_chunk(x + part) : Chunk{};
-        }
+        next.at[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
       }
     }
-    const int group = min(start / kBlock, a.groups - 1);
+  };
+  const auto x_at = [&](int k, int part) {
+    tile::Operand x;
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
-      const int token = min(tile::row(i), a.tokens - 1);
-      const float as_fn = a.format == kFp8Fnuz ? 0.5f : 1.0f;  // widening reads e4m3fn
-      next.x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : as_fn;
+      const char* from = (const char*)a.x + (tile::row(i) * a.x_stride + k) * X_BYTES;
+      x.rows[i] = k < a.k && tile::row(i) < a.tokens ? load_chunk((Chunk*)from + part) : Chunk{};
     }
-    UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-      const int row = min(first_row + tile::column(e), a.n - 1);
-      next.weight_scales[e] = a.weight_scales[(row >> row_bits) * a.groups + group];
-    }
+    return x;
   };
 
   tile::Sums total = {};
   int start = wave_id() * kBlock;
-  for (load(start); start < a.k; start += kMatrixWaves * kBlock) {
-    const Turn turn = next;
+#if AHEAD
+  load(start);
+#endif
+  for (; start < a.k; start += kMatrixWaves * kBlock) {
+#if !AHEAD
+    load(start);
+#endif
+    const Weights weights = next;
+    const int group = min(start / kBlock, a.groups - 1);
+    tile::Operand x[kSteps][X_BYTES];
+    float x_scales[tile::kRows], weight_scales[tile::kColumns];
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      UNROLL for (int part = 0; part < X_BYTES; ++part) {
+        x[step][part] = x_at(column(start, step), part);
+      }
+    }
+    UNROLL for (int i = 0; i < tile::kRows; ++i) {
+      const int token = min(tile::row(i), a.tokens - 1);
+      const float as_fn = a.format == kFp8Fnuz ? 0.5f : 1.0f;  // widening reads e4m3fn
+      x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : as_fn;
+    }
+    UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+      const int row = min(first_row + tile::column(e), a.n - 1);
+      weight_scales[e] = a.weight_scales[(row >> row_bits) * a.groups + group];
+    }
+#if AHEAD
     load(start + kMatrixWaves * kBlock);
+#endif
+
     tile::Sums sums = {};
     UNROLL for (int step = 0; step < kSteps; ++step) {
       if constexpr (X_BYTES == 2) {
         UNROLL for (int part = 0; part < 2; ++part) {
-          tile::Operand wide = turn.weights[step];
+          tile::Operand wide = weights.at[step];
           UNROLL for (Chunk& row : wide.rows) row = widen_fp8_half<T>(row, part);
-          tile::multiply<T>(sums, turn.x[step][part], wide);
+          tile::multiply<T>(sums, x[step][part], wide);
         }
       } else {
 #if HAS_FP8_TILE
-        tile::multiply_fp8(sums, turn.x[step][0], turn.weights[step]);
+        tile::multiply_fp8(sums, x[step][0], weights.at[step]);
 #endif
       }
     }
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
       UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        const float scale = turn.x_scales[i] * turn.weight_scales[e];
-        total.at[i][e] = fmaf(sums.at[i][e], scale, total.at[i][e]);
+        total.at[i][e] = fmaf(sums.at[i][e], x_scales[i] * weight_scales[e], total.at[i][e]);
       }
     }
   }

@@ -31,9 +31,9 @@ from vllm_rocm import LLM, EngineArgs, SamplingParams
         ("allowed_token_ids", [-1]),
         ("bad_words", "word"),
         ("ignore_eos", "no"),
-        ("n", 2),
-        ("logprobs", 0),
-        ("structured_outputs", {"regex": "a"}),
+        ("n", 0),
+        ("logprobs", -2),
+        ("structured_outputs", "a"),
     ],
 )
 def test_a_bad_sampling_option_is_refused_by_name(field, value):
@@ -99,9 +99,9 @@ def test_a_field_set_after_construction_is_checked_too(llm):
     params.temperature = math.nan
     with pytest.raises(ValueError, match="temperature"):
         complete(llm, [5], params)
-    assert params.logprobs is None
-    with pytest.raises(ValueError, match="logprobs=5 is not supported"):
-        params.logprobs = 5
+    assert params.logprob_token_ids is None
+    with pytest.raises(ValueError, match=r"logprob_token_ids=\[5\] is not supported"):
+        params.logprob_token_ids = [5]
 
 
 def test_empty_text_is_refused_only_if_it_comes_to_no_token(llm, monkeypatch):

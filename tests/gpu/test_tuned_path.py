@@ -31,13 +31,14 @@ SHAPES = {
 }
 
 
-def write_real_shape(folder, name):
+def write_real_shape(folder, name, experts=8):
+    """By default a token takes every expert: a choice that rounding tips would hide all else."""
     family, hidden, inner, layers, heads, kv_heads, size = SHAPES[name]
     config = transformers.AutoConfig.for_model(
         family, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers,
         num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, vocab_size=8192,
         max_position_embeddings=4096, sliding_window=256, initializer_range=hidden**-0.5,
-        num_experts=32, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+        num_experts=experts, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
     )  # fmt: skip
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -54,7 +55,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
-    return write_real_shape(tmp_path_factory.mktemp("experts"), "qwen3-moe-cut")
+    return write_real_shape(tmp_path_factory.mktemp("experts"), "qwen3-moe-cut", 32)
 
 
 def start_bf16(model, **options):

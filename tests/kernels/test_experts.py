@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, fp8_config, kernel, randn
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, random_weight, relative_error
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, on_fp8_grid, random_weight, relative_error
 from vllm_rocm.kernels.fp8 import widened
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.interface import Routing
@@ -97,9 +97,12 @@ def test_fp8_experts_match_the_dequantized_weights(dtype, blockwise, block_rows,
     fp8 = fp8_config(blockwise)
     arguments = layer(dtype, tokens, hidden=272, inner=160, fp8=fp8, block_rows=block_rows)
     assert_close(fused.experts(*arguments, None, tiles=TILES), exact(*arguments), dtype)
-    quantized = fused.experts(*arguments, fp8, tiles=TILES)
-    assert relative_error(quantized, reference.experts(*arguments, fp8)) < FP8_TOLERANCE / 2
-    assert relative_error(quantized, exact(*arguments)) > 0.01  # so it really was quantized
+    arguments = (on_fp8_grid(arguments[0], fp8), *arguments[1:])
+    for quantized in (
+        fused.experts(*arguments, fp8, tiles=TILES),
+        reference.experts(*arguments, fp8),
+    ):
+        assert 0.01 < relative_error(quantized, exact(*arguments)) < FP8_TOLERANCE
 
 
 def test_padding_changes_no_result():

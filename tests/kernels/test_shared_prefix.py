@@ -28,12 +28,12 @@ from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 
 # Row 0's own tail is long enough to be split too, and row 6 shares nothing.
-LENS = [1100, 513, 530, 70, 65, 600, 90]
-GROUPS = [PrefixGroup([0, 2, 1, 5], 512), PrefixGroup([4, 3], 64)]
+LENS = [1800, 1297, 1330, 70, 49, 1400, 90]
+GROUPS = [PrefixGroup([0, 2, 1, 5], 1296), PrefixGroup([4, 3], 48)]
 
 
 def sharing_case(dtype, heads, size, cache_dtype=None, alibi=False, **where):
-    cache = nan_cache(200, 2, 16, size, cache_dtype or dtype, **where)
+    cache = nan_cache(400, 2, 16, size, cache_dtype or dtype, **where)
     return attention_case(cache, heads, LENS, dtype=getattr(torch, dtype), alibi=alibi).sharing(
         GROUPS, 6
     )

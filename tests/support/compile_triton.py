@@ -71,8 +71,10 @@ def launch_everything(device, hf, options, large_cache):
         config = resolve_config(EngineArgs(folder, **limits, **options), device)
     needs, shape, cpu = survey(config, SingleRank()), config.model.shape, torch.device("cpu")
     chosen = {site: site.default for site in dispatch.sites(device, needs.use, config.env)}
+    bound = binding.bind_all(chosen, device, needs.use, config.env)
     kernels = replace(
-        binding.bind_all(chosen, device, needs.use, config.env),
+        bound,
+        sample=lambda *arguments: bound.sample(*arguments).zero_(),  # nothing is really run
         linear=lambda x, weight, bias: x.new_empty(len(x), len(weight)),
     )
     ctx = LayerContext(kernels, needs.use, SingleRank(), cpu, needs.is_fp8)

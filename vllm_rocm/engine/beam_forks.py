@@ -14,7 +14,7 @@ def beam_step(family: Family) -> BeamStep:
     beams = family.members.values()
     return BeamStep(
         [beam.ticket for beam in beams if beam.ticket is not None],
-        [beam.path.total if beam.path else 0.0 for beam in beams],
+        [beam.path.total for beam in beams],
         family.search.width,
         tuple(sorted(family.request.stop_token_ids)),
     )
@@ -29,8 +29,11 @@ def advance(
 
     def extended(step: Extension) -> Path:
         parent = beams[step.parent]
-        score = scores.get(parent.ticket) if parent.ticket is not None else None
-        return Path.extend(parent.path, step, score[0] if score else None)
+        path, alternatives = (
+            parent.path,
+            None if parent.ticket is None else scores.get(parent.ticket),
+        )
+        return Path(path.total + step.logprob, path.length + 1, path, step, alternatives)
 
     paths = list(map(extended, choice.continued))
     if family.search.record(list(map(extended, choice.ended)), paths):
@@ -48,11 +51,11 @@ def advance(
             if child.ticket is not None:
                 at = residents.follow(child, parent)
         children.append((child, at))
-    for (child, at), path in zip(children, paths, strict=True):
-        child.tokens.append(path.token)
+    for (child, at), step, path in zip(children, choice.continued, paths, strict=True):
+        child.tokens.append(step.token)
         child.path, child.pending = path, 0
         if child.grammar is not None:
-            child.grammar.advance(path.token)
+            child.grammar.advance(step.token)
         if child.ticket is not None:
             residents.plan.rewrites.append((child.slot, at, child.tokens[at:]))
     for beam in dropped:

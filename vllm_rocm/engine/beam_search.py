@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm_rocm.plan import Extension, TokenScore
 
@@ -12,29 +13,23 @@ class BeamSettings:
     length_penalty: float = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Path:
-    """A beam's output as a chain back to its first token, so that a fork copies nothing."""
+class Path(NamedTuple):
+    """A beam's output as a chain back to its start, so that a fork copies nothing."""
 
-    before: "Path | None"
-    token: int
-    score: TokenScore
-    total: float
-    length: int
-
-    @staticmethod
-    def extend(before: "Path | None", step: Extension, parents: TokenScore | None) -> "Path":
-        """`parents` has the alternatives at this place, if the request asked for any."""
-        top = (parents.top_tokens, parents.top_logprobs) if parents else ([], [])
-        total, length = (before.total, before.length) if before else (0.0, 0)
-        score = TokenScore(step.logprob, step.rank, *top)
-        return Path(before, step.token, score, total + step.logprob, length + 1)
+    total: float = 0.0
+    length: int = 0
+    before: "Path | None" = None
+    step: Extension | None = None
+    alternatives: list[TokenScore] | None = None  # at this place, if the request asked for any
 
     def unrolled(self) -> tuple[list[int], list[TokenScore]]:
-        chain: list[Path] = [self]
-        while chain[-1].before is not None:
-            chain.append(chain[-1].before)
-        return [p.token for p in reversed(chain)], [p.score for p in reversed(chain)]
+        tokens, scores, path = [], [], self
+        while path.before is not None and path.step is not None:
+            top = path.alternatives[0][2:] if path.alternatives else ([], [])
+            tokens.append(path.step.token)
+            scores.append(TokenScore(path.step.logprob, path.step.rank, *top))
+            path = path.before
+        return tokens[::-1], scores[::-1]
 
 
 class BeamSearch:
@@ -46,10 +41,11 @@ class BeamSearch:
     def record(self, ended: list[Path], live: list[Path]) -> bool:
         """Returns whether the search is over."""
         at_limit = bool(live) and live[0].length >= self._max_tokens
-        self.finished += [(path, "stop") for path in ended]
-        self.finished += [(path, "length") for path in live if at_limit]
-        self.finished.sort(key=lambda entry: self._cost(entry[0].total, entry[0].length))
-        del self.finished[self.width :]
+        if ended or at_limit:
+            self.finished += [(path, "stop") for path in ended]
+            self.finished += [(path, "length") for path in live if at_limit]
+            self.finished.sort(key=lambda entry: self._cost(entry[0].total, entry[0].length))
+            del self.finished[self.width :]
         if at_limit or not live:
             return True
         if len(self.finished) < self.width:

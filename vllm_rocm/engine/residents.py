@@ -53,14 +53,16 @@ class Residents:
         held = len(seq.blocks)
         if not self.kv.grow(seq, length):
             return False
-        if len(seq.blocks) > held:
-            self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
+        self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
         return True
 
     def follow(self, seq: Sequence, parent: Sequence) -> int:
         """Make a dropped beam the twin of another. Returns the first token that may differ."""
-        first, size = self.kv.follow(seq, parent), self.kv.block_size
-        self.plan.new_blocks.append((seq.slot, first, seq.blocks[first:]))
+        size = self.kv.block_size
+        first = full = parent.computed // size
+        if full and seq.blocks[full - 1] != parent.blocks[full - 1]:
+            first = self.kv.follow(seq, parent)
+            self.plan.new_blocks.append((seq.slot, first, seq.blocks[first:full]))
         if parent.computed % size:
             self._copy(parent.blocks[-1], seq.blocks[-1])
         at = max(first * size, len(seq.request.prompt))

@@ -137,8 +137,8 @@ class Scheduler:
             if search := seq.family.search:
                 if searching is not search:
                     searching, budget = search, budget - self._continue_search(seq.family, budget)
-                    placed = sum(beam.ticket is not None for beam in seq.family.members.values())
-                    promised += search.width - placed
+                    beams = seq.family.members.values()
+                    promised += search.width - len([1 for b in beams if b.ticket is not None])
                 continue
             length = len(seq.tokens) + seq.pending
             if length >= seq.request.max_len:
@@ -161,8 +161,12 @@ class Scheduler:
                     return 0
             if beam.computed < len(beam.tokens) - 1:
                 return self._run(beam, budget)
-        growth = (partial(residents.grow, beam, len(beam.tokens)) for beam in beams)
-        if budget < len(beams) or not all(self._make_room(beams[0], grow) for grow in growth):
+        length = len(beams[0].tokens)
+        for beam in beams:
+            full = length > len(beam.blocks) * self.config.block_size
+            if full and not self._make_room(beams[0], partial(residents.grow, beam, length)):
+                return 0
+        if budget < len(beams):
             return 0
         residents.plan.beams.append(beam_forks.beam_step(family))
         for beam in beams:

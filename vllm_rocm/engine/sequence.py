@@ -6,6 +6,7 @@ from vllm_rocm.engine.beam_search import BeamSearch, BeamSettings, Path
 from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.plan import Sampling, TokenScore
 
+_NO_OUTPUT = Path()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
 
 
@@ -98,7 +99,7 @@ class Sequence:
         self.num_shared = 0  # leading blocks that came from the prefix cache
         self.num_published = 0  # leading blocks that were offered to it
         self.grammar: Grammar | None = None
-        self.path: Path | None = None  # of a beam
+        self.path = _NO_OUTPUT  # of a beam
 
     @property
     def is_live(self) -> bool:

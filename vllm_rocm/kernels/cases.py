@@ -157,6 +157,11 @@ def random_weight(
     return Scaled(values, (scales + 0.3) * (k**-0.5 / 64), like.dtype)
 
 
+def on_fp8_grid(x: Tensor, fp8: Fp8Config | None) -> Tensor:
+    """Numbers that quantizing leaves alone, so that only the later roundings count."""
+    return formats.quantize_blocks(x, 1, fp8).widened().to(x.dtype) if fp8 else x
+
+
 def copy_of(weight: Matrix) -> Matrix:
     """With its padding."""
     if isinstance(weight, Scaled):
@@ -183,7 +188,7 @@ def relative_error(actual: Matrix, expected: Matrix) -> float:
 
 # The most `relative_error` that rounding explains, by the name of the type.
 TOLERANCE = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.2e-2}
-FP8_TOLERANCE = 2**-4  # of a result that was rounded to FP8, or made from one that was
+FP8_TOLERANCE = 2**-4  # of what was rounded to FP8 once, beside the exact result
 
 
 def tolerance_for(shape: ModelShape) -> float:

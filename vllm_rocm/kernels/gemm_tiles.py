@@ -57,6 +57,8 @@ def proposals(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
     if device.matrix_instructions == "wmma":  # larger tiles spill registers
         tokens = min(tokens, 64)
     sizes = [(tokens, 64), (tokens, 128)] if tokens < 128 else [(128, 128), (64, 128)]
+    if tokens == 128 and gemm.x_bytes == gemm.weight_bytes == 2 and device.lds_bytes > 2**17:
+        sizes.insert(0, (128, 256))  # scaled sums need registers for two tiles
     return [_completed(device, gemm, *size) for size in sizes]
 
 
@@ -74,7 +76,11 @@ def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> Gem
     depth = BLOCK
     while depth > 32 and depth * column_bytes > min(48 * 1024, device.lds_bytes // 3 or 2**15):
         depth //= 2
-    stages = max(2, min(4, device.lds_bytes * 3 // 4 // (depth * column_bytes))) if nvidia else 2
+    # Enough stages to keep memory busy, in room that leaves some for a second program.
+    stage_bytes = depth * column_bytes
+    stages = (
+        min(max(4, 2**16 // stage_bytes + 1), 6, device.lds_bytes // stage_bytes) if nvidia else 2
+    )
     warps = 8 if tokens * outputs >= 128 * 128 else 4
     n, k = gemm.weight
     programs = -(-gemm.tokens // tokens) * -(-n // outputs)

@@ -9,13 +9,13 @@ import numpy as np
 from vllm_rocm.kernels.decode_split import Table
 
 PIECE_FIELDS = 8
-PREFIX_STEP = 64  # pieces are multiples of this, and so whole tiles that need no mask
+_STEP = 64  # pieces begin at multiples of this, and so most are whole tiles that need no mask
 _MIN_PIECE_TOKENS = 256
 
 
 class PrefixGroup(NamedTuple):
     rows: list[int]
-    length: int  # a multiple of PREFIX_STEP, and less than any row's
+    length: int  # less than any row's
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +42,9 @@ def split_prefixes(
     piece_tokens = max(_MIN_PIECE_TOKENS, -(-sum(length for _, length in reads) // fill))
     piece = member = result = 0
     for readers, length in reads:
-        steps, count = length // PREFIX_STEP, max(1, (length + piece_tokens // 4) // piece_tokens)
+        steps, count = -(-length // _STEP), max(1, (length + piece_tokens // 4) // piece_tokens)
         for index in range(count):
-            start, end = (steps * edge // count * PREFIX_STEP for edge in (index, index + 1))
+            start, end = (min(steps * edge // count * _STEP, length) for edge in (index, index + 1))
             pieces[piece, :6] = slots[readers[0]], start, end, member, len(readers), index
             piece += 1
         firsts = range(result, result + count * len(readers), count)

@@ -57,6 +57,5 @@ def searched_tiles(operation: str, device: DeviceSpec, shape: ModelShape) -> lis
     programs = [(default.queries, 2), (default.queries, 4)]
     if operation == "prefill_attention":
         programs = [(64, 4), (128, 4), (128, 8)]
-    all_keys = (32, 64) if operation == "shared_prefix" else (32, 64, 128)
-    options = itertools.product(programs, all_keys, stages)
+    options = itertools.product(programs, (32, 64, 128), stages)
     return [Tiles(queries, keys, warps, depth) for (queries, warps), keys, depth in options]

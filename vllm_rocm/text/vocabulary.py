@@ -47,10 +47,12 @@ class Vocabulary:
 
 
 def logprobs_at(token: int, score: TokenScore, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
-    top = zip(
-        score.top_tokens, score.top_logprobs, range(1, len(score.top_tokens) + 1), strict=True
-    )
-    return {
-        each: Logprob(logprob, rank, vocabulary.text_of(each) if vocabulary else None)
-        for each, logprob, rank in ((token, score.logprob, score.rank), *top)
-    }
+    text_of = vocabulary.text_of if vocabulary else _no_text
+    place = {token: Logprob(score.logprob, score.rank, text_of(token))}
+    for index, each in enumerate(score.top_tokens):
+        place[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
+    return place
+
+
+def _no_text(token: int) -> None:
+    return None

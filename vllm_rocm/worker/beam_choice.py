@@ -24,16 +24,22 @@ def choose_beams(
     alike = defaultdict(list)
     for step in steps:
         alike[len(step.tickets), step.width, step.ending_token_ids].append(step)
-    pending = [(same, download(_choose(same, row_of, raw, ruled))) for same in alike.values()]
+    found = ((same, _choose(same, row_of, raw, ruled)) for same in alike.values())
+    pending = [(same, download(first), download(second)) for same, (first, second) in found]
     return lambda: {
-        step.tickets[0]: BeamChoice(*map(_extensions, chosen))
-        for same, wait in pending
-        for step, chosen in zip(same, wait(), strict=True)
+        step.tickets[0]: BeamChoice(*map(_extensions, *chosen))
+        for same, integers, logprobs in pending
+        for step, *chosen in zip(same, integers(), logprobs(), strict=True)
     }
 
 
-def _choose(steps: list[BeamStep], row_of: Mapping[int, int], raw: Tensor, ruled: Tensor) -> Tensor:
-    """[searches, continued and ended, width, (total, parent, token, logprob, rank)]"""
+def _choose(
+    steps: list[BeamStep], row_of: Mapping[int, int], raw: Tensor, ruled: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For [searches, continued and ended]: parents, tokens and ranks, then log-probabilities.
+
+    Where there are fewer than the width, a log-probability is -inf.
+    """
     (_, _, width, ending), device, vocab_size = steps[0], raw.device, raw.shape[1]
     rows = upload(np.array([row_of[ticket] for step in steps for ticket in step.tickets]), device)
     before = upload(np.array([step.totals for step in steps], np.float64), device)
@@ -52,13 +58,10 @@ def _choose(steps: list[BeamStep], row_of: Mapping[int, int], raw: Tensor, ruled
     totals = totals.masked_fill(torch.cat([ends, ~ends], dim=1), -math.inf)
     best = totals.topk(min(width, totals.shape[2]))
     token, logprob = (each.expand_as(totals).gather(2, best.indices) for each in (tokens, logprobs))
-    columns = (best.values, best.indices // offered, token, logprob, best.indices % offered + 1)
-    return torch.stack([column.double() for column in columns], dim=-1)
+    integers = torch.stack([best.indices // offered, token, best.indices % offered + 1], dim=2)
+    return integers, logprob.masked_fill_(best.values == -math.inf, -math.inf)
 
 
-def _extensions(chosen: list[list[float]]) -> list[Extension]:
-    return [
-        Extension(int(parent), int(token), logprob, int(rank))
-        for total, parent, token, logprob, rank in chosen
-        if total > -math.inf
-    ]
+def _extensions(integers: list[list[int]], logprobs: list[float]) -> list[Extension]:
+    (parents, tokens, ranks), real = integers, len(logprobs) - logprobs.count(-math.inf)
+    return list(map(Extension, parents[:real], tokens, logprobs, ranks))

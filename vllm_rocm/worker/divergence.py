@@ -68,9 +68,9 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         plan = Plan()
     seen = witness.differences
     shape = config.model.shape
-    tolerance = (
-        FP8_TOLERANCE if shape.activations_fp8 or shape.cache_format else tolerance_for(shape)
-    )
+    tolerance = tolerance_for(shape)
+    if shape.activations_fp8 or shape.cache_format:
+        tolerance = 2 * FP8_TOLERANCE  # the kernel and its reference each round
     beyond = (d for d in seen if d.error > (0 if d.operation == "sample" else tolerance))
     return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.interface import Kernels
-from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
+from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, StepResult, TokenMasks
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
@@ -37,6 +37,7 @@ class ModelRunner:
         self._fill, self._finder = fill, finder
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
         self._sampler = StepSampler(model, kernels, tables)
+        self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: tuple[Plan, Rows, list[int], Forward] | None = None
 
     @torch.inference_mode()
@@ -91,8 +92,14 @@ class ModelRunner:
     def _layout(self, rows: Rows, groups: list[PrefixGroup] | None) -> StepLayout:
         if groups is None or self._finder is None:
             return StepLayout.of(rows, self._fill)
-        slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
-        return StepLayout.of(rows, self._fill, split_prefixes(groups, slots, self._fill, per_read))
+        if (
+            self._split is None
+            or self._split[0] is not groups
+            or self._split[1] != rows.num_decodes
+        ):
+            slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
+            self._split = groups, len(slots), split_prefixes(groups, slots, self._fill, per_read)
+        return StepLayout.of(rows, self._fill, self._split[2])
 
     def _run_eagerly(self, layout: StepLayout) -> Forward:
         return self._run(layout, upload(layout.values, self._device))
@@ -105,9 +112,13 @@ class ModelRunner:
         return Forward(hidden, last, step.batch.slots, step.batch.seq_lens, token_slots)
 
     def _copy_blocks(self, copies: dict[int, int]) -> None:
-        targets, sources = upload(np.array([list(copies), list(copies.values())]), self._device)
-        halves = self.kv_cache.flatten(3).flatten(0, 1).view(torch.uint8)
-        if halves.shape[2] % 16 == 0:
-            halves = halves.view(torch.complex128)  # the widest type, for the fewest loads
-        for some in halves.split(max(1, _COPY_BYTES // (len(copies) * halves[0, 0].nbytes))):
-            some[:, targets] = some[:, sources]
+        # As rows of one table: torch would launch a kernel for every 2 GiB of any other dimension.
+        halves, blocks = self.kv_cache.shape[0] * 2, self.kv_cache.shape[2]
+        table = self.kv_cache.view(halves * blocks, -1).view(torch.uint8)
+        if table.shape[1] % 16 == 0:
+            table = table.view(torch.complex128)  # the widest type, for the fewest loads
+        pairs = np.array([list(copies), list(copies.values())])[:, None]
+        rows = upload(pairs + np.arange(halves)[:, None] * blocks, self._device)
+        at_once = max(1, _COPY_BYTES // (len(copies) * table[0].nbytes))
+        for targets, sources in rows.split(at_once, dim=1):
+            table[targets] = table[sources]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vllm_rocm.kernels.interface import KernelUse
-from vllm_rocm.kernels.prefix_split import PREFIX_STEP, PrefixGroup
+from vllm_rocm.kernels.prefix_split import PrefixGroup
 from vllm_rocm.plan import Plan
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints
@@ -12,6 +12,7 @@ from vllm_rocm.worker.step_layout import Ints
 _LEAST_SAVED_BYTES = 2**24  # in each layer
 _LEAST_SAVED_SHARE = 0.15
 _LEAST_LENGTH = 128
+_LOOK_AGAIN_TOKENS = 32
 
 
 class PrefixFinder:
@@ -19,17 +20,27 @@ class PrefixFinder:
         self.rows_per_read = use.rows_per_prefix_read
         self._blocks, self._block_size, self._forced = tables.blocks_on_host, use.block_size, forced
         self._token_bytes = use.shape.kv_bytes_per_token // use.shape.num_layers
-        self._known: tuple[bytes, list[PrefixGroup], int] = (b"", [], 0)
+        self._key: tuple[bytes, int] | None = None
+        self._groups: list[PrefixGroup] = []
+        self._shared_blocks: dict[int, int] = {}  # by slot
+        self._saved = 0
 
     def groups(self, plan: Plan, slots: Ints, lens: Ints) -> list[PrefixGroup]:
-        """Call it for every plan, with the decoding rows."""
-        if plan.admissions or plan.rewrites or self._known[0] != slots.tobytes():
-            self._known = (slots.tobytes(), *self._find(slots, lens))
-        _, groups, saved = self._known
-        if not groups or self._forced:
-            return groups
+        """Call it for every plan, with the decoding rows. The same list means the same groups."""
+        # Beams come to share more as they go on, so it looks again now and then.
+        key = (slots.tobytes(), int(lens[:1].sum()) // _LOOK_AGAIN_TOKENS)
+        replaced = any(at < self._shared_blocks.get(slot, 0) for slot, at, _ in plan.new_blocks)
+        if plan.admissions or replaced or key != self._key:
+            self._key, (self._groups, self._saved) = key, self._find(slots, lens)
+            self._shared_blocks = {
+                slot: group.length // self._block_size
+                for group in self._groups
+                for slot in slots[group.rows].tolist()
+            }
+        if not self._groups or self._forced:
+            return self._groups
         enough = max(_LEAST_SAVED_BYTES / self._token_bytes, _LEAST_SAVED_SHARE * lens.sum())
-        return groups if saved >= enough else []
+        return self._groups if self._saved >= enough else []
 
     def _find(self, slots: Ints, lens: Ints) -> tuple[list[PrefixGroup], int]:
         if len(set(self._blocks[slots, 0].tolist())) == len(slots):
@@ -37,17 +48,16 @@ class PrefixFinder:
         # In sorted order, the rows of every prefix are neighbours.
         tables = self._blocks[slots, : int(lens.max()) // self._block_size + 1]
         order = np.array(sorted(range(len(slots)), key=lambda row: tables[row].tobytes()))
-        tables, limits = tables[order], lens[order] - 1
+        tables = tables[order]  # two rows differ at the latest in the block that one of them writes
         common = (tables[1:] == tables[:-1]).argmin(axis=1) * self._block_size
-        common = np.minimum(common, np.minimum(limits[1:], limits[:-1]))
-        return self._best(order.tolist(), (common // PREFIX_STEP * PREFIX_STEP).tolist())
+        return self._best(order.tolist(), common.tolist())
 
     def _best(self, rows: list[int], common: list[int]) -> tuple[list[PrefixGroup], int]:
         """Prefixes nest, and a row has only one. Returns the choice that saves most, and how much.
 
         `common[i]` is the length that rows i and i + 1 share.
         """
-        least = PREFIX_STEP if self._forced else _LEAST_LENGTH
+        least = 1 if self._forced else _LEAST_LENGTH
         # The prefixes that are still open, shortest first, each with its first row and the best
         # choice among the longer ones inside it.
         stack: list[tuple[int, int, list[PrefixGroup], int]] = [(0, 0, [], 0)]

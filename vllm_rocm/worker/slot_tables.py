@@ -1,5 +1,7 @@
 """Each running sequence's state, on the device, in a slot that it keeps until it leaves."""
 
+from array import array
+
 import numpy as np
 import torch
 
@@ -29,12 +31,12 @@ class SlotTables:
 
     def apply(self, plan: Plan) -> None:
         width = self._table.shape[1]
-        starts, sizes, values = [], [], []
+        starts, sizes, values = [], [], array("i")
 
         def write(slot: int, column: int, run: list[int]) -> None:
             starts.append(slot * width + column)
             sizes.append(len(run))
-            values.extend(run)
+            values.fromlist(run)
 
         for slot, first, tokens in plan.rewrites:
             write(slot, self._tokens_at + first, tokens)
@@ -50,7 +52,7 @@ class SlotTables:
             return
         shifts = np.array(starts) - (np.cumsum(sizes) - sizes)
         places = np.repeat(shifts, sizes) + np.arange(len(values))
-        changes = upload(np.stack([places, np.array(values)]), self._table.device)
+        changes = upload(np.stack([places, np.frombuffer(values, np.int32)]), self._table.device)
         self._table.view(-1).index_copy_(0, changes[0], changes[1].int())
 
 

@@ -15,7 +15,11 @@ from torch import Tensor
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """A host tensor that can be copied to the device with `non_blocking`."""
     host = torch.from_numpy(array)
-    return host if device.type == "cpu" else host.pin_memory()
+    if device.type == "cpu":
+        return host
+    pinned = torch.empty_like(host, pin_memory=True)
+    pinned.numpy()[...] = array  # torch's own copy would wake its threads, which then spin
+    return pinned
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -50,13 +50,21 @@ def _shared_prefix(
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + head)
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
     blocks_ptr = table_ptr + tl.load(pieces_ptr).to(tl.int64) * table_stride
+    position, start, end = (
+        tl.load(lens_ptr + row) - 1,
+        tl.load(pieces_ptr + 1),
+        tl.load(pieces_ptr + 2),
+    )
+    masked_from = end - (end - start) % KEYS
     top, total, out = attend(
-        query, tl.load(lens_ptr + row) - 1, slope,
+        query, position, slope,
         tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
-        tl.zeros([QUERIES, DIMS], tl.float32),
-        keys_ptr, keys_ptr + values_offset, blocks_ptr,
-        tl.load(pieces_ptr + 1), tl.load(pieces_ptr + 2), scale,
-        KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+        tl.zeros([QUERIES, DIMS], tl.float32), keys_ptr, keys_ptr + values_offset, blocks_ptr,
+        start, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+    )  # fmt: skip
+    top, total, out = attend(
+        query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
+        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
     )  # fmt: skip
     result = (tl.load(member + 1) + tl.load(pieces_ptr + 5)) * (KV_HEADS * GROUP) + head
     real = pair < count * GROUP

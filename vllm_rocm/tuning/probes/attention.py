@@ -87,7 +87,7 @@ def _sharing_case(inputs: Inputs) -> AttentionCase:
     lens = [700, 520, 600, 70, 513, 90]
     case = _case_in_all_of_the_cache(inputs, lens, None, window=0)
     return case.sharing(
-        [PrefixGroup([0, 2, 1, 4], 512), PrefixGroup([5, 3], 64)], min(inputs.fill, 3)
+        [PrefixGroup([0, 2, 1, 4], 512), PrefixGroup([5, 3], 48)], min(inputs.fill, 3)
     )
 
 

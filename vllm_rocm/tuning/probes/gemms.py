@@ -10,16 +10,17 @@ from vllm_rocm.kernels.cases import (
     FP8_TOLERANCE,
     copy_of,
     exact_linear,
+    on_fp8_grid,
     random_weight,
     tolerance_for,
 )
 from vllm_rocm.kernels.fp8 import Matrix
 from vllm_rocm.kernels.interface import Routes, Routing
+from vllm_rocm.kernels.reference import experts as reference
 from vllm_rocm.kernels.reference.dense import quantized
-from vllm_rocm.kernels.reference.experts import route
 from vllm_rocm.platforms.binding import Kernel
 from vllm_rocm.platforms.site import Site
-from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe
+from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe, unquantized
 
 
 def linear(site: Site, inputs: Inputs) -> Probe:
@@ -46,7 +47,7 @@ def _gemm(
     more: Matrix,
     typical: Matrix,
     tolerance: float,
-    reference: Kernel | None,
+    exact: Kernel | None,
 ) -> Probe:
     n = weight.shape[0]
 
@@ -61,14 +62,14 @@ def _gemm(
         copies = [copy_of(weight) for _ in range(copies_to_outlast_caches(weight.nbytes, most) - 1)]
         return [partial(kernel, typical, w, None) for w in (weight, *copies)], weight.nbytes
 
-    return Probe(outputs, timed, tolerance, reference)
+    return Probe(outputs, timed, tolerance, exact)
 
 
 def experts(site: Site, inputs: Inputs) -> Probe:
     use, sizes, hidden = inputs.use, inputs.use.experts[site.operation], inputs.shape.hidden_size
     stored = inputs.shape.fp8 if site.operation == "fp8_experts" else None
     fp8 = stored and inputs.shape.activations_fp8
-    x = inputs.random(site.typical_rows, hidden, seed=1)
+    x = on_fp8_grid(inputs.random(site.typical_rows, hidden, seed=1), fp8)
     weight = partial(random_weight, like=x, fp8=stored, padded=use.pads_experts)
     gate_up = weight((sizes.count, 2 * sizes.inner, hidden), block_rows=sizes.block_rows)
     down = weight((sizes.count, hidden, sizes.inner), seed=2)
@@ -76,7 +77,7 @@ def experts(site: Site, inputs: Inputs) -> Probe:
     def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
         logits = inputs.random(tokens, sizes.count, seed=seed).float()
         logits[:, -1] += favour
-        return route(logits, Routing(sizes.top_k, 0.0))
+        return reference.route(logits, Routing(sizes.top_k, 0.0))
 
     def outputs(kernel: Kernel) -> list[Tensor]:
         # Nearly every token visits the last expert, which so fills several tiles.
@@ -89,5 +90,5 @@ def experts(site: Site, inputs: Inputs) -> Probe:
         varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
         return [partial(kernel, x, each, gate_up, down, fp8) for each in varied], moved
 
-    # Both sides round the inner activations, and to FP8 a near tie can go either way.
-    return Probe(outputs, timed, FP8_TOLERANCE if fp8 else inputs.tolerance)
+    tolerance = FP8_TOLERANCE if fp8 else inputs.tolerance
+    return Probe(outputs, timed, tolerance, unquantized(reference.experts))

@@ -39,3 +39,8 @@ class Inputs:
     def cache(self, blocks: int) -> Tensor:
         size = (2, blocks, self.shape.num_kv_heads, self.use.block_size, self.shape.head_size)
         return torch.empty(size, device=self.device, dtype=getattr(torch, self.shape.cache_dtype))
+
+
+def unquantized(reference: Kernel) -> Kernel:
+    """Two right quantizers may break a tie apart, so each is held against the exact result."""
+    return lambda *arguments: reference(*arguments[:-1], None)

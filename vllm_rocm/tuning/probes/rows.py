@@ -15,7 +15,7 @@ from vllm_rocm.kernels.reference import dense
 from vllm_rocm.plan import Sampling
 from vllm_rocm.platforms.binding import Kernel
 from vllm_rocm.platforms.site import Site
-from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe
+from vllm_rocm.tuning.probes.inputs import Calls, Inputs, Probe, unquantized
 
 _SAMPLINGS = (
     Sampling(),
@@ -23,11 +23,6 @@ _SAMPLINGS = (
     Sampling(temperature=1.0, top_p=0.5, seed=2**63),
     Sampling(temperature=1.5, top_k=20, top_p=0.9, min_p=0.01, seed=3),
 )
-
-
-def _unquantized(reference: Kernel) -> Kernel:
-    """Two right quantizers may break a tie apart, so each is held against the exact result."""
-    return lambda *arguments: reference(*arguments[:-1], None)
 
 
 def _forms(inputs: Inputs) -> dict[Fp8Config | None, float]:
@@ -52,7 +47,7 @@ def rms_norm(site: Site, inputs: Inputs) -> Probe:
         return [partial(kernel, many, weight, 1e-5, residual, None)], 4 * many.nbytes
 
     tolerances = [t for tolerance in forms.values() for t in (tolerance, tolerance, forms[None])]
-    return Probe(outputs, timed, tolerances, _unquantized(dense.rms_norm))
+    return Probe(outputs, timed, tolerances, unquantized(dense.rms_norm))
 
 
 def silu_and_mul(site: Site, inputs: Inputs) -> Probe:
@@ -65,7 +60,7 @@ def silu_and_mul(site: Site, inputs: Inputs) -> Probe:
         many = inputs.random(4096, size)
         return [partial(kernel, many, None)], many.nbytes * 3 // 2
 
-    return Probe(outputs, timed, list(forms.values()), _unquantized(dense.silu_and_mul))
+    return Probe(outputs, timed, list(forms.values()), unquantized(dense.silu_and_mul))
 
 
 def quantize(site: Site, inputs: Inputs) -> Probe:
@@ -78,7 +73,7 @@ def quantize(site: Site, inputs: Inputs) -> Probe:
     def outputs(kernel: Kernel) -> list[Matrix]:
         return [kernel(inputs.random(3, size), fp8)]
 
-    return Probe(outputs, timed, FP8_TOLERANCE, _unquantized(dense.quantized))
+    return Probe(outputs, timed, FP8_TOLERANCE, unquantized(dense.quantized))
 
 
 def route(site: Site, inputs: Inputs) -> Probe:
