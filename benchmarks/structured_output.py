@@ -17,18 +17,24 @@ import race
 from vllm_rocm import LLM, SamplingParams
 from vllm_rocm.sampling_params import StructuredOutputsParams
 
-PERSON = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 40},
+
+def schema(name: dict, notes: dict) -> dict:
+    fields = {
+        "name": {"type": "string", **name},
         "age": {"type": "integer", "minimum": 0, "maximum": 120},
         "role": {"enum": ["author", "editor", "reader"]},
-        "notes": {"type": "string", "maxLength": 200},
-    },
-    "required": ["name", "age", "role", "notes"],
-    "additionalProperties": False,
+        "notes": {"type": "string", **notes},
+    }
+    person = {"type": "object", "properties": fields, "required": list(fields)}
+    return {"type": "array", "items": person, "minItems": 3, "maxItems": 3}
+
+
+# By name: the schema, and a bias on the quotation mark. A random model needs one to end a string,
+# here after some 25 tokens. Without, every string runs into its limit, where masks cost most.
+CASES = {
+    "free strings": (schema({}, {}), 8.5),
+    "strings at their maxLength": (schema({"maxLength": 40}, {"maxLength": 200}), 0.0),
 }
-SCHEMA = {"type": "array", "items": PERSON, "minItems": 3, "maxItems": 3}
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
@@ -57,17 +63,26 @@ def timed(llm: LLM, settings: list[SamplingParams], seed: int) -> tuple[float, l
     return sum(len(o.token_ids) for o in outputs) / (time.perf_counter() - started), outputs
 
 
-def compare(llm: LLM, requests: int) -> dict:
-    constraint = StructuredOutputsParams(json=SCHEMA, disable_any_whitespace=True)
-    bound = [SamplingParams(max_tokens=1000, structured_outputs=constraint)] * requests
-    timed(llm, bound[:1], seed=0)  # indexes the vocabulary, once for the engine
+def compare(llm: LLM, requests: int, case: str) -> dict:
+    constraint = StructuredOutputsParams(
+        json=CASES[case][0], disable_any_whitespace=True, disable_additional_properties=True
+    )
+    bias = {llm.get_tokenizer().convert_tokens_to_ids('"'): CASES[case][1]}
+    bound = [
+        SamplingParams(max_tokens=1000, structured_outputs=constraint, logit_bias=bias)
+    ] * requests
+    timed(llm, [SamplingParams(structured_outputs=constraint)], seed=0)  # indexes the vocabulary
     constrained, outputs = timed(llm, bound, seed=1)
     people = [json.loads(output.text) for output in outputs]
-    if any(len(each) != SCHEMA["maxItems"] for each in people):
+    if any(len(each) != 3 for each in people):
         raise SystemExit("An output does not follow the schema")
-    free = [SamplingParams(max_tokens=len(o.token_ids), ignore_eos=True) for o in outputs]
+    free = [
+        SamplingParams(max_tokens=len(o.token_ids), ignore_eos=True, logit_bias=bias)
+        for o in outputs
+    ]
     unconstrained, _ = timed(llm, free, seed=2)
     return {
+        "case": case,
         "output_tokens": sum(len(output.token_ids) for output in outputs),
         "constrained_tok_s": round(constrained),
         "unconstrained_tok_s": round(unconstrained),
@@ -83,9 +98,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         race.write_model(Path(folder), race.MODELS[args.model])
         write_tokenizer(Path(folder), race.MODELS[args.model]["vocab_size"])
-        print(
-            json.dumps(compare(LLM(folder, load_format="dummy", max_model_len=2048), args.requests))
-        )
+        llm = LLM(folder, load_format="dummy", max_model_len=2048)
+        for case in CASES:
+            print(json.dumps(compare(llm, args.requests, case)), flush=True)
 
 
 if __name__ == "__main__":

@@ -156,10 +156,20 @@ DEVICE uint32_t pair(uint16_t first, uint16_t second) { return first | (uint32_t
 
 DEVICE Chunk load_chunk(const void* from) { return *(const Chunk*)from; }
 
+// Two spread e4m3fn as halves that are 256 times too small.
+DEVICE uint32_t fp8_as_halves(uint32_t bytes) {
+  return (bytes & 0x80008000) | (bytes >> 1 & 0x3f803f80);
+}
+
+// Widening makes a number of FP8's NaN. A token that has one has nothing else, so a sample tells.
+DEVICE bool has_fp8_nan(const Chunk& bytes, int32_t format) {
+  return format == kFp8Fnuz ? (bytes.at[0] & 0xff) == 0x80 : (bytes.at[0] & 0x7f) == 0x7f;
+}
+
 // Two spread e4m3fn as 16-bit numbers, exactly. Their bits move below the wider exponent, and a
 // product mends its bias. That leaves no subnormals, which an MI250's matrix cores would flush.
 DEVICE uint32_t widen_fp8(Half, uint32_t bytes) {
-  return times_2_to_8(Half{}, (bytes & 0x80008000) | (bytes >> 1 & 0x3f803f80));
+  return times_2_to_8(Half{}, fp8_as_halves(bytes));
 }
 
 DEVICE uint32_t widen_fp8(BFloat16, uint32_t bytes) {

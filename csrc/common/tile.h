@@ -27,7 +27,8 @@
 #define HAS_TILE 0
 #endif
 // Likewise for `multiply_fp8`, whose chunks hold 16 numbers of the device's own `fp8_format`.
-#if defined(__gfx942__) || defined(__gfx950__) || TILE_WMMA_GFX12 || (TILE_MMA && __CUDA_ARCH__ >= 890)
+#if defined(__gfx942__) || defined(__gfx950__) || TILE_WMMA_GFX12 || \
+    (TILE_MMA && __CUDA_ARCH__ >= 890)
 #define HAS_FP8_TILE 1
 #else
 #define HAS_FP8_TILE 0

@@ -78,14 +78,10 @@ struct Keys {
     return y;
   }
 
-  // Widening makes a number of FP8's NaN. A token that has one has nothing else, so a sample tells.
-  __device__ __forceinline__ bool has_fp8_nan(int32_t format) const {
-    const bool fnuz = format == kFp8Fnuz;
+  __device__ __forceinline__ bool has_nan(int32_t fp8_format) const {
     bool found = false;
     UNROLL for (int r = 0; r < kRuns; ++r) {
-      UNROLL for (const Chunk& row : at[r][0].rows) {
-        found |= fnuz ? (row.at[0] & 0xff) == 0x80 : (row.at[0] & 0x7f) == 0x7f;
-      }
+      UNROLL for (const Chunk& row : at[r][0].rows) found |= has_fp8_nan(row, fp8_format);
     }
     return found;
   }

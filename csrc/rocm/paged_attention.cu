@@ -31,13 +31,13 @@ struct AttentionArgs {
   const float* slopes;  // [heads], or null
   int64_t query_stride, values_offset, table_stride;
   int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window;
-  int32_t dtype, cache_dtype;
+  int32_t dtype, cache_dtype, waves;
   float scale, value_scale;  // of the scores and the result. FP8 is read as unscaled e4m3fn.
 };
 
 namespace {
 
-constexpr int kWaves = 4;
+constexpr int kWaves = 4;  // the most
 constexpr int kMergeThreads = 512;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
@@ -76,7 +76,8 @@ DEVICE Merged merge_prefix(const AttentionArgs& a, const Part& part, int head, i
 template <typename T, typename Number, int SIZE, int ROWS>
 __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const AttentionArgs a) {
 #if HAS_TILE
-  constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth, kStride = kWaves * tile::kDepth;
+  constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
+  const int stride = a.waves * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
@@ -104,8 +105,13 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     const bool real = tile::row(i) < group;
     const int head = kv_head * group + tile::row(i);
     const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE;
-    for (int d = wave_id(); d < kSteps; d += kWaves) {
-      queries[d][i][lane_id()] = real ? load_chunk(from + KeyLoads::dimension(d)) : Chunk{};
+    Chunk own[kSteps];  // all loads first, so that a wave that is alone waits only once
+    UNROLL for (int d = 0; d < kSteps; ++d) {
+      const bool wanted = real && (d & (a.waves - 1)) == wave_id();
+      own[d] = wanted ? load_chunk(from + KeyLoads::dimension(d)) : Chunk{};
+    }
+    UNROLL for (int d = 0; d < kSteps; ++d) {
+      if ((d & (a.waves - 1)) == wave_id()) queries[d][i][lane_id()] = own[d];
     }
     if (real && a.slopes) slope[i] = a.slopes[head] * kLog2E;
     top[i] = kLowest;
@@ -114,11 +120,11 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
 
   bool saw_nan = false;
   float out[kTiles][ROWS][tile::kColumns] = {};
-  for (; start < end; start += kStride) {
+  for (; start < end; start += stride) {
     const Turn<Number, SIZE> turn(cache, start, blocks);
     const KeyLoads keys(turn);
     const ValueLoads values(turn, a.values_offset);
-    blocks = cache.blocks_at(start + kStride);
+    blocks = cache.blocks_at(start + stride);
 
     tile::Sums scores[kRuns] = {};
     asm volatile("" ::: "memory");  // keeps the queries from being hoisted into registers
@@ -131,7 +137,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
       }
     }
 
-    if (sizeof(Number) == 1 && keys.has_fp8_nan(a.cache_dtype)) saw_nan = true;
+    if (sizeof(Number) == 1 && keys.has_nan(a.cache_dtype)) saw_nan = true;
 
     tile::Operand weights = {};
     float fade[ROWS];
@@ -191,18 +197,21 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     }
   }
   const bool has_prefix = part.index == 0 && part.prefixes > 0;
-  for (int at = 4 * threadIdx.x; has_prefix && at < group * SIZE; at += 4 * kWaves * kWave) {
+  for (int at = 4 * threadIdx.x; has_prefix && at < group * SIZE; at += 4 * blockDim.x) {
     const int member = at / SIZE, dim = at % SIZE;
     const Merged prefix = merge_prefix<SIZE>(a, part, kv_head * group + member, dim);
     UNROLL for (int e = 0; e < 4; ++e) outs[kWaves][member][dim + e] = prefix.sums[e];
     if (dim == 0) tops[kWaves][member] = prefix.top, totals[kWaves][member] = prefix.total;
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < group * SIZE; at += kWaves * kWave) {
+  for (int at = threadIdx.x; at < group * SIZE; at += blockDim.x) {
     const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
     float best = has_prefix ? tops[kWaves][member] : kLowest, weight = 0, sum = 0;
-    UNROLL for (int wave = 0; wave < kWaves; ++wave) best = fmaxf(best, tops[wave][member]);
     UNROLL for (int wave = 0; wave < kWaves; ++wave) {
+      if (wave < a.waves) best = fmaxf(best, tops[wave][member]);
+    }
+    UNROLL for (int wave = 0; wave < kWaves; ++wave) {
+      if (wave >= a.waves) break;
       const float factor = exp2f(tops[wave][member] - best);
       weight += factor * totals[wave][member];
       sum += factor * outs[wave][member][dim];
@@ -274,7 +283,7 @@ int run(const AttentionArgs& a, cudaStream_t stream) {
   if (const int error = require_tile(card)) return error;
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
-  if (const int error = launch(attend, a.num_parts * a.kv_heads, kWaves * card.wave, stream, a)) {
+  if (const int error = launch(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
     return error;
   }
   return launch(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
@@ -285,8 +294,10 @@ bool takes(const AttentionArgs& a) {
                      a.heads / a.kv_heads <= 16 && (a.head_size == 64 || a.head_size == 128);
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
-                       is_aligned(a.merges) && a.query_stride % kChunk == 0 && a.values_offset % 16 == 0;
-  return heads && blocks && aligned && a.num_parts > 0 && a.num_merges > 0 && a.window >= 0 &&
+                       is_aligned(a.merges) && a.query_stride % kChunk == 0 &&
+                       a.values_offset % 16 == 0;
+  const bool grid = a.num_parts > 0 && a.num_merges > 0 && a.waves > 0 && kWaves % a.waves == 0;
+  return heads && blocks && aligned && grid && a.window >= 0 &&
          is_16_bit(a.dtype) && (a.cache_dtype == a.dtype || is_fp8(a.cache_dtype));
 }
 

@@ -18,6 +18,44 @@ DEVICE void store(const Args& a, int token, int row, float sum) {
   a.out[(int64_t)token * a.n + row] = narrow(T{}, sum);
 }
 
+// Whole waves, at either width.
+inline int useful_threads(int chunks, int most) {
+  return chunks < most ? (chunks + 63) / 64 * 64 : most;
+}
+
+// Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
+// ends with the total of value l / (kWave / N).
+template <int N>
+DEVICE float transposing_sum(float (&values)[N]) {
+  int mask = kWave / 2;
+  UNROLL for (int half = N / 2; half > 0; half /= 2, mask /= 2) {
+    const bool upper = lane_id() & mask;
+    UNROLL for (int i = 0; i < N / 2; ++i) {
+      if (i >= half) continue;
+      const float kept = upper ? values[i + half] : values[i];
+      values[i] = kept + shuffle_xor(upper ? values[i] : values[i + half], mask);
+    }
+  }
+  UNROLL for (; mask > 0; mask /= 2) values[0] += shuffle_xor(values[0], mask);
+  return values[0];
+}
+
+// Adds up the threads' sums, which are [tokens, ROWS of the weight].
+template <typename T, int THREADS, int ROWS, typename Args, int N>
+DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
+  constexpr int kLanesPerSum = kWave / N;
+  __shared__ float by_wave[THREADS / kWave][N];
+  const float wave_sum = transposing_sum(sums);
+  if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
+  __syncthreads();
+  if (threadIdx.x >= N) return;
+  float sum = 0;
+  UNROLL for (int wave = 0; wave < THREADS / kWave; ++wave) {
+    if (wave * kWave < blockDim.x) sum += by_wave[wave][threadIdx.x];
+  }
+  store<T>(a, threadIdx.x / ROWS, first_row + threadIdx.x % ROWS, sum);
+}
+
 #if HAS_TILE
 
 // Adds up the waves' sums for 16 tokens and 16 rows of the weight.

@@ -1,6 +1,4 @@
-// The skinny GEMM on matrix cores for an FP8 weight. x is FP8 too, or else the weight is widened.
-//
-// A workgroup takes 16 rows. Its waves take turns at the 128 columns that share a scale.
+// The skinny GEMMs for an FP8 weight. x is FP8 too, or has 16 bits.
 #include "skinny.h"
 
 // Mirrored in kernels/native/skinny_fp8.py. Strides count numbers.
@@ -15,18 +13,70 @@ struct Fp8GemmArgs {
   int32_t tokens, n, k, block_rows, groups, dtype, format;
 };
 
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-
 namespace {
 
 constexpr int kBlock = 128;
 constexpr int kPerChunk = 16;
 
-#if HAS_TILE
+// What a byte is worth beside the same byte in e4m3fn, as which it is widened.
+DEVICE float byte_value(const Fp8GemmArgs& a) { return a.format == kFp8Fnuz ? 0.5f : 1.0f; }
+
+// Streaming, for one token: a workgroup takes a few rows, with k spread over its threads.
+
+constexpr int kStreamRows = 8;
+constexpr int kStreamThreads = 256;
+
+// Number `index` of a chunk of e4m3fn, over 256. Two share the work on the word that holds them.
+DEVICE float small_fp8(const Chunk& bytes, int index) {
+  const uint32_t word = bytes.at[index / 4] << (index % 2 ? 0 : 8);
+  return widen(Half{}, fp8_as_halves(word) >> (index % 4 / 2 * 16));
+}
 
 // X_BYTES is the size of a number of x.
+template <typename T, int X_BYTES>
+__global__ void __launch_bounds__(kStreamThreads) skinny_fp8_stream(const Fp8GemmArgs a) {
+  const int first_row = blockIdx.x * kStreamRows;
+  float sums[kStreamRows] = {};
+  for (int k = threadIdx.x * kPerChunk; k < a.k; k += blockDim.x * kPerChunk) {
+    const int group = min(k / kBlock, a.groups - 1);
+    Chunk weights[kStreamRows], x[X_BYTES];
+    float scales[kStreamRows];
+    UNROLL for (int r = 0; r < kStreamRows; ++r) {
+      weights[r] = load_once<4>(a.weight + min(first_row + r, a.n - 1) * a.weight_stride + k);
+    }
+    UNROLL for (int part = 0; part < X_BYTES; ++part) {
+      x[part] = load_chunk((const char*)a.x + k * X_BYTES + part * sizeof(Chunk));
+    }
+    const int first_scale = a.block_rows == 1 ? first_row : first_row / kBlock;
+    scales[0] = a.weight_scales[first_scale * a.groups + group];
+    UNROLL for (int r = 1; r < kStreamRows; ++r) {
+      const int row = min(first_row + r, a.n - 1);
+      scales[r] = a.block_rows == 1 ? a.weight_scales[row * a.groups + group] : scales[0];
+    }
+    const float unit = 256 * byte_value(a);
+    float x_scale = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride] * unit * unit : unit;
+    if (X_BYTES == 1 && has_fp8_nan(x[0], a.format)) x_scale = __builtin_nanf("");
+
+    float products[kStreamRows] = {};
+    UNROLL for (int e = 0; e < kPerChunk; ++e) {
+      const uint16_t wide = element(x[e / kChunk % X_BYTES], e % kChunk);
+      const float number = X_BYTES == 1 ? small_fp8(x[0], e) : widen(T{}, wide);
+      UNROLL for (int r = 0; r < kStreamRows; ++r) {
+        products[r] = fmaf(small_fp8(weights[r], e), number, products[r]);
+      }
+    }
+    UNROLL for (int r = 0; r < kStreamRows; ++r) {
+      sums[r] = fmaf(products[r], scales[r] * x_scale, sums[r]);
+    }
+  }
+  store_sums<T, kStreamThreads, kStreamRows>(a, first_row, sums);
+}
+
+// On matrix cores: a workgroup takes 16 rows, and its waves take turns at the 128 columns that
+// share a scale. Beside a 16-bit x, the weight is widened first.
+
+#if HAS_TILE
+
 template <typename T, int X_BYTES>
 DEVICE void multiply_rows(const Fp8GemmArgs& a) {
   constexpr int kSteps = kBlock / (tile::kGroups * kPerChunk);
@@ -58,13 +108,7 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
 
   tile::Sums total = {};
   int start = wave_id() * kBlock;
-#if AHEAD
-  load(start);
-#endif
-  for (; start < a.k; start += kMatrixWaves * kBlock) {
-#if !AHEAD
-    load(start);
-#endif
+  for (load(start); start < a.k; start += kMatrixWaves * kBlock) {
     const Weights weights = next;
     const int group = min(start / kBlock, a.groups - 1);
     tile::Operand x[kSteps][X_BYTES];
@@ -76,16 +120,13 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
     }
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
       const int token = min(tile::row(i), a.tokens - 1);
-      const float as_fn = a.format == kFp8Fnuz ? 0.5f : 1.0f;  // widening reads e4m3fn
-      x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : as_fn;
+      x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : byte_value(a);
     }
     UNROLL for (int e = 0; e < tile::kColumns; ++e) {
       const int row = min(first_row + tile::column(e), a.n - 1);
       weight_scales[e] = a.weight_scales[(row >> row_bits) * a.groups + group];
     }
-#if AHEAD
     load(start + kMatrixWaves * kBlock);
-#endif
 
     tile::Sums sums = {};
     UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -126,26 +167,39 @@ __global__ void __launch_bounds__(kMatrixThreads) skinny_widening(const Fp8GemmA
 #endif
 }
 
-bool takes(const Fp8GemmArgs& a) {
+bool takes(const Fp8GemmArgs& a, int max_tokens) {
   const bool whole_chunks = (a.k | a.x_stride | a.weight_stride) % kPerChunk == 0;
   const bool scales = (a.block_rows == 1 || a.block_rows == kBlock) &&
                       (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
-  return a.tokens >= 1 && a.tokens <= 16 && a.n > 0 && a.k > 0 && whole_chunks && scales &&
-         is_aligned(a.x) && is_aligned(a.weight) && is_16_bit(a.dtype) && is_fp8(a.format);
+  const bool sizes = a.tokens >= 1 && a.tokens <= max_tokens && a.n > 0 && a.k > 0;
+  return sizes && whole_chunks && scales && is_aligned(a.x) && is_aligned(a.weight) &&
+         is_16_bit(a.dtype) && is_fp8(a.format);
 }
 
 template <typename T>
-auto kernel_for(const Fp8GemmArgs& a) {
+auto stream_for(const Fp8GemmArgs& a) {
+  return a.x_scales ? skinny_fp8_stream<T, 1> : skinny_fp8_stream<T, 2>;
+}
+
+template <typename T>
+auto matrix_for(const Fp8GemmArgs& a) {
   return a.x_scales ? skinny_fp8<T> : skinny_widening<T>;
 }
 
 }  // namespace
 
-EXPORT int vllm_rocm_skinny_fp8(const Fp8GemmArgs* a, cudaStream_t stream) {
-  if (!takes(*a)) return kBadShape;
+EXPORT int vllm_rocm_skinny_fp8_stream(const Fp8GemmArgs* a, cudaStream_t stream) {
+  if (!takes(*a, 1)) return kBadShape;
+  const auto kernel = a->dtype == kHalf ? stream_for<Half>(*a) : stream_for<BFloat16>(*a);
+  const int threads = useful_threads(a->k / kPerChunk, kStreamThreads);
+  return launch(kernel, workgroups(*a, kStreamRows), threads, stream, *a);
+}
+
+EXPORT int vllm_rocm_skinny_fp8_matrix(const Fp8GemmArgs* a, cudaStream_t stream) {
+  if (!takes(*a, 16)) return kBadShape;
   Card card;
   if (const int error = require_tile(card)) return error;
   if (a->x_scales && card.fp8 != a->format) return kNoSuchFp8;
-  const auto kernel = a->dtype == kHalf ? kernel_for<Half>(*a) : kernel_for<BFloat16>(*a);
+  const auto kernel = a->dtype == kHalf ? matrix_for<Half>(*a) : matrix_for<BFloat16>(*a);
   return launch(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
 }

@@ -30,23 +30,6 @@ constexpr int kStreamRows = TOKENS == 4 ? 8 : 4;
 template <int TOKENS>
 constexpr int kStreamThreads = TOKENS == 4 ? 64 : 256;
 
-// Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
-// ends with the total of value l / (kWave / N).
-template <int N>
-DEVICE float transposing_sum(float (&values)[N]) {
-  int mask = kWave / 2;
-  UNROLL for (int half = N / 2; half > 0; half /= 2, mask /= 2) {
-    const bool upper = lane_id() & mask;
-    UNROLL for (int i = 0; i < N / 2; ++i) {
-      if (i >= half) continue;
-      const float kept = upper ? values[i + half] : values[i];
-      values[i] = kept + shuffle_xor(upper ? values[i] : values[i + half], mask);
-    }
-  }
-  UNROLL for (; mask > 0; mask /= 2) values[0] += shuffle_xor(values[0], mask);
-  return values[0];
-}
-
 template <typename T, int TOKENS>
 __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const GemmArgs a) {
   constexpr int kRows = kStreamRows<TOKENS>, kSums = TOKENS * kRows;
@@ -76,18 +59,7 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
       }
     }
   }
-
-  constexpr int kLanesPerSum = kWave / kSums;
-  __shared__ float by_wave[kStreamThreads<TOKENS> / kWave][kSums];
-  const float wave_sum = transposing_sum(sums);
-  if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
-  __syncthreads();
-  if (threadIdx.x >= kSums) return;
-  float sum = 0;
-  UNROLL for (int wave = 0; wave < kStreamThreads<TOKENS> / kWave; ++wave) {
-    if (wave * kWave < blockDim.x) sum += by_wave[wave][threadIdx.x];
-  }
-  store<T>(a, threadIdx.x / kRows, first_row + threadIdx.x % kRows, sum);
+  store_sums<T, kStreamThreads<TOKENS>, kRows>(a, first_row, sums);
 }
 
 // On matrix cores: a workgroup takes 16 rows, with k spread over its waves.
@@ -137,8 +109,7 @@ template <int TOKENS>
 int launch_stream(const GemmArgs& a, cudaStream_t stream) {
   const auto kernel =
       a.dtype == kHalf ? skinny_stream<Half, TOKENS> : skinny_stream<BFloat16, TOKENS>;
-  const int useful = (a.k / kChunk + 63) / 64 * 64;  // whole waves, at either width
-  const int threads = useful < kStreamThreads<TOKENS> ? useful : kStreamThreads<TOKENS>;
+  const int threads = useful_threads(a.k / kChunk, kStreamThreads<TOKENS>);
   return launch(kernel, workgroups(a, kStreamRows<TOKENS>), threads, stream, a);
 }
 

@@ -32,10 +32,10 @@ LENS = [1800, 1297, 1330, 70, 49, 1400, 90]
 GROUPS = [PrefixGroup([0, 2, 1, 5], 1296), PrefixGroup([4, 3], 48)]
 
 
-def sharing_case(dtype, heads, size, cache_dtype=None, alibi=False, **where):
+def sharing_case(dtype, heads, size, cache_dtype=None, alibi=False, fill=6, **where):
     cache = nan_cache(400, 2, 16, size, cache_dtype or dtype, **where)
     return attention_case(cache, heads, LENS, dtype=getattr(torch, dtype), alibi=alibi).sharing(
-        GROUPS, 6
+        GROUPS, fill
     )
 
 
@@ -61,9 +61,9 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("cache_dtype", [None, "float8_e4m3fn"])
-def test_the_native_kernel_takes_in_the_results(target, cache_dtype):
-    case = sharing_case("bfloat16", 6, 64, cache_dtype, alibi=True, device=device_of(target))
+@pytest.mark.parametrize(("cache_dtype", "fill"), [(None, 6), (None, 3), ("float8_e4m3fn", 2)])
+def test_the_native_kernel_takes_in_the_results_with_4_2_or_1_waves(target, cache_dtype, fill):
+    case = sharing_case("bfloat16", 6, 64, cache_dtype, True, fill, device=device_of(target))
     case.run_prefixes(REFERENCES.shared_prefix)
     decode = partial(decode_attention, library=library_for(target))
     assert_close(*decode_without_the_prefixes(case, decode), "bfloat16")

@@ -26,6 +26,7 @@ KERNEL_COUNTS = {
     "skinny_matrix": 2,
     "skinny_widening": 2,
     "skinny_fp8": 2,
+    "skinny_fp8_stream": 4,
 }
 
 

@@ -31,11 +31,11 @@ def own_format(target):
     return fp8_config().format if target == "gpu" else rocm.for_arch(target).stored_fp8
 
 
-def check_gemm(target, dtype, fp8, tokens, n, k, block_rows=128):
+def check_gemm(target, dtype, fp8, tokens, n, k, block_rows=128, kind="matrix"):
     x = randn(tokens, k, dtype=dtype).to(device_of(target))
     weight, bias = random_weight((n, k), x, fp8, block_rows, padded=True), x.new_ones(n)
     x = quantize(x, fp8) if fp8.activations else x
-    out = fp8_linear(x, weight, bias, library=library_for(target))
+    out = fp8_linear(x, weight, bias, library=library_for(target), entry_point=f"skinny_fp8_{kind}")
     assert_close(out, widened(x).double() @ weight.widened().double().T + bias, dtype)
 
 
@@ -46,12 +46,25 @@ def test_the_skinny_gemm_takes_every_kind_of_scale_and_ragged_edges(
     target, dtype, activations, blockwise, block_rows
 ):
     fp8 = Fp8Config(own_format(target), blockwise, activations)
+    for n, k in [(37, 16), (150, 336), (9, 8336)]:
+        check_gemm(target, dtype, fp8, 1, n, k, block_rows, "stream")
     if activations and target == "gfx1100":
         with pytest.raises(NativeError, match="no matrix instructions for this FP8"):
             check_gemm(target, dtype, fp8, 1, 16, 128)
         return
     for tokens, n, k in [(1, 37, 16), (9, 150, 336), (16, 20, 2560)]:
         check_gemm(target, dtype, fp8, tokens, n, k, block_rows)
+
+
+def test_a_token_of_nan_stays_nan(target):
+    fp8 = Fp8Config(own_format(target), True, True)
+    x = torch.full((1, 128), torch.nan, dtype=torch.float16, device=device_of(target))
+    weight, nan = random_weight((8, 128), x, fp8), quantize(x, fp8)
+    nan.scales.fill_(1)  # a maximum may pass over NaN
+    out = fp8_linear(
+        nan, weight, None, library=library_for(target), entry_point="skinny_fp8_stream"
+    )
+    assert out.isnan().all()
 
 
 def test_the_other_format_is_never_multiplied_as_the_cards_own(target):
@@ -69,8 +82,10 @@ def test_every_finite_byte_is_widened_exactly(target, dtype, format):
     values = every.where(every.view(format).float().isfinite(), 0).view(format).view(16, 16)
     x = torch.eye(16, dtype=getattr(torch, dtype), device=every.device)
     weight = Scaled(values, x.new_ones(16, 1).float(), x.dtype)
-    out = fp8_linear(x, weight, None, library=library_for(target))
-    assert torch.equal(out.T.float(), values.float())
+    run = partial(fp8_linear, weight=weight, bias=None, library=library_for(target))
+    assert torch.equal(run(x, entry_point="skinny_fp8_matrix").T.float(), values.float())
+    rows = [run(token[None], entry_point="skinny_fp8_stream") for token in x]
+    assert torch.equal(torch.cat(rows).T.float(), values.float())
 
 
 @both_types

@@ -11,6 +11,7 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.frozen_heap import frozen_heap
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
 from vllm_rocm.entrypoints.progress import Progress
 from vllm_rocm.inputs import PromptType
@@ -65,7 +66,7 @@ class LLM:
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
-        with self._one_call:
+        with self._one_call, frozen_heap():
             unused = (name for name in self._request_ids if name not in self.llm_engine._open)
             ids = list(itertools.islice(unused, len(batch)))
             try:

@@ -37,6 +37,10 @@ class Gemm:
     weight_bytes: int
     may_split: bool
 
+    @property
+    def widens(self) -> bool:
+        return self.weight_bytes < self.x_bytes
+
     @staticmethod
     def of(
         shape: ModelShape, tokens: int, weight: tuple[int, int], *, fp8: bool, may_split: bool
@@ -53,12 +57,18 @@ def most_ungrouped_tokens(experts: int, top_k: int) -> int:
 
 def proposals(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
     """The likeliest to be fastest first."""
-    tokens = min(128, max(16, 1 << (gemm.tokens - 1).bit_length()))
-    if device.matrix_instructions == "wmma":  # larger tiles spill registers
-        tokens = min(tokens, 64)
-    sizes = [(tokens, 64), (tokens, 128)] if tokens < 128 else [(128, 128), (64, 128)]
-    if tokens == 128 and gemm.x_bytes == gemm.weight_bytes == 2 and device.lds_bytes > 2**17:
-        sizes.insert(0, (128, 256))  # scaled sums need registers for two tiles
+    roomy = device.lds_bytes > 2**17 and device.matrix_instructions == "mma"
+    # Widening costs the same for any number of tokens. Larger tiles spill registers on a Radeon.
+    tallest = 256 if roomy and gemm.widens else 64 if device.matrix_instructions == "wmma" else 128
+    tokens = min(tallest, max(16, 1 << (gemm.tokens - 1).bit_length()))
+    if tokens < 128:
+        sizes = [(tokens, 64), (tokens, 128)]
+    elif gemm.widens:
+        sizes = [(tokens, 128), (128, 64)]
+    elif gemm.x_bytes == 1:  # scaled sums take the registers of two tiles
+        sizes = [(64, 128), (64, 64) if gemm.tokens <= 256 else (128, 128)]
+    else:
+        sizes = [(128, 256), (128, 128)] if roomy and gemm.x_bytes == 2 else [(128, 128), (64, 128)]
     return [_completed(device, gemm, *size) for size in sizes]
 
 
@@ -76,13 +86,14 @@ def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> Gem
     depth = BLOCK
     while depth > 32 and depth * column_bytes > min(48 * 1024, device.lds_bytes // 3 or 2**15):
         depth //= 2
-    # Enough stages to keep memory busy, in room that leaves some for a second program.
-    stage_bytes = depth * column_bytes
-    stages = (
-        min(max(4, 2**16 // stage_bytes + 1), 6, device.lds_bytes // stage_bytes) if nvidia else 2
-    )
+    stages, programs_per_unit = 2, 2
+    if nvidia:
+        # A small tile needs a long queue to keep memory busy. Widening needs many programs instead.
+        small = depth * column_bytes <= 2**14 and not gemm.widens
+        stages = min(6 if small else 4, device.lds_bytes * 7 // 8 // (depth * column_bytes))
+        programs_per_unit = 3 if gemm.widens and tokens <= 64 else 1
     warps = 8 if tokens * outputs >= 128 * 128 else 4
     n, k = gemm.weight
     programs = -(-gemm.tokens // tokens) * -(-n // outputs)
-    splits = min(2 * device.compute_units // programs, k // (4 * BLOCK), _MAX_SPLITS)
+    splits = min(programs_per_unit * device.compute_units // programs, k // 1024, _MAX_SPLITS)
     return GemmTiles(tokens, outputs, depth, warps, stages, max(1, splits) if gemm.may_split else 1)

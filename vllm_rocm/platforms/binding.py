@@ -87,10 +87,12 @@ def weight_packer(chosen: dict[Site, str]) -> Callable[[Tensor], Tensor] | None:
 
 
 def _native_kernel(operation: str, name: str) -> Kernel:
+    kind = "stream" if name == STREAM else "matrix"
     if operation == "linear":
-        entry_point = "skinny_stream" if name == STREAM else "skinny_matrix"
-        return partial(skinny_gemm.linear, entry_point=entry_point)
-    return skinny_fp8.fp8_linear if operation == "fp8_linear" else paged_attention.decode_attention
+        return partial(skinny_gemm.linear, entry_point=f"skinny_{kind}")
+    if operation == "fp8_linear":
+        return partial(skinny_fp8.fp8_linear, entry_point=f"skinny_fp8_{kind}")
+    return paged_attention.decode_attention
 
 
 def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:

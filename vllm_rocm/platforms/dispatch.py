@@ -15,7 +15,7 @@ from vllm_rocm.platforms.site import MATRIX, NATIVE, ONEDNN, SCALED_MM, STREAM, 
 
 # Each ends a range of tokens that has a kernel of its own.
 _SKINNY_ENDS = (1, 2, 4, 8, 16)
-_FP8_ENDS = (16, 32, 64, 128, 256, 1024)
+_FP8_ENDS = (1, 4, 16, 32, 64, 128, 256, 512, 1024)
 _DECODE_ENDS = (16,)
 _TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
 # Their references read lengths or routes on the host.
@@ -125,9 +125,10 @@ class _Rules:
         env, multiplies = self.env, self._multiplies_fp8
         for (n, k), block_rows in sorted(self.use.fp8_weights.items()):
             for rows in _ranges(_FP8_ENDS):
-                skinny = self._matrix and multiplies and 0 < rows[1] <= 16 and k % 16 == 0
+                skinny = self._native and 0 < rows[1] <= 16 and k % 16 == 0
                 rivals = self._rank(
-                    (MATRIX, skinny, env.skinny_gemm),
+                    (STREAM, skinny and rows[1] == 1, env.skinny_gemm),
+                    (MATRIX, skinny and self._matrix and multiplies, env.skinny_gemm),
                     (TRITON, self._triton and multiplies, env.triton_fp8_gemm),
                     (SCALED_MM, self._takes_scales(n, k, block_rows), env.scaled_mm),
                 )

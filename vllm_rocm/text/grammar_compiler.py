@@ -11,6 +11,9 @@ from vllm_rocm.structured_outputs import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 _REMEMBERED = 64
+# Sets of tokens that llguidance admits whole. Its own stop at 10 characters, and a string that
+# is closer to its maxLength then costs a walk of the whole vocabulary.
+_SHORT_STRINGS = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8)]
 # Where a schema holds schemas: as a value or a list of them, or by name.
 _NESTED = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
@@ -46,14 +49,16 @@ class GrammarCompiler:
 
     def _vocabulary_and_threads(self) -> tuple[Any, Any]:
         """They take a second to make, so only an engine that needs them does."""
-        from llguidance import LLExecutor, hf
+        from llguidance import LLExecutor, LLTokenizer, hf
 
         with self._lock:
             if self._tools is None:
                 if not self._eos_ids:
                     raise ValueError("the model has no EOS token with which to end")
                 size = max(self._vocab_size, len(self._tokenizer))
-                self._tools = hf.from_tokenizer(self._tokenizer, size, self._eos_ids), LLExecutor()
+                slices = [*_SHORT_STRINGS, *LLTokenizer.general_slices()]
+                vocabulary = hf.from_tokenizer(self._tokenizer, size, self._eos_ids, slices)
+                self._tools = vocabulary, LLExecutor()
             return self._tools
 
 

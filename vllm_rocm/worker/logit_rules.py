@@ -49,6 +49,8 @@ class _BatchRules:
 class LogitRules:
     def __init__(self, tables: SlotTables, vocab_size: int) -> None:
         self._tables, self._vocab_size, self._device = tables, vocab_size, tables.tokens.device
+        clear = torch.arange(256)[:, None] >> torch.arange(8) & 1 == 0
+        self._bans_by_octet = _bans(clear).to(self._device)
         self._by_slot: dict[int, _Rules] = {}
         self._batch: tuple[bytes, _BatchRules | None] = (b"", None)
 
@@ -98,6 +100,13 @@ class LogitRules:
                 _penalize(logits, row, history, prompt_lens[row], lens[row], part[:, 1:])
         return logits
 
+    def mask(self, logits: Tensor, rows: list[int], bits: NDArray[np.int32]) -> Tensor:
+        """New logits, in which those rows' tokens are banned unless their bit is set."""
+        octets = np.full((len(logits), bits.strides[0]), 0xFF, np.uint8)
+        octets[rows] = bits.view(np.uint8)
+        bans = self._bans_by_octet.to(logits.dtype)[upload(octets, self._device).int()]
+        return logits + bans.flatten(1)[:, : logits.shape[1]]
+
     def _compile(self, s: Sampling) -> _Rules | None:
         entries = [(token, _ALWAYS, bias) for token, bias in s.logit_bias]
         entries += [(token, s.min_tokens, -math.inf) for token in s.ending_token_ids]
@@ -135,16 +144,6 @@ class LogitRules:
         return upload(table, self._device) if len(table) else None
 
 
-def apply_masks(logits: Tensor, rows: list[int], bits: NDArray[np.int32]) -> None:
-    """Ban, in place, the tokens whose bit is clear."""
-    device, vocab_size = logits.device, logits.shape[1]
-    index, packed = upload(np.array(rows), device), upload(bits.view(np.uint8), device)
-    powers = 1 << torch.arange(8, dtype=torch.uint8, device=device)
-    for some, octets in zip(index.split(_ROWS_AT_ONCE), packed.split(_ROWS_AT_ONCE), strict=True):
-        banned = (octets[:, :, None] & powers == 0).flatten(1)[:, :vocab_size]
-        logits[some] += _bans(banned, logits.dtype)
-
-
 def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
     """One under the other, flush right, with each entry's row in the first column."""
     width = 1 + max(table.shape[1] for table in tables.values())
@@ -157,8 +156,8 @@ def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
     return joined
 
 
-def _bans(banned: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.zeros_like(banned, dtype=dtype).masked_fill_(banned, -math.inf)
+def _bans(banned: Tensor) -> Tensor:
+    return torch.zeros_like(banned, dtype=torch.float32).masked_fill_(banned, -math.inf)
 
 
 def _add(logits: Tensor, row: Tensor, token: Tensor, amount: Tensor) -> None:

@@ -9,12 +9,12 @@ from torch import Tensor
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.models.family import Model
-from vllm_rocm.plan import Plan, StepResult, TokenMasks
+from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout
-from vllm_rocm.worker.step_sampler import Forward, StepSampler
+from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
 from vllm_rocm.worker.transfer import upload
 
 _COPY_BYTES = 2**28  # of scratch memory
@@ -38,7 +38,7 @@ class ModelRunner:
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
         self._sampler = StepSampler(model, kernels, tables)
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
-        self._unsampled: tuple[Plan, Rows, list[int], Forward] | None = None
+        self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
@@ -62,13 +62,13 @@ class ModelRunner:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
             output = self._run_eagerly(self._layout(rows, groups))
-        self._unsampled = (plan, rows, order.tolist(), output)
+        self._unsampled = self._sampler.prepare(plan, rows, order.tolist(), output)
 
     @torch.inference_mode()
-    def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
         assert self._unsampled is not None, "sample follows forward"
-        step, self._unsampled = self._unsampled, None
-        return self._sampler.sample(*step, masks)
+        sample, self._unsampled = self._unsampled, None
+        return sample(masks)
 
     @torch.inference_mode()
     def capture_graphs(self, max_num_seqs: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.plan import Plan, TokenScore
+from vllm_rocm.worker.step_layout import Ints
 from vllm_rocm.worker.transfer import download, upload
 
 PendingScores = Callable[[], list[TokenScore]]
@@ -58,10 +59,10 @@ class SampleScorer:
         return bool(self._alternatives)
 
     def scores(
-        self, logits: Tensor, tokens: Tensor, slots: list[int], tickets: list[int | None]
+        self, logits: Tensor, tokens: Tensor, slots: Ints, tickets: list[int | None]
     ) -> Callable[[], dict[int, list[TokenScore]]]:
         alike: dict[int, dict[int, int]] = defaultdict(dict)
-        for row, (slot, ticket) in enumerate(zip(slots, tickets, strict=True)):
+        for row, (slot, ticket) in enumerate(zip(slots.tolist(), tickets, strict=True)):
             if ticket is not None and slot in self._alternatives:
                 alike[self._alternatives[slot]][ticket] = row
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.plan import Admission, Plan, Sampling
+from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
 from vllm_rocm.platforms.site import Site
 from vllm_rocm.worker.model_runner import ModelRunner
 
@@ -43,4 +45,5 @@ def _step(runner: ModelRunner, lengths: list[int], sampling: Sampling) -> None:
     admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
     samples = [True] * len(slots)
     runner.forward(Plan(slots, admissions, [], slots, slots, lengths, lengths, samples))
-    runner.sample(None)()
+    bits = np.full((1, -(-runner.model.vocab_size // 32)), -1, np.int32)
+    runner.sample(TokenMasks([0], bits) if sampling is _EVERY_RULE else None)()

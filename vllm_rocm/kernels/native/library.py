@@ -13,7 +13,13 @@ DTYPE_CODES = {
     torch.float8_e4m3fn: 2,
     torch.float8_e4m3fnuz: 3,
 }
-_ENTRY_POINTS = ("paged_attention", "skinny_stream", "skinny_matrix", "skinny_fp8")
+_ENTRY_POINTS = (
+    "paged_attention",
+    "skinny_stream",
+    "skinny_matrix",
+    "skinny_fp8_stream",
+    "skinny_fp8_matrix",
+)
 
 
 class NativeError(RuntimeError):

@@ -14,7 +14,8 @@ class _AttentionArgs(ctypes.Structure):
         void_p="query cache out partial log_total prefix prefix_log_total table seq_lens parts "
         "merges slopes",
         int64="query_stride values_offset table_stride",
-        int32="num_parts num_merges heads kv_heads head_size block_size window dtype cache_dtype",
+        int32="num_parts num_merges heads kv_heads head_size block_size window dtype "
+        "cache_dtype waves",
         float="scale value_scale",
     )
 
@@ -49,7 +50,14 @@ def decode_attention(
         window=params.window,
         dtype=DTYPE_CODES.get(query.dtype, -1),
         cache_dtype=DTYPE_CODES.get(cache.dtype, -1),
+        waves=_waves(batch),
         scale=scale,
         value_scale=value_scale,
     )
     library.launch("paged_attention", arguments, query.device)
+
+
+def _waves(batch: PagedBatch) -> int:
+    """What a shared prefix leaves is short. Many small workgroups then hide each other's waits."""
+    rows, fill = batch.num_decodes, len(batch.parts) - batch.num_decodes
+    return 4 if batch.shared is None or rows < 1.5 * fill else 2 if rows < 3 * fill else 1

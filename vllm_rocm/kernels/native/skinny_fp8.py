@@ -16,7 +16,10 @@ class _Fp8GemmArgs(ctypes.Structure):
     )
 
 
-def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None, *, library: Library) -> Tensor:
+def fp8_linear(
+    x: Matrix, weight: Scaled, bias: Tensor | None, *, library: Library, entry_point: str
+) -> Tensor:
+    """`entry_point` is skinny_fp8_stream or skinny_fp8_matrix. Rows may be padded."""
     values, scales = (x.values, x.scales) if isinstance(x, Scaled) else (x, None)
     (tokens, k), (n, groups) = x.shape, (weight.shape[0], weight.scales.shape[1])
     assert weight.shape[1] == k
@@ -37,5 +40,5 @@ def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None, *, library: Libra
         DTYPE_CODES.get(x.dtype, -1),
         DTYPE_CODES.get(weight.values.dtype, -1),
     )
-    library.launch("skinny_fp8", arguments, values.device)
+    library.launch(entry_point, arguments, values.device)
     return out
