@@ -1,6 +1,7 @@
 """Compiles a request's constraint with llguidance, or refuses it with the reason."""
 
 import functools
+import itertools
 import json
 import threading
 from collections.abc import Collection, Mapping
@@ -10,7 +11,10 @@ from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.structured_outputs import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
-_REMEMBERED = 64
+_REMEMBERED = 256
+# The copies of a grammar share its lexer: they take turns at it, and it only grows. So requests
+# are dealt over several compilations, which are renewed now and then.
+_LANES, _REQUESTS_UNTIL_RENEWAL = 8, 1024
 # Sets of tokens that llguidance admits whole. Its own stop at 10 characters, and a string that
 # is closer to its maxLength then costs a walk of the whole vocabulary.
 _SHORT_STRINGS = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8)]
@@ -26,17 +30,19 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
         self._compile = functools.lru_cache(_REMEMBERED)(self._compile_anew)
         self._tools: tuple[Any, Any] | None = None
+        self._requests = itertools.count()
         self._lock = threading.Lock()
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         try:
-            return self._compile(_source(params))
+            count = next(self._requests)
+            return self._compile(_source(params), count % _LANES, count // _REQUESTS_UNTIL_RENEWAL)
         except RecursionError:
             raise ValueError("The structured output is refused: it is nested too deeply") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"The structured output is refused: {str(error)[:1000]}") from None
 
-    def _compile_anew(self, source: str) -> Grammar:
+    def _compile_anew(self, source: str, lane: int, age: int) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary, threads = self._vocabulary_and_threads()
