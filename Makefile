@@ -15,7 +15,7 @@ run: $(READY)
 	$(BIN)/python examples/offline_chat.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/install

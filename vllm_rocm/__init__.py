@@ -7,18 +7,21 @@ before its dependencies are installed.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.engine_args import AsyncEngineArgs, EngineArgs
 from vllm_rocm.inputs import PromptType, TextPrompt, TokensPrompt
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.version import __version__
 
 if TYPE_CHECKING:
+    from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
     from vllm_rocm.entrypoints.llm import LLM
     from vllm_rocm.entrypoints.llm_engine import LLMEngine
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
     "LLMEngine",
@@ -29,7 +32,11 @@ __all__ = [
     "TokensPrompt",
     "__version__",
 ]
-_LAZY = {"LLM": "vllm_rocm.entrypoints.llm", "LLMEngine": "vllm_rocm.entrypoints.llm_engine"}
+_LAZY = {
+    "AsyncLLMEngine": "vllm_rocm.entrypoints.async_engine",
+    "LLM": "vllm_rocm.entrypoints.llm",
+    "LLMEngine": "vllm_rocm.entrypoints.llm_engine",
+}
 
 
 def __getattr__(name: str) -> Any:

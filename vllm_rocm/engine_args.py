@@ -23,10 +23,10 @@ QUANTIZATIONS = ("fp8", "compressed-tensors", "quark")
 _IGNORED_SWITCHES = (
     "async_scheduling",
     "disable_async_output_proc",
-    "disable_cascade_attn",
     "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager",
     "disable_log_requests",
+    "enable_log_requests",
     "use_tqdm_on_load",
     "use_v2_block_manager",
 )
@@ -176,6 +176,7 @@ class EngineArgs:
     max_logprobs: int = _option(
         20, int, "The most alternatives that a request may ask for. -1: the whole vocabulary."
     )
+    disable_cascade_attn: bool = _option(False, bool, "No shared-prefix attention.")
     kv_cache_dtype: str = _option(
         "auto",
         str,
@@ -236,6 +237,9 @@ class EngineArgs:
         names = (*(option.name for option in fields(cls)), *IGNORED_OPTIONS, *LACKING_OPTIONS)
         given: dict[str, Any] = {name: getattr(args, name, None) for name in names}
         return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+AsyncEngineArgs = EngineArgs
 
 
 def _flag(name: str) -> str:

@@ -36,6 +36,10 @@ def _gibibytes(value: str) -> float:
     return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
 
 
+def _count(value: str) -> int:
+    return checks.integer("the count", int(value), 1)
+
+
 def _path(value: str) -> Path:
     return Path(os.path.expanduser(value))
 
@@ -75,7 +79,8 @@ class Env:
     )
     shared_prefix: Switch = _switch(
         "VLLM_ROCM_SHARED_PREFIX_ATTN",
-        doc="Rows that share leading blocks read them once. Unset: in the steps where that pays.",
+        doc="Rows that share leading blocks read them once. It needs a decode kernel other "
+        "than the reference. Unset: in the steps where that pays.",
     )
     triton_norm: Switch = _switch("VLLM_ROCM_TRITON_NORM", doc="Fused residual add and RMS norm.")
     triton_rope: Switch = _switch(
@@ -165,6 +170,27 @@ class Env:
         default=Path("vllm_profile"),
         doc="Where `--profile` and `stop_profile` write traces.",
     )
+    api_key: str | None = _variable(
+        "VLLM_API_KEY", parse=str, doc="The server's key, if `--api-key` gives none."
+    )
+    host: str = _variable(
+        "VLLM_ROCM_HOST",
+        parse=str,
+        default="127.0.0.1",
+        doc="Where the server listens without `--host`. The Docker image sets `0.0.0.0`.",
+    )
+    accumulated_requests: int = _variable(
+        "VLLM_SYNC_SERVER_ACCUM_REQUESTS",
+        parse=_count,
+        default=1,
+        doc="A server's busy engine takes in new requests once this many wait.",
+    )
+    steps_between_polls: int = _variable(
+        "VLLM_SYNC_SERVER_ENGINE_STEPS_BETWEEN_POLLS",
+        parse=_count,
+        default=1,
+        doc="After this many steps it takes them in anyway.",
+    )
     rocm_archs: tuple[str, ...] | None = _variable(
         "PYTORCH_ROCM_ARCH",
         parse=_archs,
@@ -199,8 +225,9 @@ def visibility(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The variables that are set, unparsed."""
-    return {name: environ[name] for name in NAMES if environ.get(name)} | visibility(environ)
+    """The variables that are set, unparsed. Reports hold these, so a key is left out."""
+    shown = (name for name in NAMES if environ.get(name) and name != "VLLM_API_KEY")
+    return {name: environ[name] for name in shown} | visibility(environ)
 
 
 def read(environ: Mapping[str, str] = os.environ) -> Env:

@@ -105,11 +105,11 @@ class Extension(NamedTuple):
     parent: int  # its place in the `BeamStep`
     token: int
     logprob: float
-    rank: int
+    rank: int  # 0 if bans hide it
 
 
 class BeamChoice(NamedTuple):
-    """Each list holds the best, up to the width."""
+    """Each list holds the best, up to the width. If a beam's logits are not finite, NaN leads."""
 
     continued: list[Extension]
     ended: list[Extension]

@@ -21,6 +21,7 @@ __all__ = [
 
 MAX_SAMPLES = 16384
 MAX_STOP_STRINGS = 1024
+MAX_BEAM_STOP_TOKENS = 256
 MAX_BAD_WORDS = 4096
 _LARGEST = 1e30  # products of it stay clear of NaN in float32
 
@@ -120,6 +121,8 @@ class SamplingParams:
         unfit = {"stop strings": self.stop, "penalties": penalties, "logit_bias": self.logit_bias}
         if found := [name for name, given in unfit.items() if given]:
             raise ValueError(f"Beam search does not take {' or '.join(found)}")
+        if len(self.stop_token_ids or ()) > MAX_BEAM_STOP_TOKENS:
+            raise ValueError(f"Beam search takes at most {MAX_BEAM_STOP_TOKENS} stop_token_ids")
 
     def _check_distribution(self) -> None:
         self.temperature = checks.number("temperature", self.temperature, 0, _LARGEST)

@@ -185,3 +185,33 @@ def test_the_samples_of_one_request_pass_a_chi_square_test(tiny, options):
     expected, seen = (torch.cat([x[~rare], x[rare].sum()[None]]) for x in (expected, seen))
     statistic, bins = ((seen - expected) ** 2 / expected)[expected > 0].sum(), (expected > 0).sum()
     assert torch.special.gammaincc((bins - 1) / 2, statistic / 2) > 0.001
+
+
+def test_a_beam_at_a_dead_end_is_dropped_and_a_search_with_no_way_fails(llm):
+    choice = StructuredOutputsParams(choice=["XY", "ZW"])
+    for allowed, expected in (("XYZ", [("XY", "stop")]), ("Z", [("", "error")])):
+        ids = [EOS, *llm.get_tokenizer().convert_tokens_to_ids(list(allowed))]
+        params = BeamSearchParams(2, 8, structured_outputs=choice, allowed_token_ids=ids)
+        beams = llm.beam_search([[0]], params)[0].sequences
+        assert [(beam.text, beam.finish_reason) for beam in beams] == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_that_fail_in_turn_on_a_cached_prompt_end(tiny, seed, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
+    llm = start(tiny)
+    tokens_of(llm, [PROMPT], greedy(1))
+    constraint = StructuredOutputsParams(regex="[a-z]|[A-Z][0-9]")
+    params = SamplingParams(
+        n=2, seed=seed, structured_outputs=constraint, logit_bias={EOS: -math.inf}
+    )
+    llm.llm_engine.add_request("stuck", PROMPT, params)
+    reports = [report for _ in range(30) for report in llm.llm_engine.step()]
+    assert [output.finish_reason for output in reports[-1].outputs] == ["error"] * 2
+
+
+def test_logits_that_are_not_finite_fail_a_search(tmp_path):
+    edit_weights(write_model(tmp_path), lambda t: t["model.embed_tokens.weight"][5].fill_(math.nan))
+    llm = start(tmp_path)
+    (beam,) = llm.beam_search([[4]], BeamSearchParams(2, 5, allowed_token_ids=[5, 6]))[0].sequences
+    assert (beam.finish_reason, beam.cum_logprob) == ("error", -math.inf)

@@ -114,7 +114,7 @@ def nested(depth):
     ("constraint", "reason"),
     [
         ({"json": {"type": "strnig"}}, "strnig"),
-        ({"json": {"$ref": "#"}}, "refused"),
+        ({"json": {"$ref": "#"}}, "matches nothing"),
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": {"enum": []}}, "refused.*(enum|Unsatisfiable)"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
@@ -150,3 +150,33 @@ def test_a_real_model_answers_in_the_schema():
     params = constrained({"json": CAR, **TIGHT}, n=3)
     outputs = start(SMOL).chat([{"role": "user", "content": "Describe a car."}], params)[0].outputs
     assert [o.finish_reason == "stop" and is_car(o.text) for o in outputs] == [True] * 3
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
+    links = {
+        f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(3000)
+    }
+    for constraint in (
+        {"json": {"$ref": "#/$defs/d0", "$defs": links | {"d3000": {"type": "null"}}}},
+        {
+            "grammar": "start: r0\n"
+            + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000))
+            + 'r9000: "b"'
+        },
+        {
+            "grammar": "start: T0\n"
+            + "".join(f'T{i}: "a" T{i + 1}\n' for i in range(9000))
+            + 'T9000: "b"'
+        },
+    ):
+        outputs = llm.generate("the", constrained(constraint, n=2, max_tokens=3))[0].outputs
+        assert all(output.text[0] in "[a" for output in outputs)
+
+
+def test_min_tokens_holds_eos_back_only_while_the_grammar_can_go_on(llm):
+    short, long = (
+        llm.generate("the", constrained(constraint, min_tokens=6, logit_bias={1: 50}))[0].outputs
+        for constraint in ({"choice": ["a", "b"]}, {"regex": "[0-9]+"})
+    )
+    assert {(len(o.token_ids), o.finish_reason) for o in short} == {(2, "stop")}
+    assert {(len(o.token_ids), o.finish_reason) for o in long} == {(7, "stop")}

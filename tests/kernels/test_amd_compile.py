@@ -11,6 +11,8 @@ import pytest
 from tests.support.compile_triton import MODELS
 from vllm_rocm.platforms.rocm import CARDS
 
+pytestmark = pytest.mark.xdist_group("amd_compile")
+
 TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
 MULTIPLIERS = {
     "_shared_prefix",

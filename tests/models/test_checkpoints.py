@@ -17,7 +17,7 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
-from tests.support.tiny_models import edit_json, edit_weights, write_model
+from tests.support.tiny_models import build_model, edit_json, edit_weights, write_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -204,3 +204,10 @@ def test_loading_makes_no_second_copy_of_the_model(tiny, tmp_path, monkeypatch):
     write_model(tmp_path, intermediate_size=32768, num_hidden_layers=16)
     grown = int(subprocess.check_output([sys.executable, "-c", MEASURE_LOADING, tiny, tmp_path]))
     assert 0.9 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.4
+
+
+def test_experts_may_be_stored_fused(tmp_path):
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    expected = first_logits(write_model(tmp_path, "qwen3_moe", **sizes))
+    save_file(build_model("qwen3_moe", **sizes).state_dict(), tmp_path / "model.safetensors")
+    assert torch.equal(first_logits(tmp_path), expected)

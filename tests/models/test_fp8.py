@@ -176,7 +176,7 @@ def load_as(arch, model, **options):
     args = EngineArgs(model, **options)
     config = resolve_config(args, rocm.for_arch(arch))
     checkpoint = open_checkpoint(args, config.model)
-    needs = survey(config, SingleRank(), checkpoint)
+    needs = survey(config, SingleRank())
     ctx = LayerContext(REFERENCES, needs.use, SingleRank(), torch.device("cpu"), needs.is_fp8)
     return load_model(config.model, checkpoint, ctx)
 
@@ -261,3 +261,21 @@ def test_a_config_may_quantize_only_the_cache(tmp_path):
     only_cache = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}
     edit_json(tmp_path / "config.json", quantization_config=only_cache)
     assert torch.equal(first_logits(tmp_path), expected)
+
+
+def test_zero_points_attention_groups_and_the_older_key_are_taken(tmp_path, monkeypatch):
+    monkeypatch.setenv(ACTIVATIONS, "0")
+    narrow, wide = write_fp8_model(tmp_path, "compressed-channel")
+    stored = json.loads((narrow / "config.json").read_text())["quantization_config"]
+    stored["config_groups"]["attention"] = {"targets": ["LlamaAttention"], "weights": None}
+    edit_json(narrow / "config.json", "quantization_config", compression_config=stored)
+    edit_weights(narrow, lambda t: t.update({f"{UP}_zero_point": torch.zeros(384, 1).to(FN)}))
+    torch.testing.assert_close(first_logits(narrow), truth(wide), atol=1e-4, rtol=0)
+    edit_weights(narrow, lambda t: t[f"{UP}_zero_point"].fill_(1))
+    with pytest.raises(ValueError, match="zero_point is unexpected"):
+        start(narrow)
+
+
+def test_a_transposed_fp8_weight_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="stored transposed"):
+        start(write_fp8_model(tmp_path, "fp8-block", "gpt2")[0])

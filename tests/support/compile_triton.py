@@ -59,7 +59,7 @@ MODELS = {
     "float32": _model("llama", options={"dtype": "float32"}),
     "experts": _model("qwen3_moe", **_EXPERTS),
     "fp8-experts": _model("qwen3_moe", options=_FP8, **_EXPERTS),
-    "fp8-by-channel": _model("llama", quantization_config=_BY_CHANNEL),
+    "fp8-by-channel": _model("llama", 15, 5, 64, hidden_size=960, quantization_config=_BY_CHANNEL),
 }
 
 
@@ -69,8 +69,16 @@ def launch_everything(device, hf, options, large_cache):
         limits = {"max_num_seqs": 4, "max_num_batched_tokens": 1100, "max_model_len": 512}
         device = replace(device, runs_native=False)
         config = resolve_config(EngineArgs(folder, **limits, **options), device)
-    needs, shape, cpu = survey(config, SingleRank()), config.model.shape, torch.device("cpu")
-    chosen = {site: site.default for site in dispatch.sites(device, needs.use, config.env)}
+    needs = survey(config, SingleRank())
+    sites = dispatch.sites(device, needs.use, config.env)
+    triton_ones = {site: [n for n in site.rivals if n.startswith("triton")] for site in sites}
+    for choice in (0, -1):  # a first start tries up to two launch shapes
+        chosen = {site: (names or ["torch"])[choice] for site, names in triton_ones.items()}
+        _warm_up(config, needs, chosen, large_cache)
+
+
+def _warm_up(config, needs, chosen, large_cache):
+    device, shape, cpu = config.device, config.model.shape, torch.device("cpu")
     bound = binding.bind_all(chosen, device, needs.use, config.env)
     kernels = replace(
         bound,

@@ -22,8 +22,8 @@ def _compressed(strategy, **weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
-def _quark(scheme):
-    tensor = {"dtype": "fp8_e4m3", "qscheme": scheme}
+def _quark(scheme, **more):
+    tensor = {"dtype": "fp8_e4m3", "qscheme": scheme, **more}
     return {
         "quant_method": "quark",
         "global_quant_config": {"weight": tensor, "input_tensors": tensor},
@@ -51,6 +51,7 @@ DIALECTS = {
         lambda s: s,
     ),
     "quark-tensor": (_quark("per_tensor"), "tensor", "_scale", lambda s: s.view(())),
+    "quark-block": (_quark("per_block", block_size=[128, 128]), "block", "_scale", lambda s: s),
     "quark-channel": (_quark("per_channel"), "channel", "_scale", lambda s: s.view(-1)),
 }
 
@@ -63,7 +64,7 @@ def write_fp8_model(folder, dialect, model_type="llama", keep="^$", config=None,
 
     def quantize(tensors):
         for name, weight in list(tensors.items()):
-            if not re.search(r"(_proj|\.w\d|value|_4h|_h|dense)\.weight$", name) or re.search(
+            if not re.search(r"(_proj|\.w\d|value|_4h|_h|dense|c_fc)\.weight$", name) or re.search(
                 keep, name
             ):
                 continue

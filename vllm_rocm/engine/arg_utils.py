@@ -1,5 +1,5 @@
 """vLLM's import path for EngineArgs."""
 
-from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.engine_args import AsyncEngineArgs, EngineArgs
 
-__all__ = ["EngineArgs"]
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -1,22 +1,29 @@
 """Where a sequence stands in its grammar, and which tokens may follow. llguidance does the work."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
+@dataclass
 class Grammar:
-    def __init__(self, matcher: Any, threads: Any, vocab_size: int) -> None:
-        """An LLMatcher, and the LLExecutor that all of an engine's grammars share."""
-        self._matcher, self._threads, self._vocab_size = matcher, threads, vocab_size
+    _matcher: Any  # an LLMatcher
+    _threads: Any  # the LLExecutor that all of an engine's grammars share
+    _vocab_size: int
+    _eos_ids: Sequence[int]
+    _tokens_before_eos: int = 0
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._threads, self._vocab_size)
+    def copy(self, min_tokens: int | None = None) -> "Grammar":
+        """EOS waits for `min_tokens`, unless the grammar allows nothing else."""
+        wait = self._tokens_before_eos if min_tokens is None else min_tokens
+        return replace(self, _matcher=self._matcher.deep_copy(), _tokens_before_eos=wait)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._tokens_before_eos -= 1
 
     @property
     def error(self) -> str | None:
@@ -31,4 +38,8 @@ class Grammar:
         grammars[0]._threads.unsafe_compute_mask_ptr(
             rows, bits.ctypes.data, bits.strides[0], len(bits)
         )
+        for row, grammar in zip(bits.view(np.uint8), grammars, strict=True):
+            if grammar._tokens_before_eos > 0 and not grammar._matcher.is_stopped():
+                for token in grammar._eos_ids:
+                    row[token // 8] &= 0xFF ^ 1 << token % 8
         return bits

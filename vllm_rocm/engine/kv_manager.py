@@ -41,7 +41,9 @@ class KVManager:
     def forked_start(self, parent: Sequence, length: int) -> Start:
         full, rest = divmod(length, self.block_size)
         partial = parent.blocks[full] if rest else None
-        return Start(parent.blocks[:full], length, partial, parent.num_shared)
+        # A request that has failed on cached blocks gets no second try for them.
+        num_cached = parent.num_shared if parent.family.reads_prefix_cache else 0
+        return Start(parent.blocks[:full], length, partial, num_cached)
 
     def admit(self, seq: Sequence, start: Start) -> bool:
         """Reserve blocks for all of its tokens at once, so a half-done prompt never starves."""

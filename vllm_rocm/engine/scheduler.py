@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -106,7 +107,7 @@ class Scheduler:
             if (seq := by_ticket.get(span.ticket)) and seq.family.prompt_scores is not None:
                 seq.family.prompt_scores[span.first : span.end] = scores
         for ticket in result.failed:
-            if seq := by_ticket.get(ticket):
+            if (seq := by_ticket.get(ticket)) and not seq.family.search:  # one beam may just end
                 self._fail(seq)
         for ticket, tokens in result.tokens.items():
             if (seq := by_ticket.get(ticket)) and not seq.family.search:
@@ -114,7 +115,9 @@ class Scheduler:
         for ticket, choice in result.beams.items():
             if (seq := by_ticket.get(ticket)) is None or self._grammar_broke(seq):
                 continue
-            if beam_forks.advance(self._residents, seq.family, choice, result.scores):
+            if any(math.isnan(step.logprob) for steps in choice for step in steps[:1]):
+                self._fail(seq)
+            elif beam_forks.advance(self._residents, seq.family, choice, result.scores):
                 self._finish_search(seq.family)
 
     def take_updates(self) -> list[Update]:
@@ -286,6 +289,8 @@ class Scheduler:
     def _finish_search(self, family: Family) -> None:
         assert family.search is not None
         request_id = family.request.request_id
+        if not family.search.finished:
+            self._end_in_error(next(iter(family.members.values())), NOT_FINITE)
         for index, (path, reason) in enumerate(family.search.finished):
             tokens, scores = path.unrolled()
             self._updates.append(Update(request_id, index, tokens, scores, family, reason))
@@ -294,7 +299,8 @@ class Scheduler:
     def _fail(self, seq: Sequence) -> None:
         # A NaN spreads to the earlier tokens of its chunk, so none of these blocks can be trusted,
         # and a sequence that borrowed blocks may have caught it from their owner.
-        self.kv.pool.forget(seq.blocks)
+        for each in seq.family.members.values() if seq.family.search else [seq]:
+            self.kv.pool.forget(each.blocks)
         if seq.num_shared:
             seq.family.reads_prefix_cache = False
             if seq.family.prompt_scores and len(seq.tokens) == len(seq.request.prompt):

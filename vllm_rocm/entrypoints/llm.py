@@ -1,6 +1,7 @@
 """The offline API."""
 
 import itertools
+import math
 import numbers
 import os
 import threading
@@ -11,7 +12,7 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.frozen_heap import frozen_heap
+from vllm_rocm.entrypoints.collector import no_full_collections
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
 from vllm_rocm.entrypoints.progress import Progress
 from vllm_rocm.inputs import PromptType
@@ -66,7 +67,7 @@ class LLM:
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
-        with self._one_call, frozen_heap():
+        with self._one_call, no_full_collections():
             unused = (name for name in self._request_ids if name not in self.llm_engine._open)
             ids = list(itertools.islice(unused, len(batch)))
             try:
@@ -164,7 +165,7 @@ class LLM:
             BeamSearchSequence(
                 prompt + beam.token_ids,
                 beam.logprobs or [],
-                beam.cumulative_logprob or 0.0,
+                -math.inf if beam.finish_reason == "error" else beam.cumulative_logprob or 0.0,
                 None if text is None else text + beam.text,
                 beam.finish_reason,
                 beam.stop_reason,

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine.core import EngineCore
-from vllm_rocm.engine.sequence import Update
+from vllm_rocm.engine.sequence import Request, Update
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.interrupts import uninterrupted
 from vllm_rocm.entrypoints.request_builder import RequestBuilder
@@ -69,19 +69,32 @@ class LLMEngine:
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
         if checks.text("request_id", request_id) in self._open:
             raise ValueError(f"The request id {request_id!r} is already in use")
+        given = params or sampling_params  # the second is the older spelling
+        self._submit(*self._prepare(request_id, prompt, given, arrival_time, priority))
+        return request_id
+
+    def _prepare(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | None,
+        arrival_time: float | None,
+        priority: int,
+    ) -> tuple[Request, OpenRequest]:
+        """The slow half of adding a request. Another thread may do it while steps run."""
         if arrival_time is None:
             arrival_time = time.time()
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
-        given = params or sampling_params  # the second is the older spelling
-        request, text, params = self._builder.build(request_id, prompt, given, priority)
+        request, text, params = self._builder.build(request_id, prompt, params, priority)
         metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
-        state = OpenRequest(
+        return request, OpenRequest(
             request_id, text, request.prompt[:], params, metrics, self._tokenizer, self._vocabulary
         )
+
+    def _submit(self, request: Request, state: OpenRequest) -> None:
         with uninterrupted():
-            self._open[request_id] = state
+            self._open[request.request_id] = state
             self._scheduler.add(request)
-        return request_id
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are passed over."""

@@ -54,12 +54,13 @@ class RequestBuilder:
         text, tokens, salt = self._read_prompt(prompt)
         room = self._model.max_model_len - len(tokens)
         stop_ids = set(self._in_vocabulary("stop_token_ids", params.stop_token_ids or []))
-        # Even with ignore_eos, as in vLLM, min_tokens keeps EOS out of the first tokens.
-        sampling = self._sampling(params, stop_ids | self._eos_ids)
         grammar = None
         if constraint := params.structured_outputs or params.guided_decoding:
             self._need_tokenizer("structured output")
-            grammar = self._grammars.compile(constraint)
+            grammar = self._grammars.compile(constraint).copy(params.min_tokens)
+        # Even with ignore_eos, as in vLLM, min_tokens keeps EOS out of the first tokens.
+        ending = stop_ids | self._eos_ids if grammar is None else stop_ids - self._eos_ids
+        sampling = self._sampling(params, ending)
         # A grammar that is complete allows nothing but EOS.
         passes_eos = params.ignore_eos and grammar is None
         limit = self._model.rope_rescales_after

@@ -83,7 +83,8 @@ def variations(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
 def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> GemmTiles:
     column_bytes = tokens * gemm.x_bytes + outputs * gemm.weight_bytes
     nvidia = device.matrix_instructions == "mma"
-    depth = BLOCK
+    # Widened weights take registers, of which a Radeon has few.
+    depth = BLOCK // 2 if gemm.widens and device.matrix_instructions == "wmma" else BLOCK
     while depth > 32 and depth * column_bytes > min(48 * 1024, device.lds_bytes // 3 or 2**15):
         depth //= 2
     stages, programs_per_unit = 2, 2

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
 from vllm_rocm.layers.context import LayerContext, Weight
-from vllm_rocm.layers.matrices import Projection, for_computing, row_ranges, stack_of
+from vllm_rocm.layers.matrices import Projection, all_fp8, for_computing, row_ranges, stack_of
 
 
 class Linear:
@@ -16,7 +16,7 @@ class Linear:
         self, ctx: LayerContext, *parts: Projection, bias: bool = False, may_be_fp8: bool = True
     ) -> None:
         use, self._kernels = ctx.use, ctx.kernels
-        fp8 = may_be_fp8 and all(ctx.is_fp8(part.name) for part in parts)
+        fp8 = may_be_fp8 and all_fp8(ctx, parts)
         self.weight = stack_of(ctx, [parts], fp8=fp8, padded=fp8 and use.pads_fp8)[0]
         n, k = self.weight.shape
         # How whoever makes the input should quantize it.

@@ -8,6 +8,7 @@ import torch
 
 from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled, dtype_of
 from vllm_rocm.layers.context import LayerContext, Weight
+from vllm_rocm.logger import warn_once
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Projection:
 def row_ranges(parts: Sequence[Projection]) -> list[slice]:
     ends = itertools.accumulate((part.size[0] for part in parts), initial=0)
     return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def all_fp8(ctx: LayerContext, parts: Sequence[Projection]) -> bool:
+    wide = [part.name for part in parts if not ctx.is_fp8(part.name)]
+    if 0 < len(wide) < len(parts):
+        warn_once(f"{wide[0]} is not FP8, so those that are fused with it are widened too")
+    return not wide
 
 
 def stack_of(

@@ -10,7 +10,7 @@ from vllm_rocm.kernels.fp8 import Matrix, Scaled
 from vllm_rocm.kernels.interface import ExpertsUse, Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Linear
-from vllm_rocm.layers.matrices import Projection, for_computing, stack_of
+from vllm_rocm.layers.matrices import Projection, all_fp8, for_computing, stack_of
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 
 
@@ -40,7 +40,7 @@ class MixtureOfExperts:
         experts = [
             gated_projections(ctx, f"{name}.{index}", inner, names) for index in range(count)
         ]
-        fp8 = all(ctx.is_fp8(part.name) for expert in experts for part in expert)
+        fp8 = all_fp8(ctx, [part for expert in experts for part in expert])
         stack = partial(stack_of, ctx, fp8=fp8, padded=use.pads_experts)
         self.gate_up, self.down = stack([e[:2] for e in experts]), stack([e[2:] for e in experts])
         operation = "fp8_experts" if fp8 and not use.widens_on_load else "experts"

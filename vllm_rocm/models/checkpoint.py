@@ -28,7 +28,7 @@ class Checkpoint:
         """With `fp8`, each FP8 tensor takes in its scales."""
         self.entries = {name: Entry(stored) for name, stored in tensors.items()}
         for name, stored in tensors.items():
-            if fp8 is None or stored.dtype != FP8_TYPE:
+            if fp8 is None or stored.dtype != FP8_TYPE or name.endswith("_zero_point"):
                 continue
             found = next((name + s for s in _SCALE_SUFFIXES if name + s in tensors), None)
             if found is None:
@@ -55,6 +55,11 @@ class Checkpoint:
                 for name, entry in self.entries.items()
             }
 
+    def transpose(self, name: str) -> None:
+        if self.entries[name].scales is not None:
+            raise ValueError(f"{name} is stored transposed, which is not supported in FP8")
+        self.replace(name, {name: Tensor.t})
+
     def replace(self, name: str, views: Mapping[str, View]) -> None:
         """Put views of a tensor in its place. Of FP8, they may only pick rows."""
         entry = self.entries.pop(name)
@@ -77,6 +82,24 @@ def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
     for name in checkpoint.matching(rf"\.{fused}\.(weight|bias)$"):
         names = (name.replace(fused, f"{letter}_proj") for letter in "qkv")
         checkpoint.replace(name, {new: partial(part, index=i) for i, new in enumerate(names)})
+
+
+def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:
+    """From a tensor for all experts, whose name has that ending, to one for each projection."""
+
+    def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
+        return x[expert].chunk(count)[index]
+
+    for ending, kinds in ((gate_up, ("gate", "up")), (down, ("down",))):
+        for name in checkpoint.matching(rf"\.{re.escape(ending)}$"):
+            views = {
+                f"{name.removesuffix(ending)}experts.{expert}.{kind}_proj.weight": partial(
+                    part, expert=expert, index=index, count=len(kinds)
+                )
+                for expert in range(checkpoint.entries[name].values.shape[0])
+                for index, kind in enumerate(kinds)
+            }
+            checkpoint.replace(name, views)
 
 
 def _then(read: Callable[[], Tensor], view: View) -> Callable[[], Tensor]:

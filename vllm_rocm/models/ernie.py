@@ -33,7 +33,7 @@ class ErnieMoe(Ernie):
         bias_name = f"{name}.moe_statics.e_score_correction_bias"
         bias = ctx.replicated(bias_name, 1, count, dtype=torch.float32)[0]
         shared = None
-        if width := inner * hf.moe_num_shared_experts:
+        if width := inner * (hf.moe_num_shared_experts or 0):
             shared = GatedMLP(ctx, f"{name}.shared_experts", width, hf.use_bias)
         return MixtureOfExperts(
             ctx,

@@ -53,7 +53,7 @@ class GPT2(Model):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         for name in checkpoint.matching(r"\.c_(attn|proj|fc)\.weight$"):  # [inputs, outputs]
-            checkpoint.replace(name, {name: Tensor.t})
+            checkpoint.transpose(name)
         split_qkv(checkpoint, "c_attn", groups=1)
 
     def forward(self, step: StepInput) -> Tensor:

@@ -1,6 +1,5 @@
 """Granite with experts: Llama, with a constant factor at four places."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from vllm_rocm.kernels.interface import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
-from vllm_rocm.models.checkpoint import Checkpoint
+from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward, Llama
 
 
@@ -23,21 +22,7 @@ class GraniteMoe(Llama):
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        """Two tensors hold all of a layer's experts."""
-
-        def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
-            return x[expert].chunk(count)[index]
-
-        for fused, kinds in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
-            for name in checkpoint.matching(rf"\.{fused}\.weight$"):
-                views = {
-                    name.replace(fused, f"experts.{expert}.{kind}_proj"): partial(
-                        part, expert=expert, index=index, count=len(kinds)
-                    )
-                    for expert in range(checkpoint.entries[name].values.shape[0])
-                    for index, kind in enumerate(kinds)
-                }
-                checkpoint.replace(name, views)
+        split_experts(checkpoint, "input_linear.weight", "output_linear.weight")
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return super().attention_options(hf, layer) | {"scale": hf.attention_multiplier}

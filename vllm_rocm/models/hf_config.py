@@ -36,7 +36,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
     dynamic = _rope(hf)["rope_type"] == "dynamic"
-    stored = getattr(hf, "quantization_config", None)
+    stored = getattr(hf, "quantization_config", None) or getattr(hf, "compression_config", None)
     fp8, quantization = read_quantization(stored, args.quantization, device, env)
     return ModelConfig(
         hf_config=hf,

@@ -21,7 +21,7 @@ from vllm_rocm.models.tensor_files import TensorFiles
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Activations get their scales at run time, and the cache's are looked up apart.
-_OTHER_SCALES = r"[._](input|output|[qkv]|kv)_scale$|\.[qkv]_zero_point$"
+_OTHER_SCALES = r"[._](input|output|[qkv]|kv)_scale$"
 _CACHE_SCALES = ("{0}_scale", "{0}_proj.{0}_scale", "attn.{0}_scale", "{0}_proj.output_scale")
 _DUMMY_RANGE = 1e-3  # vLLM's, so that both engines are timed on like numbers
 
@@ -55,6 +55,8 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     if tied and has_head and not has_embedding:
         ctx.weights[head] = ctx.weights.pop(embedding)
     spare = checkpoint.matching(f"{family.SPARE}|{_OTHER_SCALES}|^{re.escape(head)}$")
+    points = checkpoint.matching("_zero_point$")
+    spare += [name for name in points if not checkpoint.entries[name].values.read().float().any()]
     if faults := list(_faults(checkpoint.entries, ctx.weights, set(spare))):
         more = [f"and {len(faults) - 10} more"] if len(faults) > 10 else []
         listed = "".join(f"\n  {fault}" for fault in faults[:10] + more)

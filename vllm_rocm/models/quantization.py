@@ -76,8 +76,8 @@ def _compressed(config: Mapping[str, Any]) -> _Scheme | None:
     sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if sparse or config.get("transform_config"):
         raise ValueError("compressed-tensors with transforms or sparsity is not supported")
-    if not (groups := list((config.get("config_groups") or {}).values())):
-        return None  # only the cache is quantized
+    if not (groups := [g for g in (config.get("config_groups") or {}).values() if g["weights"]]):
+        return None  # only attention or its cache is quantized
     for group in groups:
         for part in filter(None, (group["weights"], group.get("input_activations"))):
             if (part["type"], part["num_bits"], part.get("symmetric", True)) != ("float", 8, True):

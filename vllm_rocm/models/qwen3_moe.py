@@ -5,11 +5,16 @@ from typing import Any
 from vllm_rocm.kernels.interface import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
+from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward
 from vllm_rocm.models.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
+    @staticmethod
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         count = hf.num_experts
         if not count or layer in hf.mlp_only_layers or (layer + 1) % hf.decoder_sparse_step:

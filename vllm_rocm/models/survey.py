@@ -25,7 +25,7 @@ class Survey:
 
 
 def survey(config: EngineConfig, group: Group, checkpoint: Checkpoint | None = None) -> Survey:
-    """A checkpoint knows better than its config's skip list which of its layers are FP8."""
+    """An FP8 checkpoint knows better than its config's skip list which of its layers are FP8."""
     model, whole = config.model, config.model.shape
     heads, kv_heads = whole.num_heads // group.size, max(1, whole.num_kv_heads // group.size)
     shape = replace(whole, num_heads=heads, num_kv_heads=kv_heads)
@@ -33,7 +33,6 @@ def survey(config: EngineConfig, group: Group, checkpoint: Checkpoint | None = N
     use = dispatch.weight_layout(config.device, use, config.env)
     ctx = LayerContext(REFERENCES, use, group, torch.device("meta"))
     if quantization := model.quantization:
-        stored = None if quantization.on_load else checkpoint
-        ctx.is_fp8 = stored.is_fp8 if stored else quantization.covers
+        ctx.is_fp8 = checkpoint.is_fp8 if checkpoint else quantization.covers
     FAMILIES[model.architecture](ctx, model.hf_config, bool(model.hf_config.tie_word_embeddings))
     return Survey(use, ctx.weight_bytes, ctx.is_fp8)

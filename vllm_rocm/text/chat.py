@@ -19,7 +19,15 @@ def read_template(template: str | None) -> str | None:
 
 
 def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> Any:
-    """A prompt with both its text and its token ids."""
+    return tokenized(tokenizer, render(tokenizer, messages, template, options))
+
+
+def tokenized(tokenizer: Any, text: str) -> dict[str, Any]:
+    """The template has written the special tokens, so the tokenizer must not add its own."""
+    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
+
+
+def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
     conversation = [_message(message) for message in checks.items("messages", messages)]
     if not conversation:
         raise ValueError("messages must not be empty")
@@ -31,9 +39,7 @@ def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict
         )
     except Exception as error:  # templates are programs, and raise what they like
         raise ValueError(f"The chat template refused the messages: {error}") from error
-    # The template has written the special tokens, so the tokenizer must not add its own.
-    ids = encode(tokenizer, checks.text("messages", prompt), add_special_tokens=False)
-    return {"prompt": prompt, "prompt_token_ids": ids}
+    return checks.text("messages", prompt)
 
 
 def _message(message: Any) -> dict[str, Any]:
@@ -64,6 +70,6 @@ def _call(call: Any) -> Any:
         return call
     try:
         arguments = json.loads(function["arguments"] or "{}") or {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"The arguments of a tool call are not valid JSON: {error}") from None
     return {**call, "function": {**function, "arguments": arguments}}

@@ -4,13 +4,17 @@ import functools
 import itertools
 import json
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.structured_outputs import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
+# llguidance recurses along a grammar's rules, and a stack that overflows ends the process.
+_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 2**24, 2**11
+_STACK_SIZE_LOCK = threading.Lock()
 _REMEMBERED = 256
 # The copies of a grammar share its lexer: they take turns at it, and it only grows. So requests
 # are dealt over several compilations, which are renewed now and then.
@@ -47,11 +51,16 @@ class GrammarCompiler:
 
         vocabulary, threads = self._vocabulary_and_threads()
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # a grammar that matches nothing fails only here
-        if matcher.is_error():
-            raise ValueError(matcher.get_error().strip())
-        return Grammar(matcher, threads, vocabulary.vocab_size)
+
+        def build() -> Any:
+            matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # a grammar that matches nothing fails only here
+            return matcher
+
+        matcher = _with_stack(_STACK_BYTES + _STACK_BYTES_PER_CHARACTER * len(source), build)
+        if error := str(matcher.get_error()).replace("<non-verbose/>", "").strip():
+            raise ValueError("it matches nothing" if error.startswith("NoExtension") else error)
+        return Grammar(matcher, threads, vocabulary.vocab_size, self._eos_ids)
 
     def _vocabulary_and_threads(self) -> tuple[Any, Any]:
         """They take a second to make, so only an engine that needs them does."""
@@ -66,6 +75,17 @@ class GrammarCompiler:
                 vocabulary = hf.from_tokenizer(self._tokenizer, size, self._eos_ids, slices)
                 self._tools = vocabulary, LLExecutor()
             return self._tools
+
+
+def _with_stack(size: int, work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(size // 2**16 * 2**16)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _source(params: StructuredOutputsParams) -> str:

@@ -45,10 +45,20 @@ class Vocabulary:
             self._texts[token] = self.bytes_of(token).decode(errors="replace")
         return self._texts[token]
 
+    def unique_text_of(self, token: int) -> str:
+        """As OpenAI spells a token that holds part of a character."""
+        if "\ufffd" not in (text := self.text_of(token)):
+            return text
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+    def characters_in(self, token: int) -> int:
+        """Those that begin in it."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token))
+
 
 def logprobs_at(token: int, score: TokenScore, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
     text_of = vocabulary.text_of if vocabulary else _no_text
-    place = {token: Logprob(score.logprob, score.rank, text_of(token))}
+    place = {token: Logprob(score.logprob, score.rank or None, text_of(token))}
     for index, each in enumerate(score.top_tokens):
         place[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
     return place

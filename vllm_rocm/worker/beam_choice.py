@@ -58,7 +58,8 @@ def _choose(
     totals = totals.masked_fill(torch.cat([ends, ~ends], dim=1), -math.inf)
     best = totals.topk(min(width, totals.shape[2]))
     token, logprob = (each.expand_as(totals).gather(2, best.indices) for each in (tokens, logprobs))
-    integers = torch.stack([best.indices // offered, token, best.indices % offered + 1], dim=2)
+    rank = best.indices % offered + 1 if ruled is raw else torch.zeros_like(token)
+    integers = torch.stack([best.indices // offered, token, rank], dim=2)
     return integers, logprob.masked_fill_(best.values == -math.inf, -math.inf)
 
 

@@ -16,6 +16,7 @@ from vllm_rocm.models.loader import load_model, open_checkpoint
 from vllm_rocm.models.survey import Survey, survey
 from vllm_rocm.plan import SCRATCH_BLOCK
 from vllm_rocm.platforms import binding, dispatch
+from vllm_rocm.platforms.site import TORCH
 from vllm_rocm.tuning.selector import Selector
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
 from vllm_rocm.worker.model_runner import ModelRunner
@@ -42,7 +43,8 @@ class Worker:
         self._gpu = torch.cuda.current_device() if spec.is_gpu else None
         # An FP8 checkpoint says what it needs. Others are downloaded once they are known to fit.
         checkpoint = cache(partial(open_checkpoint, config.args, config.model))
-        needs = survey(config, group, checkpoint() if config.model.quantization else None)
+        stored_as_fp8 = config.model.quantization and not config.model.quantization.on_load
+        needs = survey(config, group, checkpoint() if stored_as_fp8 else None)
         shape, self.weight_bytes = needs.use.shape, needs.weight_bytes
         budget = (
             GpuBudget(config.args.gpu_memory_utilization, needs.weight_bytes)
@@ -54,6 +56,8 @@ class Worker:
         longest = min(config.model.max_model_len, most * limits.block_size)
         chosen = self.by_site = selector_for(config, needs).choose()
         self.chosen = dispatch.summary(chosen)
+        if spec.is_gpu and TORCH in self.chosen.get("fp8_linear", ""):
+            logger.warning("Some FP8 GEMMs have no kernel here, and slowly widen whole weights")
         graphs = (
             dispatch.can_capture_graphs(spec, chosen, config.env) and not config.args.enforce_eager
         )

@@ -23,13 +23,11 @@ class BenchRequest:
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--n", type=int, default=1, help="Samples for each prompt.")
     parser.add_argument("--disable-detokenize", action="store_true")
-    parser.add_argument(
-        "--output-json", type=_writable, help="Also write the results to this file."
-    )
+    parser.add_argument("--output-json", type=writable, help="Also write the results to this file.")
     shared_flags.add_profile_flag(parser)
 
 
-def _writable(name: str) -> Path:
+def writable(name: str) -> Path:
     if not Path(name).parent.is_dir() or Path(name).is_dir():
         raise argparse.ArgumentTypeError(f"{name} is not a file in an existing folder")
     return Path(name)

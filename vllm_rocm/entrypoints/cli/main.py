@@ -9,10 +9,13 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.cli import (
     bench_latency,
+    bench_serve,
     bench_throughput,
     chat,
     doctor,
     generate,
+    run_batch,
+    serve,
     shared_flags,
     tune,
 )
@@ -25,19 +28,23 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add(commands, "generate", generate)
     _add(commands, "chat", chat)
+    _add(commands, "serve", serve)
+    _add(commands, "run-batch", run_batch)
     _add(commands, "doctor", doctor)
     _add(commands, "tune", tune)
     bench = commands.add_parser("bench", help="Measure speed.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     _add(benchmarks, "throughput", bench_throughput)
     _add(benchmarks, "latency", bench_latency)
+    _add(benchmarks, "serve", bench_serve, runs_engine=False)
     return parser
 
 
-def _add(commands: Any, name: str, module: ModuleType) -> None:
+def _add(commands: Any, name: str, module: ModuleType, *, runs_engine: bool = True) -> None:
     doc = module.__doc__
     parser = commands.add_parser(name, help=doc, description=doc, allow_abbrev=False)
-    shared_flags.add_engine_flags(parser)
+    if runs_engine:
+        shared_flags.add_engine_flags(parser)
     module.add_arguments(parser)
     parser.set_defaults(run=module.run, parser=parser)
 

@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_text(name: str) -> str:
     """UTF-8, or UTF-16 with a byte order mark. `-` is standard input."""
     data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None

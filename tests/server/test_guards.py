@@ -1,0 +1,229 @@
+"""Bad requests, limits, the key and disconnects, on a tiny model."""
+
+import json
+import math
+import os
+import socket
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.servers import serving, strict_json, wait_until
+from tests.support.tiny_models import edit_json, write_model
+from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES, finite
+
+pytestmark = pytest.mark.xdist_group("tiny-server")
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("model"))
+    edit_json(folder / "config.json", max_position_embeddings=8192)
+    flags = ["--api-key", "other", "key", "--max-queued-sequences=200", "--response-role=robot"]
+    with serving(folder, folder, *flags, '--allowed-origins=["https://app.example"]') as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+def is_idle(server):
+    names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    return not any(map(server.metric, names))
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        *((TEXT, {"prompt": empty}, "empty") for empty in ([], [[]])),
+        (TEXT, {}, "prompt"),
+        (TEXT, {"prompt": [5, 384]}, "prompt_token_ids"),
+        (TEXT, {"prompt": ["a", [-1]], "stream": True}, "prompt_token_ids"),
+        (TEXT, {"prompt": ["a", 7]}, "prompt"),
+        (TEXT, {"prompt": "\ud800"}, "surrogate"),
+        (TEXT, {"prompt": [5] * 8192, "stream": True}, "is 8192 tokens, but the prompt has 8192"),
+        (TEXT, {"prompt": [5] * 8190, "max_tokens": 3}, "output needs 3"),
+        (TEXT, {"prompt": "a" * 10**6}, "1000000 characters"),
+        (TEXT, {"prompt": ["a"] * 2049}, "limit is 2048"),
+        (TEXT, {"prompt": ["a"] * 2, "n": 101}, "limit is 200"),
+        *(
+            (TEXT, {"prompt": "a", name: value}, name)
+            for name, value in [
+                *[("n", 129), ("max_tokens", 0), ("max_tokens", "9"), ("temperature", math.nan)],
+                *[("seed", 2**64), ("logprobs", 21), ("logit_bias", {"384": 1}), ("stream", "yes")],
+                *[("stop", [1]), ("stream_options", 5), ("response_format", {"type": "xml"})],
+                *[
+                    ("suffix", "b"),
+                    ("priority", 0.5),
+                    ("cache_salt", 5),
+                    ("truncate_prompt_tokens", 2),
+                ],
+            ]
+        ),
+        (TEXT, {"prompt": "a", "guided_regex": "(", "stream": True}, "unclosed"),
+        (TEXT, {"prompt": "a", "use_beam_search": True, "stop": "b"}, "stop strings"),
+        (CHAT, {"messages": []}, "empty"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+        (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, "cannot set chat_template"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{}"}}, "cannot set"),
+        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "--tool-call-parser"),
+        (CHAT, {"messages": HELLO, "tool_choice": {"function": {"name": "f"}}}, "not among"),
+        (CHAT, {"messages": HELLO, "tools": [5]}, "A tool"),
+        ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "cannot set"),
+        ("/detokenize", {"tokens": [384]}, "A token"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_request_is_a_400_in_the_standard_form(server, route, body, message):
+    error = server.post(route, 400, **body)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert message in error["message"]
+    wait_until(lambda: is_idle(server))
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        (b"", 400),
+        (b"[1]", 400),
+        ('{"prompt": "caf\u00e9"}'.encode("latin-1"), 400),
+        (b'{"prompt": "a", "x": ' + b"[" * 101 + b"]" * 101 + b"}", 400),
+        (b'{"x": ' + b"[" * 10**6, 400),
+        (b'\xef\xbb\xbf{"prompt": "a"}', 200),
+        (iter([b" " * MAX_BODY_BYTES, b"{}"]), 413),
+    ],
+    ids=["empty", "list", "latin-1", "nested", "very-nested", "bom", "large"],
+)
+def test_a_body_is_read_within_limits(server, content, status):
+    response = server.http.post(TEXT, content=content)
+    assert response.status_code == status
+    assert ("error" in strict_json(response.content.decode())) == (status != 200)
+
+
+def test_minus_infinity_is_sent_as_a_number():
+    assert [finite(x) for x in (-math.inf, math.nan, -1.5)] == [-9999.0, -9999.0, -1.5]
+
+
+def test_the_key_guards_every_route_but_health_and_metrics(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as bare:
+        assert [bare.get(route).status_code for route in ("/health", "/metrics")] == [200, 200]
+        for route in (TEXT, CHAT, "/v1/models", "/tokenize", "/detokenize", "/version", "/absent"):
+            for key in (b"", b"Bearer", b"Bearer ke", b"Basic key", b"Bearer \xe9"):
+                assert bare.post(route, headers={"Authorization": key}).status_code == 401
+        assert bare.get("/version", headers={"Authorization": "bearer other"}).json()["version"]
+        for origin, status in (("https://app.example", 200), ("https://else.example", 400)):
+            asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            assert bare.options(CHAT, headers=asking).status_code == status
+    assert server.http.get("/absent").json()["error"]["code"] == 404
+
+
+def test_a_request_id_comes_back_unless_it_is_odd(server):
+    def returned(given):
+        return server.http.get("/health", headers={"X-Request-Id": given}).headers["x-request-id"]
+
+    assert returned("trace-17") == "trace-17"
+    assert returned("<b> x").isalnum()
+
+
+def test_chat_without_a_limit_fills_the_context_under_the_servers_role(server):
+    long = [{"role": "user", "content": "~" * 8160}]
+    answer = server.post(CHAT, messages=long, ignore_eos=True)
+    (choice,) = answer["choices"]
+    assert (choice["finish_reason"], choice["message"]["role"]) == ("length", "robot")
+    assert answer["usage"]["total_tokens"] == 8192
+
+
+def send_and_never_read(server, **body):
+    data, address = json.dumps(body).encode(), httpx.URL(server.url)
+    connection = socket.create_connection((address.host, address.port))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\nContent-Length: {len(data)}"
+    connection.sendall(head.encode() + b"\r\n\r\n" + data)
+    return connection
+
+
+@pytest.mark.parametrize("options", [{"stream": True}, {"n": 3}, {"n": 3, "use_beam_search": True}])
+def test_a_client_that_leaves_frees_its_blocks(server, options):
+    aborted = server.metric("request_success_total")
+    with send_and_never_read(server, **ENDLESS, **options):
+        wait_until(lambda: server.metric("num_requests_running"))
+        made = server.metric("generation_tokens_total")
+    wait_until(lambda: is_idle(server))
+    assert server.metric("request_success_total") == aborted + 1
+    assert server.metric("generation_tokens_total") - made < 2000
+
+
+def test_a_full_queue_gives_429_and_a_queued_request_can_leave(server):
+    with send_and_never_read(server, **ENDLESS, n=128):
+        wait_until(lambda: server.metric("num_requests_running"))
+        with send_and_never_read(server, **ENDLESS, n=72):
+            wait_until(lambda: server.metric("num_requests_waiting"))
+            assert server.post(TEXT, 429, prompt="a")["error"]["type"] == "rate_limit_error"
+        wait_until(lambda: not server.metric("num_requests_waiting"))
+    wait_until(lambda: is_idle(server))
+    assert server.post(TEXT, prompt="a")["choices"]
+
+
+def test_a_reader_that_stalls_holds_up_no_other_stream(server):
+    before = server.metric("generation_tokens_total")
+    with send_and_never_read(
+        server, **ENDLESS | {"max_tokens": 500}, n=16, logprobs=20, stream=True
+    ):
+        wait_until(lambda: server.metric("generation_tokens_total") == before + 8000)
+        assert server.post(TEXT, prompt="a", stream=True)[-1]["choices"][0]["finish_reason"]
+
+
+def test_an_idle_server_sleeps_and_its_engine_has_no_address(server):
+    def wakeups():
+        statuses = Path(f"/proc/{server.engine_pid}/task/{server.engine_pid}/status").read_text()
+        return [
+            line for line in statuses.splitlines() if "ctxt_switches" in line or "State" in line
+        ]
+
+    wait_until(lambda: is_idle(server) and "sleeping" in wakeups()[0])
+    before = wait_until(lambda: (first := wakeups()) == wakeups() and first)
+    for _ in range(30):
+        server.http.get("/health")
+    assert wakeups() == before
+    links = (os.readlink(each) for each in Path(f"/proc/{server.engine_pid}/fd").iterdir())
+    inodes = {link[8:-1] for link in links if link.startswith("socket:")}
+    tables = (Path(f"/proc/net/{kind}") for kind in ("tcp", "tcp6", "udp", "udp6"))
+    assert inodes.isdisjoint(word for t in tables if t.exists() for word in t.read_text().split())
+
+
+def test_metrics_parse_under_vllms_names(server):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    server.post(TEXT, prompt="a")
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    assert samples["vllm:time_to_first_token_seconds_count"].value > 0
+    assert samples["vllm:prompt_tokens_total"].labels.keys() == {"model_name"}
+
+
+def test_bench_serve_reports_throughput_and_percentiles(server, tmp_path, capsys):
+    flags = (
+        f"--base-url {server.url} --num-prompts 6 --input-len 9 --output-len 5 --request-rate 50"
+    )
+    flags += f" --max-concurrency 3 --output-json {tmp_path}/out.json --api-key key"
+    assert main(["bench", "serve", *flags.split(), "--vocab-size=384"]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert (results["total_input_tokens"], results["total_output_tokens"]) == (54, 30)
+    assert 0 < results["p50_ttft_ms"] <= results["p99_ttft_ms"] <= results["p99_e2el_ms"]
+    assert main(["bench", "serve", *flags.split()]) == 1
+    assert "HTTP 400" in capsys.readouterr().err
+
+
+def test_a_soak_leaves_no_block_and_no_server_error(server):
+    from benchmarks.soak import soak
+
+    report = soak(
+        server.url, "key", requests=2000, clients=64, pids=[server.process.pid, server.engine_pid]
+    )
+    assert report["statuses"].keys() == {"200", "400", "left"}
+    assert report["statuses"]["400"] == report["statuses"]["left"] == 200
+    assert report["kv_cache_usage"] == 0
+    assert report["megabytes_at_the_end"] - report["megabytes_halfway"] < 30

@@ -1,0 +1,158 @@
+"""How servers and their engines start and end."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engines import complete, greedy
+from tests.support.servers import has_ended, serving, wait_until
+from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
+from vllm_rocm.engine.async_llm_engine import EngineDeadError
+from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.entrypoints.engine_process import EngineLoop
+from vllm_rocm.sampling_params import RequestOutputKind
+
+TEXT = "/v1/completions"
+LONG = ['--hf-overrides={"max_position_embeddings": 100000}', "--num-gpu-blocks-override=20000"]
+ENDLESS = {"prompt": "the", "max_tokens": 90000, "ignore_eos": True}
+
+
+def test_when_the_engine_dies_requests_fail_health_fails_and_the_server_exits(tiny, tmp_path):
+    older = ["vllm_rocm.entrypoints.openai.api_server"]
+    with serving(tmp_path, tiny, *LONG, command=older) as server, ThreadPoolExecutor() as pool:
+        streamed = pool.submit(server.post, TEXT, stream=True, **ENDLESS)
+        plain = pool.submit(server.post, TEXT, 503, **ENDLESS)
+        wait_until(lambda: server.metric("num_requests_running") == 2)
+        os.kill(server.engine_pid, signal.SIGKILL)
+        assert streamed.result()[-1]["error"] == plain.result()["error"]
+        assert server.http.get("/health").status_code == 503
+        assert server.process.wait(30) == 1
+
+
+def test_sigterm_lets_requests_end_within_the_timeout(tiny, tmp_path):
+    with (
+        serving(tmp_path, tiny, *LONG, "--shutdown-timeout=5") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        endless = pool.submit(server.post, TEXT, stream=True, **ENDLESS)
+        wait_until(lambda: server.metric("num_requests_running"))
+        short = {**ENDLESS, "max_tokens": 100, "stream": True}
+        with server.http.stream("POST", TEXT, json=short) as response:
+            for pid in (server.process.pid, server.engine_pid):  # as an init system does
+                os.kill(pid, signal.SIGTERM)
+            *_, last, _ = filter(None, response.iter_lines())
+        assert json.loads(last[6:])["choices"][0]["finish_reason"] == "length"
+        assert "shut down" in endless.result()[-1]["error"]["message"]
+        assert server.process.wait(30) == 0
+        assert has_ended(server.engine_pid)
+
+
+def test_tls_serves_and_no_process_outlives_a_killed_parent(tiny, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    trust = ssl.create_default_context(cafile=certificate)
+    with serving(
+        tmp_path, tiny, "--ssl-keyfile", key, "--ssl-certfile", certificate, verify=trust
+    ) as server:
+        assert server.url.startswith("https://127.0.0.1:")
+        assert server.post(TEXT, prompt="a")["choices"]
+        server.process.kill()
+        wait_until(lambda: has_ended(server.engine_pid))
+
+
+def test_what_can_fail_at_once_does_so_before_a_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, message in (
+            (f"--port={taken.getsockname()[1]}", "Cannot listen"),
+            ("--ssl-certfile=absent", "did not load"),
+            ("--enable-auto-tool-choice", "needs --tool-call-parser"),
+            ("--api-key=", "must not be empty"),
+        ):
+            assert main(["serve", "/absent", flags]) == 1
+            assert message in capsys.readouterr().err
+    assert envs.given({"VLLM_API_KEY": "secret"}) == {}
+
+
+def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
+    overrides = {"max_position_embeddings": 100000}
+    args = AsyncEngineArgs(
+        tiny, dtype="float32", num_gpu_blocks_override=8000, hf_overrides=overrides
+    )
+    engine, expected = (
+        AsyncLLMEngine.from_engine_args(args),
+        complete(llm, "the", greedy(9, logprobs=1)),
+    )
+
+    async def all_of(outputs):
+        return [output async for output in outputs]
+
+    async def use():
+        whole, deltas = await asyncio.gather(
+            all_of(engine.generate("the", greedy(9, logprobs=1), "a")),
+            all_of(engine.generate("the", greedy(9, output_kind=RequestOutputKind.DELTA), "b")),
+        )
+        last = whole[-1].outputs[0]
+        assert (whole[-1].prompt, last.token_ids, len(last.logprobs)) == (
+            "the",
+            expected.token_ids,
+            9,
+        )
+        assert "".join(output.outputs[0].text for output in deltas) == last.text == expected.text
+        with pytest.raises(ValueError, match="prompt_token_ids"):
+            await all_of(engine.generate([999], greedy(), "a"))
+        endless = engine.generate("the", greedy(90000), "a")
+        await anext(endless)
+        with pytest.raises(ValueError, match="already in use"):
+            await all_of(engine.generate("the", greedy(), "a"))
+        await engine.abort("a")
+        assert (await all_of(endless))[-1].outputs[0].finish_reason == "abort"
+        assert await engine.reset_prefix_cache()
+        endless = engine.generate("the", greedy(90000), "a")
+        await anext(endless)
+        engine.shutdown()
+        with pytest.raises(EngineDeadError):
+            await all_of(endless)
+
+    asyncio.run(use())
+    assert engine.errored
+
+
+@pytest.mark.parametrize(
+    ("accumulated", "between_polls", "taken_at"), [(1, 1, [2, 3]), (2, 100, [3, 3]), (9, 5, [5, 5])]
+)
+def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_polls, taken_at):
+    flags = {
+        "VLLM_SYNC_SERVER_ACCUM_REQUESTS": str(accumulated),
+        "VLLM_SYNC_SERVER_ENGINE_STEPS_BETWEEN_POLLS": str(between_polls),
+    }
+    inbox, steps, taken = SimpleQueue(), [], []
+
+    def step():
+        steps.append(1)
+        if len(steps) in (2, 3):
+            inbox.put(("add", str(len(steps)), [1], greedy(), 0, 0))
+        return [] if len(steps) < 8 else 1 / 0
+
+    engine = SimpleNamespace(
+        _config=SimpleNamespace(env=envs.read(flags)),
+        _prepare=lambda *_: (SimpleNamespace(prompt=[1]), None),
+        _submit=lambda *_: taken.append(len(steps)),
+        has_unfinished_requests=lambda: bool(taken),
+        step=step,
+    )
+    inbox.put(("add", "first", [1], greedy(), 0, 0))
+    with pytest.raises(ZeroDivisionError):
+        EngineLoop(engine, SimpleNamespace(send=lambda *_: None), inbox).run()
+    assert taken == [0, *taken_at]

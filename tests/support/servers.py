@@ -1,0 +1,85 @@
+"""Real servers on loopback."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+
+SMALL = ["--dtype=float32", "--num-gpu-blocks-override=512", "--max-num-seqs=32"]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(0.02)
+    return found
+
+
+def children_of(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def has_ended(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    return json.loads(text, parse_constant=refuse)
+
+
+class Server:
+    def __init__(self, process, log, key, verify):
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Listening on (\S+)", log.read_text())
+
+        self.process, self.log, self.url = process, log, wait_until(address, 300)[1]
+        (self.engine_pid,) = children_of(process.pid)
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=120,
+            trust_env=False,
+            verify=verify,
+        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def post(self, route, status=200, **body):
+        response = self.http.post(route, content=json.dumps(body))
+        assert response.status_code == status, response.text
+        if status == 200 and body.get("stream"):
+            *events, end = (line[6:] for line in response.text.split("\n\n") if line)
+            assert end == "[DONE]"
+            return list(map(strict_json, events))
+        return strict_json(response.content.decode())
+
+    def metric(self, name):
+        found = re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", self.http.get("/metrics").text, re.M)
+        assert found, name
+        return sum(map(float, found))
+
+
+@contextmanager
+def serving(folder, model, *flags, key="key", verify=True, command=("vllm_rocm", "serve")):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        words = [sys.executable, "-m", *command, "--model", model, "--port=0", *SMALL, *flags]
+        process = subprocess.Popen(words, stdout=output, stderr=output)
+    try:
+        yield Server(process, log, key, verify)
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,43 @@
+"""Serve a model over OpenAI's API."""
+
+import argparse
+import json
+from functools import partial
+
+from vllm_rocm.entrypoints.cli import service_flags
+from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(disable_log_stats=False)
+    service_flags.add(parser)
+    add = parser.add_argument
+    add("--host", help="Default: VLLM_ROCM_HOST, or else loopback.")
+    add("--port", type=natural, default=8000, help="0 takes a free one.")
+    add("--api-key", nargs="+", help="Any of these opens every route. Default: VLLM_API_KEY.")
+    for name in ("origins", "methods", "headers"):
+        add(f"--allowed-{name}", type=json_list, default=["*"], help="For CORS, as a JSON list.")
+    add("--allow-credentials", action="store_true")
+    for name in ("keyfile", "certfile", "ca-certs"):
+        add(f"--ssl-{name}")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help="2 demands a client's.")
+    add("--max-queued-sequences", type=positive, default=16384, help="Beyond these comes a 429.")
+    add("--shutdown-timeout", type=natural, default=30, help="Seconds that requests get to end.")
+    levels = ("critical", "error", "warning", "info", "debug", "trace")
+    add("--uvicorn-log-level", choices=levels, default="info")
+    add("--disable-uvicorn-access-log", action="store_true")
+    add("--enable-request-id-headers", action="store_true", help="They are always on.")
+
+
+def json_list(value: str) -> list[str]:
+    names = json.loads(value)
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ValueError
+    return names
+
+
+def run(args: argparse.Namespace) -> int:
+    from vllm_rocm.entrypoints.openai.serving import serve  # the offline API does without uvicorn
+
+    serve(args, partial(service_flags.start, *service_flags.read(args)))
+    return 0

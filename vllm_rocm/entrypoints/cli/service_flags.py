@@ -1,0 +1,41 @@
+"""The flags that `serve` and `run-batch` share."""
+
+import argparse
+
+from vllm_rocm import envs, logger
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
+from vllm_rocm.entrypoints.cli import shared_flags
+from vllm_rocm.entrypoints.openai.service import Service, ServiceOptions
+from vllm_rocm.text import chat
+from vllm_rocm.text.reply_parser import ReasoningParser
+from vllm_rocm.text.tool_calls import TOOL_PARSERS
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser._option_string_actions["--served-model-name"].nargs = "+"  # here a model has aliases
+    parser.add_argument("--response-role", default="assistant")
+    parser.add_argument("--enable-auto-tool-choice", action="store_true")
+    parser.add_argument("--tool-call-parser", choices=TOOL_PARSERS)
+    parser.add_argument("--reasoning-parser", choices=ReasoningParser.NAMES)
+
+
+def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
+    if args.enable_auto_tool_choice and not args.tool_call_parser:
+        raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
+    names = args.served_model_name
+    args.served_model_name = names and names[0]
+    engine_args = shared_flags.engine_args(args)
+    return engine_args, ServiceOptions(
+        model_names=tuple(names or [engine_args.model]),
+        chat_template=chat.read_template(engine_args.chat_template),
+        response_role=args.response_role,
+        tool_parser=args.tool_call_parser if args.enable_auto_tool_choice else None,
+        reasoning_parser=args.reasoning_parser,
+        max_queued_sequences=getattr(args, "max_queued_sequences", None),
+    )
+
+
+def start(engine_args: EngineArgs, options: ServiceOptions) -> Service:
+    logger.configure(envs.read().logging_level)
+    return Service(AsyncLLMEngine(engine_args), options)

@@ -1,0 +1,121 @@
+"""The process behind an `AsyncLLMEngine`. It ends when its channel closes, whatever it is doing."""
+
+import gc
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from vllm_rocm.entrypoints.channel import Channel
+from vllm_rocm.entrypoints.llm_engine import LLMEngine
+from vllm_rocm.logger import logger
+from vllm_rocm.outputs import RequestOutput
+
+_GRAMMAR_THREADS = 4
+
+
+class EngineLoop:
+    """Sends ("news", accepted or refused requests, outputs) and ("answer", call, result)."""
+
+    def __init__(self, engine: LLMEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
+        self._engine, self._channel, self._inbox = engine, channel, inbox
+        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS)
+        self._compiling: set[str] = set()
+        self._held: dict[str, Any] = {}  # checked, and not yet taken in
+        self._verdicts: list[tuple[str, list[int] | ValueError]] = []
+
+    def run(self) -> None:
+        engine, env, steps = self._engine, self._engine._config.env, 0
+        while True:
+            busy = engine.has_unfinished_requests()
+            for _ in range(self._inbox.qsize() or not (busy or self._held)):
+                command, *arguments = self._inbox.get()
+                getattr(self, f"_on_{command}")(*arguments)
+            steps += 1
+            if (
+                not busy
+                or len(self._held) >= env.accumulated_requests
+                or steps >= env.steps_between_polls
+            ):
+                for prepared in self._held.values():
+                    engine._submit(*prepared)
+                self._held, steps = {}, 0
+            self._send([])  # a stream's headers need not wait for a step
+            if engine.has_unfinished_requests():
+                self._send(engine.step())
+
+    def _send(self, outputs: list[RequestOutput]) -> None:
+        if outputs or self._verdicts:
+            self._channel.send("news", self._verdicts, list(map(_packed, outputs)))
+            self._verdicts = []
+
+    def _on_add(self, name: str, prompt: Any, params: Any, arrival: float, priority: int) -> None:
+        prepare = partial(self._engine._prepare, name, prompt, params, arrival, priority)
+        if params.structured_outputs or params.guided_decoding:
+            self._compiling.add(name)
+            compiled = self._compilers.submit(prepare)
+            compiled.add_done_callback(lambda done: self._inbox.put(("compiled", name, done)))
+        else:
+            self._hold(name, prepare)
+
+    def _on_compiled(self, name: str, done: Future[Any]) -> None:
+        if name in self._compiling:
+            self._compiling.remove(name)
+            self._hold(name, done.result)
+
+    def _hold(self, name: str, prepare: Any) -> None:
+        try:
+            self._held[name] = prepare()
+            self._verdicts.append((name, self._held[name][0].prompt))
+        except Exception as error:  # whatever is wrong with one request must not end the others
+            self._verdicts.append((name, ValueError(str(error))))
+
+    def _on_abort(self, name: str) -> None:
+        self._compiling.discard(name)
+        self._held.pop(name, None)
+        self._engine.abort_request(name)
+
+    def _on_call(self, call: int, method: str) -> None:
+        self._channel.send("answer", call, getattr(self._engine, method)())
+
+
+def _packed(output: RequestOutput) -> tuple[Any, ...]:
+    """Tuples pickle several times as fast, and the other side knows the prompt."""
+    completions = [tuple(vars(each).values()) for each in output.outputs]
+    metrics = output.metrics if output.finished else None
+    return output.request_id, output.prompt_logprobs, completions, metrics, output.num_cached_tokens
+
+
+def main(descriptor: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides when requests are done
+        signal.signal(number, signal.SIG_IGN)
+    channel, inbox = Channel(socket.socket(fileno=descriptor)), SimpleQueue[Any]()
+
+    def listen() -> None:
+        try:
+            for message in channel.messages():
+                inbox.put(message)
+        except Exception:
+            logger.exception("The engine could not read a message")
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        engine = LLMEngine(*inbox.get())
+        model, limits = engine.model_config, engine._config.scheduler
+        gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
+        channel.send(
+            "ready", model.max_model_len, limits.max_num_seqs, dict(model.sampling_defaults)
+        )
+    except (ValueError, OSError, RuntimeError) as error:
+        channel.send("failed", str(error))
+        return
+    try:
+        EngineLoop(engine, channel, inbox).run()
+    except Exception:
+        logger.exception("The engine failed")
+        os._exit(1)  # without waiting for a grammar that is compiling

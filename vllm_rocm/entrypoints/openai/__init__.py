@@ -1,0 +1,1 @@
+"""OpenAI's API, over HTTP and from batch files. Only `app` and `serving` need the web packages."""

@@ -1,0 +1,78 @@
+"""What every route shares: limits, errors, and JSON in and out."""
+
+import json
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.entrypoints.async_engine import EngineDeadError
+
+MAX_BODY_BYTES = 2**24
+MAX_NESTING = 100
+MAX_CHOICES = 128  # n, best_of and the beam width
+MAX_PROMPTS = 2048
+Json = dict[str, Any]
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    @staticmethod
+    def of(error: Exception) -> "ApiError":
+        """A ValueError is the caller's mistake, everywhere in this package."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, EngineDeadError):
+            return ApiError(503, str(error))
+        return ApiError(400 if isinstance(error, ValueError) else 500, str(error) or repr(error))
+
+    @property
+    def body(self) -> Json:
+        kind = _TYPES.get(min(self.status, 500), "invalid_request_error")
+        message = str(self).encode(errors="backslashreplace").decode()  # it may quote the caller
+        return {
+            "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
+        }
+
+
+def dumps(content: Any) -> str:
+    return json.dumps(content, allow_nan=False, separators=(",", ":"))
+
+
+def loads(data: bytes | str) -> Json:
+    """An object, without the fields that are null."""
+    too_deep = ValueError(f"The JSON is nested more than {MAX_NESTING} deep")
+    try:
+        content = json.loads(data.decode("utf-8-sig") if isinstance(data, bytes) else data)
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
+    except ValueError as error:
+        raise ValueError(f"This is not valid JSON: {error}") from None
+    body = without_nulls("The body", content)
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for each in members for member in each if type(member) in (dict, list)]
+    if level:
+        raise too_deep
+    return body
+
+
+def without_nulls(name: str, value: Any) -> Json:
+    if not isinstance(value, dict):
+        raise checks.invalid(name, "a JSON object", value)
+    return {key: each for key, each in value.items() if each is not None}
+
+
+def flag(body: Json, name: str, default: bool = False) -> bool:
+    return checks.boolean(name, body.get(name, default))
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > -9999.0 else -9999.0

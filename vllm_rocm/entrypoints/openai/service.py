@@ -1,0 +1,198 @@
+"""The model behind the routes, and the life of one job on it."""
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, TypeVar
+
+from vllm_rocm import checks
+from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
+from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, finite, flag, without_nulls
+from vllm_rocm.entrypoints.output_stream import OutputStream
+from vllm_rocm.logprobs import Logprob
+from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.vocabulary import Vocabulary
+
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    model_names: tuple[str, ...]
+    chat_template: str | None = None
+    response_role: str = "assistant"
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    max_queued_sequences: int | None = None
+
+
+class Service:
+    def __init__(self, engine: AsyncLLMEngine, options: ServiceOptions) -> None:
+        self.engine, self.options, self.started = engine, options, int(time.time())
+        self.vocabulary = None if engine.tokenizer is None else Vocabulary(engine.tokenizer)
+        self._open_sequences = 0
+        longest = 0 if engine.tokenizer is None else max(map(len, engine.tokenizer.get_vocab()))
+        self._most_characters = engine.max_model_len * longest
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.engine.tokenizer is None:
+            raise ValueError("This server has no tokenizer, so it takes only token ids")
+        return self.engine.tokenizer
+
+    def check_model(self, body: Json) -> str:
+        names = self.options.model_names
+        if (name := checks.text("model", body.get("model") or names[0])) not in names:
+            message = f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}"
+            raise ApiError(404, message, "model")
+        return name
+
+    def check_length(self, text: str) -> str:
+        """Refuses, before the work of tokenizing, what cannot fit even in the longest tokens."""
+        if 0 < self._most_characters < len(text):
+            raise ValueError(
+                f"The prompt has {len(text)} characters, which cannot fit in this model's "
+                f"{self.engine.max_model_len} tokens"
+            )
+        return text
+
+    async def read(self, reader: Callable[["Service", Json], Made], body: Json) -> Made:
+        """On a thread, since a template or a long text would hold up the streams."""
+        return await asyncio.to_thread(reader, self, body)
+
+    @asynccontextmanager
+    async def running(self, job: "Job") -> AsyncIterator[list[OutputStream]]:
+        """Raises unless the engine takes all of its prompts. Leaving aborts what has not ended."""
+        count, most = (
+            len(job.prompts) * (job.params.best_of or job.params.n),
+            self.options.max_queued_sequences,
+        )
+        if most is not None and self._open_sequences + count > most:
+            message = f"This request has {count} sequences, {self._open_sequences} are open"
+            raise ApiError(400 if count > most else 429, f"{message}, and the limit is {most}")
+        self._open_sequences += count
+        try:
+            async with AsyncExitStack() as stack:
+                streams = [
+                    await stack.enter_async_context(
+                        self.engine._opened(prompt, job.params, f"{job.id}-{index}", job.priority)
+                    )
+                    for index, prompt in enumerate(job.prompts)
+                ]
+                for stream in streams:
+                    await stream.accepted
+                yield streams
+        finally:
+            self._open_sequences -= count
+
+
+class Job(ABC):
+    """A checked request to generate. Subclasses say how its outputs are worded."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    prompts: list[Json]
+    params: SamplingParams
+
+    def __init__(self, service: Service, body: Json) -> None:
+        self._service, self.id = service, f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
+        self._head = {
+            "id": self.id,
+            "created": int(time.time()),
+            "model": service.check_model(body),
+        }
+        self.streams, self.priority = (
+            flag(body, "stream"),
+            checks.integer("priority", body.get("priority", 0)),
+        )
+        self._salt = body.get("cache_salt")
+        self._usage_options = without_nulls("stream_options", body.get("stream_options", {}))
+        self._counts: dict[str, tuple[int, int, int]] = {}  # prompt, cached and generated tokens
+        self._shows_tokens = True
+        for name in ("include_usage", "continuous_usage_stats"):
+            flag(self._usage_options, name)
+
+    def _settle(self, prompts: list[Json], options: Json, max_tokens: Any) -> None:
+        """`max_tokens` is the caller's, which must fit. A default just ends with the context."""
+        limit, longest = (
+            self._service.engine.max_model_len,
+            max(len(p["prompt_token_ids"]) for p in prompts),
+        )
+        if max_tokens is not None:
+            options = options | {"max_tokens": checks.integer("max_tokens", max_tokens, 1)}
+        if longest + (max_tokens or 1) > limit:
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {limit} tokens, but the prompt has "
+                f"{longest} and the output needs {max_tokens or 'at least 1'}",
+                "max_tokens" if max_tokens and longest < limit else "prompt",
+            )
+        self.prompts = [prompt | {"cache_salt": self._salt} for prompt in prompts]
+        self.params = SamplingParams(**options)
+
+    @abstractmethod
+    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+        """For a whole response or, if it streams, one for each chunk."""
+
+    async def response(self, streams: list[OutputStream]) -> Json:
+        choices: list[Json] = []
+        async for index, output in self._outputs(streams):
+            choices += self._choices(index, output)
+        choices.sort(key=lambda choice: choice["index"])
+        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
+
+    async def chunks(self, streams: list[OutputStream]) -> AsyncIterator[list[Json]]:
+        """Those that are ready together come together."""
+        head, wants_usage = (
+            self._head | {"object": self.CHUNK_OBJECT},
+            self._usage_options.get("include_usage"),
+        )
+        always = wants_usage and self._usage_options.get("continuous_usage_stats")
+        async for index, output in self._outputs(streams):
+            usage = {"usage": self._usage() if always else None} if wants_usage else {}
+            yield [
+                {**head, "choices": [choice], **usage} for choice in self._choices(index, output)
+            ]
+        if wants_usage:
+            yield [head | {"choices": [], "usage": self._usage()}]
+
+    async def _outputs(
+        self, streams: list[OutputStream]
+    ) -> AsyncIterator[tuple[int, RequestOutput]]:
+        # One prompt after the other: the later ones' outputs wait, joined, in their streams.
+        for index, stream in enumerate(streams):
+            async for output in stream:
+                for each in output.outputs:
+                    if each.finish_reason == "error":
+                        raise ApiError(400, str(each.stop_reason))  # asking again would not help
+                made = self._counts.get(output.request_id, (0, 0, 0))[2]
+                made += sum(len(each.token_ids) for each in output.outputs) * self._shows_tokens
+                counts = (len(output.prompt_token_ids), output.num_cached_tokens, made)
+                self._counts[output.request_id] = counts
+                yield index, output
+
+    def _usage(self) -> Json:
+        prompt, cached, made = map(sum, zip(*self._counts.values(), strict=True))
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": made,
+            "total_tokens": prompt + made,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def prompt_logprobs(output: RequestOutput) -> Json:
+    """vLLM's own field."""
+    if output.prompt_logprobs is None:
+        return {}
+
+    def plain(place: dict[int, Logprob]) -> dict[int, Json]:
+        return {token: asdict(p) | {"logprob": finite(p.logprob)} for token, p in place.items()}
+
+    return {"prompt_logprobs": [None if p is None else plain(p) for p in output.prompt_logprobs]}

@@ -1,0 +1,31 @@
+"""/tokenize and /detokenize"""
+
+from vllm_rocm import checks
+from vllm_rocm.entrypoints.openai.chat import chat_prompt
+from vllm_rocm.entrypoints.openai.protocol import Json, flag
+from vllm_rocm.entrypoints.openai.service import Service
+from vllm_rocm.text.tokenizer import encode
+
+
+def tokenize(service: Service, body: Json) -> Json:
+    service.check_model(body)
+    if "messages" in body:
+        tools = checks.items("tools", body.get("tools", [])) or None
+        tokens = chat_prompt(service, body, tools)["prompt_token_ids"]
+    else:
+        text = service.check_length(checks.text("prompt", body.get("prompt")))
+        special = flag(body, "add_special_tokens", default=True)
+        tokens = encode(service.tokenizer, text, add_special_tokens=special)
+    pieces = (
+        service.tokenizer.convert_ids_to_tokens(tokens) if flag(body, "return_token_strs") else None
+    )
+    limit = service.engine.max_model_len
+    return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
+
+
+def detokenize(service: Service, body: Json) -> Json:
+    service.check_model(body)
+    last, given = len(service.tokenizer) - 1, checks.items("tokens", body.get("tokens"))
+    return {
+        "prompt": service.tokenizer.decode([checks.integer("A token", t, 0, last) for t in given])
+    }
