@@ -23,8 +23,9 @@ DEVICE float byte_value(const Fp8GemmArgs& a) { return a.format == kFp8Fnuz ? 0.
 
 // Streaming, for one token: a workgroup takes a few rows, with k spread over its threads.
 
-constexpr int kStreamRows = 8;
+constexpr int kStreamRows = 4;
 constexpr int kStreamThreads = 256;
+constexpr int kStreamResident = 4;  // caps the registers, so that enough loads are in flight
 
 // Number `index` of a chunk of e4m3fn, over 256. Two share the work on the word that holds them.
 DEVICE float small_fp8(const Chunk& bytes, int index) {
@@ -34,7 +35,8 @@ DEVICE float small_fp8(const Chunk& bytes, int index) {
 
 // X_BYTES is the size of a number of x.
 template <typename T, int X_BYTES>
-__global__ void __launch_bounds__(kStreamThreads) skinny_fp8_stream(const Fp8GemmArgs a) {
+__global__ void __launch_bounds__(kStreamThreads, kStreamResident)
+    skinny_fp8_stream(const Fp8GemmArgs a) {
   const int first_row = blockIdx.x * kStreamRows;
   float sums[kStreamRows] = {};
   for (int k = threadIdx.x * kPerChunk; k < a.k; k += blockDim.x * kPerChunk) {

@@ -140,7 +140,8 @@ def test_chat_without_a_limit_fills_the_context_under_the_servers_role(server):
 def send_and_never_read(server, **body):
     data, address = json.dumps(body).encode(), httpx.URL(server.url)
     connection = socket.create_connection((address.host, address.port))
-    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\nContent-Length: {len(data)}"
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\n"
+    head += f"Content-Length: {len(data)}"
     connection.sendall(head.encode() + b"\r\n\r\n" + data)
     return connection
 

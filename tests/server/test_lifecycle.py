@@ -58,7 +58,8 @@ def test_sigterm_lets_requests_end_within_the_timeout(tiny, tmp_path):
 
 def test_tls_serves_and_no_process_outlives_a_killed_parent(tiny, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )

@@ -82,9 +82,9 @@ def variations(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
 
 def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> GemmTiles:
     column_bytes = tokens * gemm.x_bytes + outputs * gemm.weight_bytes
-    nvidia = device.matrix_instructions == "mma"
+    nvidia, radeon = device.matrix_instructions == "mma", device.matrix_instructions == "wmma"
     # Widened weights take registers, of which a Radeon has few.
-    depth = BLOCK // 2 if gemm.widens and device.matrix_instructions == "wmma" else BLOCK
+    depth = BLOCK // 2 if gemm.widens and radeon else BLOCK
     while depth > 32 and depth * column_bytes > min(48 * 1024, device.lds_bytes // 3 or 2**15):
         depth //= 2
     stages, programs_per_unit = 2, 2
@@ -93,7 +93,7 @@ def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> Gem
         small = depth * column_bytes <= 2**14 and not gemm.widens
         stages = min(6 if small else 4, device.lds_bytes * 7 // 8 // (depth * column_bytes))
         programs_per_unit = 3 if gemm.widens and tokens <= 64 else 1
-    warps = 8 if tokens * outputs >= 128 * 128 else 4
+    warps = 8 if tokens * outputs >= (64 if radeon else 128) * 128 else 4
     n, k = gemm.weight
     programs = -(-gemm.tokens // tokens) * -(-n // outputs)
     splits = min(programs_per_unit * device.compute_units // programs, k // 1024, _MAX_SPLITS)

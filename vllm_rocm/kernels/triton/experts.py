@@ -48,7 +48,7 @@ def _experts_gemm(
         first, end = tl.load(tiles_ptr + tile * 3 + 1), tl.load(tiles_ptr + tile * 3 + 2)
         if first >= end:
             return
-        pair, real = tl.load(order_ptr + tl.minimum(first + lane, end - 1)), first + lane < end
+        pair, real = tl.load(order_ptr + first + lane % (end - first)), first + lane < end
 
     row = tl.minimum(part * OUTPUTS + tl.arange(0, OUTPUTS), n - 1)
     if GATED:  # each gate beside its up projection

@@ -37,9 +37,10 @@ def _fp8_gemm(
     token = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
     output = within // height * OUTPUTS + tl.arange(0, OUTPUTS)
     start = split * split_depth
+    # Spare rows wrap around. If all read the last token, they would queue at its few cache lines.
     out = product(
         x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr,
-        tl.minimum(token, tokens - 1), tl.minimum(output, n - 1),
+        token % tokens, tl.minimum(output, n - 1),
         start, tl.minimum(start + split_depth, k), k, x_scales_stride, weight_stride,
         FORM, FORM.block_rows >= OUTPUTS,
     )  # fmt: skip
