@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -19,11 +19,15 @@ DTYPE_NAMES = {
     "float": "float32",
 }
 QUANTIZATIONS = ("fp8", "compressed-tensors", "quark")
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "enable_expert_parallel": ["-ep"],
+    "data_parallel_size": ["-dp"],
+}
 
 _IGNORED_SWITCHES = (
     "async_scheduling",
     "disable_async_output_proc",
-    "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager",
     "disable_log_requests",
     "enable_log_requests",
@@ -56,11 +60,8 @@ IGNORED_OPTIONS = (
 
 # By name, the values that ask for nothing and so are accepted.
 LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
-    "enable_expert_parallel": (False,),
-    "distributed_executor_backend": ("uni", "mp"),
     "calculate_kv_scales": (False,),
     "speculative_config": (),
     "kv_transfer_config": (),
@@ -99,6 +100,10 @@ def size(value: str) -> int:
 
 def json_object(value: str) -> Any:
     return json.loads(value)
+
+
+def integers(value: str) -> list[int]:
+    return [int(word) for word in value.split(",")]
 
 
 def _option(default: Any, parse: Callable[[str], Any], doc: str, *choices: Any) -> Any:
@@ -185,6 +190,22 @@ class EngineArgs:
         "fp8",
         "fp8_e4m3",
     )
+    tensor_parallel_size: int = _option(1, size, "GPUs that share the model. Also `-tp`.")
+    enable_expert_parallel: bool = _option(
+        False, bool, "Each rank holds whole experts, not a slice of every one. Also `-ep`."
+    )
+    distributed_executor_backend: str | None = _option(
+        None,
+        str,
+        "Where ranks run: this process, this host or Ray. Default: `uni` for one, else `mp`.",
+        "uni",
+        "mp",
+        "ray",
+    )
+    device_ids: Sequence[int] | None = _option(
+        None, integers, "With `mp`, each rank's GPU among the visible ones. Default: 0, 1, ..."
+    )
+    disable_custom_all_reduce: bool = _option(False, bool, "RCCL makes every sum.")
 
     def __post_init__(self) -> None:
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
@@ -215,6 +236,19 @@ class EngineArgs:
             checks.number("rope_theta", self.rope_theta, 1, 1e30)
         if not self.model:
             raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        ranks, backend = self.tensor_parallel_size, self.distributed_executor_backend
+        if backend == "uni" and ranks > 1:
+            raise ValueError(f"{ranks} ranks need distributed_executor_backend mp or ray, not uni")
+        if self.device_ids is not None:
+            ids = checks.items("device_ids", self.device_ids)
+            self.device_ids = [checks.integer("device_ids", each, 0) for each in ids]
+            if len(ids) != ranks or backend not in (None, "mp"):
+                raise ValueError(
+                    f"device_ids needs the mp backend, and {ranks} entries: one a rank"
+                )
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -224,9 +258,10 @@ class EngineArgs:
             how: dict[str, Any] = {"type": parse, "choices": choices or None}
             if parse is bool:
                 how = {"action": argparse.BooleanOptionalAction}
-            group.add_argument(_flag(option.name), help=option.metadata["doc"], **how)
+            flags = [_flag(option.name), *_SHORT_FLAGS.get(option.name, ())]
+            group.add_argument(*flags, help=option.metadata["doc"], **how)
         for name in (*IGNORED_OPTIONS, *LACKING_OPTIONS):
-            flags = [_flag(name), *(["-tp"] if name == "tensor_parallel_size" else [])]
+            flags = [_flag(name), *_SHORT_FLAGS.get(name, ())]
             is_switch = name in _IGNORED_SWITCHES or getattr(EngineArgs, name) is False
             how = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _literal}
             group.add_argument(*flags, help=argparse.SUPPRESS, **how)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,10 @@ def _choice(*choices: str) -> Callable[[str], str]:
 
 def _gibibytes(value: str) -> float:
     return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
+
+
+def _seconds(value: str) -> float:
+    return checks.number("the time in seconds", float(value), 0, 10**6, above_low=True)
 
 
 def _count(value: str) -> int:
@@ -114,6 +119,10 @@ class Env:
     onednn_linear: Switch = _switch(
         "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, GEMMs go through oneDNN, on packed weights."
     )
+    custom_all_reduce: Switch = _switch(
+        "VLLM_ROCM_CUSTOM_ALL_REDUCE",
+        doc="The native all-reduce, up to 32 MiB. Unset: at the sizes where it beats RCCL.",
+    )
     graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
     overlap: Switch = _switch(
         "VLLM_ROCM_OVERLAP", doc="A step is queued before the last one's tokens reach the host."
@@ -191,6 +200,27 @@ class Env:
         default=1,
         doc="After this many steps it takes them in anyway.",
     )
+    step_timeout: float = _variable(
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
+        parse=_seconds,
+        default=300,
+        doc="Ranks that take longer over a step, or to connect, count as hung.",
+    )
+    ready_timeout: float = _variable(
+        "VLLM_ENGINE_READY_TIMEOUT_S",
+        parse=_seconds,
+        default=3600,
+        doc="The same for downloading, loading and warming up.",
+    )
+    host_ip: str | None = _variable(
+        "VLLM_HOST_IP", parse=str, doc="This host's address for other hosts' ranks. Unset: Ray's."
+    )
+    nccl_path: Path | None = _variable(
+        "VLLM_NCCL_SO_PATH", parse=_path, doc="RCCL's library. Unset: the one that torch loads."
+    )
+    ray_address: str | None = _variable(
+        "RAY_ADDRESS", parse=str, doc="Ray's own: the cluster to join, or `local` for a new one."
+    )
     rocm_archs: tuple[str, ...] | None = _variable(
         "PYTORCH_ROCM_ARCH",
         parse=_archs,
@@ -228,6 +258,30 @@ def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The variables that are set, unparsed. Reports hold these, so a key is left out."""
     shown = (name for name in NAMES if environ.get(name) and name != "VLLM_API_KEY")
     return {name: environ[name] for name in shown} | visibility(environ)
+
+
+def with_defaults(defaults: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a child process."""
+    return {**defaults, **os.environ}
+
+
+def change(values: Mapping[str, str | None]) -> None:
+    """None unsets."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextmanager
+def changed(values: Mapping[str, str | None]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    change(values)
+    try:
+        yield
+    finally:
+        change(before)
 
 
 def read(environ: Mapping[str, str] = os.environ) -> Env:

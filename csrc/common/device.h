@@ -28,7 +28,7 @@ using Chunk = Words<4>;  // eight numbers: the widest load
 constexpr int kChunk = 8;
 
 // Mirrored in kernels/native/library.py.
-enum Dtype : int32_t { kNoDtype = -1, kHalf, kBFloat16, kFp8Fn, kFp8Fnuz };
+enum Dtype : int32_t { kNoDtype = -1, kHalf, kBFloat16, kFp8Fn, kFp8Fnuz, kFloat };
 
 struct Half {};
 struct BFloat16 {};

@@ -15,7 +15,7 @@ from tests.support.engines import (
 from tests.support.fp8_models import DIALECTS, SIZES, write_fp8_model
 from tests.support.tiny_models import edit_json, edit_weights, write_model
 from vllm_rocm import EngineArgs
-from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.kernels.cases import relative_error
@@ -176,8 +176,8 @@ def load_as(arch, model, **options):
     args = EngineArgs(model, **options)
     config = resolve_config(args, rocm.for_arch(arch))
     checkpoint = open_checkpoint(args, config.model)
-    needs = survey(config, SingleRank())
-    ctx = LayerContext(REFERENCES, needs.use, SingleRank(), torch.device("cpu"), needs.is_fp8)
+    needs = survey(config)
+    ctx = LayerContext(REFERENCES, needs.use, Group(), torch.device("cpu"), needs.is_fp8)
     return load_model(config.model, checkpoint, ctx)
 
 

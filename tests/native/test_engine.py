@@ -27,7 +27,7 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
-from tests.support.native import CHECKOUT, build_emulated, library_for
+from tests.support.native import CHECKOUT, compile_emulated, library_for, load_copy
 from tests.support.tiny_models import write_model
 from vllm_rocm.config import ModelShape
 from vllm_rocm.entrypoints.cli.main import main
@@ -180,7 +180,8 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
     assert loop in source.read_text()
     source.write_text(source.read_text().replace(loop, loop.split(";")[0] + "; start = 1 << 30"))
     kernel = partial(
-        paged_attention.decode_attention, library=build_emulated("gfx942", source.parents[1])
+        paged_attention.decode_attention,
+        library=load_copy(compile_emulated("gfx942", source.parents[1])),
     )
     card = replace(rocm.CARDS["gfx942"], platform="cpu")
     use = KernelUse(ModelShape("float16", 1, 64, 1, 1, 1, 64), 16, windows={0})

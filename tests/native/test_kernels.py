@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from tests.support.kernels import assert_close, exact_attention, nan_cache, randn
-from tests.support.native import EMULATED, TARGETS, build_emulated, device_of, library_for
+from tests.support.native import (
+    EMULATED,
+    TARGETS,
+    compile_emulated,
+    device_of,
+    library_for,
+    load_copy,
+)
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.kernels.native.library import NativeError
@@ -155,7 +162,7 @@ def test_swapping_two_lanes_in_the_tile_header_is_caught(target, tmp_path):
     swapped = "DEVICE int row(int) { return lane_id() < 2 ? 1 - lane_id() : lane_id() % 16; }"
     assert right in header.read_text()
     header.write_text(header.read_text().replace(right, swapped))
-    broken = build_emulated(target, tmp_path / "csrc")
+    broken = load_copy(compile_emulated(target, tmp_path / "csrc"))
     with pytest.raises(AssertionError):
         check_attention(target, "float16", 4, 1, 64, 16, [40], library=broken)
     with pytest.raises(AssertionError):

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from vllm_rocm import EngineArgs
-from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.models.registry import FAMILIES
@@ -69,7 +69,7 @@ def launch_everything(device, hf, options, large_cache):
         limits = {"max_num_seqs": 4, "max_num_batched_tokens": 1100, "max_model_len": 512}
         device = replace(device, runs_native=False)
         config = resolve_config(EngineArgs(folder, **limits, **options), device)
-    needs = survey(config, SingleRank())
+    needs = survey(config)
     sites = dispatch.sites(device, needs.use, config.env)
     triton_ones = {site: [n for n in site.rivals if n.startswith("triton")] for site in sites}
     for choice in (0, -1):  # a first start tries up to two launch shapes
@@ -85,14 +85,14 @@ def _warm_up(config, needs, chosen, large_cache):
         sample=lambda *arguments: bound.sample(*arguments).zero_(),  # nothing is really run
         linear=lambda x, weight, bias: x.new_empty(len(x), len(weight)),
     )
-    ctx = LayerContext(kernels, needs.use, SingleRank(), cpu, needs.is_fp8)
+    ctx = LayerContext(kernels, needs.use, Group(), cpu, needs.is_fp8)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
     blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
     size = (1, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
     cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
     tables, shares = SlotTables(4, 512, 16, cpu), dispatch.can_share_prefixes(chosen)
     finder = PrefixFinder(tables, needs.use, forced=False) if shares else None
-    runner = ModelRunner(model, kernels, tables, cache, 16, finder)
+    runner = ModelRunner(model, kernels, tables, cache, 16, finder, Group())
     warm_up(runner, config.scheduler, chosen)
 
 

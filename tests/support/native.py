@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ EMULATOR = CHECKOUT / "tests/native/emulator"
 FAMILY_MACROS = {"gfx942": "GFX9", "gfx1030": "GFX10", "gfx1100": "GFX11", "gfx1201": "GFX12"}
 EMULATED = ["gfx942", "gfx1100", "gfx1201"]
 TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
+_COPIES = tempfile.TemporaryDirectory()
 
 
 def require_hip_toolchain():
@@ -28,7 +30,8 @@ def require_hip_toolchain():
         stop("needs the toolchain that scripts/install_hip_toolchain.sh assembles")
 
 
-def build_emulated(arch, sources=builder.SOURCES):
+def compile_emulated(arch, sources=builder.SOURCES):
+    """The bytes of a library."""
     require_hip_toolchain()
     with tempfile.TemporaryDirectory() as folder:
         files = builder.stage_sources(sources, Path(folder), hipify=True)
@@ -46,13 +49,27 @@ def build_emulated(arch, sources=builder.SOURCES):
         subprocess.run(
             [*command, *files, EMULATOR / "runtime.cpp", "-o", "k.so"], cwd=folder, check=True
         )
-        return Library(Path(folder, "k.so"))
+        return Path(folder, "k.so").read_bytes()
+
+
+def load_copy(code):
+    """Each copy is a device of its own."""
+    path = Path(_COPIES.name, f"{uuid.uuid4()}.so")
+    path.write_bytes(code)
+    return Library(path)
+
+
+emulated_code = functools.cache(compile_emulated)
 
 
 @functools.cache
 def library_for(target):
     env = envs.read()
-    return native.load(detect_device(env), env) if target == "gpu" else build_emulated(target)
+    return (
+        native.load(detect_device(env), env)
+        if target == "gpu"
+        else load_copy(emulated_code(target))
+    )
 
 
 def device_of(target):

@@ -1,27 +1,31 @@
-"""The collectives that layers need."""
+"""The ranks that share a model, as one of them sees them."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
+Value = TypeVar("Value")
 
-class Group(Protocol):
-    rank: int
-    size: int
+
+@dataclass
+class Group:
+    """By itself it only connects one rank. Every rank makes the same calls, in the same order."""
+
+    rank: int = 0
+    size: int = 1
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's x. It may overwrite x."""
+        assert self.size == 1
+        return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, joined along the last dimension."""
-
-
-class SingleRank:
-    rank = 0
-    size = 1
-
-    def all_reduce(self, x: Tensor) -> Tensor:
+        assert self.size == 1
         return x
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x
+    def exchange(self, value: Value) -> list[Value]:
+        """Every rank's value. It is slow and has no time limit of its own, so it suits start-up."""
+        assert self.size == 1
+        return [value]

@@ -2,10 +2,8 @@
 
 import asyncio
 import itertools
-import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -17,25 +15,20 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.channel import Channel
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.entrypoints.output_stream import OutputStream
+from vllm_rocm.executor import child
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 
-# With the parent's import path, and none of its main module, which then needs no guard.
-_CHILD = """import sys; sys.path[:] = sys.argv[2:]
-from vllm_rocm.entrypoints.engine_process import main; main(int(sys.argv[1]))"""
-_EXIT_SECONDS = 10
-
 
 class EngineDeadError(RuntimeError):
-    def __init__(self, message: str = "The engine has stopped") -> None:
-        super().__init__(message)
+    pass
 
 
 class AsyncLLMEngine:
@@ -44,16 +37,7 @@ class AsyncLLMEngine:
         args = replace(engine_args)
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [
-                sys.executable,
-                "-c",
-                _CHILD,
-                str(theirs.fileno()),
-                *map(os.fspath, sys.path),
-            ]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
-            )
+            self._process = child.spawn("vllm_rocm.entrypoints.engine_process", [theirs.fileno()])
         self._channel = Channel(ours)
         self._stop = weakref.finalize(self, _stop, self._channel, self._process)
         try:
@@ -173,7 +157,7 @@ class AsyncLLMEngine:
 
     async def check_health(self) -> None:
         if self.errored:
-            raise EngineDeadError
+            raise self._router.error()
 
     def shutdown(self) -> None:
         """Open requests raise `EngineDeadError`. Dropping the engine does the same."""
@@ -187,6 +171,10 @@ class _Router:
         self.streams: dict[str, OutputStream] = {}
         self.calls: dict[int, Future[Any]] = {}
         self.died: Future[None] = Future()
+        self._cause = ""
+
+    def error(self) -> EngineDeadError:
+        return EngineDeadError(f"The engine has stopped{self._cause}")
 
     def run(self, messages: Iterable[tuple[Any, ...]]) -> None:
         try:
@@ -194,14 +182,16 @@ class _Router:
                 if kind == "news":
                     self._deliver(_judge, first)
                     self._deliver(_extend, second)
+                elif kind == "died":
+                    self._cause = f": {first}"
                 elif (answer := self.calls.get(first)) and answer.set_running_or_notify_cancel():
                     answer.set_result(second)
         finally:
             self.died.set_result(None)
-            self._deliver(_judge, [(name, EngineDeadError()) for name in list(self.streams)])
+            self._deliver(_judge, [(name, self.error()) for name in list(self.streams)])
             for answer in list(self.calls.values()):
                 if not answer.done() and answer.set_running_or_notify_cancel():
-                    answer.set_exception(EngineDeadError())
+                    answer.set_exception(self.error())
 
     def _deliver(self, apply: Callable[..., None], entries: list[tuple[Any, ...]]) -> None:
         by_loop = defaultdict(list)
@@ -236,8 +226,4 @@ def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, cached
 
 def _stop(channel: Channel, process: subprocess.Popen[bytes]) -> None:
     channel.close()
-    try:
-        process.wait(_EXIT_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+    child.reap([process])

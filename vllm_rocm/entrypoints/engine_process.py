@@ -2,20 +2,19 @@
 
 import gc
 import os
-import signal
-import socket
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from vllm_rocm.entrypoints.channel import Channel
+from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.entrypoints.llm_engine import LLMEngine
+from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 
 _GRAMMAR_THREADS = 4
+_HEALTH_SECONDS = 1
 
 
 class EngineLoop:
@@ -33,7 +32,7 @@ class EngineLoop:
         while True:
             busy = engine.has_unfinished_requests()
             for _ in range(self._inbox.qsize() or not (busy or self._held)):
-                command, *arguments = self._inbox.get()
+                command, *arguments = self._next_command()
                 getattr(self, f"_on_{command}")(*arguments)
             steps += 1
             if (
@@ -47,6 +46,13 @@ class EngineLoop:
             self._send([])  # a stream's headers need not wait for a step
             if engine.has_unfinished_requests():
                 self._send(engine.step())
+
+    def _next_command(self) -> Any:
+        while True:
+            try:
+                return self._inbox.get(timeout=_HEALTH_SECONDS)
+            except Empty:
+                self._engine.check_health()
 
     def _send(self, outputs: list[RequestOutput]) -> None:
         if outputs or self._verdicts:
@@ -91,19 +97,8 @@ def _packed(output: RequestOutput) -> tuple[Any, ...]:
 
 
 def main(descriptor: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides when requests are done
-        signal.signal(number, signal.SIG_IGN)
-    channel, inbox = Channel(socket.socket(fileno=descriptor)), SimpleQueue[Any]()
-
-    def listen() -> None:
-        try:
-            for message in channel.messages():
-                inbox.put(message)
-        except Exception:
-            logger.exception("The engine could not read a message")
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
+    channel, inbox = Channel(descriptor), SimpleQueue[Any]()
+    child.listen_until_closed(channel, inbox.put)
     try:
         engine = LLMEngine(*inbox.get())
         model, limits = engine.model_config, engine._config.scheduler
@@ -116,6 +111,7 @@ def main(descriptor: int) -> None:
         return
     try:
         EngineLoop(engine, channel, inbox).run()
-    except Exception:
+    except Exception as error:
         logger.exception("The engine failed")
+        channel.send("died", str(error).partition("\n")[0], None)
         os._exit(1)  # without waiting for a grammar that is compiling

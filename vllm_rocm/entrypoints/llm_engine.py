@@ -34,16 +34,16 @@ class LLMEngine:
     """Not thread-safe: call it from one thread at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        # These import torch and transformers, which takes seconds.
-        from vllm_rocm.entrypoints.startup import resolve_config
-        from vllm_rocm.executor.in_process import InProcessExecutor
+        # This imports torch and transformers, which takes seconds.
+        from vllm_rocm.entrypoints import startup
 
         args = replace(engine_args)
-        self._config = resolve_config(args)
-        self.model_config = self._config.model
+        config = startup.first_config(args)
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
         self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
-        self._core = EngineCore(self._config.scheduler, InProcessExecutor(self._config))
+        self._config, executor = startup.start_workers(config)
+        self.model_config = self._config.model
+        self._core = EngineCore(self._config.scheduler, executor)
         self._scheduler = self._core.scheduler
         self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
         self._stats = Stats(self._scheduler, args.served_model_name or args.model)
@@ -160,6 +160,10 @@ class LLMEngine:
         with uninterrupted():
             self._scheduler.restart()
         return True
+
+    def check_health(self) -> None:
+        """Raises RuntimeError if a rank has died."""
+        self._core.executor.check_health()
 
     def start_profile(self) -> None:
         self._core.executor.start_profile()

@@ -1,4 +1,4 @@
-"""From options to a resolved config. Importing this module imports torch and transformers."""
+"""From options to a config and its workers. Importing this imports torch and transformers."""
 
 from dataclasses import replace
 
@@ -6,7 +6,15 @@ from vllm_rocm import envs, logger
 from vllm_rocm.config import EngineConfig, scheduler_config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.executor.in_process import InProcessExecutor
+from vllm_rocm.executor.interface import Executor
+from vllm_rocm.executor.local_launch import LocalLaunch
+from vllm_rocm.executor.multi_rank import MultiRankExecutor
+from vllm_rocm.executor.ranks import Launch, Ranks
+from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.models.hf_config import load_model_config
+from vllm_rocm.models.survey import survey
+from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 
 
@@ -15,9 +23,45 @@ def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> Engine
     env = envs.read()
     if args.disable_cascade_attn:
         env = replace(env, shared_prefix=False)
+    if args.disable_custom_all_reduce:
+        env = replace(env, custom_all_reduce=False)
     logger.configure(env.logging_level)
     device = device or detect_device(env)
     model = load_model_config(args, device, env)
     return EngineConfig(
         args, env, device, model, scheduler_config(args, env, device, model.max_model_len)
     )
+
+
+def _runs_here(args: EngineArgs) -> bool:
+    elsewhere = args.distributed_executor_backend == "ray" or args.device_ids is not None
+    return args.tensor_parallel_size == 1 and not elsewhere
+
+
+def first_config(args: EngineArgs) -> EngineConfig:
+    """If the workers run here, the final one. If not, it has no device yet."""
+    return resolve_config(args) if _runs_here(args) else config_without_a_device(args)
+
+
+def config_without_a_device(args: EngineArgs) -> EngineConfig:
+    """Refuses a bad model or an impossible split, before any process is started for it."""
+    config = resolve_config(args, cpu.describe(interprets_triton=False))
+    survey(config)
+    return config
+
+
+def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:
+    args, env = first.args, first.env
+    if _runs_here(args):
+        return first, InProcessExecutor(first)
+    size, backend = args.tensor_parallel_size, args.distributed_executor_backend
+    launch: Launch = (
+        RayLaunch(size, env) if backend == "ray" else LocalLaunch(args.device_ids or range(size))
+    )
+    ranks = Ranks(launch, env)
+    try:
+        config = resolve_config(args, ranks.join())  # this host may have no GPU
+        return config, MultiRankExecutor.start(ranks, config)
+    except BaseException:
+        ranks.close()
+        raise

@@ -1,11 +1,11 @@
-"""One worker, in the engine's own process."""
+"""One worker, in this process."""
 
 import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vllm_rocm.config import EngineConfig
-from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.executor.interface import PendingResult
 from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.isolation import Isolation
@@ -14,10 +14,10 @@ from vllm_rocm.worker.worker import Worker
 
 
 class InProcessExecutor:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, group: Group | None = None) -> None:
         self._isolated = Isolation(config.device)
         with self._isolated():
-            self.worker = Worker(config, SingleRank())
+            self.worker = Worker(config, group or Group())
         self.num_blocks = self.worker.num_blocks
         self._profiler = Profiler(config.device, config.env.profiler_dir)
         weakref.finalize(self, self.worker.close).atexit = False
@@ -29,6 +29,9 @@ class InProcessExecutor:
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         with self.span("sample"), self._isolated():
             return self.worker.runner.sample(masks)
+
+    def check_health(self) -> None:
+        pass  # it cannot die alone
 
     def span(self, name: str) -> AbstractContextManager[object]:
         return self._profiler.span(name)

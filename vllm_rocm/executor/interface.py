@@ -20,6 +20,9 @@ class Executor(Protocol):
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         """Queue the sampler for the last `forward`."""
 
+    def check_health(self) -> None:
+        """Raises if a worker has died."""
+
     def span(self, name: str) -> AbstractContextManager[object]:
         """A named range of the profile, if one is being taken."""
 

@@ -90,6 +90,9 @@ class Routing:
     top_k: int
     least_total: float | None  # weights are divided by their sum, or this if more; None: not
     bias: Tensor | None = None  # float32 [experts], added to the shares for the choice alone
+    # The first and the end of this rank's experts. Routes count from the first. One to any other
+    # expert has weight 0, and the id after the last.
+    held: tuple[int, int] | None = None  # None: all
 
 
 Rotation = Literal["halves", "interleaved"] | None
@@ -155,6 +158,11 @@ class ExpertsUse:
     block_rows: int = 1  # of FP8 gate and up projections, that share a scale
     biased: bool = False
     least_total: float | None = None
+    shares: int = 1  # how many ranks divide the experts among them
+
+    @property
+    def held(self) -> int:
+        return self.count // self.shares
 
 
 @dataclass
@@ -166,6 +174,7 @@ class KernelUse:
     pads_experts: bool = False
     pads_fp8: bool = False
     widens_on_load: bool = False  # FP8 weights
+    whole_experts: bool = False
     weights: set[tuple[int, int]] = field(default_factory=set)  # (outputs, inputs) of each GEMM
     # The same for FP8 weights, with the number of rows that share a scale.
     fp8_weights: dict[tuple[int, int], int] = field(default_factory=dict)

@@ -12,6 +12,10 @@ from vllm_rocm.kernels.interface import Kernels, KernelUse
 from vllm_rocm.kernels.padding import empty_weight
 
 
+class SplitError(ValueError):
+    """The model cannot be shared by this number of ranks."""
+
+
 @dataclass(frozen=True)
 class Weight:
     """`target` takes the part `index` of a checkpoint tensor of `shape`."""
@@ -31,6 +35,7 @@ class LayerContext:
     cache_scales: Callable[[str], tuple[float, float]] = lambda _: (1.0, 1.0)  # of an attention
     pack: Callable[[Tensor], Tensor] | None = None  # into the layout that the GEMMs like best
     weights: dict[str, Weight] = field(default_factory=dict)  # by name in the checkpoint
+    foreign: set[str] = field(default_factory=set)  # weights that another rank may load
     names: dict[int, str] = field(default_factory=dict)  # of the loaded weights, by address
     weight_bytes: int = 0
     after_loading: list[Callable[[], None]] = field(default_factory=list)
@@ -66,6 +71,6 @@ class LayerContext:
         """
         rank, size = self.group.rank, self.group.size
         if count % size and not (replicate and size % count == 0):
-            raise ValueError(f"{count} {what} cannot be split over {size} ranks")
+            raise SplitError(f"{count} {what} cannot be split over {size} ranks")
         first = rank * count // size
         return slice(first * unit, (first + max(1, count // size)) * unit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled, dtype_of
-from vllm_rocm.layers.context import LayerContext, Weight
+from vllm_rocm.layers.context import LayerContext, SplitError, Weight
 from vllm_rocm.logger import warn_once
 
 
@@ -72,12 +72,13 @@ def _empty_fp8(
     fp8, (count, n, k) = ctx.use.shape.fp8, shape
     assert fp8 is not None
     if fp8.blockwise and k != parts[0].inputs and k % BLOCK:
-        raise ValueError(
+        raise SplitError(
             f"The {parts[0].inputs} inputs of {parts[0].name} cannot be split over "
             f"{ctx.group.size} ranks: that would cut through FP8 blocks of {BLOCK}"
         )
-    # Where a projection begins inside a block, each row gets its own copy of its scale.
-    starts = (*(part.index[0].start for part in parts), *(r.start for r in row_ranges(parts)))
+    # Where a projection begins inside a block, on any rank, each row gets a copy of its scale.
+    shares = (part.size[0] for part in parts if part.size[0] != part.outputs)
+    starts = (*shares, *(rows.start for rows in row_ranges(parts)))
     block_rows = BLOCK if fp8.blockwise and not any(start % BLOCK for start in starts) else 1
     groups = -(-k // BLOCK) if fp8.blockwise else 1
     return Scaled(

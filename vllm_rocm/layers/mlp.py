@@ -24,9 +24,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def gated_projections(
-    ctx: LayerContext, name: str, inner: int, names: tuple[str, str, str] = GATED_NAMES
+    ctx: LayerContext,
+    name: str,
+    inner: int,
+    names: tuple[str, str, str] = GATED_NAMES,
+    *,
+    whole: bool = False,
 ) -> tuple[Projection, Projection, Projection]:
-    hidden, share = ctx.use.shape.hidden_size, ctx.shard("feed-forward channels", inner)
+    hidden = ctx.use.shape.hidden_size
+    share = None if whole else ctx.shard("feed-forward channels", inner)
     gate, up = (Projection(f"{name}.{part}", inner, hidden, rows=share) for part in names[:2])
     return gate, up, Projection(f"{name}.{names[2]}", hidden, inner, columns=share)
 

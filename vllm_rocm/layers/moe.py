@@ -1,6 +1,7 @@
-"""A mixture of gated feed-forward experts. Every rank holds a share of each."""
+"""A mixture of gated experts. A rank holds a slice of each, or some of them whole."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -36,11 +37,17 @@ class MixtureOfExperts:
         """The experts are `name`.0 and so on. `shared` serves every token."""
         checks.integer("The config's number of experts for a token", routing.top_k, 1, count)
         use, self._group, self._route = ctx.use, ctx.group, ctx.kernels.route
+        whole = use.whole_experts
+        held = ctx.shard("experts", count) if whole else slice(0, count)
+        routing = replace(routing, held=(held.start, held.stop))
         self._router, self._routing, self._shared = router, routing, shared
         experts = [
-            gated_projections(ctx, f"{name}.{index}", inner, names) for index in range(count)
+            gated_projections(ctx, f"{name}.{index}", inner, names, whole=whole)
+            for index in range(count)
         ]
-        fp8 = all_fp8(ctx, [part for expert in experts for part in expert])
+        parts, experts = [part for expert in experts for part in expert], experts[held]
+        fp8 = all_fp8(ctx, parts)
+        ctx.foreign |= {f"{part.name}.weight" for part in parts if whole}
         stack = partial(stack_of, ctx, fp8=fp8, padded=use.pads_experts)
         self.gate_up, self.down = stack([e[:2] for e in experts]), stack([e[2:] for e in experts])
         operation = "fp8_experts" if fp8 and not use.widens_on_load else "experts"
@@ -53,6 +60,7 @@ class MixtureOfExperts:
             block_rows=self.gate_up.block_rows if isinstance(self.gate_up, Scaled) else 1,
             biased=routing.bias is not None,
             least_total=routing.least_total,
+            shares=ctx.group.size if whole else 1,
         )
         ctx.after_loading.append(partial(self._finish, ctx))
 

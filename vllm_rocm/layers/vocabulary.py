@@ -5,13 +5,16 @@ from torch.nn import functional
 
 from vllm_rocm.layers.context import LayerContext, Weight
 
+_ROW_UNIT = 16  # of a share, so that its GEMM stays aligned
+
 
 class VocabularyTable:
     def __init__(self, ctx: LayerContext, name: str, vocab_size: int, hidden_size: int) -> None:
         self._linear, self._group, self._vocab_size = ctx.kernels.linear, ctx.group, vocab_size
-        rows = -(-vocab_size // ctx.group.size)
+        unit = 1 if ctx.group.size == 1 else _ROW_UNIT
+        rows = -(-vocab_size // (ctx.group.size * unit)) * unit
         self._first = ctx.group.rank * rows
-        end = min(self._first + rows, vocab_size)
+        end = max(self._first, min(self._first + rows, vocab_size))
         self.weight = ctx.empty(rows, hidden_size)
         ctx.use.weights.add((rows, hidden_size))
         if end - self._first < rows:

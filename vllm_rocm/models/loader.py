@@ -57,7 +57,7 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     spare = checkpoint.matching(f"{family.SPARE}|{_OTHER_SCALES}|^{re.escape(head)}$")
     points = checkpoint.matching("_zero_point$")
     spare += [name for name in points if not checkpoint.entries[name].values.read().float().any()]
-    if faults := list(_faults(checkpoint.entries, ctx.weights, set(spare))):
+    if faults := list(_faults(checkpoint.entries, ctx.weights, {*spare, *ctx.foreign})):
         more = [f"and {len(faults) - 10} more"] if len(faults) > 10 else []
         listed = "".join(f"\n  {fault}" for fault in faults[:10] + more)
         raise ValueError(f"The checkpoint does not match its config:{listed}")
@@ -90,9 +90,16 @@ def _fill(weight: Weight, entry: Entry, fp8: Fp8Config | None) -> None:
         return
     assert fp8 is not None
     (rows, columns), device = weight.index, target.values.device
-    if entry.scales is None:
-        whole = formats.quantize_blocks(values.to(device), BLOCK, fp8)
-        values, scales = whole.values, whole.scales.repeat_interleave(BLOCK, dim=0)
+    if entry.scales is None:  # only the blocks that this rank has a part of
+        around = [
+            slice(s.start // BLOCK * BLOCK, -(-s.stop // BLOCK) * BLOCK) for s in weight.index
+        ]
+        blocks = formats.quantize_blocks(values[tuple(around)].to(device), BLOCK, fp8)
+        values, scales = blocks.values, blocks.scales.repeat_interleave(BLOCK, dim=0)
+        rows, columns = (
+            slice(own.start - wider.start, own.stop - wider.start)
+            for own, wider in zip(weight.index, around, strict=True)
+        )
     else:
         scales = entry.scales()
     groups = slice(columns.start // BLOCK, -(-columns.stop // BLOCK)) if fp8.blockwise else slice(1)

@@ -1,9 +1,10 @@
 """Reads the three dialects of `quantization_config`, and refuses all that is not FP8."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from vllm_rocm import checks
@@ -40,10 +41,10 @@ def read_quantization(
     activations = env.fp8_activations
     if activations is None:
         activations = scheme.activations and device.fp8_format is not None
-    skipped, targets = _matcher(scheme.skipped), _matcher(scheme.targets)
+    covers = partial(_covers, _Matcher(scheme.targets), _Matcher(scheme.skipped))  # it must pickle
     return (
         Fp8Config(device.stored_fp8, scheme.blockwise, activations, scheme.power_of_two),
-        Quantization(on_load, lambda name: targets(name) and not skipped(name)),
+        Quantization(on_load, covers),
     )
 
 
@@ -131,23 +132,29 @@ def _names(config: Mapping[str, Any], key: str) -> list[str]:
     return [checks.text(key, name) for name in checks.items(key, config.get(key) or [])]
 
 
-def _matcher(entries: Sequence[str]) -> Callable[[str], bool]:
+class _Matcher:
     """An entry is any run of a name's parts, a glob, or a pattern after `re:`."""
-    try:
-        patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
-    except re.error as error:
-        raise ValueError(f"The layer pattern {error.pattern!r} is not valid: {error}") from None
-    globs, plain = [entry for entry in entries if "*" in entry], set(entries)
 
-    def matches(name: str) -> bool:
+    def __init__(self, entries: Sequence[str]) -> None:
+        try:
+            self._patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
+        except re.error as error:
+            raise ValueError(f"The layer pattern {error.pattern!r} is not valid: {error}") from None
+        self._globs, self._plain = [entry for entry in entries if "*" in entry], set(entries)
+
+    def __call__(self, name: str) -> bool:
+        fused = (re.sub(own, joined, name) for own, joined in _FUSED_NAMES.items())
+        return any(map(self._matches, {name, *fused}))
+
+    def _matches(self, name: str) -> bool:
         parts = name.split(".")
         runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
         return (
-            not plain.isdisjoint(runs)
-            or any(pattern.match(name) for pattern in patterns)
-            or any(fnmatchcase(name, glob) for glob in globs)
+            not self._plain.isdisjoint(runs)
+            or any(pattern.match(name) for pattern in self._patterns)
+            or any(fnmatchcase(name, glob) for glob in self._globs)
         )
 
-    return lambda name: any(
-        map(matches, {name, *(re.sub(own, fused, name) for own, fused in _FUSED_NAMES.items())})
-    )
+
+def _covers(targets: _Matcher, skipped: _Matcher, name: str) -> bool:
+    return targets(name) and not skipped(name)

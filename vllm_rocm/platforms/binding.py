@@ -58,6 +58,8 @@ def bind(site: Site, name: str, device: DeviceSpec, use: KernelUse, env: Env) ->
     if name.startswith(NATIVE):
         return partial(_native_kernel(site.operation, name), library=native.load(device, env))
     kernel = _triton_kernels(device, env)[site.operation]
+    if site.operation in use.experts:
+        kernel = partial(kernel, shares=use.experts[site.operation].shares)
     shapes = launch_shapes(site, device, use, search=True)
     return partial(kernel, tiles=shapes[name]) if shapes else kernel
 

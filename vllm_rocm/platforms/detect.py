@@ -10,7 +10,7 @@ from vllm_rocm import envs
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
 from vllm_rocm.logger import warn_once
-from vllm_rocm.platforms import cpu, cuda, diagnosis, rocm
+from vllm_rocm.platforms import cpu, cuda, diagnosis, rocm, visibility
 from vllm_rocm.version import __version__
 
 _OLDEST = {"torch": (2, 10), "triton": (3, 6)}
@@ -41,6 +41,34 @@ def detect_device(env: Env) -> DeviceSpec:
 
         _require_recent("triton", triton.__version__)
     return device
+
+
+def is_rocm() -> bool:
+    return bool(torch.version.hip)
+
+
+def gpu_count(env: Env) -> int:
+    """Raises if the variables that hide GPUs contradict each other."""
+    if env.target_device == "cpu":
+        return 0
+    if is_rocm() and (conflicts := visibility.conflicts(envs.visibility())):
+        raise ValueError(conflicts[0])
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def claim_device(env: Env, ordinal: int, ranks_on_host: int) -> DeviceSpec:
+    """For a rank's own process: that GPU, or its share of the CPU."""
+    if not (count := gpu_count(env)):
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
+    elif ordinal < count:
+        torch.cuda.set_device(ordinal)
+    else:
+        hidden = "".join(f", with {name}={value}" for name, value in envs.visibility().items())
+        raise ValueError(
+            f"A rank needs GPU {ordinal}, but this host shows only {count}{hidden}. Lower "
+            "tensor_parallel_size, or span hosts with distributed_executor_backend='ray'."
+        )
+    return detect_device(env)
 
 
 def versions() -> dict[str, str]:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from vllm_rocm.platforms.visibility import conflicts
+
 _AMD_VENDOR = "0x1002"
 _GPU_CLASSES = ("0x03", "0x12")  # display controller, processing accelerator
 _WHEELS = "https://download.pytorch.org/whl/rocm7.2"
@@ -23,7 +25,7 @@ def faults(visibility: Mapping[str, str], root: Path = Path("/")) -> list[str]:
         )
     if torch.version.hip or (has_card and not torch.cuda.is_available()):
         found += _access_faults(root)
-        found += _visibility_faults(visibility)
+        found += conflicts(visibility)
     return found
 
 
@@ -45,29 +47,3 @@ def _access_faults(root: Path) -> list[str]:
     if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
         return [f"This user can open no /dev/dri/renderD*. Join the group render. {docker}"]
     return []
-
-
-def _visibility_faults(visibility: Mapping[str, str]) -> list[str]:
-    """ROCR's variable filters first, and HIP's or CUDA's then counts within what is left."""
-    lists = {
-        name: [d.strip() for d in value.split(",") if d.strip()]
-        for name, value in visibility.items()
-    }
-    found = [
-        f"{name}={visibility[name]!r} hides every GPU. Unset it."
-        for name, devices in lists.items()
-        if devices in ([], ["-1"])
-    ]
-    rocr, hip, cuda = (lists.get(f"{prefix}_VISIBLE_DEVICES") for prefix in ("ROCR", "HIP", "CUDA"))
-    if hip and cuda and hip != cuda:
-        found.append(
-            f"HIP_VISIBLE_DEVICES={','.join(hip)} and CUDA_VISIBLE_DEVICES={','.join(cuda)} "
-            "disagree. Set only one of them."
-        )
-    name, later = ("HIP", hip) if hip else ("CUDA", cuda)
-    if rocr and later and any(d.isdecimal() and int(d) >= len(rocr) for d in later):
-        found.append(
-            f"ROCR_VISIBLE_DEVICES={','.join(rocr)} leaves {len(rocr)} GPU(s), numbered from 0,"
-            f" but {name}_VISIBLE_DEVICES={','.join(later)} counts past them. Set only one."
-        )
-    return found

@@ -99,9 +99,13 @@ def _open(path: Path) -> Library:
 
 def _share_hip_runtime() -> None:
     """Our library links no runtime. Make the symbols of the one that torch mapped visible to it."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        path = line.split(maxsplit=5)[-1]
-        if Path(path).name.startswith("libamdhip64"):
-            ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
-            return
-    raise BuildError("torch has not loaded libamdhip64")
+    if (path := mapped_library("libamdhip64")) is None:
+        raise BuildError("torch has not loaded libamdhip64")
+    ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+
+
+def mapped_library(name: str) -> Path | None:
+    """The file of a library that this process has loaded, by the start of its name."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in lines)
+    return next((path for path in paths if path.name.startswith(name)), None)

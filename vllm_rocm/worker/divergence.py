@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vllm_rocm.config import EngineConfig
-from vllm_rocm.distributed.group import SingleRank
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error, tolerance_for
 from vllm_rocm.kernels.fp8 import Matrix, Scaled, address_of
 from vllm_rocm.kernels.interface import Kernels
@@ -51,7 +51,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         scheduler=replace(config.scheduler, max_num_seqs=1, max_num_batched_tokens=len(prompt)),
     )
     witness = _Witness()
-    worker = Worker(config, SingleRank(), witness.wrap)
+    worker = Worker(config, Group(), witness.wrap)
     worker.runner.kv_cache.zero_()
     witness.chosen = worker.by_site
     plan = Plan(

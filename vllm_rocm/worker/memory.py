@@ -22,7 +22,8 @@ class GpuBudget:
         if weight_bytes >= self._free_at_start:
             raise ValueError(
                 f"The weights take {weight_bytes / GIB:.1f} GiB, but only "
-                f"{self._free_at_start / GIB:.1f} GiB of the GPU are free"
+                f"{self._free_at_start / GIB:.1f} GiB of the GPU are free. `vllm-rocm doctor` "
+                "names the tensor_parallel_size that fits."
             )
 
     def left_for_cache(self, run_largest_step: Callable[[], None]) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.models.family import Model
@@ -28,7 +29,8 @@ class ModelRunner:
         tables: SlotTables,
         kv_cache: Tensor,
         fill: int,
-        finder: PrefixFinder | None = None,
+        finder: PrefixFinder | None,
+        group: Group,
     ) -> None:
         """`kv_cache` is [layers, ...], and `fill` is from `parts_to_fill`."""
         self.model, self.kv_cache, self.tables = model, kv_cache, tables
@@ -36,7 +38,7 @@ class ModelRunner:
         self.steps_sharing_prefixes = 0
         self._fill, self._finder = fill, finder
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
-        self._sampler = StepSampler(model, kernels, tables)
+        self._sampler = StepSampler(model, kernels, tables, group)
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
 

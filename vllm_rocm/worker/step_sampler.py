@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, PromptSpan, StepResult, TokenMasks
@@ -30,7 +31,8 @@ class Forward:
 
 
 class StepSampler:
-    def __init__(self, model: Model, kernels: Kernels, tables: SlotTables) -> None:
+    def __init__(self, model: Model, kernels: Kernels, tables: SlotTables, group: Group) -> None:
+        self._group = group
         self._model, self._sample, self._tables = model, kernels.sample, tables
         self._rules, self._scorer = LogitRules(tables, model.vocab_size), SampleScorer()
 
@@ -55,6 +57,8 @@ class StepSampler:
             if masks is not None:
                 logits = self._rules.mask(ruled, [row_of[t] for t in masks.tickets], masks.bits)
             tokens = self._sample(logits, self._tables.settings, slots, lens)
+            if self._group.size > 1:  # another host's rounding must not part the ranks for good
+                tokens = self._group.all_gather(tokens)[:count]
             self._tables.tokens[output.token_slots[:count], lens] = tokens
             wait = download(tokens)
             scores = self._scorer.scores(raw, tokens, rows.slots, sampling) if scored else dict

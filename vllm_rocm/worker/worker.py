@@ -44,7 +44,7 @@ class Worker:
         # An FP8 checkpoint says what it needs. Others are downloaded once they are known to fit.
         checkpoint = cache(partial(open_checkpoint, config.args, config.model))
         stored_as_fp8 = config.model.quantization and not config.model.quantization.on_load
-        needs = survey(config, group, checkpoint() if stored_as_fp8 else None)
+        needs = survey(config, checkpoint() if stored_as_fp8 else None)
         shape, self.weight_bytes = needs.use.shape, needs.weight_bytes
         budget = (
             GpuBudget(config.args.gpu_memory_utilization, needs.weight_bytes)
@@ -52,9 +52,11 @@ class Worker:
             else None
         )
 
-        most = most_blocks(config, needs)
+        most = min(group.exchange(most_blocks(config, needs)))
         longest = min(config.model.max_model_len, most * limits.block_size)
-        chosen = self.by_site = selector_for(config, needs).choose()
+        # One verdict for all: ranks with different kernels could pick different experts.
+        own = selector_for(config, needs).choose() if group.rank == 0 else {}
+        chosen = self.by_site = group.exchange(own)[0]
         self.chosen = dispatch.summary(chosen)
         if spec.is_gpu and TORCH in self.chosen.get("fp8_linear", ""):
             logger.warning("Some FP8 GEMMs have no kernel here, and slowly widen whole weights")
@@ -77,6 +79,7 @@ class Worker:
             ctx.kernels = wrap(ctx)
         model = load_model(config.model, checkpoint(), ctx)
         ctx.finish()
+        group.exchange(None)  # loading takes each rank its own time, more than a collective waits
         tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
 
         finder = None
@@ -89,14 +92,15 @@ class Worker:
             dtype = getattr(torch, shape.cache_dtype)
             kv_cache = torch.empty(*size, shape.head_size, dtype=dtype, device=device)
             fill = parts_to_fill(spec, shape.num_kv_heads)
-            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill, finder)
+            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill, finder, group)
 
         def measure() -> int:
             assert budget is not None
             return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
-        self.num_blocks = min(most, count_blocks(config, shape.kv_bytes_per_token, measure))
+        counted = count_blocks(config, shape.kv_bytes_per_token, measure)
+        self.num_blocks = min(most, *group.exchange(counted))
         self.runner = runner_with(self.num_blocks)
         if graphs:
             self.runner.capture_graphs(limits.max_num_seqs)

@@ -3,11 +3,15 @@
 // A wave runs as far as it can before the next starts, and the order flips between workgroups, so
 // a missing __syncthreads gives wrong results. LDS starts as NaN.
 #include <hip/hip_runtime.h>
+#include <sched.h>
 #include <ucontext.h>
+#include <unistd.h>
 
+#include <chrono>
+#include <random>
 #include <utility>
 
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern char __start_lds[], __stop_lds[];
 
 namespace emulator {
@@ -109,7 +113,7 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
     last_error = kBadLaunch;
     return;
   }
-  body = &kernel, blockDim = block;
+  body = &kernel, blockDim = block, gridDim = grid;
   for (blockIdx.x = 0; blockIdx.x < grid.x && !last_error; ++blockIdx.x) {
     if (!run_workgroup(block.x)) last_error = kStuck;
   }
@@ -118,6 +122,22 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
 }  // namespace emulator
 
 void __syncthreads() { emulator::wait(emulator::workgroup); }
+
+// Now and then a rank falls behind, just before it tells its peers or just before it reads.
+void __builtin_amdgcn_fence(int, const char*) {
+  static std::minstd_rand random((uintptr_t)&threadIdx >> 12);
+  if (threadIdx.x == 0 && random() % 16 == 0) usleep(random() % 1000);
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
+void __builtin_amdgcn_s_sleep(int) {
+  sched_yield();
+  swapcontext(&emulator::threads[threadIdx.x].context, &emulator::scheduler);
+}
+
+long long wall_clock64() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
 
 hipError_t hipGetDevice(int* device) { return *device = 0; }
 

@@ -13,11 +13,10 @@ from typing import Any
 
 from vllm_rocm import checks, envs
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig
-from vllm_rocm.distributed.group import SingleRank
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
-from vllm_rocm.models.survey import Survey, survey
+from vllm_rocm.models.survey import possible_splits, survey
 from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 from vllm_rocm.worker.divergence import compare_with_references
@@ -65,7 +64,7 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
         report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
         report |= _defaults(config) if arch else kernels(config, search=False)
         if named and config.device.is_gpu:
-            report["fit"] = _fit(config)
+            report["fit"] = _fit(config) | {"smallest_tensor_parallel_size": _fewest_ranks(config)}
         if prompt is not None:
             report["comparison"] = _compare(config, prompt)
     except (ValueError, OSError, RuntimeError) as error:
@@ -74,13 +73,9 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
     return report
 
 
-def _needs(config: EngineConfig) -> Survey:
-    return survey(config, SingleRank())
-
-
 def kernels(config: EngineConfig, *, search: bool) -> Report:
     config = replace(config, env=replace(config.env, strict_kernels=False))
-    selector = selector_for(config, _needs(config))
+    selector = selector_for(config, survey(config))
     rows = [
         {
             "site": str(site),
@@ -97,7 +92,7 @@ def kernels(config: EngineConfig, *, search: bool) -> Report:
 
 
 def _defaults(config: EngineConfig) -> Report:
-    sites = dispatch.sites(config.device, _needs(config).use, config.env)
+    sites = dispatch.sites(config.device, survey(config).use, config.env)
     rows = [
         {"site": str(site), "chosen": site.default, "rivals": site.rivals[1:]} for site in sites
     ]
@@ -106,7 +101,7 @@ def _defaults(config: EngineConfig) -> Report:
 
 def _fit(config: EngineConfig) -> Report:
     """An estimate. A real start measures the working memory."""
-    needs, limits, shape = _needs(config), config.scheduler, config.model.shape
+    needs, limits, shape = survey(config), config.scheduler, config.model.shape
     per_token = (3 * needs.use.mlp_size + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
     logits = 6 * limits.max_num_seqs * shape.vocab_size
     working = GIB + (EXPERTS_SCRATCH_BYTES if needs.use.experts else 0)
@@ -127,7 +122,14 @@ def _fit(config: EngineConfig) -> Report:
     }
 
 
+def _fewest_ranks(config: EngineConfig) -> int | None:
+    splits = possible_splits(config, config.args.enable_expert_parallel)
+    return next((size for size, split in splits.items() if _fit(split)["fits"]), None)
+
+
 def _compare(config: EngineConfig, prompt: str) -> Report:
+    if config.args.tensor_parallel_size > 1:
+        raise ValueError("--prompt runs the model on one device: leave out --tensor-parallel-size")
     ids = encode(
         load_tokenizer(config.args), checks.text("--prompt", prompt), add_special_tokens=True
     )
@@ -146,7 +148,9 @@ def _kernel_faults(report: Report) -> Iterator[str]:
             if verdict["status"] != "ok" and not (verdict["status"] == "failed" and "/" in kernel):
                 yield f"The {kernel} kernel for {row['site']} is dropped: {verdict['detail']}"
     if not report.get("fit", {}).get("fits", True):
-        yield "The model does not fit this card."
+        fewest = report["fit"]["smallest_tensor_parallel_size"]
+        remedy = f"It needs --tensor-parallel-size {fewest}." if fewest else "No split of it does."
+        yield f"The model does not fit this card. {remedy}"
     if parted := report.get("comparison", {}).get("first_beyond_tolerance"):
         error = "not finite" if parted["error"] is None else f"{parted['error']:.2g}"
         yield (

@@ -33,6 +33,8 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             f"{fit['allowed_bytes'] / _GIB:.1f} GiB leave about "
             f"{fit['kv_cache_tokens']:,} tokens of KV cache (context: {fit['max_model_len']:,})."
         )
+        if fewest := fit["smallest_tensor_parallel_size"]:
+            yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
     if (comparison := report.get("comparison")) and not comparison["first_beyond_tolerance"]:
         largest = comparison["largest"]
         yield (

@@ -12,7 +12,6 @@ from contextlib import closing
 import uvicorn
 
 from vllm_rocm import envs
-from vllm_rocm.entrypoints.async_engine import EngineDeadError
 from vllm_rocm.entrypoints.openai.app import build_app
 from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.logger import logger
@@ -71,7 +70,7 @@ async def _until_stopped(server: uvicorn.Server, listener: socket.socket, servic
     if cut_short := server.server_state.tasks:
         await asyncio.wait(cut_short, timeout=_LAST_WORDS_SECONDS)
     if died.done():
-        raise EngineDeadError
+        raise service.engine._router.error()
 
 
 def _bound(host: str, port: int) -> socket.socket:

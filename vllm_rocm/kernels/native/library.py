@@ -12,6 +12,7 @@ DTYPE_CODES = {
     torch.bfloat16: 1,
     torch.float8_e4m3fn: 2,
     torch.float8_e4m3fnuz: 3,
+    torch.float32: 4,
 }
 _ENTRY_POINTS = (
     "paged_attention",
@@ -19,6 +20,10 @@ _ENTRY_POINTS = (
     "skinny_matrix",
     "skinny_fp8_stream",
     "skinny_fp8_matrix",
+    "all_reduce",
+    "mailbox_make",
+    "mailbox_link",
+    "mailbox_open",
 )
 
 

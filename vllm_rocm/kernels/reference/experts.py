@@ -18,7 +18,9 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     weights = shares.gather(1, ids)
     if routing.least_total is not None:
         weights /= weights.sum(dim=-1, keepdim=True).clamp(min=routing.least_total)
-    return ids.int().contiguous(), weights
+    first, end = routing.held or (0, logits.shape[1])
+    away = (ids < first) | (ids >= end)
+    return (ids.masked_fill(away, end) - first).int().contiguous(), weights.masked_fill_(away, 0)
 
 
 def experts(
@@ -27,7 +29,8 @@ def experts(
     """The weighted sum of each token's experts. With `fp8`, both GEMMs' inputs are quantized."""
     ids, weights = routes[0].flatten(), routes[1].flatten()
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert, pairs in enumerate(ids.argsort().split(ids.bincount().tolist())):
+    groups = ids.argsort().split(ids.bincount().tolist())
+    for expert, pairs in enumerate(groups[: down.shape[0]]):
         if len(pairs):
             tokens = pairs // routes[0].shape[1]
             inner = _linear(dense.quantized(x[tokens], fp8), gate_up[expert])

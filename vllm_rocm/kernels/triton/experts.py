@@ -22,6 +22,7 @@ def _experts_gemm(
     out_ptr: tl.tensor,  # a row for each pair
     tiles_ptr: tl.tensor,  # from `group_pairs`; with no order, each pair's expert
     order_ptr: tl.tensor,
+    experts: int,
     out_size: int,
     expert_stride: tl.int64,
     expert_scales_stride: int,
@@ -43,10 +44,12 @@ def _experts_gemm(
     tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
     if order_ptr is None:
         expert, pair, real = tl.load(tiles_ptr + tile), tile + lane * 0, lane == 0
+        if expert == experts:  # another rank's
+            return
     else:
         expert = tl.load(tiles_ptr + tile * 3)
         first, end = tl.load(tiles_ptr + tile * 3 + 1), tl.load(tiles_ptr + tile * 3 + 2)
-        if first >= end:
+        if first >= end or expert == experts:
             return
         pair, real = tl.load(order_ptr + first + lane % (end - first)), first + lane < end
 
@@ -77,9 +80,11 @@ def experts(
     fp8: Fp8Config | None,
     *,
     tiles: GemmTiles,
+    shares: int = 1,
 ) -> Tensor:
+    """The weights are one of `shares` equal parts of the experts that routes choose from."""
     (tokens, top_k), (count, hidden, inner) = routes[0].shape, down.shape
-    grouped = tokens > most_ungrouped_tokens(count, top_k)
+    grouped = tokens > most_ungrouped_tokens(count * shares, top_k)
     token_bytes = top_k * (hidden + inner * (3 if fp8 else 1)) * x.itemsize
     # Equal chunks, each a multiple of 16 tokens so that its pointers stay aligned.
     chunks = -(-tokens * token_bytes // EXPERTS_SCRATCH_BYTES)
@@ -114,6 +119,7 @@ def _gemm(
         out,
         table,
         order,
+        weight.shape[0],
         out.shape[1],
         arguments["weight_ptr"].stride(0),
         weight.scales.stride(0) if isinstance(weight, Scaled) else 0,

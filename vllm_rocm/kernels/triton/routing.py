@@ -11,12 +11,14 @@ _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3e38)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "end"])
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    first: int,
+    end: int,
     LEAST_TOTAL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -38,8 +40,9 @@ def _route(
     chosen = rank < TOP_K
     if LEAST_TOTAL is not None:
         share /= tl.maximum(tl.sum(tl.where(chosen, share, 0.0)), LEAST_TOTAL)
-    tl.store(ids_ptr + token * TOP_K + rank, expert, mask=chosen)
-    tl.store(weights_ptr + token * TOP_K + rank, share, mask=chosen)
+    held = (expert >= first) & (expert < end)
+    tl.store(ids_ptr + token * TOP_K + rank, tl.where(held, expert, end) - first, mask=chosen)
+    tl.store(weights_ptr + token * TOP_K + rank, tl.where(held, share, 0.0), mask=chosen)
 
 
 def route(logits: Tensor, routing: Routing) -> Routes:
@@ -47,8 +50,9 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     (tokens, experts), top_k = logits.shape, routing.top_k
     ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
-    sizes = (experts, top_k, 1 << (experts - 1).bit_length())
-    _route[(tokens,)](logits, routing.bias, ids, weights, routing.least_total, *sizes, num_warps=1)
+    held = routing.held or (0, experts)
+    sizes = (*held, routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
+    _route[(tokens,)](logits, routing.bias, ids, weights, *sizes, num_warps=1)
     return ids, weights
 
 
@@ -84,7 +88,7 @@ def _group_pairs(
 
 def group_pairs(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tensor]:
     """The pairs in the order of their experts, and tiles of that order: (expert, first, end)."""
-    pairs = ids.numel()
+    pairs, experts = ids.numel(), experts + 1  # the last stands for those of other ranks
     order, tiles = ids.new_empty(pairs), ids.new_empty(pairs // tile_size + experts, 3)
     warps = min(16, tile_size // 4)  # longer tiles go with more pairs
     _group_pairs[(experts,)](ids, order, tiles, pairs, tile_size, warps * 256, num_warps=warps)

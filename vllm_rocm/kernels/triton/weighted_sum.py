@@ -23,13 +23,16 @@ def _weighted_sum(
     for index in tl.static_range(COUNT):  # unrolled, so that all loads are in flight at once
         row = token * COUNT + index
         part = tl.load(parts_ptr + row * size + column, mask=column < size, other=0.0)
-        weight = 1.0 if weights_ptr is None else tl.load(weights_ptr + row)
-        out += part.to(tl.float32) * weight
+        if weights_ptr is None:
+            out += part.to(tl.float32)
+        else:
+            weight = tl.load(weights_ptr + row)
+            out += tl.where(weight == 0, 0.0, part.to(tl.float32) * weight)
     tl.store(out_ptr + token * size + column, out.to(out_ptr.dtype.element_ty), mask=column < size)
 
 
 def weighted_sum(parts: Tensor, weights: Tensor | None, out: Tensor) -> None:
-    """`parts` is [tokens, count, size]."""
+    """`parts` is [tokens, count, size]. One of weight 0 may hold anything."""
     tokens, count, size = parts.shape
     grid = (tokens * -(-size // _BLOCK),)
     _weighted_sum[grid](parts, weights, out, size, count, _BLOCK, num_warps=2)

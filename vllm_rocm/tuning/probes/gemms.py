@@ -71,13 +71,14 @@ def experts(site: Site, inputs: Inputs) -> Probe:
     fp8 = stored and inputs.shape.activations_fp8
     x = on_fp8_grid(inputs.random(site.typical_rows, hidden, seed=1), fp8)
     weight = partial(random_weight, like=x, fp8=stored, padded=use.pads_experts)
-    gate_up = weight((sizes.count, 2 * sizes.inner, hidden), block_rows=sizes.block_rows)
-    down = weight((sizes.count, hidden, sizes.inner), seed=2)
+    gate_up = weight((sizes.held, 2 * sizes.inner, hidden), block_rows=sizes.block_rows)
+    down = weight((sizes.held, hidden, sizes.inner), seed=2)
+    held = (sizes.count - sizes.held, sizes.count)
 
     def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
         logits = inputs.random(tokens, sizes.count, seed=seed).float()
         logits[:, -1] += favour
-        return reference.route(logits, Routing(sizes.top_k, 0.0))
+        return reference.route(logits, Routing(sizes.top_k, 0.0, held=held))
 
     def outputs(kernel: Kernel) -> list[Tensor]:
         # Nearly every token visits the last expert, which so fills several tiles.
@@ -85,8 +86,8 @@ def experts(site: Site, inputs: Inputs) -> Probe:
         return [kernel(x[:tokens], routes(tokens, 3, favour=4), gate_up, down, fp8)]
 
     def timed(kernel: Kernel) -> tuple[Calls, int]:
-        expert_bytes = (gate_up.nbytes + down.nbytes) // sizes.count
-        moved = expert_bytes * len(routes(len(x), 0)[0].unique())
+        expert_bytes = (gate_up.nbytes + down.nbytes) // sizes.held
+        moved = expert_bytes * max(1, int((routes(len(x), 0)[0].unique() < sizes.held).sum()))
         varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
         return [partial(kernel, x, each, gate_up, down, fp8) for each in varied], moved
 

@@ -79,7 +79,7 @@ def quantize(site: Site, inputs: Inputs) -> Probe:
 def route(site: Site, inputs: Inputs) -> Probe:
     sizes = next(iter(inputs.use.experts.values()))
     bias = inputs.random(sizes.count, seed=1).float() / sizes.count if sizes.biased else None
-    routing = Routing(sizes.top_k, sizes.least_total, bias)
+    routing = Routing(sizes.top_k, sizes.least_total, bias, (sizes.count - sizes.held, sizes.count))
 
     def timed(kernel: Kernel) -> tuple[Calls, int]:
         many = inputs.random(8192, sizes.count)

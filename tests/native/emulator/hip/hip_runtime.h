@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <algorithm>
@@ -30,7 +31,7 @@ struct hipDeviceProp_t {
   int warpSize;
 };
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 hipError_t hipGetDevice(int* device);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);
@@ -114,6 +115,39 @@ inline void __builtin_amdgcn_sched_barrier(int) {}
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }
+
+// A rank is a thread with its own copy of the library, so a handle can be a plain pointer.
+struct hipIpcMemHandle_t {
+  char bytes[64];
+};
+enum { hipMemcpyHostToDevice, hipIpcMemLazyEnablePeerAccess, hipDeviceAttributeWallClockRate };
+constexpr unsigned hipDeviceMallocUncached = 3;
+
+inline hipError_t hipExtMallocWithFlags(void** to, size_t bytes, unsigned) {
+  return memset(*to = aligned_alloc(256, bytes), 0xab, bytes), 0;
+}
+inline hipError_t hipMemcpy(void* to, const void* from, size_t n, int) {
+  return memcpy(to, from, n), 0;
+}
+inline hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* to, void* p) { return memcpy(to, &p, 8), 0; }
+inline hipError_t hipIpcOpenMemHandle(void** to, hipIpcMemHandle_t handle, unsigned) {
+  return memcpy(to, &handle, 8), 0;
+}
+inline hipError_t hipDeviceSynchronize() { return 0; }
+inline hipError_t hipDeviceGetAttribute(int* kilohertz, int, int) { return *kilohertz = 1000, 0; }
+
+// From device 0, devices 1 to 7 are one hop of XGMI away, 8 is two, 9 is on PCIe, 10 out of reach.
+inline hipError_t hipDeviceCanAccessPeer(int* can, int, int peer) { return *can = peer < 10, 0; }
+inline hipError_t hipExtGetLinkTypeAndHopCount(int, int peer, uint32_t* type, uint32_t* hops) {
+  return *type = peer < 9 ? 4 : 2, *hops = peer == 8 ? 2 : 1, 0;
+}
+
+#define __HIP_MEMORY_SCOPE_SYSTEM
+#define __hip_atomic_store(to, value, order, scope) __atomic_store_n(to, value, order)
+#define __hip_atomic_load(from, order, scope) __atomic_load_n(from, order)
+void __builtin_amdgcn_fence(int order, const char* scope);
+void __builtin_amdgcn_s_sleep(int);
+long long wall_clock64();
 
 #define MATRIX_BUILTIN(name, T, N, M, k, row, ...)                                        \
   inline emulator::Vector<float, M> __builtin_amdgcn_##name(                              \

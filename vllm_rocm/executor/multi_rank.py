@@ -1,0 +1,110 @@
+"""An executor whose workers are ranks in other processes.
+
+Every rank gets each plan and runs the same step. Only rank 0 is asked for the result.
+"""
+
+import gc
+import itertools
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.executor.interface import Executor, PendingResult
+from vllm_rocm.executor.rank_process import Rank
+from vllm_rocm.executor.ranks import Ranks
+from vllm_rocm.plan import Plan, StepResult, TokenMasks
+
+
+class MultiRankExecutor:
+    def __init__(self, ranks: Ranks, num_blocks: int) -> None:
+        """Each rank's state is a `RankState`."""
+        self.ranks, self.num_blocks, self._steps = ranks, num_blocks, itertools.count()
+        ranks.starting = False
+
+    @staticmethod
+    def start(ranks: Ranks, config: EngineConfig) -> "MultiRankExecutor":
+        # A rank on another host has another working folder. The config holds the overrides by now.
+        folder = Path(model := config.args.model)
+        model = str(folder.absolute()) if folder.is_dir() else model
+        config = replace(config, args=replace(config.args, model=model, hf_overrides=None))
+        ranks.ask_all(_add_custom_all_reduce, config)
+        blocks = ranks.ask_all(_start, config, seconds=config.env.ready_timeout)
+        return MultiRankExecutor(ranks, blocks[0])
+
+    def forward(self, plan: Plan) -> None:
+        self.ranks.hold(_forward, plan)
+
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
+        self.ranks.tell_all(_sample, step := next(self._steps), masks)
+        return partial(self.ranks.ask_first, _result, step)
+
+    def check_health(self) -> None:
+        self.ranks.check()
+
+    def span(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def start_profile(self) -> None:
+        self._profile("start_profile")
+
+    def stop_profile(self) -> Path:
+        """Each rank writes a trace. This is rank 0's."""
+        return Path(self._profile("stop_profile"))
+
+    def _profile(self, method: str) -> Any:
+        outcomes = self.ranks.ask_all(_attempt, method)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            raise errors[0]
+        return outcomes[0]
+
+
+# The rest runs in the ranks.
+
+
+@dataclass
+class RankState:
+    executor: Executor
+    pending: dict[int, PendingResult] = field(default_factory=dict)  # by step
+
+
+def _add_custom_all_reduce(rank: Rank, config: EngineConfig) -> None:
+    import torch
+
+    graph = config.env.graphs is not False and not config.args.enforce_eager
+    if rank.group is not None:
+        rank.group.add_custom_all_reduce(getattr(torch, config.model.shape.dtype), graph=graph)
+
+
+def _start(rank: Rank, config: EngineConfig) -> int:
+    from vllm_rocm.executor.in_process import InProcessExecutor
+
+    rank.state = RankState(InProcessExecutor(config, rank.group))
+    gc.freeze()  # a full collection on one rank would hold up all
+    return int(rank.state.executor.num_blocks)
+
+
+def _forward(rank: Rank, plan: Plan) -> None:
+    rank.state.executor.forward(plan)
+
+
+def _sample(rank: Rank, step: int, masks: TokenMasks | None) -> None:
+    pending = rank.state.executor.sample(masks)
+    if rank.seat.rank == 0:
+        rank.state.pending[step] = pending
+
+
+def _result(rank: Rank, step: int) -> StepResult:
+    state: RankState = rank.state
+    wanted = state.pending[step]
+    state.pending = {later: pending for later, pending in state.pending.items() if later > step}
+    return wanted()
+
+
+def _attempt(rank: Rank, method: str) -> Any:
+    try:
+        return getattr(rank.state.executor, method)()
+    except (RuntimeError, OSError) as error:  # no reason to end the engine
+        return error

@@ -1,0 +1,72 @@
+"""The process of one rank. Its main thread takes commands, and another answers "where are you?"."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vllm_rocm import logger
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.distributed.rendezvous import CollectiveError, Rendezvous, Seat
+from vllm_rocm.envs import Env
+from vllm_rocm.executor import child
+from vllm_rocm.executor.diagnosis import Failure, Whereabouts
+
+if TYPE_CHECKING:
+    from vllm_rocm.distributed.rank_group import RankGroup
+
+
+class Rank:
+    """A command is (whether to answer, function, arguments). The function gets this first."""
+
+    def __init__(self, commands: Channel) -> None:
+        self.commands = commands
+        self.seat: Seat
+        self.device: DeviceSpec
+        self.env: Env
+        self.group: RankGroup | None = None
+        self.state: Any = None  # for the commands to keep things in
+
+    def sit_down(self, seats: list[Seat], rank: int, env: Env) -> DeviceSpec:
+        # Not before now: importing torch takes long, and the process must not miss its end.
+        from vllm_rocm.platforms.detect import claim_device
+
+        self.seat, self.env = seats[rank], env
+        quiet = rank and env.logging_level == "INFO"
+        logger.configure("WARNING" if quiet else env.logging_level)
+        neighbours = sum(seat.address == self.seat.address for seat in seats)
+        self.device = claim_device(env, self.seat.device, neighbours)
+        return self.device
+
+    def join(self) -> None:
+        from vllm_rocm.distributed.rank_group import RankGroup
+
+        if self.seat.size > 1:
+            self.group = RankGroup(Rendezvous(self.commands, self.seat), self.device, self.env)
+
+    def whereabouts(self) -> Whereabouts:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack = "".join(traceback.format_stack(frame, limit=6))
+        group = self.group
+        return Whereabouts(group.progress if group else 0, group and group.trouble(), stack)
+
+    def obey(self, answer: bool, function: Callable[..., Any], *arguments: Any) -> None:
+        result = function(self, *arguments)
+        if trouble := self.group and self.group.trouble():
+            raise CollectiveError(trouble)
+        if answer:
+            self.commands.send("answer", result)
+
+
+def main(commands: int, questions: int) -> None:
+    rank, asked = Rank(Channel(commands)), Channel(questions)
+    child.listen_until_closed(asked, lambda _: asked.send(rank.whereabouts()))
+    try:
+        for batch in rank.commands.messages():
+            for command in batch:
+                rank.obey(*command)
+    except Exception as error:
+        rank.commands.send("failure", Failure.of(error))
+    threading.Event().wait()  # if it left now, its peers would fail too and hide the cause

@@ -1,0 +1,168 @@
+"""The processes of all ranks, from the engine's side. Any failure ends them all."""
+
+import select
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.distributed.channel import Channel, encoded
+from vllm_rocm.distributed.rendezvous import Seat, Table
+from vllm_rocm.envs import Env
+from vllm_rocm.executor.diagnosis import Failure, RankError, diagnose
+from vllm_rocm.executor.rank_process import Rank
+
+_ANSWER_SECONDS = 3
+
+
+class Launch(Protocol):
+    """Rank processes that have been started, somewhere."""
+
+    seats: list[Seat]
+    commands: list[Channel]
+    questions: list[Channel]
+
+    def stop(self) -> list[str]:
+        """Once their channels are closed. Returns how each one ended."""
+
+
+class Ranks:
+    def __init__(self, launch: Launch, env: Env) -> None:
+        self._launch, self._seconds, self._table = launch, env.step_timeout, Table()
+        self._stop = weakref.finalize(self, _stop, launch)
+        self._held: list[tuple[Any, ...]] = []
+        self._error = "The ranks have been stopped"
+        self._failures: dict[int, Failure] = {}
+        self._poller, self._rank_of = select.poll(), {}
+        self.starting = True
+        for rank, channel in enumerate(launch.commands):
+            channel.limit_waits(self._seconds)
+            self._poller.register(channel, select.POLLIN)
+            self._rank_of[channel.fileno()] = rank
+            channel.send((True, Rank.sit_down, launch.seats, rank, env))
+        self._devices: list[DeviceSpec] = self._answers(len(launch.seats), env.ready_timeout)
+
+    def join(self) -> DeviceSpec:
+        """Connects the ranks to each other, and returns what all of their devices are."""
+        first = self._devices[0]
+        for rank, device in enumerate(self._devices):
+            if (device.platform, device.arch) != (first.platform, first.arch):
+                self.close()
+                raise ValueError(
+                    f"Rank 0 has a {first.name} ({first.arch}), but rank {rank} has a "
+                    f"{device.name} ({device.arch}). All ranks need the same kind of device."
+                )
+        self.ask_all(Rank.join)
+        return first
+
+    def hold(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """A command for all ranks. It leaves with the next one, to save a message to each."""
+        self._held.append((False, function, *arguments))
+
+    def tell_all(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.hold(function, *arguments)
+        self._flush()
+
+    def ask_all(
+        self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None
+    ) -> list[Any]:
+        self._held.append((True, function, *arguments))
+        self._flush()
+        return self._answers(len(self._rank_of), seconds or self._seconds)
+
+    def ask_first(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self._held:
+            self._flush()
+        self._send(self._launch.commands[:1], encoded((True, function, *arguments)))
+        return self._answers(1, self._seconds)[0]
+
+    def check(self) -> None:
+        """Raises if a rank has died or failed. Between commands, none has anything else to say."""
+        if not self._stop.alive:
+            raise RankError(self._error)
+        if self._poller.poll(0):
+            self._fail()
+
+    def close(self) -> None:
+        self._stop()
+
+    def _flush(self) -> None:
+        batch, self._held = self._held, []
+        self._send(self._launch.commands, encoded(*batch))
+
+    def _send(self, channels: Sequence[Channel], data: bytes) -> None:
+        if not self._stop.alive:
+            raise RankError(self._error)
+        try:
+            for channel in channels:
+                channel.send_encoded(data)
+        except OSError as error:
+            self._fail(self._seconds if isinstance(error, BlockingIOError) else None)
+        except BaseException:
+            self._interrupted()
+            raise
+
+    def _answers(self, count: int, seconds: float) -> list[Any]:
+        answers: dict[int, Any] = {}
+        deadline = time.monotonic() + seconds
+        try:
+            while len(answers) < count:
+                if not (ready := self._poller.poll(max(0, deadline - time.monotonic()) * 1000)):
+                    self._fail(seconds)
+                for descriptor, _ in ready:
+                    channel = self._launch.commands[rank := self._rank_of[descriptor]]
+                    kind, *content = channel.receive() or ("gone",)
+                    if kind == "answer":
+                        answers[rank] = content[0]
+                    elif kind == "table":
+                        self._table.serve(channel, *content)
+                    else:
+                        self._failures |= {rank: failure for failure in content}
+                        self._fail()
+        except BaseException:
+            self._interrupted()
+            raise
+        return [answers[rank] for rank in range(count)]
+
+    def _interrupted(self) -> None:
+        """Half a conversation cannot be taken up again."""
+        if self._stop.alive:
+            self._error = "The ranks were stopped by an interruption. Start a new engine."
+            self.close()
+
+    def _fail(self, waited: float | None = None) -> NoReturn:
+        for channel in self._launch.questions:
+            channel.send("where")
+        deadline, answers, dead = time.monotonic() + _ANSWER_SECONDS, [], []
+        for rank, channel in enumerate(self._launch.questions):
+            answered = _is_readable(channel, deadline - time.monotonic())
+            answers.append(reply[0] if answered and (reply := channel.receive()) else None)
+            dead += [rank] if answered and answers[-1] is None else []
+        for rank, channel in enumerate(self._launch.commands):
+            while _is_readable(channel, 0) and (message := channel.receive()):
+                if message[0] == "failure":
+                    self._failures[rank] = message[1]
+        endings = self._stop() or []
+        limit = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+        if waited != self._seconds:
+            limit = "VLLM_ENGINE_READY_TIMEOUT_S"
+        patience = f"Nothing came for {waited:g} s ({limit})." if waited else ""
+        self._error = diagnose(self._failures, {r: endings[r] for r in dead}, answers, patience)
+        if self.starting and (
+            refusals := [f.refusal for f in self._failures.values() if f.refusal]
+        ):
+            raise ValueError(refusals[0])
+        raise RankError(self._error)
+
+
+def _is_readable(channel: Channel, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    return bool(poller.poll(max(0, seconds) * 1000))
+
+
+def _stop(launch: Launch) -> list[str]:
+    for channel in (*launch.questions, *launch.commands):
+        channel.close()
+    return launch.stop()

@@ -1,0 +1,68 @@
+"""Joins a Ray cluster, or starts one that talks to nothing outside this machine."""
+
+import atexit
+import shutil
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from vllm_rocm import envs
+from vllm_rocm.envs import Env
+from vllm_rocm.logger import logger
+from vllm_rocm.platforms import detect, visibility
+
+
+def connect() -> None:
+    """Like `ray.init()`, it joins the cluster at RAY_ADDRESS or the one of `ray start`, if any."""
+    if find_spec("ray") is None:
+        raise ValueError("This needs Ray: pip install 'ray[data]'")
+    import ray
+    from ray._private.services import canonicalize_bootstrap_address
+
+    if ray.is_initialized():
+        return
+    if envs.read().ray_address not in (None, "local") or canonicalize_bootstrap_address(None):
+        ray.init()
+    else:
+        _start(envs.read())
+
+
+def _start(env: Env) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    gpus, changes = detect.gpu_count(env), dict[str, str | None]()
+    if gpus and detect.is_rocm():
+        changes |= visibility.for_ray(envs.visibility())
+    # Even with its statistics off, Ray asks the clouds' metadata addresses where it is, unless its
+    # home holds this file. Its workers get the real home back, with the user's caches in it.
+    home, real_home = Path(tempfile.mkdtemp(prefix="ray-")), str(Path.home())
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    changes |= {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    ray_constants.ENABLE_RAY_CLUSTER = False  # it read that variable when it was imported
+    logger.info("No Ray cluster is running, so one starts on this machine, with %d GPUs", gpus)
+    with envs.changed(changes):
+        ray.init(
+            "local",
+            num_gpus=gpus,
+            include_dashboard=False,
+            runtime_env={"env_vars": {"HOME": real_home}},
+            _node_ip_address="127.0.0.1",
+        )
+
+
+def gpus_for(ranks: int, env: Env) -> int:
+    """To ask of the cluster, which must have that many. None if it has only CPUs."""
+    import ray
+
+    total = int(ray.cluster_resources().get("GPU", 0))
+    if env.target_device == "cpu" or not (total or env.target_device):
+        return 0
+    if total < ranks:
+        raise ValueError(f"This needs {ranks} GPUs, but the Ray cluster has {total}")
+    return ranks

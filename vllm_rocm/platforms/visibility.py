@@ -1,0 +1,56 @@
+"""The three variables that hide GPUs. Each function takes `envs.visibility()`.
+
+ROCR's filters first. HIP's, or else CUDA's, then counts within what is left.
+"""
+
+from collections.abc import Mapping
+
+ROCR, HIP, CUDA = (f"{prefix}_VISIBLE_DEVICES" for prefix in ("ROCR", "HIP", "CUDA"))
+
+
+def _lists(visibility: Mapping[str, str]) -> dict[str, list[str]]:
+    return {
+        name: [d.strip() for d in value.split(",") if d.strip()]
+        for name, value in visibility.items()
+    }
+
+
+def conflicts(visibility: Mapping[str, str]) -> list[str]:
+    """On ROCm."""
+    lists = _lists(visibility)
+    found = [
+        f"{name}={visibility[name]!r} hides every GPU. Unset it."
+        for name, devices in lists.items()
+        if devices in ([], ["-1"])
+    ]
+    rocr, hip, cuda = map(lists.get, (ROCR, HIP, CUDA))
+    if hip and cuda and hip != cuda:
+        found.append(
+            f"{HIP}={','.join(hip)} and {CUDA}={','.join(cuda)} disagree. Set only one of them."
+        )
+    name, later = (HIP, hip) if hip else (CUDA, cuda)
+    if rocr and later and any(d.isdecimal() and int(d) >= len(rocr) for d in later):
+        found.append(
+            f"{ROCR}={','.join(rocr)} leaves {len(rocr)} GPU(s), numbered from 0, but "
+            f"{name}={','.join(later)} counts past them. Set only one."
+        )
+    return found
+
+
+def for_ray(visibility: Mapping[str, str]) -> dict[str, str | None]:
+    """On ROCm: changes that leave the same GPUs in sight, for Ray, which only reads HIP's list."""
+    lists = _lists(visibility)
+    within_rocr = list(map(str, range(len(lists.get(ROCR, [])))))
+    listed = lists.get(HIP) or lists.get(CUDA) or within_rocr
+    return {HIP: ",".join(listed), CUDA: None} if listed else {}
+
+
+def ordinal_of(ray_id: str, visibility: Mapping[str, str]) -> int:
+    """torch's number for a GPU that Ray gave out, in a process that sees all that Ray sees."""
+    lists = _lists(visibility)
+    listed = lists.get(HIP) or lists.get(CUDA)
+    if listed is None:
+        return int(ray_id)
+    if ray_id not in listed:
+        raise ValueError(f"Ray gave out GPU {ray_id}, which {dict(visibility)} hides")
+    return listed.index(ray_id)
