@@ -42,7 +42,7 @@ def text(name: str, value: Any) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} holds a lone surrogate at character {error.start}") from None
-    return value
+    return str.__str__(value)  # not a subclass, such as an enum, which other processes may lack
 
 
 def items(name: str, value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from vllm_rocm import checks
@@ -249,6 +249,17 @@ class EngineArgs:
                 raise ValueError(
                     f"device_ids needs the mp backend, and {ranks} entries: one a rank"
                 )
+
+    def _with_absolute_paths(self) -> "EngineArgs":
+        """For a process that has another working folder."""
+        names = ("model", "tokenizer", "generation_config", "download_dir")
+        paths: dict[str, Any] = {name: getattr(self, name) for name in names}
+        found: dict[str, Any] = {
+            name: os.path.abspath(path)
+            for name, path in paths.items()
+            if path and os.path.isdir(path)
+        }
+        return replace(self, **found)
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -19,7 +19,7 @@ def takes_vllm_options(
         init, known = cls.__init__, {field.name for field in dataclasses.fields(cls)}
 
         @functools.wraps(init)
-        def checked_init(self: Any, *args: Any, **options: Any) -> None:
+        def checked_init(self: Any, /, *args: Any, **options: Any) -> None:
             init(self, *args, **checks.known_options(options, known, ignored, lacking))
 
         def checked_setattr(self: Any, name: str, value: Any) -> None:

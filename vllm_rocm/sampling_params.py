@@ -201,7 +201,8 @@ def _bias_token(token: Any) -> int:
 
 
 def _token_ids(name: str, ids: Any) -> list[int]:
-    return [checks.integer(f"a token id in {name}", token, 0) for token in checks.items(name, ids)]
+    label = f"a token id in {name}"
+    return list(dict.fromkeys(checks.integer(label, each, 0) for each in checks.items(name, ids)))
 
 
 def _strings(name: str, values: Any, limit: int) -> list[str]:

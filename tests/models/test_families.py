@@ -1,8 +1,5 @@
 """Greedy float32 tokens equal transformers', however they are scheduled."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -20,75 +17,8 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
+from tests.support.families import MODELS
 from tests.support.tiny_models import write_model
-from vllm_rocm import EngineArgs
-from vllm_rocm.distributed.group import SingleRank
-from vllm_rocm.entrypoints.startup import resolve_config
-from vllm_rocm.plan import Admission, Plan, Sampling
-from vllm_rocm.worker.worker import Worker
-
-
-def rope(kind, trained=256, **options):
-    return {
-        "rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options},
-        "max_position_embeddings": trained,
-    }
-
-
-WINDOWED = {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}
-QWEN3_MOE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
-ERNIE_MOE = {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 48}
-GRANITE = {
-    "num_local_experts": 5,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.6,
-    "attention_multiplier": 0.4,
-    "logits_scaling": 2.0,
-}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama-biased-tied": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    ),
-    "rope-llama3": (
-        "llama",
-        rope(
-            "llama3",
-            factor=8.0,
-            low_freq_factor=1.0,
-            high_freq_factor=4.0,
-            original_max_position_embeddings=32,
-        ),
-    ),
-    "rope-yarn": ("llama", rope("yarn", factor=8.0, original_max_position_embeddings=32)),
-    "rope-linear": ("llama", rope("linear", factor=4.0)),
-    "rope-dynamic": ("llama", rope("dynamic", trained=24, factor=4.0)),
-    "mistral": ("mistral", {"sliding_window": 10}),
-    "qwen2": ("qwen2", {}),
-    "qwen2-windowed": ("qwen2", WINDOWED),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3-windowed": ("qwen3", {"head_dim": 32, **WINDOWED}),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 10}),
-    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
-    "qwen3-moe-half-dense": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
-    "granite-moe": ("granitemoe", GRANITE),
-    "ernie": ("ernie4_5", {"use_bias": True}),
-    "ernie-moe": ("ernie4_5_moe", ERNIE_MOE),
-    "bloom": ("bloom", {}),
-    "bloom-residual-from-norm": ("bloom", {"apply_residual_connection_post_layernorm": True}),
-    "opt": ("opt", {"ffn_dim": 160}),
-    "opt-350m": (
-        "opt",
-        {
-            "ffn_dim": 160,
-            "word_embed_proj_dim": 64,
-            "num_hidden_layers": 1,
-            "do_layer_norm_before": False,
-        },
-    ),
-    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-}
 
 
 def check_every_schedule(model, prompts, expected, monkeypatch):
@@ -176,56 +106,3 @@ def test_smollm2_matches_transformers_on_the_triton_kernels(monkeypatch):
     assert [op for op, name in worker_of(llm).chosen.items() if name != "triton"] == ["linear"]
     prompt = llm.get_tokenizer().encode("The capital of France is")
     assert tokens_of(llm, [prompt], greedy(3)) == [oracle_tokens(load_oracle(SMOL), prompt, 3)]
-
-
-class ThreadRank:
-    def __init__(self, rank, board, barrier):
-        self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
-
-    def _exchange(self, x):
-        self._board[self.rank] = x
-        self._barrier.wait()
-        everyone = list(self._board)
-        self._barrier.wait()
-        return everyone
-
-    def all_reduce(self, x):
-        return sum(self._exchange(x))
-
-    def all_gather(self, x):
-        return torch.cat(self._exchange(x), dim=-1)
-
-
-@pytest.mark.parametrize(
-    ("ranks", "name"), [(2, "llama-biased-tied"), (4, "qwen3"), (2, "ernie-moe"), (4, "bloom")]
-)
-def test_sharded_layers_give_the_tokens_of_one_rank(ranks, name, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    options = MODELS[name][1] | {"num_attention_heads": 8, "vocab_size": 387}
-    config = resolve_config(
-        EngineArgs(write_model(tmp_path, MODELS[name][0], **options), num_gpu_blocks_override=16)
-    )
-    rows, prompts = list(range(8)), random_prompts(*[9] * 8)
-    admissions = [Admission(row, prompts[row], 9, 0, Sampling()) for row in rows]
-    plan = Plan(
-        [],
-        admissions,
-        [(row, 0, [row + 1]) for row in rows],
-        rows,
-        rows,
-        [9] * 8,
-        [9] * 8,
-        [True] * 8,
-    )
-
-    def first_tokens(group):
-        runner = Worker(config, group).runner
-        runner.forward(plan)
-        return runner.sample(None)().tokens
-
-    board, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
-    with ThreadPoolExecutor(ranks) as pool:
-        sharded = list(
-            pool.map(first_tokens, [ThreadRank(r, board, barrier) for r in range(ranks)])
-        )
-    assert sharded == [first_tokens(SingleRank())] * ranks

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.servers import SMALL, children_of, has_ended, wait_until
-from vllm_rocm.entrypoints.cli.batch_files import input_lines, open_results
+from vllm_rocm.entrypoints.batch.inputs import Input
+from vllm_rocm.entrypoints.batch.results import open_results
 from vllm_rocm.entrypoints.cli.main import main
 
 
@@ -72,7 +73,9 @@ def test_a_killed_run_resumes_with_no_result_lost_or_doubled(tiny, tmp_path):
     assert sorted(result["custom_id"] for result in results_in(target)) == sorted(names)
 
 
-@pytest.mark.parametrize("content", ["notes", "notes\n", "\n", '{"id":"batch_req_1_0"}\n', None])
+@pytest.mark.parametrize(
+    "content", ["notes", "notes\n", "\n", '{"id":"batch_req_1_0"}\n', '{"id":"batch_req_ab"}', None]
+)
 def test_a_file_that_is_not_its_own_output_is_left_alone(tmp_path, content, capsys):
     source = tmp_path / "in.jsonl"
     source.write_text(request("a"))
@@ -83,20 +86,29 @@ def test_a_file_that_is_not_its_own_output_is_left_alone(tmp_path, content, caps
     assert target.read_text() == before
 
 
+def test_half_a_character_spoils_only_its_line_and_a_list_is_refused(tmp_path):
+    (path := tmp_path / "in").write_bytes("{}\n{}".encode("utf-16") + b"x")
+    assert [line.text for line in Input(path, "").lines_without(bytes(3))] == ["{}", "{}\udc80"]
+    assert Input(path, "a/").digests == Input(path, "a").digests != Input(path, "b").digests
+    path.write_text("[\n{}\n]")
+    with pytest.raises(ValueError, match="one object on each line"):
+        Input(path, "")
+
+
 def test_two_runs_cannot_write_one_file(tmp_path):
-    with open_results(tmp_path / "out", set()), pytest.raises(ValueError, match="Another run"):
-        open_results(tmp_path / "out", set()).__enter__()
+    with open_results(tmp_path / "out", [0]), pytest.raises(ValueError, match="Another run"):
+        open_results(tmp_path / "out", [0]).__enter__()
 
 
 @given(
     st.lists(st.text(st.characters(codec="utf-8")), max_size=4),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_file_reads_alike_however_it_was_saved(tmp_path_factory, texts, encoding, newline):
     path = tmp_path_factory.getbasetemp() / "saved.jsonl"
     lines = [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
     path.write_bytes("".join(f"{line}{newline} {newline}" for line in lines).encode(encoding))
-    assert [line[:2] for line in input_lines(path, "")] == [
+    assert [line[:2] for line in Input(path, "").lines_without(bytes(9))] == [
         (2 * i + 1, t) for i, t in enumerate(lines)
     ]

@@ -75,6 +75,13 @@ def is_idle(server):
         (CHAT, {"messages": HELLO, "tools": [5]}, "A tool"),
         ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "cannot set"),
         ("/detokenize", {"tokens": [384]}, "A token"),
+        ("/detokenize", {"tokens": [5] * 200_000}, "limit is 131072"),
+        (TEXT, {"prompt": "a", "bad_words": ["b" * 10**6]}, "2048 characters"),
+        (TEXT, {"prompt": "a", "structured_outputs": {"self": 1}}, "Unknown option self"),
+        (TEXT, {"prompt": "a", "guided_decoding": {"regex": "("}}, "unclosed"),
+        (CHAT, {"messages": HELLO, "echo": True}, "echo"),
+        (CHAT, {"messages": HELLO, "functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"messages": HELLO, "prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -102,6 +109,57 @@ def test_a_body_is_read_within_limits(server, content, status):
     response = server.http.post(TEXT, content=content)
     assert response.status_code == status
     assert ("error" in strict_json(response.content.decode())) == (status != 200)
+
+
+def test_loose_spellings_are_taken(server):
+    answer = server.post(TEXT, prompt="a", max_tokens=3.0, logprobs=False, ignore_eos=True)
+    assert (answer["usage"]["completion_tokens"], answer["choices"][0]["logprobs"]) == (3, None)
+
+
+def test_offsets_point_into_the_text_though_a_first_token_was_added(server):
+    prompt = "the quick fox"
+    (choice,) = server.post(TEXT, prompt=prompt, echo=True, max_tokens=0, logprobs=0)["choices"]
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    assert tokens[0] not in prompt
+    assert [prompt[a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)] == [
+        "",
+        *tokens[1:],
+    ]
+
+
+def test_chat_adds_special_tokens_only_when_asked(server):
+    plain = server.post("/tokenize", messages=HELLO)["tokens"]
+    assert server.post("/tokenize", messages=HELLO, add_special_tokens=True)["tokens"][1:] == plain
+
+
+def test_a_required_tool_may_refer_to_its_own_parts(server):
+    schema = {
+        "$id": "urn:example:paint",
+        "properties": {"with": {"$ref": "#/$defs/colour"}},
+        "required": ["with"],
+        "additionalProperties": False,
+        "$defs": {"colour": {"const": "red"}},
+    }
+    tools = [{"function": {"name": "paint", "parameters": schema}}]
+    (choice,) = server.post(
+        CHAT, messages=HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False
+    )["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {
+        "with": "red"
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ssl-cert-reqs=2", "need --ssl-certfile"),
+        ("--chat-template={%if%}", "chat_template, line 1"),
+        ("--root-path=/a", "root_path='/a' is not supported"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_model_loads(flags, message, capsys):
+    assert main(["serve", "/absent", "--max-log-len=9", "--disable-fastapi-docs", flags]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_minus_infinity_is_sent_as_a_number():

@@ -16,6 +16,7 @@ import pytest
 from tests.support.engines import complete, greedy
 from tests.support.servers import has_ended, serving, wait_until
 from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
+from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.engine_process import EngineLoop
@@ -86,6 +87,13 @@ def test_what_can_fail_at_once_does_so_before_a_model_loads(capsys):
     assert envs.given({"VLLM_API_KEY": "secret"}) == {}
 
 
+class Unreadable:
+    """Like an instance of a class that only the caller's main module has."""
+
+    def __reduce__(self):
+        return int, ("fails in the engine",)
+
+
 def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
     overrides = {"max_position_embeddings": 100000}
     args = AsyncEngineArgs(
@@ -113,6 +121,10 @@ def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
         assert "".join(output.outputs[0].text for output in deltas) == last.text == expected.text
         with pytest.raises(ValueError, match="prompt_token_ids"):
             await all_of(engine.generate([999], greedy(), "a"))
+        with pytest.raises(ValueError, match="cannot be sent"):
+            await all_of(engine.generate({"prompt": "a", "cache_salt": lambda: 1}, greedy(), "a"))
+        with pytest.raises(ValueError, match="invalid literal"):
+            await all_of(engine.generate([Unreadable()], greedy(), "a"))
         endless = engine.generate("the", greedy(90000), "a")
         await anext(endless)
         with pytest.raises(ValueError, match="already in use"):
@@ -143,7 +155,7 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
     def step():
         steps.append(1)
         if len(steps) in (2, 3):
-            inbox.put(("add", str(len(steps)), [1], greedy(), 0, 0))
+            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), False))
         return [] if len(steps) < 8 else 1 / 0
 
     engine = SimpleNamespace(
@@ -153,7 +165,7 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
         has_unfinished_requests=lambda: bool(taken),
         step=step,
     )
-    inbox.put(("add", "first", [1], greedy(), 0, 0))
+    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), False))
     with pytest.raises(ZeroDivisionError):
         EngineLoop(engine, SimpleNamespace(send=lambda *_: None), inbox).run()
     assert taken == [0, *taken_at]

@@ -58,6 +58,10 @@ def read_at_every_cut(text, **parsers):
             CALLS,
         ),
         ("llama3_json", ' {"name": "Ada", "age": 36}', ' {"name": "Ada", "age": 36}', []),
+        ("hermes", '<tool_call>{"name": "now", "arguments": null}', "", CALLS[1:]),
+        ("hermes", '<tool_call>{"name": "f", "a": 1}', "", [("f", '{"name": "f", "a": 1}')]),
+        ("required", '[{"name": "add", ', "", [("add", "")]),
+        ("llama3_json", '{"name": "f", "parameters": [1]}', "", [("f", "[1]")]),
         ("llama3_json", "It is noon.", "It is noon.", []),
         ("mistral", f"[TOOL_CALLS] [{ADD}, {NOW}]", "", CALLS),
         ("mistral", f"Ok[TOOL_CALLS]add[ARGS]{CALLS[0][1]}[TOOL_CALLS]now{{}}", "Ok", CALLS),
@@ -80,6 +84,17 @@ def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
 )
 def test_thinking_is_set_apart(parser, prompt, text, expected):
     assert read_at_every_cut(text, thinking=(parser, prompt)) == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "begun", "expected"),
+    [
+        ("qwen3", "<think>So", (" a", "b")),
+        ("deepseek_r1", "<think></think>So", ("", " a</think>b")),
+    ],
+)
+def test_a_continued_message_goes_on_where_it_was(parser, begun, expected):
+    assert read_at_every_cut(" a</think>b", thinking=(parser, begun, begun)) == (*expected, [])
 
 
 def test_a_call_inside_the_thinking_is_no_call():

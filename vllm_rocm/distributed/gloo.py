@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from vllm_rocm.distributed.rendezvous import CollectiveError, Rendezvous
 
 
-class _Store(dist.Store):
+class _Store(Store):
     """torch's own would listen on every interface, and let anybody write."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:

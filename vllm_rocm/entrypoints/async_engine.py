@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import pickle
 import socket
 import subprocess
 import threading
@@ -15,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.entrypoints.output_stream import OutputStream
@@ -26,6 +27,8 @@ from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 
+_QUICK_ENTRIES = 256
+
 
 class EngineDeadError(RuntimeError):
     pass
@@ -35,6 +38,8 @@ class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Returns once the engine is ready."""
         args = replace(engine_args)
+        if callable(args.hf_overrides):
+            raise ValueError("hf_overrides must be a dict here: the engine is another process")
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = child.spawn("vllm_rocm.entrypoints.engine_process", [theirs.fileno()])
@@ -93,11 +98,15 @@ class AsyncLLMEngine:
         stream = OutputStream(request_id, prompt.pop("prompt", None), params)
         if params.output_kind is RequestOutputKind.CUMULATIVE:
             params = replace(params, output_kind=RequestOutputKind.DELTA)
+        try:  # packed on its own, so that one which cannot be unpacked fails alone
+            packed = encoded(prompt, params, arrival, priority)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ValueError(f"The request cannot be sent to the engine: {error}") from None
         name = self._names[request_id] = f"{request_id}#{next(self._serial)}"
         self._router.streams[name] = stream
         try:
             await self.check_health()
-            self._channel.send("add", name, prompt, params, arrival, priority)
+            self._channel.send("add", name, packed, _is_slow_to_check(params))
             yield stream
         finally:
             if stream.accepted.done() and not stream.accepted.cancelled():
@@ -162,6 +171,12 @@ class AsyncLLMEngine:
     def shutdown(self) -> None:
         """Open requests raise `EngineDeadError`. Dropping the engine does the same."""
         self._stop()
+
+
+def _is_slow_to_check(params: SamplingParams) -> bool:
+    lists = (params.allowed_token_ids, params.logit_bias, params.stop_token_ids, params.stop)
+    is_long = sum(len(each or ()) for each in lists) > _QUICK_ENTRIES
+    return bool(params.structured_outputs or params.guided_decoding or params.bad_words or is_long)
 
 
 class _Router:

@@ -2,8 +2,9 @@
 
 import gc
 import os
+import pickle
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,7 +14,8 @@ from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 
-_GRAMMAR_THREADS = 4
+_CHECKING_THREADS = 4
+_INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
 _HEALTH_SECONDS = 1
 
 
@@ -22,8 +24,8 @@ class EngineLoop:
 
     def __init__(self, engine: LLMEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
         self._engine, self._channel, self._inbox = engine, channel, inbox
-        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS)
-        self._compiling: set[str] = set()
+        self._checkers = ThreadPoolExecutor(_CHECKING_THREADS)
+        self._being_checked: set[str] = set()
         self._held: dict[str, Any] = {}  # checked, and not yet taken in
         self._verdicts: list[tuple[str, list[int] | ValueError]] = []
 
@@ -31,9 +33,12 @@ class EngineLoop:
         engine, env, steps = self._engine, self._engine._config.env, 0
         while True:
             busy = engine.has_unfinished_requests()
+            deadline = time.monotonic() + _INTAKE_SECONDS
             for _ in range(self._inbox.qsize() or not (busy or self._held)):
                 command, *arguments = self._next_command()
                 getattr(self, f"_on_{command}")(*arguments)
+                if busy and time.monotonic() > deadline:
+                    break
             steps += 1
             if (
                 not busy
@@ -59,18 +64,20 @@ class EngineLoop:
             self._channel.send("news", self._verdicts, list(map(_packed, outputs)))
             self._verdicts = []
 
-    def _on_add(self, name: str, prompt: Any, params: Any, arrival: float, priority: int) -> None:
-        prepare = partial(self._engine._prepare, name, prompt, params, arrival, priority)
-        if params.structured_outputs or params.guided_decoding:
-            self._compiling.add(name)
-            compiled = self._compilers.submit(prepare)
-            compiled.add_done_callback(lambda done: self._inbox.put(("compiled", name, done)))
+    def _on_add(self, name: str, packed: bytes, is_slow: bool) -> None:
+        def prepare() -> Any:
+            return self._engine._prepare(name, *pickle.loads(packed))
+
+        if is_slow:
+            self._being_checked.add(name)
+            checked = self._checkers.submit(prepare)
+            checked.add_done_callback(lambda done: self._inbox.put(("checked", name, done)))
         else:
             self._hold(name, prepare)
 
-    def _on_compiled(self, name: str, done: Future[Any]) -> None:
-        if name in self._compiling:
-            self._compiling.remove(name)
+    def _on_checked(self, name: str, done: Future[Any]) -> None:
+        if name in self._being_checked:
+            self._being_checked.remove(name)
             self._hold(name, done.result)
 
     def _hold(self, name: str, prepare: Any) -> None:
@@ -81,7 +88,7 @@ class EngineLoop:
             self._verdicts.append((name, ValueError(str(error))))
 
     def _on_abort(self, name: str) -> None:
-        self._compiling.discard(name)
+        self._being_checked.discard(name)
         self._held.pop(name, None)
         self._engine.abort_request(name)
 

@@ -24,6 +24,7 @@ _LACKING_KEYS: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
 }
 _MAX_BAD_WORD_TOKENS = 128
+_MAX_BAD_WORD_CHARACTERS = 2048
 
 
 class RequestBuilder:
@@ -153,6 +154,10 @@ class RequestBuilder:
         sequences = set()
         for word in words:
             self._need_tokenizer("bad_words")
+            if len(word) > _MAX_BAD_WORD_CHARACTERS:
+                raise checks.invalid(
+                    "A bad word", f"{_MAX_BAD_WORD_CHARACTERS} characters or less", word
+                )
             bare = word.lstrip()
             for spelling in (bare, " " + bare) if bare else (word,):
                 ids = encode(self._tokenizer, spelling, add_special_tokens=False)

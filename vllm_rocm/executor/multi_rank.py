@@ -26,10 +26,10 @@ class MultiRankExecutor:
 
     @staticmethod
     def start(ranks: Ranks, config: EngineConfig) -> "MultiRankExecutor":
-        # A rank on another host has another working folder. The config holds the overrides by now.
-        folder = Path(model := config.args.model)
-        model = str(folder.absolute()) if folder.is_dir() else model
-        config = replace(config, args=replace(config.args, model=model, hf_overrides=None))
+        # The config holds the overrides by now, and a function might not unpickle.
+        config = replace(
+            config, args=replace(config.args._with_absolute_paths(), hf_overrides=None)
+        )
         ranks.ask_all(_add_custom_all_reduce, config)
         blocks = ranks.ask_all(_start, config, seconds=config.env.ready_timeout)
         return MultiRankExecutor(ranks, blocks[0])

@@ -49,8 +49,9 @@ class Rank:
     def whereabouts(self) -> Whereabouts:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame, limit=6))
-        group = self.group
-        return Whereabouts(group.progress if group else 0, group and group.trouble(), stack)
+        if self.group is None:
+            return Whereabouts(0, None, stack)
+        return Whereabouts(self.group.progress, self.group.trouble(), stack)
 
     def obey(self, answer: bool, function: Callable[..., Any], *arguments: Any) -> None:
         result = function(self, *arguments)

@@ -118,7 +118,8 @@ class Ranks:
                     elif kind == "table":
                         self._table.serve(channel, *content)
                     else:
-                        self._failures |= {rank: failure for failure in content}
+                        if kind == "failure":
+                            self._failures[rank] = content[0]
                         self._fail()
         except BaseException:
             self._interrupted()

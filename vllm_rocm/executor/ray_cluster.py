@@ -57,7 +57,7 @@ def _start(env: Env) -> None:
 
 
 def gpus_for(ranks: int, env: Env) -> int:
-    """To ask of the cluster, which must have that many. None if it has only CPUs."""
+    """To ask of the cluster, which must have that many. 0 if it has only CPUs."""
     import ray
 
     total = int(ray.cluster_resources().get("GPU", 0))

@@ -11,24 +11,37 @@ from vllm_rocm.text.tokenizer import encode
 
 def read_template(template: str | None) -> str | None:
     """`template` is Jinja source, or the path of a file of it."""
-    if template is None or "{" in checks.text("chat_template", template):
-        return template
-    if not Path(template).is_file():
-        raise ValueError(f"chat_template is neither Jinja nor an existing file: {template!r}")
-    return Path(template).read_text(encoding="utf-8-sig")
+    if template is None:
+        return None
+    if "{" not in checks.text("chat_template", template):
+        if not Path(template).is_file():
+            raise ValueError(f"chat_template is neither Jinja nor an existing file: {template!r}")
+        template = Path(template).read_text(encoding="utf-8-sig")
+    _check_syntax(template)
+    return template
+
+
+def _check_syntax(template: str) -> None:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)  # compiles, and renders nothing
+    except TemplateSyntaxError as error:
+        raise ValueError(f"chat_template, line {error.lineno}: {error.message}") from None
 
 
 def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> Any:
     return tokenized(tokenizer, render(tokenizer, messages, template, options))
 
 
-def tokenized(tokenizer: Any, text: str) -> dict[str, Any]:
-    """The template has written the special tokens, so the tokenizer must not add its own."""
-    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
+def tokenized(tokenizer: Any, text: str, *, special: bool = False) -> dict[str, Any]:
+    """The template has written the special tokens, so by default the tokenizer adds none."""
+    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=special)}
 
 
 def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
-    conversation = [_message(message) for message in checks.items("messages", messages)]
+    conversation = [normalized(message) for message in checks.items("messages", messages)]
     if not conversation:
         raise ValueError("messages must not be empty")
     if not (template or tokenizer.chat_template):
@@ -42,7 +55,7 @@ def render(tokenizer: Any, messages: Any, template: str | None, options: dict[st
     return checks.text("messages", prompt)
 
 
-def _message(message: Any) -> dict[str, Any]:
+def normalized(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.invalid("A message", "a dict with a role and content", message)
     if "content" not in message and message["role"] != "assistant":

@@ -70,18 +70,21 @@ class ReasoningParser(ReplyParser):
 
     NAMES = ("deepseek_r1", "qwen3")
 
-    def __init__(self, name: str, prompt: str) -> None:
+    def __init__(self, name: str, prompt: str, begun: str | None = None) -> None:
+        """`begun` is the text of the message that the reply continues."""
         super().__init__()
         # A template may have opened the tag, or closed it. R1 thinks if it has done neither.
-        ending = prompt.rstrip()
-        self._inside = ending.endswith("<think>") or (
-            name == "deepseek_r1" and not ending.endswith("</think>")
-        )
+        ending, thinks = prompt.rstrip(), name == "deepseek_r1"
+        self._inside = ending.endswith("<think>") or (thinks and not ending.endswith("</think>"))
+        self._mid_thought = False
+        if begun:
+            self._inside = self._mid_thought = begun.rfind("<think>") > begun.rfind("</think>")
 
     def _read(self) -> Reading[None]:
-        yield from self._skip(WHITESPACE)
+        leading = "" if self._mid_thought else WHITESPACE
+        yield from self._skip(leading)
         if (yield from self._take("<think>")) or self._inside:
-            yield from self._skip(WHITESPACE)
+            yield from self._skip(leading)
             yield from self._copy_until("</think>", "reasoning")
             yield from self._skip(WHITESPACE)
         else:

@@ -24,7 +24,7 @@ class _JsonCalls(ReplyParser):
             found = True
 
     def _call(self) -> Reading[bool]:
-        name, arguments = None, None
+        start, name, arguments, has_more = self._at, None, None, False
         opened = yield from self._take("{")
         while opened:
             yield from self._skip(WHITESPACE + ",")
@@ -43,12 +43,13 @@ class _JsonCalls(ReplyParser):
                     self._emit("name", name)
                 arguments = yield from self._arguments(streams=name is not None)
             else:
+                has_more |= key not in ("id", "type")
                 yield from self._value()
         if name is None or (arguments is None and not self._is_sure_at_the_name):
             return False
-        yield from self._take("}")
-        if arguments is None:
-            self._emit("arguments", "{}")
+        # {} would run a tool without the arguments that the model meant to give, or had begun to.
+        if (yield from self._take("}")) and arguments is None:
+            self._emit("arguments", self._text[start : self._at] if has_more else "{}")
         return True
 
     _is_sure_at_the_name = True  # that this is a call, since a marker came before it
@@ -56,7 +57,10 @@ class _JsonCalls(ReplyParser):
     def _arguments(self, *, streams: bool) -> Reading[str]:
         if (yield from self._peek()) == "{":
             return (yield from self._value(streams=streams))
-        text = _string((yield from self._value())) or "{}"  # some models quote them, or say null
+        text = yield from self._value()
+        if text.strip() in ("null", '""'):
+            text = "{}"
+        text = _string(text) or text  # some models quote them
         if streams:
             self._emit("arguments", text)
         return text

@@ -29,6 +29,10 @@ class Vocabulary:
     def _added(self) -> set[int]:
         return set(self._backend.get_added_tokens_decoder())
 
+    @functools.cached_property
+    def special(self) -> set[int]:
+        return {i for i, each in self._backend.get_added_tokens_decoder().items() if each.special}
+
     def bytes_of(self, token: int) -> bytes:
         """What it adds to a text. That may be part of a character, or begin with a space."""
         piece: str = self._backend.id_to_token(token) or ""  # a model may have spare ids

@@ -51,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--random-range-ratio", type=float, default=0.0)
     add("--vocab-size", type=positive, default=32000, help="Prompts are ids below this.")
     add("--ignore-eos", action="store_true", help="It is always on.")
+    add("--backend", choices=["vllm", "openai"], help="Both mean /v1/completions.")
+    add("--save-result", action="store_true", help="--output-json, under a name with the time.")
     add("--seed", type=int, default=0)
     add("--output-json", type=bench_workload.writable, help="Also write the results to this file.")
 
@@ -58,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     checks.number("--request-rate", args.request_rate, 0, math.inf, above_low=True)
     spread = checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
+    if args.save_result and not args.output_json:
+        args.output_json = bench_workload.writable(time.strftime("bench-serve-%Y%m%d-%H%M%S.json"))
     sizes = (args.vocab_size, args.num_prompts, args.input_len, args.output_len)
     requests = bench_workload.random_requests(
         random.Random(args.seed), *sizes, spread, args.prefix_len

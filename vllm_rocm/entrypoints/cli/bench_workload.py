@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm.entrypoints.cli import shared_flags
-from vllm_rocm.entrypoints.cli.text_files import read_text
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.files import read_text
 from vllm_rocm.version import __version__
 
 

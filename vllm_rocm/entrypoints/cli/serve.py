@@ -4,8 +4,21 @@ import argparse
 import json
 from functools import partial
 
+from vllm_rocm import checks
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
+
+# vLLM's other flags.
+_ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
+_IGNORED = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
+_LACKING: dict[str, tuple[str, ...]] = {
+    "chat_template_content_format": ("auto", "string"),
+    "root_path": ("",),
+    "config": (),
+    "lora_modules": (),
+    "middleware": (),
+    "uds": (),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("critical", "error", "warning", "info", "debug", "trace")
     add("--uvicorn-log-level", choices=levels, default="info")
     add("--disable-uvicorn-access-log", action="store_true")
-    add("--enable-request-id-headers", action="store_true", help="They are always on.")
+    for name in _ALWAYS_SO:
+        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    for name in (*_IGNORED, *_LACKING):
+        action = "store_true" if name.startswith("disable") else "store"
+        add("--" + name.replace("_", "-"), action=action, default=None, help=argparse.SUPPRESS)
 
 
 def json_list(value: str) -> list[str]:
@@ -39,5 +56,7 @@ def json_list(value: str) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     from vllm_rocm.entrypoints.openai.serving import serve  # the offline API does without uvicorn
 
+    given = {name: getattr(args, name) for name in (*_IGNORED, *_LACKING)}
+    checks.known_options(given, (), _IGNORED, _LACKING)
     serve(args, partial(service_flags.start, *service_flags.read(args)))
     return 0

@@ -14,10 +14,28 @@ from vllm_rocm.text.tool_calls import TOOL_PARSERS
 
 def add(parser: argparse.ArgumentParser) -> None:
     parser._option_string_actions["--served-model-name"].nargs = "+"  # here a model has aliases
+    replicas = parser._option_string_actions["--data-parallel-size"]
+    replicas.type, replicas.help = shared_flags.positive, "Engines, each with GPUs of its own."
     parser.add_argument("--response-role", default="assistant")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
     parser.add_argument("--tool-call-parser", choices=TOOL_PARSERS)
     parser.add_argument("--reasoning-parser", choices=ReasoningParser.NAMES)
+
+
+def take_replicas(args: argparse.Namespace) -> int:
+    """The command starts them. An engine knows of no others."""
+    replicas, args.data_parallel_size = args.data_parallel_size or 1, None
+    return replicas
+
+
+def for_replicas(args: EngineArgs) -> EngineArgs:
+    """Refuses once what each of them would."""
+    from vllm_rocm.entrypoints.startup import config_without_a_device
+
+    if args.device_ids is not None or args.distributed_executor_backend == "ray":
+        raise ValueError("Replicas are given their GPUs: drop --device-ids and the ray backend")
+    config_without_a_device(args)
+    return args._with_absolute_paths()
 
 
 def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:

@@ -50,7 +50,8 @@ class _Generation(Response):
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._service.running(self._job) as streams:
             if not self._job.streams:
-                return await json_response(await self._job.response(streams))(scope, receive, send)
+                answer = Response(await self._job.response(streams), media_type="application/json")
+                return await answer(scope, receive, send)
             await send(
                 {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
             )

@@ -33,7 +33,8 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None) -> Json:
     }
     template, messages = service.options.chat_template, body.get("messages")
     text = chat.render(service.tokenizer, messages, template, options | variables)
-    return chat.tokenized(service.tokenizer, service.check_length(text))
+    special = flag(body, "add_special_tokens")
+    return chat.tokenized(service.tokenizer, service.check_length(text), special=special)
 
 
 class ChatJob(Job):
@@ -41,6 +42,10 @@ class ChatJob(Job):
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
+        if refused := [name for name in ("echo", "functions", "function_call") if body.get(name)]:
+            raise ValueError(f"Chat does not support {' or '.join(refused)}")
+        if self.streams and "prompt_logprobs" in body:
+            raise ValueError("A streamed chat has no place for prompt_logprobs")
         self._tool_use = use = read_tool_use(body, service.options.tool_parser)
         self._replies: dict[int, _Reply] = {}
         options = {"max_tokens": None} | sampling_options(body, service.engine.sampling_defaults)
@@ -58,6 +63,9 @@ class ChatJob(Job):
             options["skip_special_tokens"] = False  # the markers may be special tokens
         max_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
         self._settle([chat_prompt(service, body, use.tools)], options, max_tokens)
+        self._begun = None  # the text of the message that the reply continues
+        if flag(body, "continue_final_message"):
+            self._begun = chat.normalized(body["messages"][-1])["content"]
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         role = self._service.options.response_role
@@ -65,7 +73,7 @@ class ChatJob(Job):
             base: Json = {"index": each.index, "logprobs": None, "finish_reason": None}
             if (reply := self._replies.get(each.index)) is None:
                 thinking = (
-                    ReasoningParser(self._reasoning, output.prompt or "")
+                    ReasoningParser(self._reasoning, output.prompt or "", self._begun)
                     if self._reasoning
                     else None
                 )

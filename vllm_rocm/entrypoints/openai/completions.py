@@ -24,6 +24,8 @@ class CompletionJob(Job):
         self._prompt_places: PromptLogprobs = []
         options = {"max_tokens": 16} | sampling_options(body, service.engine.sampling_defaults)
         options["logprobs"], max_tokens = body.get("logprobs"), body.get("max_tokens")
+        if options["logprobs"] is False:  # chat's spelling
+            options["logprobs"] = None
         if self._echo and options["logprobs"] is not None:
             options.setdefault("prompt_logprobs", options["logprobs"])
         if self._echo and max_tokens == 0:  # the prompt alone: one token is made, and not shown
@@ -48,15 +50,23 @@ class CompletionJob(Job):
             places: PromptLogprobs = [*(each.logprobs or [])[: len(tokens)]]
             is_first = index not in self._offsets
             self._offsets.setdefault(index, 0)
+            echoed = ""
             if is_first and self._echo:
-                text, tokens = self._echoed(output) + text, output.prompt_token_ids + tokens
+                echoed = self._echoed(output)
+                text, tokens = echoed + text, output.prompt_token_ids + tokens
                 places = [*self._prompt_places, *places]
-            wants_logprobs = self.params.logprobs is not None
-            if text or each.finish_reason or (wants_logprobs and tokens):
+            logprobs = None
+            if self.params.logprobs is not None:
+                echoes = len(output.prompt_token_ids) if is_first and self._echo else 0
+                offsets = self._prompt_offsets(echoed, tokens[:echoes])
+                self._offsets[index] += len(echoed)
+                offsets += self._output_offsets(index, tokens[echoes:])
+                logprobs = self._logprobs(tokens, places) | {"text_offset": offsets}
+            if text or each.finish_reason or (logprobs and tokens):
                 yield {
                     "index": index,
                     "text": text,
-                    "logprobs": self._logprobs(index, tokens, places) if wants_logprobs else None,
+                    "logprobs": logprobs,
                     "finish_reason": each.finish_reason if shown else "length",
                     "stop_reason": each.stop_reason if shown else None,
                     **(prompt_logprobs(output) if self._asks_prompt_logprobs else {}),
@@ -67,15 +77,31 @@ class CompletionJob(Job):
             return output.prompt or ""
         return str(self._service.tokenizer.decode(output.prompt_token_ids))
 
-    def _logprobs(
-        self, index: int, tokens: list[int], places: Sequence[dict[int, Logprob] | None]
-    ) -> Json:
-        vocabulary = self._service.vocabulary
-        spell = vocabulary.unique_text_of if vocabulary else "token_id:{}".format
-        offsets = []
+    def _prompt_offsets(self, text: str, tokens: list[int]) -> list[int]:
+        """A tokenizer adds what the text lacks: a first token, or a space before the first word."""
+        offsets, at, vocabulary = [], 0, self._service.vocabulary
+        for token in tokens:
+            offsets.append(min(at, len(text)))
+            if vocabulary is None:
+                continue
+            piece = vocabulary.text_of(token)
+            if text.startswith(piece, at):
+                at += vocabulary.characters_in(token)
+            elif token not in vocabulary.special:
+                at += vocabulary.characters_in(token) - (piece[:1] == " " != text[at : at + 1])
+        return offsets
+
+    def _output_offsets(self, index: int, tokens: list[int]) -> list[int]:
+        offsets, vocabulary = [], self._service.vocabulary
         for token in tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += vocabulary.characters_in(token) if vocabulary else 0
+            if vocabulary and not (self.params.skip_special_tokens and token in vocabulary.special):
+                self._offsets[index] += vocabulary.characters_in(token)
+        return offsets
+
+    def _logprobs(self, tokens: list[int], places: Sequence[dict[int, Logprob] | None]) -> Json:
+        vocabulary = self._service.vocabulary
+        spell = vocabulary.unique_text_of if vocabulary else "token_id:{}".format
         return {
             "tokens": list(map(spell, tokens)),
             "token_logprobs": [
@@ -86,7 +112,6 @@ class CompletionJob(Job):
                 place and {spell(token): finite(each.logprob) for token, each in place.items()}
                 for place in places
             ],
-            "text_offset": offsets,
         }
 
 

@@ -42,6 +42,11 @@ def dumps(content: Any) -> str:
     return json.dumps(content, allow_nan=False, separators=(",", ":"))
 
 
+def with_member(content: Json, name: str, text: str) -> str:
+    """An object that is not empty, and one more member, which is JSON text already."""
+    return f"{dumps(content)[:-1]},{dumps(name)}:{text}}}"
+
+
 def loads(data: bytes | str) -> Json:
     """An object, without the fields that are null."""
     too_deep = ValueError(f"The JSON is nested more than {MAX_NESTING} deep")
@@ -53,7 +58,7 @@ def loads(data: bytes | str) -> Json:
         raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
     except ValueError as error:
         raise ValueError(f"This is not valid JSON: {error}") from None
-    body = without_nulls("The body", content)
+    body = body_of("The body", content)
     level: list[Any] = [body]
     for _ in range(MAX_NESTING):
         members = (each.values() if isinstance(each, dict) else each for each in level)
@@ -67,6 +72,14 @@ def without_nulls(name: str, value: Any) -> Json:
     if not isinstance(value, dict):
         raise checks.invalid(name, "a JSON object", value)
     return {key: each for key, each in value.items() if each is not None}
+
+
+def body_of(name: str, value: Any) -> Json:
+    """JSON has one kind of number, and some encoders write 3 as 3.0."""
+    return {
+        key: int(each) if isinstance(each, float) and each.is_integer() else each
+        for key, each in without_nulls(name, value).items()
+    }
 
 
 def flag(body: Json, name: str, default: bool = False) -> bool:

@@ -12,6 +12,7 @@ _PASSED_ON = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("min_tokens", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("allowed_token_ids", "prompt_logprobs", "use_beam_search", "early_stopping"),
+    *("skip_reading_prefix_cache", "detokenize"),
     # These would change the result, so SamplingParams refuses them by name.
     *("truncate_prompt_tokens", "logits_processors", "logprob_token_ids", "thinking_token_budget"),
 )
@@ -35,6 +36,7 @@ def sampling_options(body: Json, defaults: Mapping[str, Any]) -> Json:
 
 def _constraint(body: Json) -> StructuredOutputsParams | None:
     fields = without_nulls("structured_outputs", body.get("structured_outputs", {}))
+    fields |= without_nulls("guided_decoding", body.get("guided_decoding", {}))
     fields |= {kind: body[f"guided_{kind}"] for kind in _GUIDED if f"guided_{kind}" in body}
     if "guided_whitespace_pattern" in body:
         fields["whitespace_pattern"] = body["guided_whitespace_pattern"]

@@ -11,7 +11,15 @@ from typing import Any, ClassVar, TypeVar
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
-from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, finite, flag, without_nulls
+from vllm_rocm.entrypoints.openai.protocol import (
+    ApiError,
+    Json,
+    dumps,
+    finite,
+    flag,
+    with_member,
+    without_nulls,
+)
 from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.logprobs import Logprob
 from vllm_rocm.outputs import RequestOutput
@@ -140,12 +148,19 @@ class Job(ABC):
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         """For a whole response or, if it streams, one for each chunk."""
 
-    async def response(self, streams: list[OutputStream]) -> Json:
-        choices: list[Json] = []
+    async def response(self, streams: list[OutputStream]) -> str:
+        """As JSON text. Log-probabilities can make it long, so streams get their turns."""
+        choices: dict[int, str] = {}
         async for index, output in self._outputs(streams):
-            choices += self._choices(index, output)
-        choices.sort(key=lambda choice: choice["index"])
-        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
+            if self.params.logprobs is None and self.params.prompt_logprobs is None:
+                choices |= self._choice_texts(index, output)
+            else:
+                choices |= await asyncio.to_thread(self._choice_texts, index, output)
+        rest = self._head | {"object": self.OBJECT, "usage": self._usage()}
+        return with_member(rest, "choices", f"[{','.join(choices[i] for i in sorted(choices))}]")
+
+    def _choice_texts(self, prompt_index: int, output: RequestOutput) -> dict[int, str]:
+        return {choice["index"]: dumps(choice) for choice in self._choices(prompt_index, output)}
 
     async def chunks(self, streams: list[OutputStream]) -> AsyncIterator[list[Json]]:
         """Those that are ready together come together."""

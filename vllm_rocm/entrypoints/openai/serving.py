@@ -25,8 +25,7 @@ def serve(args: Namespace, start: Callable[[], Service]) -> None:
     host, keys = args.host or env.host, args.api_key or list(filter(None, [env.api_key]))
     if not all(keys):
         raise ValueError("--api-key must not be empty")
-    if args.ssl_keyfile or args.ssl_certfile:
-        _check_certificate(args.ssl_certfile, args.ssl_keyfile)
+    _check_tls(args)
     with closing(_bound(host, args.port)) as listener:
         service = start()
         cors = {
@@ -86,8 +85,16 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _check_certificate(certificate: str | None, key: str | None) -> None:
+def _check_tls(args: Namespace) -> None:
+    if not args.ssl_certfile:
+        if args.ssl_keyfile or args.ssl_ca_certs or args.ssl_cert_reqs:
+            raise ValueError("The other --ssl flags need --ssl-certfile")
+        return
+    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--ssl-certfile and --ssl-keyfile"
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate or "", key)
+        context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+        if args.ssl_ca_certs:
+            flags = "--ssl-ca-certs"
+            context.load_verify_locations(args.ssl_ca_certs)
     except OSError as error:
-        raise OSError(f"--ssl-certfile and --ssl-keyfile did not load: {error}") from None
+        raise OSError(f"{flags} did not load: {error}") from None

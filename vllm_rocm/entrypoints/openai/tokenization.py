@@ -6,6 +6,8 @@ from vllm_rocm.entrypoints.openai.protocol import Json, flag
 from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.text.tokenizer import encode
 
+_DETOKENIZE_TOKENS = 2**17  # unless the context is longer
+
 
 def tokenize(service: Service, body: Json) -> Json:
     service.check_model(body)
@@ -26,6 +28,8 @@ def tokenize(service: Service, body: Json) -> Json:
 def detokenize(service: Service, body: Json) -> Json:
     service.check_model(body)
     last, given = len(service.tokenizer) - 1, checks.items("tokens", body.get("tokens"))
+    if len(given) > (most := max(service.engine.max_model_len, _DETOKENIZE_TOKENS)):
+        raise ValueError(f"The request has {len(given)} tokens, and the limit is {most}")
     return {
         "prompt": service.tokenizer.decode([checks.integer("A token", t, 0, last) for t in given])
     }

@@ -78,6 +78,8 @@ def _moved(schema: Any, root: str) -> Any:
     if not isinstance(schema, dict):
         return schema
     moved = {key: _moved(each, root) for key, each in schema.items()}
+    if isinstance(moved.get("$id"), str):
+        del moved["$id"]  # references would be resolved against it
     if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
         moved["$ref"] = root + target[1:]
     return moved

@@ -1,0 +1,85 @@
+"""Data parallelism on Ray Data: an engine in each replica."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from vllm_rocm import checks, envs
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine, EngineDeadError
+from vllm_rocm.executor.ray_cluster import connect
+from vllm_rocm.logger import logger
+from vllm_rocm.platforms import visibility
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.text import chat
+
+__all__ = ["LLMPredictor", "connect"]
+
+Started = TypeVar("Started")
+
+
+class LLMPredictor:
+    """For `Dataset.map_batches`. docs/parallel.md describes its columns."""
+
+    def __init__(
+        self, model: str, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> None:
+        options.setdefault("disable_log_stats", True)
+        args = EngineArgs(model, **options)
+        params = SamplingParams() if sampling_params is None else sampling_params
+        if not isinstance(params, SamplingParams) or params.n != 1:
+            raise checks.invalid("sampling_params", "a SamplingParams with n=1", params)
+        self._params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        self._template = chat.read_template(args.chat_template)
+        self._engine = start_replica(lambda: AsyncLLMEngine(args))
+
+    async def __call__(self, batch: Mapping[str, Any]) -> Any:
+        if len(columns := [name for name in ("prompt", "messages") if name in batch]) != 1:
+            raise ValueError(f"The rows need either a prompt or messages. They have {list(batch)}")
+        with replica_life():
+            rows = await asyncio.gather(*(self._row(columns[0], x) for x in batch[columns[0]]))
+        names = ("generated_text", "finish_reason", "error")
+        yield {**batch, **{name: [row[at] for row in rows] for at, name in enumerate(names)}}
+
+    async def _row(self, column: str, prompt: Any) -> tuple[str, str, str]:
+        """No None, for a column of nothing else has no type, and files of it do not join."""
+        try:
+            if column == "messages":
+                tokenizer, options = (
+                    await self._engine.get_tokenizer(),
+                    {"add_generation_prompt": True},
+                )
+                prompt = chat.to_prompt(tokenizer, prompt, self._template, options)
+            async for output in self._engine.generate(prompt, self._params, uuid.uuid4().hex):
+                (made,) = output.outputs
+        except ValueError as error:
+            return "", "error", str(error)
+        failed = made.finish_reason == "error"
+        return made.text, str(made.finish_reason), str(made.stop_reason) if failed else ""
+
+
+def start_replica(start: Callable[[], Started]) -> Started:
+    """On ROCm Ray narrows HIP's list alone, and an inherited list of CUDA's would contradict it."""
+    found = envs.visibility()
+    with envs.changed({visibility.CUDA: None} if _is_narrowed_by_hip(found) else {}):
+        return start()
+
+
+def _is_narrowed_by_hip(found: Mapping[str, str]) -> bool:
+    from vllm_rocm.platforms.detect import is_rocm
+
+    return visibility.HIP in found and visibility.CUDA in found and is_rocm()
+
+
+@contextmanager
+def replica_life() -> Iterator[None]:
+    """A replica ends with its engine. Ray then starts another, and gives it the same rows."""
+    try:
+        yield
+    except EngineDeadError as error:
+        logger.error("%s", error)
+        os._exit(1)
