@@ -182,7 +182,7 @@ def test_the_callers_autocast_and_default_type_stay_outside(tiny):
     try:
         with torch.autocast(DEVICE, torch.bfloat16):
             llm = start(tiny)
-            logits = record_logits(llm)
+            logits = record_logits(worker_of(llm))
             assert tokens_of(llm, PROMPTS, params) == expected
     finally:
         torch.set_default_dtype(torch.float32)

@@ -74,7 +74,7 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
     )
     for eager in (False, True):
         llm = start_bf16(folder, enforce_eager=eager)
-        steps = record_logits(llm)
+        steps = record_logits(worker_of(llm))
         graphs = worker_of(llm).runner.graphs
         assert (graphs is None) == eager
         before = graphs and graphs.replays
@@ -167,7 +167,7 @@ def test_sharing_a_prefix_is_chosen_where_it_pays_and_changes_logits_only_by_rou
 ):
     prompt, params = random_prompts(3000), greedy(5, n=12, allowed_token_ids=[7])
     llm = start_bf16(model)
-    runner, logits = worker_of(llm).runner, record_logits(llm)
+    runner, logits = worker_of(llm).runner, record_logits(worker_of(llm))
     tokens_of(llm, random_prompts(*[300] * 4), greedy(5, n=2))
     assert runner.steps_sharing_prefixes == 0
     logits.clear()
@@ -175,7 +175,7 @@ def test_sharing_a_prefix_is_chosen_where_it_pays_and_changes_logits_only_by_rou
     tokens_of(llm, prompt, params)
     assert runner.steps_sharing_prefixes == runner.graphs.replays - replays == 5
     monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "0")
-    expected = record_logits(llm := start_bf16(model))
+    expected = record_logits(worker_of(llm := start_bf16(model)))
     tokens_of(llm, prompt, params)
     assert worker_of(llm).runner.steps_sharing_prefixes == 0
     assert relative_error(torch.cat(logits), torch.cat(expected)) < 0.03

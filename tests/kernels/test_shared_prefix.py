@@ -121,7 +121,7 @@ def test_requests_with_one_system_prompt_share_it_and_get_the_same_logits(tiny, 
     for value in "01":
         monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", value)
         llm = start(tiny, max_num_seqs=3)
-        logits.append(record_logits(llm))
+        logits.append(record_logits(worker_of(llm)))
         tokens_of(llm, [system + tail for tail in random_prompts(2, 9, 20, seed=1)], greedy(3))
         assert worker_of(llm).runner.steps_sharing_prefixes == 2 * int(value)
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)

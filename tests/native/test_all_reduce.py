@@ -1,11 +1,15 @@
 """The all-reduce in the emulator: each rank is a thread, and falls behind at random."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.native import emulated_code, load_copy
+from vllm_rocm.distributed import custom_all_reduce as custom
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.native.all_reduce import AllReduce, Link, link_to
 from vllm_rocm.kernels.native.library import NativeError
 
@@ -84,3 +88,60 @@ def test_only_one_hop_of_xgmi_is_a_direct_link():
     library = load_copy(emulated_code("gfx942"))
     links = [link_to(peer, library, CPU) for peer in (0, 7, 8, 9, 10)]
     assert links == [Link.DIRECT, Link.DIRECT, Link.REACHABLE, Link.REACHABLE, Link.NONE]
+
+
+class ThreadGroup(Group):
+    def __init__(self, rank, board, barrier):
+        super().__init__(rank, len(board))
+        self._board, self._barrier = board, barrier
+
+    def exchange(self, value):
+        self._board[self.rank] = value
+        self._barrier.wait()
+        everyone = list(self._board)
+        self._barrier.wait()
+        return everyone
+
+    def all_reduce(self, x):
+        return sum(self.exchange(x))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (None, None),
+        ("no library", "on rank 2: it did not build"),
+        ("far apart", "the GPUs are not all linked directly"),
+        ("wrong sums", "on rank 2: its sums are not the library's"),
+    ],
+)
+def test_ranks_pass_the_check_at_start_together_or_fall_back_together(fault, reason):
+    board, barrier = [None] * 4, threading.Barrier(4, timeout=120)
+
+    def start(rank, library):
+        group, own_fault = ThreadGroup(rank, board, barrier), fault if rank == 2 else None
+
+        def load():
+            if own_fault == "no library":
+                raise RuntimeError("it did not build")
+            return library
+
+        try:
+            kernel = custom.connect(
+                group, load, CPU, [0, 1, 2, 8 if own_fault == "far apart" else 3]
+            )
+            spoilt = mock.Mock(side_effect=lambda *a: kernel(*a) + 1, trouble=kernel.trouble)
+            custom.check(
+                group, spoilt if own_fault == "wrong sums" else kernel, CPU, torch.bfloat16
+            )
+        except custom.Unusable as error:
+            return str(error)
+
+    assert on_all([load_copy(emulated_code("gfx942")) for _ in range(4)], start) == [reason] * 4
+
+
+def test_sizes_beyond_those_that_it_won_go_to_the_library():
+    chosen = custom.CustomAllReduce(None, [custom.ONE_SHOT, custom.TWO_SHOTS])
+    sizes = (16, 8192, 8208, 16384, 16400, 24)
+    ways = [chosen.shots_for(torch.empty(size, dtype=torch.uint8)) for size in sizes]
+    assert ways == [1, 1, 2, 2, custom.LIBRARY, custom.LIBRARY]

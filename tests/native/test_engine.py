@@ -119,7 +119,7 @@ def test_a_flag_changes_the_kernel_that_runs_and_the_logits_only_by_rounding(
     for value in "01":
         monkeypatch.setenv(flag, value)
         llm = half(model, enforce_eager=True)
-        logits.append(record_logits(llm))
+        logits.append(record_logits(worker_of(llm)))
         launches.clear()
         for prompts in (PROMPTS[:1], random_prompts(*[3] * 6)):
             tokens_of(llm, prompts, greedy(4, allowed_token_ids=[7]))

@@ -86,7 +86,7 @@ def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
     for value, name in [("0", "torch"), ("1", "triton")]:
         monkeypatch.setenv(flag, value)
         llm = start(tiny, enforce_eager=True)
-        logits.append(record_logits(llm))
+        logits.append(record_logits(worker_of(llm)))
         launches.clear()
         tokens_of(llm, random_prompts(20, 3), greedy(3))
         assert worker_of(llm).chosen[operation] == name
@@ -104,7 +104,7 @@ def test_the_onednn_flag_packs_the_weights_and_keeps_the_logits(tiny, monkeypatc
     for value in "01":
         monkeypatch.setenv("VLLM_ROCM_ONEDNN_LINEAR", value)
         llm = start(tiny)
-        logits.append(record_logits(llm))
+        logits.append(record_logits(worker_of(llm)))
         tokens_of(llm, random_prompts(20, 3), greedy(3))
         assert worker_of(llm).runner.model.layers[0][3].down.weight.is_mkldnn == (value == "1")
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)

@@ -2,15 +2,15 @@
 
 import json
 import math
-import os
 import socket
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support.servers import serving, strict_json, wait_until
+from tests.support.servers import listening, serving, strict_json, wait_until
 from tests.support.tiny_models import edit_json, write_model
+from vllm_rocm import envs
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES, finite
 
@@ -26,7 +26,9 @@ def server(tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("model"))
     edit_json(folder / "config.json", max_position_embeddings=8192)
     flags = ["--api-key", "other", "key", "--max-queued-sequences=200", "--response-role=robot"]
-    with serving(folder, folder, *flags, '--allowed-origins=["https://app.example"]') as running:
+    flags.append('--allowed-origins=["https://app.example"]')
+    # oneDNN keeps code for its last thousand shapes, 300 MB, which would hide a leak in the soak.
+    with envs.changed({"VLLM_ROCM_ONEDNN_LINEAR": "0"}), serving(folder, folder, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 
@@ -247,10 +249,7 @@ def test_an_idle_server_sleeps_and_its_engine_has_no_address(server):
     for _ in range(30):
         server.http.get("/health")
     assert wakeups() == before
-    links = (os.readlink(each) for each in Path(f"/proc/{server.engine_pid}/fd").iterdir())
-    inodes = {link[8:-1] for link in links if link.startswith("socket:")}
-    tables = (Path(f"/proc/net/{kind}") for kind in ("tcp", "tcp6", "udp", "udp6"))
-    assert inodes.isdisjoint(word for t in tables if t.exists() for word in t.read_text().split())
+    assert not listening(server.engine_pid)
 
 
 def test_metrics_parse_under_vllms_names(server):

@@ -41,9 +41,9 @@ def worker_of(llm):
     return llm.llm_engine._core.executor.worker
 
 
-def record_logits(llm):
+def record_logits(worker):
     """A list that gains the logits of every later step."""
-    model, seen = worker_of(llm).runner.model, []
+    model, seen = worker.runner.model, []
     compute = model.logits
 
     def recording(hidden):
@@ -78,7 +78,7 @@ PROMPT = random_prompts(40)[0]
 
 def logits_of(llm, steps=1):
     """Of PROMPT's last token, and of further steps that are all given token 7."""
-    logits = record_logits(llm)
+    logits = record_logits(worker_of(llm))
     tokens_of(llm, [PROMPT], greedy(steps, allowed_token_ids=[7]))
     return torch.cat(logits)
 

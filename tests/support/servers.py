@@ -1,11 +1,12 @@
 """Real servers on loopback."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -26,11 +27,36 @@ def children_of(pid):
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
+def descendants(root):
+    """Their command lines, by process id."""
+    parents, found = {}, {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+            words = (folder / "cmdline").read_text(errors="replace")
+            parents.setdefault(parent, {})[int(folder.name)] = words
+    waiting = [root]
+    while waiting:
+        found |= (children := parents.get(waiting.pop(), {}))
+        waiting += children
+    return found
+
+
 def has_ended(pid):
     try:
         return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return True
+
+
+def listening(pid):
+    """The addresses of its TCP sockets that take connections."""
+    links = (os.readlink(each) for each in Path(f"/proc/{pid}/fd").iterdir())
+    inodes = {link[8:-1] for link in links if link.startswith("socket:")}
+    tables = (Path(f"/proc/{pid}/net/{kind}") for kind in ("tcp", "tcp6"))
+    rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
+    found = [row[1].split(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes]
+    return ["127.0.0.1" if address.endswith("0100007F") else address for address in found]
 
 
 def strict_json(text):

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts one that talks to nothing outside this machine."""
 
 import atexit
+import secrets
 import shutil
 import tempfile
 from importlib.util import find_spec
@@ -39,8 +40,10 @@ def _start(env: Env) -> None:
     home, real_home = Path(tempfile.mkdtemp(prefix="ray-")), str(Path.home())
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (token := home / "auth_token").write_text(secrets.token_hex(32))  # or it would be in that home
     changes |= {
         "HOME": str(home),
+        "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
