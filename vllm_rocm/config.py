@@ -7,6 +7,7 @@ from typing import Any
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.envs import Env
+from vllm_rocm.speculation import Speculation
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -79,6 +80,8 @@ class SchedulerConfig:
     prefix_caching: bool = True
     chunked_prefill: bool = True
     overlap: bool = False
+    speculation: Speculation | None = None
+    max_model_len: int = 2**31
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class EngineConfig:
     device: DeviceSpec
     model: ModelConfig
     scheduler: SchedulerConfig
+    draft: "EngineConfig | None" = None  # of a draft model
 
 
 def scheduler_config(
@@ -110,4 +114,8 @@ def scheduler_config(
         prefix_caching=args.enable_prefix_caching,
         chunked_prefill=args.enable_chunked_prefill,
         overlap=device.is_gpu if env.overlap is None else env.overlap,
+        speculation=None
+        if (drafts := args.speculative_config) is None
+        else Speculation.read(drafts),
+        max_model_len=max_model_len,
     )

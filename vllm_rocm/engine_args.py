@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.kv_transfer_config import KVTransfer
 from vllm_rocm.options import takes_vllm_options
+from vllm_rocm.speculation import Speculation
 
 DTYPE_NAMES = {
     "auto": "auto",
@@ -63,8 +65,6 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
     "calculate_kv_scales": (False,),
-    "speculative_config": (),
-    "kv_transfer_config": (),
     "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
     "logits_processors": (),
     "enable_lora": (False,),
@@ -206,6 +206,12 @@ class EngineArgs:
         None, integers, "With `mp`, each rank's GPU among the visible ones. Default: 0, 1, ..."
     )
     disable_custom_all_reduce: bool = _option(False, bool, "RCCL makes every sum.")
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, json_object, "Drafts from `ngram`, `draft_model` or `mtp`: see speculation.md."
+    )
+    kv_transfer_config: Mapping[str, Any] | None = _option(
+        None, json_object, "A role in a fleet with prefill and decode apart: see fleet.md."
+    )
 
     def __post_init__(self) -> None:
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
@@ -237,6 +243,10 @@ class EngineArgs:
         if not self.model:
             raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
         self._check_ranks()
+        if self.speculative_config is not None:
+            Speculation.read(self.speculative_config)
+        if self.kv_transfer_config is not None:
+            KVTransfer.read(self.kv_transfer_config)
 
     def _check_ranks(self) -> None:
         ranks, backend = self.tensor_parallel_size, self.distributed_executor_backend
@@ -259,6 +269,8 @@ class EngineArgs:
             for name, path in paths.items()
             if path and os.path.isdir(path)
         }
+        if (drafts := self.speculative_config) and os.path.isdir(drafts.get("model") or ""):
+            found["speculative_config"] = {**drafts, "model": os.path.abspath(drafts["model"])}
         return replace(self, **found)
 
     @staticmethod

@@ -182,6 +182,11 @@ class Env:
     api_key: str | None = _variable(
         "VLLM_API_KEY", parse=str, doc="The server's key, if `--api-key` gives none."
     )
+    kv_transfer_secret: str | None = _variable(
+        "VLLM_ROCM_KV_TRANSFER_SECRET",
+        parse=str,
+        doc="Shared by the servers that hand each other KV: at least 16 characters.",
+    )
     host: str = _variable(
         "VLLM_ROCM_HOST",
         parse=str,
@@ -255,8 +260,8 @@ def visibility(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The variables that are set, unparsed. Reports hold these, so a key is left out."""
-    shown = (name for name in NAMES if environ.get(name) and name != "VLLM_API_KEY")
+    """The variables that are set, unparsed. Reports hold these, so secrets are left out."""
+    shown = (n for n in NAMES if environ.get(n) and not n.endswith(("_KEY", "_SECRET")))
     return {name: environ[name] for name in shown} | visibility(environ)
 
 

@@ -1,10 +1,11 @@
 """The forms that a prompt can take."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class _Salted(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share cached blocks
+    kv_transfer_params: dict[str, Any]  # docs/fleet.md
 
 
 class TextPrompt(_Salted):

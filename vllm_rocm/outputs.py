@@ -6,6 +6,58 @@ from typing import Any
 from vllm_rocm.logprobs import PromptLogprobs, SampleLogprobs
 
 
+@dataclass(frozen=True)
+class SpecDecodeMetrics:
+    """Under vLLM's names. Entry i of the histogram counts the steps that accepted i drafts."""
+
+    acceptance_histogram: tuple[int, ...]
+
+    @staticmethod
+    def none_yet(num_spec_tokens: int) -> "SpecDecodeMetrics":
+        return SpecDecodeMetrics((0,) * (num_spec_tokens + 1))
+
+    def with_step(self, accepted: int) -> "SpecDecodeMetrics":
+        counts = enumerate(self.acceptance_histogram)
+        return SpecDecodeMetrics(tuple(count + (at == accepted) for at, count in counts))
+
+    @property
+    def num_spec_tokens(self) -> int:
+        return len(self.acceptance_histogram) - 1
+
+    @property
+    def num_spec_steps(self) -> int:
+        return sum(self.acceptance_histogram)
+
+    @property
+    def num_draft_tokens(self) -> int:
+        return self.num_spec_steps * self.num_spec_tokens
+
+    @property
+    def num_accepted_per_position(self) -> list[int]:
+        return [sum(self.acceptance_histogram[at + 1 :]) for at in range(self.num_spec_tokens)]
+
+    @property
+    def num_accepted_draft_tokens(self) -> int:
+        return sum(self.num_accepted_per_position)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        """With the token that every step gives."""
+        return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_draft_tokens / max(1, self.num_draft_tokens)
+
+    @property
+    def acceptance_rate_per_position(self) -> list[float]:
+        return [count / max(1, self.num_spec_steps) for count in self.num_accepted_per_position]
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = [name for name, each in vars(type(self)).items() if isinstance(each, property)]
+        return {name: getattr(self, name) for name in ("acceptance_histogram", *derived)}
+
+
 @dataclass
 class CompletionOutput:
     index: int
@@ -15,7 +67,7 @@ class CompletionOutput:
     logprobs: SampleLogprobs | None = None
     finish_reason: str | None = None  # stop, length or error
     stop_reason: int | str | None = None  # the stop token or string, or the error's message
-    spec_decode_metrics: Any = None
+    spec_decode_metrics: SpecDecodeMetrics | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -45,6 +97,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0
+    kv_transfer_params: dict[str, Any] | None = None
 
 
 @dataclass

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 # Padding rows read and write this block. The pool hands out the blocks after it.
 SCRATCH_BLOCK = 0
+NO_DRAFT = -2  # a proposer had nothing to offer
+# A row for each block: layers, keys then values, all KV heads. It is the same at any split.
+BlockData = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +67,7 @@ class BeamStep(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    """Releases apply first, then rewrites, admissions, new blocks and block copies."""
+    """Releases apply first, then rewrites, admissions, new blocks, block loads and copies."""
 
     releases: list[int] = field(default_factory=list)  # slots
     admissions: list[Admission] = field(default_factory=list)
@@ -81,12 +84,15 @@ class Plan:
     block_copies: dict[int, int] = field(default_factory=dict)  # target: source, all read first
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     beams: list[BeamStep] = field(default_factory=list)
+    drafting: list[int] = field(default_factory=list)  # entries whose one token drafts follow
+    block_loads: list[tuple[list[int], BlockData]] = field(default_factory=list)  # in this order
+    block_reads: dict[int, list[int]] = field(default_factory=dict)  # by ticket, after the model
 
 
 class TokenMasks(NamedTuple):
     """The tokens that grammars allow in this step."""
 
-    tickets: list[int]
+    tickets: list[int]  # that of a drafting sequence comes once more for each draft
     bits: NDArray[np.int32]  # [tickets, words], the lowest bit first
 
 
@@ -124,3 +130,5 @@ class StepResult:
     scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # of the tokens
     prompt_scores: list[tuple[PromptSpan, list[TokenScore]]] = field(default_factory=list)
     beams: dict[int, BeamChoice] = field(default_factory=dict)  # by the first beam's ticket
+    drafted: dict[int, int] = field(default_factory=dict)  # for each that was drafting; may be 0
+    blocks: dict[int, BlockData] = field(default_factory=dict)

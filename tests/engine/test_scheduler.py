@@ -5,10 +5,12 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support.fake_executor import VOCAB_SIZE, FakeExecutor, expected_output
+from tests.support.fake_executor import VOCAB_SIZE, FakeExecutor, block_data, expected_output
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine import scheduler
 from vllm_rocm.engine.core import EngineCore
 from vllm_rocm.engine.sequence import Request
+from vllm_rocm.speculation import Speculation
 
 either_way = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlapped"])
 
@@ -21,9 +23,10 @@ class Harness:
         self.scheduler = self.core.scheduler
         self.requests, self.tokens, self.ended = {}, defaultdict(list), {}
 
-    def add(self, name, prompt, new_tokens, **options):
+    def add(self, name, prompt, new_tokens, received=False, **options):
         self.requests[name] = Request(name, list(prompt), len(prompt) + new_tokens, **options)
-        self.scheduler.add(self.requests[name])
+        data = block_data(list(prompt), self.scheduler.config.block_size)
+        self.scheduler.add(self.requests[name], data if received and len(data) else None)
 
     def step(self):
         for update in self.core.step():
@@ -49,8 +52,10 @@ class Harness:
         assert self.scheduler.kv.pool.num_free == self.device.num_blocks
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed):
+@pytest.mark.parametrize("seed", range(600))
+def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed, monkeypatch):
+    """Half of the runs draft, and a third take KV from elsewhere, two blocks a step."""
+    monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 16)
     rng = random.Random(seed)
     chunked, block_size = rng.random() < 0.8, rng.choice([1, 2, 4])
     harness = Harness(
@@ -61,6 +66,8 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed):
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=chunked,
         overlap=rng.random() < 0.7,
+        speculation=Speculation("ngram", rng.randint(1, 4), 5) if seed % 2 else None,
+        max_model_len=rng.choice([38, 99]),
     )
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(14)] for _ in range(2)]
     for index in range(25):
@@ -68,7 +75,13 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed):
         stems.append(prompt := stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(0, 4)))
         stops = frozenset([0] if rng.random() < 0.5 else [])
         harness.add(
-            str(index), prompt, rng.randint(1, 20), stop_token_ids=stops, priority=rng.randint(0, 2)
+            str(index),
+            prompt,
+            rng.randint(1, 20),
+            stop_token_ids=stops,
+            priority=rng.randint(0, 2),
+            received=seed % 3 == 0 and rng.random() < 0.6,
+            exports_kv=True,
         )
         stems.append(prompt + expected_output(harness.requests[str(index)]))
         for _ in range(rng.randint(0, 4)):
@@ -79,9 +92,39 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed):
             harness.scheduler.restart()
     harness.finish()
     for name, update in harness.ended.items():
+        if update and update.family.exported is not None:
+            expected = block_data(harness.requests[name].prompt, block_size)
+            assert update.family.exported.tolist() == expected.tolist()
         if update and update.error:
             length = len(harness.requests[name].prompt) + len(harness.tokens[name])
             assert length > harness.scheduler.kv.capacity
+
+
+@either_way
+def test_drafts_pause_while_they_fail_and_while_the_batch_is_large(overlap):
+    def drafting_share(accuracy, requests):
+        speculation = Speculation("ngram", 4, disable_by_batch_size=2)
+        harness = Harness(blocks=999, overlap=overlap, speculation=speculation)
+        harness.device.accuracy = accuracy
+        for name in range(requests):
+            harness.add(str(name), [name], 200)
+        harness.finish()
+        return sum(bool(plan.drafting) for plan in harness.device.plans) / len(harness.device.plans)
+
+    assert drafting_share(1, 2) > 0.95
+    assert 0.05 < drafting_share(0, 1) < 0.12
+    assert drafting_share(1, 3) == 0
+
+
+def test_received_kv_loads_a_little_in_each_step_of_the_others(monkeypatch):
+    monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 64)
+    harness = Harness()
+    harness.add("running", [1], 9)
+    harness.add("moved", [2] * 23, 1, received=True)
+    harness.finish()
+    plans = harness.device.plans[:3]
+    assert [len(plan.block_loads[0][0]) for plan in plans] == [2, 2, 1]
+    assert [plan.num_new for plan in plans] == [[1], [1], [1, 3]]
 
 
 def test_decodes_and_prompt_chunks_share_one_budget():

@@ -105,6 +105,18 @@ def test_fp8_experts_match_the_dequantized_weights(dtype, blockwise, block_rows,
         assert 0.01 < relative_error(quantized, exact(*arguments)) < FP8_TOLERANCE
 
 
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_the_shares_of_ranks_that_hold_whole_experts_add_up(tokens):
+    x, _, gate_up, down = layer("float16", tokens, count=6)
+    logits, total = randn(tokens, 6), 0
+    for held in ((0, 2), (2, 4), (4, 6)):
+        routes = kernel("route", "triton")(logits, Routing(2, 0.0, held=held))
+        own = (each[slice(*held)] for each in (gate_up, down))
+        total += fused.experts(x, routes, *own, None, tiles=TILES).float()
+    expected = exact(x, reference.route(logits, Routing(2, 0.0)), gate_up, down)
+    assert_close(total, expected, "float16")
+
+
 def test_padding_changes_no_result():
     plain, padded = (layer("float16", 9, hidden=256, inner=256, padded=p) for p in (False, True))
     assert [weight.stride(1) for weight in padded[2:]] == [384, 384]

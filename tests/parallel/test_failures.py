@@ -85,7 +85,7 @@ def test_an_idle_server_notices_a_dead_rank_and_exits_with_its_name(tiny, tmp_pa
 def test_an_impossible_split_is_refused_with_the_sizes_that_work(tiny, tmp_path):
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 2}
     with pytest.raises(
-        ValueError, match="FP8 blocks.* be 1, and with enable_expert_parallel also 2"
+        ValueError, match=r"FP8 blocks.* be 1, and with enable_expert_parallel also 2"
     ):
         start(write_fp8_model(tmp_path, "fp8-block", "mixtral", **sizes)[0], tensor_parallel_size=2)
     with pytest.raises(ValueError, match=r"tensor_parallel_size can be 1, 2\."):

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from tests.support import ranks as commands
+from tests.support.draft_head import write_model_with_head
 from tests.support.engines import (
     PROMPT,
     SMOL,
     first_logits,
     greedy,
+    metric,
     random_prompts,
     start,
     tokens_of,
@@ -104,6 +106,17 @@ def test_fp8(ranks, dialect, model_type, whole_experts, tmp_path, monkeypatch):
             assert error < 1e-5
         else:  # ranks round other groups of inputs than one rank does, but no worse
             assert error < 1.5 * (first_logits(fp8) - expected).norm() / expected.norm() + 1e-5
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
+def test_drafts(ranks, method, tmp_path):
+    model = write_model_with_head(tmp_path, echo=True, tie_word_embeddings=True, **EIGHT_HEADS)
+    config = {"method": method, "num_speculative_tokens": 3}
+    config |= {"model": model} if method == "draft_model" else {}
+    params = [greedy(30), greedy(30), greedy(30, structured_outputs={"regex": "(a+b)+"})]
+    many = start_on(ranks, model, speculative_config=config)
+    assert tokens_of(many, PROMPTS, params) == tokens_of(start(model), PROMPTS, params)
+    assert metric(many, "spec_decode_num_accepted_tokens")
 
 
 @pytest.mark.hub

@@ -155,7 +155,7 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
     def step():
         steps.append(1)
         if len(steps) in (2, 3):
-            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), False))
+            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), None))
         return [] if len(steps) < 8 else 1 / 0
 
     engine = SimpleNamespace(
@@ -164,8 +164,9 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
         _submit=lambda *_: taken.append(len(steps)),
         has_unfinished_requests=lambda: bool(taken),
         step=step,
+        _exchange=None,
     )
-    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), False))
+    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), None))
     with pytest.raises(ZeroDivisionError):
         EngineLoop(engine, SimpleNamespace(send=lambda *_: None), inbox).run()
     assert taken == [0, *taken_at]

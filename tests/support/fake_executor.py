@@ -4,10 +4,13 @@ A place in its cache holds a digest of all tokens up to that place, and the next
 the last digest. So a wrong, stale or missing block fails at once.
 """
 
+import itertools
 import random
 from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
+
+import numpy as np
 
 from vllm_rocm.plan import SCRATCH_BLOCK, BeamChoice, Extension, StepResult, TokenScore
 
@@ -67,11 +70,24 @@ def expected_beams(request):
     return [tokens for tokens, _ in ranked[:width]]
 
 
+def count_of(config):
+    return config.speculation.num_speculative_tokens if config.speculation else 0
+
+
+def block_data(prompt, block_size):
+    """What another server would send."""
+    full = (len(prompt) - 1) // block_size
+    return np.array(digests(prompt)[: full * block_size]).reshape(full, block_size)
+
+
 class FakeExecutor:
+    accuracy = 0.7  # of each draft
+
     def __init__(self, config, num_blocks):
         self.config, self.num_blocks = config, num_blocks
         self.slots, self.cache = {}, {}
         self.plans, self.events = [], []
+        self._luck, self._drafts = random.Random(0), {}
 
     def span(self, name):
         return nullcontext()
@@ -79,7 +95,10 @@ class FakeExecutor:
     def forward(self, plan):
         self.plans.append(plan)
         self.events.append(f"queue {len(self.plans)}")
-        assert sum(plan.num_new) <= self.config.max_num_batched_tokens
+        assert (
+            sum(plan.num_new) + len(plan.drafting) * count_of(self.config)
+            <= self.config.max_num_batched_tokens
+        )
         assert len(set(plan.slots)) == len(plan.slots) <= self.config.max_num_seqs
         for slot in plan.releases:
             self.slots.pop(slot, None)
@@ -95,6 +114,9 @@ class FakeExecutor:
             assert first <= len(self.slots[slot].blocks)
             assert all(SCRATCH_BLOCK < block <= self.num_blocks for block in blocks)
             self.slots[slot].blocks[first : first + len(blocks)] = blocks
+        for blocks, data in plan.block_loads:
+            places = itertools.product(blocks, range(self.config.block_size))
+            self.cache |= dict(zip(places, data.flatten().tolist(), strict=True))
         self.cache |= {
             (target, offset): self.cache.get((source, offset))
             for target, source in plan.block_copies.items()
@@ -104,19 +126,33 @@ class FakeExecutor:
             block for seq in self.slots.values() for block in seq.blocks[: self._blocks_read(seq)]
         )
         written = set()
-        for slot, count, max_len in zip(plan.slots, plan.num_new, plan.max_lens, strict=True):
-            seq = self.slots[slot]
+        self._drafts = {plan.tickets[at]: self._propose(plan.slots[at]) for at in plan.drafting}
+        for ticket, slot, count, max_len in zip(
+            plan.tickets, plan.slots, plan.num_new, plan.max_lens, strict=True
+        ):
+            seq, drafts = self.slots[slot], self._drafts.get(ticket, [])
             own = seq.blocks[: self._blocks_read(seq)]
             seq.computed += count
             assert count > 0
-            assert seq.computed == max_len <= len(seq.tokens)
-            for position, digest in list(enumerate(digests(seq.tokens[:max_len])))[-count:]:
+            assert 0 <= max_len - seq.computed <= count_of(self.config)
+            assert seq.computed <= len(seq.tokens)
+            assert max_len + len(drafts) <= self.config.max_model_len
+            every = digests(seq.tokens[: seq.computed] + drafts)
+            for position, digest in list(enumerate(every))[seq.computed - count :]:
                 assert self._place(seq, position) not in written
                 # A prompt's blocks are offered to others in the very step that fills them.
                 block = self._place(seq, position)[0]
                 assert count > 1 or readers[block] == (block in own), "a shared block is written"
                 written.add(self._place(seq, position))
                 self.cache[self._place(seq, position)] = digest
+
+    def _propose(self, slot):
+        seq = self.slots[slot]
+        tokens = seq.tokens[:]
+        for _ in range(count_of(self.config)):
+            wrong = self._luck.random() > self.accuracy
+            tokens.append((next_token(digests(tokens)[-1], seq.seed) + wrong) % VOCAB_SIZE)
+        return tokens[len(seq.tokens) :]
 
     def sample(self, masks):
         plan, number = self.plans[-1], len(self.plans)
@@ -129,6 +165,18 @@ class FakeExecutor:
             if samples:
                 seq.tokens.append(next_token(read[ticket][-1], seq.seed))
                 result.tokens[ticket] = seq.tokens[-1:]
+            for draft in self._drafts.get(ticket, []):
+                result.drafted[ticket] = count_of(self.config)
+                if draft != seq.tokens[-1]:
+                    break
+                seq.tokens.append(next_token(self.cache[self._place(seq, seq.computed)], seq.seed))
+                seq.computed += 1
+                result.tokens[ticket].append(seq.tokens[-1])
+        for ticket, blocks in plan.block_reads.items():
+            offsets = range(self.config.block_size)
+            result.blocks[ticket] = np.array(
+                [[self.cache[b, at] for at in offsets] for b in blocks]
+            )
         for span in plan.prompt_spans:
             row = plan.tickets.index(span.ticket)
             assert (

@@ -43,7 +43,7 @@ class Channel:
         with suppress(OSError):
             self.send_encoded(data)
 
-    def send_encoded(self, data: bytes) -> None:
+    def send_encoded(self, data: bytes | memoryview) -> None:
         with self._sending:
             self._connection.send_bytes(data)
 
@@ -55,6 +55,10 @@ class Channel:
             return None
         message: tuple[Any, ...] = pickle.loads(data)
         return message
+
+    def receive_bytes(self, most: int) -> bytes:
+        """For a peer that is trusted with data, but not with code. Raises OSError or EOFError."""
+        return self._connection.recv_bytes(most)
 
     def messages(self) -> Iterator[tuple[Any, ...]]:
         return iter(self.receive, None)
@@ -68,13 +72,15 @@ class Channel:
         return socket.socket(fileno=socket.dup(self.fileno()))
 
 
-def authenticated(end: socket.socket, secret: bytes, *, accepted: bool) -> Channel | None:
+def authenticated(
+    end: socket.socket, secret: bytes, *, accepted: bool, seconds: float = _HANDSHAKE_SECONDS
+) -> Channel | None:
     """None if the other end of this TCP connection does not know the secret."""
     end.setblocking(True)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     channel, turns = Channel(end), [deliver_challenge, answer_challenge]
-    channel.limit_waits(_HANDSHAKE_SECONDS)
+    channel.limit_waits(seconds)
     try:
         for turn in turns if accepted else reversed(turns):
             turn(channel._connection, secret)

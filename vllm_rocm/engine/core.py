@@ -27,8 +27,9 @@ class EngineCore:
                 if constrained := self.scheduler.constrained(plan):
                     # A mask needs the tokens before it. The device has the forward pass meanwhile.
                     self._collect(leaving=0)
+                    drafts = self.executor.drafts() if plan.drafting else {}
                     with self.executor.span("masks"):
-                        masks = self.scheduler.masks(constrained)
+                        masks = self.scheduler.masks(constrained, drafts)
                 self._queued.append(self.executor.sample(masks))
             self._collect(leaving=self._steps_ahead if plan is not None else 0)
         except BaseException:

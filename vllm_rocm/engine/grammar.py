@@ -25,6 +25,34 @@ class Grammar:
         self._matcher.consume_token(token)
         self._tokens_before_eos -= 1
 
+    def after(self, token: int) -> "Grammar | None":
+        """A copy that has taken the token, if that is allowed."""
+        if token < 0 or self._matcher.is_stopped() or not self._matcher.validate_tokens([token]):
+            return None
+        (following := self.copy()).advance(token)
+        return following
+
+    @staticmethod
+    def masks_with_drafts(
+        grammars: Sequence["Grammar"], drafts: Sequence[Sequence[int]]
+    ) -> NDArray[np.int32]:
+        """Each one's mask, then one after each of its drafts. Past a bad draft they are empty."""
+        chain: list[Grammar | None] = []
+        later = []
+        for grammar, tokens in zip(grammars, drafts, strict=True):
+            chain.append(grammar)
+            for token in tokens:
+                later.append(len(chain))
+                chain.append(chain[-1] and chain[-1].after(token))
+        found = Grammar.masks([each for each in chain if each is not None])
+        if not later:
+            return found
+        bits = np.zeros((len(chain), found.shape[1]), np.int32)
+        bits[[each is not None for each in chain]] = found
+        # One that broke allows EOS. The next step meets the same error, and reports it.
+        bits[[row for row in later if (each := chain[row]) and each.error]] = 0
+        return bits
+
     @property
     def error(self) -> str | None:
         """Set once the grammar has hit a limit of llguidance's. It then allows only EOS."""

@@ -22,6 +22,7 @@ class Residents:
         self.by_ticket: dict[int, Sequence] = {}
         self.free_slots = list(reversed(slots))
         self.plan = Plan(releases=list(slots))
+        self.load_budget = 0  # bytes
         self._tickets = tickets
         self._chunks: dict[Sequence, int] = {}  # in this plan, of sequences that have siblings
 
@@ -37,6 +38,10 @@ class Residents:
         if not self.kv.admit(seq, start):
             return False
         seq.begin()
+        if (received := seq.family.received) is not None:
+            seq.family.num_loaded = len(start.blocks)
+            seq.num_shared = max(seq.num_shared, len(received))
+            seq.computed = max(seq.computed, len(received) * self.kv.block_size)
         seq.slot, seq.ticket = self.free_slots.pop(), next(self._tickets)
         self.by_ticket[seq.ticket] = seq
         bisect.insort(self.running, seq, key=_RANK)
@@ -55,6 +60,25 @@ class Residents:
             return False
         self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
         return True
+
+    def load(self, seq: Sequence) -> bool:
+        """Put more of its received KV in the plan. Returns whether that was the last."""
+        family = seq.family
+        assert family.received is not None
+        first, size = family.num_loaded, family.received[0].nbytes
+        end = min(len(family.received), first + max(0, -(-self.load_budget // size)))
+        if first < end:
+            self.plan.block_loads.append((seq.blocks[first:end], family.received[first:end]))
+            family.num_loaded, self.load_budget = end, self.load_budget - (end - first) * size
+        if family.num_loaded >= len(family.received):
+            family.received = None
+        return family.received is None
+
+    def add_drafts(self, seq: Sequence, count: int) -> None:
+        """Right after its `run`."""
+        self.plan.drafting.append(len(self.plan.tickets) - 1)
+        seq.computed += count
+        seq.pending += count
 
     def follow(self, seq: Sequence, parent: Sequence) -> int:
         """Make a dropped beam the twin of another. Returns the first token that may differ."""
@@ -85,6 +109,10 @@ class Residents:
         plan.num_new.append(count)
         plan.max_lens.append(seq.computed)
         plan.samples.append(samples)
+        if family.awaits_export and seq.computed >= len(seq.request.prompt) - 1:
+            family.awaits_export = False
+            if full := (len(seq.request.prompt) - 1) // self.kv.block_size:
+                plan.block_reads[seq.ticket] = seq.blocks[:full]
         if count > 1:  # a decoded token is published when the next one arrives
             self.kv.publish(seq)
 
@@ -97,7 +125,8 @@ class Residents:
         self.free_slots.append(seq.slot)
         plan = self.plan
         plan.releases.append(seq.slot)
-        if seq.family.search:  # only a beam can leave while the plan holds changes to it
+        # Only these can leave while the plan holds changes to them.
+        if seq.family.search or seq.family.received is not None:
             plan.admissions[:] = [new for new in plan.admissions if new.slot != seq.slot]
             for changes in (plan.new_blocks, plan.rewrites):
                 changes[:] = itertools.filterfalse(lambda change: change[0] == seq.slot, changes)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from vllm_rocm.config import SchedulerConfig
@@ -12,12 +12,14 @@ from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.engine.kv_manager import KVManager, Start
 from vllm_rocm.engine.residents import Residents
 from vllm_rocm.engine.sequence import Family, Request, Sequence, Update
-from vllm_rocm.plan import Plan, StepResult, TokenMasks, TokenScore
+from vllm_rocm.plan import BlockData, Plan, StepResult, TokenMasks
 
 NOT_FINITE = (
     "The logits are not finite, or the request's rules leave no token. "
     "If the model overflows in float16, try bfloat16."
 )
+
+_LOADED_BYTES_A_STEP = 2**25  # of received KV; copying more would hold up the running requests
 
 
 class Scheduler:
@@ -27,6 +29,7 @@ class Scheduler:
         self.prefix_cache_queries = 0  # in tokens, like the hits
         self.prefix_cache_hits = 0
         self._num_blocks = num_blocks
+        self._num_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
         self._unfinished: dict[str, Family] = {}
         self._num_with_grammar = 0
         self._short = False  # of blocks, in this step
@@ -64,8 +67,9 @@ class Scheduler:
     def num_waiting(self) -> int:
         return len(self._unfinished) - self.num_running
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, received: BlockData | None = None) -> None:
         family = self._unfinished[request.request_id] = Family(request, next(self._serial))
+        family.received = received
         self._num_with_grammar += request.grammar is not None
         self._queue(family)
 
@@ -78,12 +82,14 @@ class Scheduler:
                 self._residents.evict(seq)
         if not family.members:
             del self._unfinished[request_id]
+            family.received = None  # the heap may keep the family for long
             self._num_with_grammar -= family.request.grammar is not None
         if not self._unfinished:
             self._waiting.clear()
 
     def schedule(self, now: float = 0.0) -> Plan | None:
         """The next step, or None if nothing can run until a result arrives."""
+        self._residents.load_budget = _LOADED_BYTES_A_STEP
         self._admit_waiting(*self._continue_running(self.config.max_num_batched_tokens), now)
         return self._residents.take_plan() if self._residents.plan.tickets else None
 
@@ -94,24 +100,29 @@ class Scheduler:
         sampling = itertools.compress(plan.tickets, plan.samples)
         return [t for t in sampling if self._residents.by_ticket[t].grammar is not None]
 
-    def masks(self, tickets: list[int]) -> TokenMasks | None:
+    def masks(self, tickets: list[int], drafts: Mapping[int, list[int]]) -> TokenMasks | None:
         """Every earlier result must have been taken in."""
         found = ((ticket, self._residents.by_ticket.get(ticket)) for ticket in tickets)
         if not (grammars := {ticket: seq.grammar for ticket, seq in found if seq and seq.grammar}):
             return None
-        return TokenMasks(list(grammars), Grammar.masks(list(grammars.values())))
+        own = [drafts.get(ticket, []) for ticket in grammars]
+        rows = [t for t, tokens in zip(grammars, own, strict=True) for _ in range(1 + len(tokens))]
+        return TokenMasks(rows, Grammar.masks_with_drafts(list(grammars.values()), own))
 
     def update(self, result: StepResult) -> None:
         by_ticket = self._residents.by_ticket
         for span, scores in result.prompt_scores:
             if (seq := by_ticket.get(span.ticket)) and seq.family.prompt_scores is not None:
                 seq.family.prompt_scores[span.first : span.end] = scores
+        for ticket, data in result.blocks.items():
+            if seq := by_ticket.get(ticket):
+                seq.family.exported = data
         for ticket in result.failed:
             if (seq := by_ticket.get(ticket)) and not seq.family.search:  # one beam may just end
                 self._fail(seq)
         for ticket, tokens in result.tokens.items():
             if (seq := by_ticket.get(ticket)) and not seq.family.search:
-                self._append(seq, tokens, result.scores.get(ticket))
+                self._append(seq, ticket, tokens, result)
         for ticket, choice in result.beams.items():
             if (seq := by_ticket.get(ticket)) is None or self._grammar_broke(seq):
                 continue
@@ -143,14 +154,31 @@ class Scheduler:
                     beams = seq.family.members.values()
                     promised += search.width - len([1 for b in beams if b.ticket is not None])
                 continue
+            if seq.family.received is not None and not residents.load(seq):
+                continue
             length = len(seq.tokens) + seq.pending
             if length >= seq.request.max_len:
                 continue  # its last token is on its way
             if length <= len(seq.blocks) * block_size or self._make_room(
                 seq, partial(residents.grow, seq, length)
             ):
-                budget -= self._run(seq, budget)
+                drafts = self._num_drafts and self._drafts_for(seq, length, budget)
+                budget -= self._run(seq, budget) + drafts
+                if drafts:
+                    residents.add_drafts(seq, drafts)
         return 0 if self._short and self.running else budget, promised
+
+    def _drafts_for(self, seq: Sequence, length: int, budget: int) -> int:
+        """All or none. They take only blocks that are free, and never preempt."""
+        count, speculation = self._num_drafts, self.config.speculation
+        assert speculation is not None
+        decodes = length == seq.computed + 1 > len(seq.request.prompt)
+        fits = count < budget and length + count <= self.config.max_model_len
+        is_cheap = len(self.running) <= speculation.disable_by_batch_size
+        if not (decodes and fits and is_cheap and seq.backoff.is_due()):
+            return 0
+        has_room = length + count <= len(seq.blocks) * self.config.block_size
+        return count if has_room or self._residents.grow(seq, length + count) else 0
 
     def _continue_search(self, family: Family, budget: int) -> int:
         """Beams that are behind catch up one at a time. Then all take their step together."""
@@ -206,7 +234,8 @@ class Scheduler:
                 passed.append(entry)
                 break
             elif search is None:
-                budget -= self._run(seq, budget)
+                if seq.family.received is None or residents.load(seq):
+                    budget -= self._run(seq, budget)
             else:
                 promised += search.width - 1
                 # Placing more beams may preempt what is in this plan, so that waits for the next.
@@ -222,7 +251,7 @@ class Scheduler:
             return self.kv.cached_start(seq)
         # Each sample computes the prompt's last token itself, and so draws from its own logits.
         length = len(seq.request.prompt) - 1
-        if self._residents.settled(parent) < length:
+        if self._residents.settled(parent) < length or seq.family.received is not None:
             return None
         forked = self.kv.forked_start(parent, length)
         if len(seq.tokens) == length + 1:
@@ -244,7 +273,7 @@ class Scheduler:
             family.scheduled_ts, family.num_cached_tokens = now, seq.computed
             if self.config.prefix_caching:
                 self.prefix_cache_queries += len(seq.tokens)
-                self.prefix_cache_hits += seq.computed
+                self.prefix_cache_hits += start.length
         return True
 
     def _run(self, seq: Sequence, budget: int) -> int:
@@ -256,11 +285,16 @@ class Scheduler:
         self._residents.run(seq, count)
         return count
 
-    def _append(self, seq: Sequence, tokens: list[int], scores: list[TokenScore] | None) -> None:
+    def _append(self, seq: Sequence, ticket: int, tokens: list[int], result: StepResult) -> None:
         if self._grammar_broke(seq):
             return
         seq.pending -= 1
-        request, reason = seq.request, None
+        request, reason, scores = seq.request, None, result.scores.get(ticket)
+        accepted, drafted = len(tokens) - 1, result.drafted.get(ticket)
+        if drafted is not None:
+            seq.pending -= self._num_drafts
+            seq.computed -= self._num_drafts - accepted
+            seq.backoff.record(accepted)
         for count, token in enumerate(tokens, 1):
             seq.tokens.append(token)
             stopped = token in request.stop_token_ids
@@ -271,9 +305,9 @@ class Scheduler:
             if seq.grammar is not None:
                 seq.grammar.advance(token)
         self.kv.publish(seq)
-        self._updates.append(
-            Update(request.request_id, seq.index, tokens, scores, seq.family, reason)
-        )
+        update = Update(request.request_id, seq.index, tokens, scores, seq.family, reason)
+        update.drafted, update.accepted = drafted or 0, accepted
+        self._updates.append(update)
         if reason is not None:
             self.abort(request.request_id, seq.index)
 
@@ -301,6 +335,7 @@ class Scheduler:
         # and a sequence that borrowed blocks may have caught it from their owner.
         for each in seq.family.members.values() if seq.family.search else [seq]:
             self.kv.pool.forget(each.blocks)
+        seq.family.exported = None
         if seq.num_shared:
             seq.family.reads_prefix_cache = False
             if seq.family.prompt_scores and len(seq.tokens) == len(seq.request.prompt):

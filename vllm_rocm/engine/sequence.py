@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from vllm_rocm.engine.beam_search import BeamSearch, BeamSettings, Path
+from vllm_rocm.engine.drafting import Backoff
 from vllm_rocm.engine.grammar import Grammar
-from vllm_rocm.plan import Sampling, TokenScore
+from vllm_rocm.plan import BlockData, Sampling, TokenScore
 
 _NO_OUTPUT = Path()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
@@ -26,6 +27,7 @@ class Request:
     beams: BeamSettings | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None  # at its start. Each sequence takes a copy.
+    exports_kv: bool = False  # of its prompt
 
 
 @dataclass(slots=True)
@@ -39,6 +41,8 @@ class Update:
     family: "Family"
     finish_reason: str | None = None
     error: str | None = None
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Family:
@@ -58,15 +62,22 @@ class Family:
         self.num_cached_tokens = 0
         self.num_preemptions = 0
         self.scheduled_ts: float | None = None
+        # The KV of the prompt's full blocks before its last token, from or for another server.
+        self.received: BlockData | None = None  # until it has all gone to the device
+        self.num_loaded = 0
+        self.awaits_export = request.exports_kv
+        self.exported: BlockData | None = None
 
 
 class Sequence:
     """Tokens, and how many of them are computed. A step works on the difference.
 
-    `computed` and `pending` run ahead of the device: they count the steps that are still queued.
+    `computed` and `pending` run ahead of the device: they count the steps that are still queued,
+    with every draft in them as accepted.
     """
 
     __slots__ = (
+        "backoff",
         "block_hashes",
         "blocks",
         "computed",
@@ -100,6 +111,7 @@ class Sequence:
         self.num_published = 0  # leading blocks that were offered to it
         self.grammar: Grammar | None = None
         self.path = _NO_OUTPUT  # of a beam
+        self.backoff = Backoff()
 
     @property
     def is_live(self) -> bool:

@@ -18,6 +18,8 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.engine_process import CHECKS
+from vllm_rocm.entrypoints.kv_exchange import read_params, source_of
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.executor import child
@@ -106,7 +108,7 @@ class AsyncLLMEngine:
         self._router.streams[name] = stream
         try:
             await self.check_health()
-            self._channel.send("add", name, packed, _is_slow_to_check(params))
+            self._channel.send("add", name, packed, _lane_for(prompt, params))
             yield stream
         finally:
             if stream.accepted.done() and not stream.accepted.cancelled():
@@ -173,10 +175,14 @@ class AsyncLLMEngine:
         self._stop()
 
 
-def _is_slow_to_check(params: SamplingParams) -> bool:
+def _lane_for(prompt: Mapping[str, Any], params: SamplingParams) -> str | None:
+    """None if taking it in is quick enough for the step loop."""
+    if source := source_of(read_params(prompt.get("kv_transfer_params"))):
+        return source
     lists = (params.allowed_token_ids, params.logit_bias, params.stop_token_ids, params.stop)
     is_long = sum(len(each or ()) for each in lists) > _QUICK_ENTRIES
-    return bool(params.structured_outputs or params.guided_decoding or params.bad_words or is_long)
+    has_grammar = params.structured_outputs or params.guided_decoding
+    return CHECKS if has_grammar or params.bad_words or is_long else None
 
 
 class _Router:
@@ -232,9 +238,10 @@ def _judge(stream: OutputStream, verdict: list[int] | Exception) -> None:
         stream.accepted.set_result(None)
 
 
-def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, cached: int) -> None:
+def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, about: Any) -> None:
     output = stream.output
-    output.prompt_logprobs, output.num_cached_tokens = scores or output.prompt_logprobs, cached
+    output.prompt_logprobs = scores or output.prompt_logprobs
+    output.num_cached_tokens, output.kv_transfer_params = about
     output.metrics, output.finished = metrics, metrics is not None
     stream.take([CompletionOutput(*delta) for delta in deltas])
 

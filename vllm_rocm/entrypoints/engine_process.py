@@ -14,7 +14,8 @@ from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 
-_CHECKING_THREADS = 4
+CHECKS = "checks"
+_THREADS_A_LANE = 4
 _INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
 _HEALTH_SECONDS = 1
 
@@ -24,7 +25,9 @@ class EngineLoop:
 
     def __init__(self, engine: LLMEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
         self._engine, self._channel, self._inbox = engine, channel, inbox
-        self._checkers = ThreadPoolExecutor(_CHECKING_THREADS)
+        # Threads for slow checks, and for each server that KV is pulled from: one may hang.
+        lanes = [CHECKS, *(engine._exchange.peers if engine._exchange else ())]
+        self._lanes = {lane: ThreadPoolExecutor(_THREADS_A_LANE) for lane in lanes}
         self._being_checked: set[str] = set()
         self._held: dict[str, Any] = {}  # checked, and not yet taken in
         self._verdicts: list[tuple[str, list[int] | ValueError]] = []
@@ -35,8 +38,7 @@ class EngineLoop:
             busy = engine.has_unfinished_requests()
             deadline = time.monotonic() + _INTAKE_SECONDS
             for _ in range(self._inbox.qsize() or not (busy or self._held)):
-                command, *arguments = self._next_command()
-                getattr(self, f"_on_{command}")(*arguments)
+                self._obey(*self._next_command())
                 if busy and time.monotonic() > deadline:
                     break
             steps += 1
@@ -45,12 +47,15 @@ class EngineLoop:
                 or len(self._held) >= env.accumulated_requests
                 or steps >= env.steps_between_polls
             ):
-                for prepared in self._held.values():
-                    engine._submit(*prepared)
-                self._held, steps = {}, 0
+                for name in list(self._held):
+                    engine._submit(*self._held.pop(name))
+                steps = 0
             self._send([])  # a stream's headers need not wait for a step
             if engine.has_unfinished_requests():
                 self._send(engine.step())
+
+    def _obey(self, command: str, *arguments: Any) -> None:
+        getattr(self, f"_on_{command}")(*arguments)
 
     def _next_command(self) -> Any:
         while True:
@@ -64,13 +69,13 @@ class EngineLoop:
             self._channel.send("news", self._verdicts, list(map(_packed, outputs)))
             self._verdicts = []
 
-    def _on_add(self, name: str, packed: bytes, is_slow: bool) -> None:
+    def _on_add(self, name: str, packed: bytes, lane: str | None) -> None:
         def prepare() -> Any:
             return self._engine._prepare(name, *pickle.loads(packed))
 
-        if is_slow:
+        if lane is not None:
             self._being_checked.add(name)
-            checked = self._checkers.submit(prepare)
+            checked = self._lanes.get(lane, self._lanes[CHECKS]).submit(prepare)
             checked.add_done_callback(lambda done: self._inbox.put(("checked", name, done)))
         else:
             self._hold(name, prepare)
@@ -100,7 +105,8 @@ def _packed(output: RequestOutput) -> tuple[Any, ...]:
     """Tuples pickle several times as fast, and the other side knows the prompt."""
     completions = [tuple(vars(each).values()) for each in output.outputs]
     metrics = output.metrics if output.finished else None
-    return output.request_id, output.prompt_logprobs, completions, metrics, output.num_cached_tokens
+    about = (output.num_cached_tokens, output.kv_transfer_params)
+    return output.request_id, output.prompt_logprobs, completions, metrics, about
 
 
 def main(descriptor: int) -> None:

@@ -1,7 +1,7 @@
 """The engine with text on both sides, driven a step at a time."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,17 @@ from vllm_rocm import checks
 from vllm_rocm.engine.core import EngineCore
 from vllm_rocm.engine.sequence import Request, Update
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints import kv_exchange
 from vllm_rocm.entrypoints.interrupts import uninterrupted
+from vllm_rocm.entrypoints.kv_exchange import KVExchange
 from vllm_rocm.entrypoints.request_builder import RequestBuilder
 from vllm_rocm.entrypoints.stats import Stats
 from vllm_rocm.inputs import PromptType
+from vllm_rocm.kv_transfer_config import KVTransfer
 from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestMetrics, RequestOutput
+from vllm_rocm.plan import BlockData
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.open_request import OpenRequest
 from vllm_rocm.text.tokenizer import load_tokenizer
@@ -41,12 +45,21 @@ class LLMEngine:
         config = startup.first_config(args)
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
         self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
+        if args.kv_transfer_config is not None:
+            kv_exchange.secret_of(config)
         self._config, executor = startup.start_workers(config)
         self.model_config = self._config.model
         self._core = EngineCore(self._config.scheduler, executor)
         self._scheduler = self._core.scheduler
         self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
         self._stats = Stats(self._scheduler, args.served_model_name or args.model)
+        self._exchange = None
+        if args.kv_transfer_config is not None:
+            settings, digest = (
+                KVTransfer.read(args.kv_transfer_config),
+                startup.model_digest(config),
+            )
+            self._exchange = KVExchange(self._config, settings, digest)
         self._open: dict[str, OpenRequest] = {}
         self._undelivered: list[RequestOutput] = []
 
@@ -80,21 +93,35 @@ class LLMEngine:
         params: SamplingParams | None,
         arrival_time: float | None,
         priority: int,
-    ) -> tuple[Request, OpenRequest]:
+    ) -> tuple[Request, OpenRequest, BlockData | None]:
         """The slow half of adding a request. Another thread may do it while steps run."""
         if arrival_time is None:
             arrival_time = time.time()
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
         request, text, params = self._builder.build(request_id, prompt, params, priority)
         metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
-        return request, OpenRequest(
-            request_id, text, request.prompt[:], params, metrics, self._tokenizer, self._vocabulary
+        given = prompt.get("kv_transfer_params") if isinstance(prompt, Mapping) else None
+        transfer, received = kv_exchange.read_params(given), None
+        if (exchange := self._exchange) is not None:
+            received = exchange.pull(request, transfer, max(0, time.time() - arrival_time))
+            if exchange.address and transfer.get("do_remote_decode"):
+                request = replace(request, exports_kv=True)
+        state = OpenRequest(
+            request_id,
+            text,
+            request.prompt[:],
+            params,
+            metrics,
+            self._tokenizer,
+            self._vocabulary,
+            self._stats.no_drafts,
         )
+        return request, state, received
 
-    def _submit(self, request: Request, state: OpenRequest) -> None:
+    def _submit(self, request: Request, state: OpenRequest, received: BlockData | None) -> None:
         with uninterrupted():
             self._open[request.request_id] = state
-            self._scheduler.add(request)
+            self._scheduler.add(request, received)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are passed over."""
@@ -124,6 +151,12 @@ class LLMEngine:
                 continue
             count, ended = state.take(update)
             new_tokens[state] = new_tokens.get(state, 0) + count
+            if update.drafted and count:
+                self._stats.record_drafts(min(update.accepted, count))
+            family = update.family
+            if self._exchange and family.request.exports_kv and ended and state.finish_reason:
+                state.kv_transfer_params = self._exchange.offer(family.request, family.exported)
+                family.exported = None
             if update.error:
                 logger.error("Request %r failed: %s", update.request_id, update.error)
             if ended and update.finish_reason is None:  # at a stop string
@@ -151,7 +184,8 @@ class LLMEngine:
         return self._tokenizer
 
     def get_metrics(self) -> list[Metric]:
-        return self._stats.snapshot()
+        transfers = self._exchange.metrics(self._stats.labels) if self._exchange else []
+        return self._stats.snapshot() + transfers
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Returns False, and does nothing, if requests are running and are not to be recomputed."""

@@ -100,7 +100,8 @@ class RequestBuilder:
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str]:
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        given = checks.known_options(prompt, _PROMPT_KEYS, (), _LACKING_KEYS)
+        keys = (*_PROMPT_KEYS, "kv_transfer_params")
+        given = checks.known_options(prompt, keys, (), _LACKING_KEYS)
         text, ids, salt = (given.get(key) for key in _PROMPT_KEYS)
         if ids is None:
             self._need_tokenizer("text prompts")

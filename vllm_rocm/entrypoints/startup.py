@@ -13,9 +13,12 @@ from vllm_rocm.executor.multi_rank import MultiRankExecutor
 from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.models.hf_config import load_model_config
+from vllm_rocm.models.identity import model_digest as model_digest
 from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
+
+_VOCABULARY_PADDING = 512  # sizes of one family may differ by that
 
 
 def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> EngineConfig:
@@ -28,9 +31,35 @@ def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> Engine
     logger.configure(env.logging_level)
     device = device or detect_device(env)
     model = load_model_config(args, device, env)
-    return EngineConfig(
-        args, env, device, model, scheduler_config(args, env, device, model.max_model_len)
-    )
+    limits = scheduler_config(args, env, device, model.max_model_len)
+    config = EngineConfig(args, env, device, model, limits)
+    return replace(config, draft=_draft_config(config))
+
+
+def _draft_config(target: EngineConfig) -> EngineConfig | None:
+    """Every rank holds all of it: a small model would spend its time in collectives."""
+    if (wanted := target.scheduler.speculation) is None or wanted.model is None:
+        return None
+    shared = ("download_dir", "hf_token", "load_format", "kv_cache_dtype", "enforce_eager")
+    args = EngineArgs(
+        wanted.model,
+        revision=wanted.revision,
+        dtype=target.model.shape.dtype,
+        max_model_len=target.model.max_model_len,
+        **{name: getattr(target.args, name) for name in shared},
+    )._with_absolute_paths()
+    try:  # past its trained length it only guesses worse
+        env = replace(target.env, allow_long_max_model_len=True)
+        model = load_model_config(args, target.device, env)
+    except ValueError as error:
+        raise ValueError(f"The draft model: {error}") from None
+    ours, theirs = target.model.shape.vocab_size, model.shape.vocab_size
+    if abs(ours - theirs) > _VOCABULARY_PADDING:
+        raise ValueError(
+            f"The draft model needs the same tokenizer, but it has {theirs} tokens, not {ours}"
+        )
+    limits = replace(target.scheduler, speculation=None)
+    return EngineConfig(args, target.env, target.device, model, limits)
 
 
 def _runs_here(args: EngineArgs) -> bool:

@@ -3,11 +3,12 @@
 import bisect
 import itertools
 import time
+from collections.abc import Iterator
 
 from vllm_rocm.engine.scheduler import Scheduler
 from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Counter, Gauge, Histogram, Metric
-from vllm_rocm.outputs import RequestMetrics
+from vllm_rocm.outputs import RequestMetrics, SpecDecodeMetrics
 
 _LOG_SECONDS = 10.0
 _BOUNDS = tuple(step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5))
@@ -29,12 +30,20 @@ class _Durations:
 
 class Stats:
     def __init__(self, scheduler: Scheduler, model_name: str) -> None:
-        self._scheduler, self._labels = scheduler, {"model_name": model_name}
+        self._scheduler, self.labels = scheduler, {"model_name": model_name}
         self.prompt_tokens = self.generation_tokens = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._first_token, self._between_tokens = _Durations(), _Durations()
         self._end_to_end, self._queued = _Durations(), _Durations()
         self._logged = (time.monotonic(), 0, 0)
+        self.no_drafts = None
+        if wanted := scheduler.config.speculation:
+            self.no_drafts = SpecDecodeMetrics.none_yet(wanted.num_speculative_tokens)
+        self._drafts = self.no_drafts
+
+    def record_drafts(self, accepted: int) -> None:
+        assert self._drafts is not None
+        self._drafts = self._drafts.with_step(accepted)
 
     def record_tokens(
         self, request: RequestMetrics, prompt_len: int, count: int, now: float
@@ -69,7 +78,7 @@ class Stats:
             self._logged = (now, self.prompt_tokens, self.generation_tokens)
 
     def snapshot(self) -> list[Metric]:
-        scheduler, labels = self._scheduler, self._labels
+        scheduler, labels = self._scheduler, self.labels
         return [
             Gauge("vllm:num_requests_running", labels, scheduler.num_running),
             Gauge("vllm:num_requests_waiting", labels, scheduler.num_waiting),
@@ -87,7 +96,20 @@ class Stats:
             self._between_tokens.histogram("inter_token_latency_seconds", labels),
             self._end_to_end.histogram("e2e_request_latency_seconds", labels),
             self._queued.histogram("request_queue_time_seconds", labels),
+            *self._draft_counters(),
         ]
+
+    def _draft_counters(self) -> Iterator[Counter]:
+        if (drafts := self._drafts) is None:
+            return
+        prefix, labels = "vllm:spec_decode_num", self.labels
+        yield Counter(f"{prefix}_drafts", labels, drafts.num_spec_steps)
+        yield Counter(f"{prefix}_draft_tokens", labels, drafts.num_draft_tokens)
+        yield Counter(f"{prefix}_accepted_tokens", labels, drafts.num_accepted_draft_tokens)
+        for at, count in enumerate(drafts.num_accepted_per_position):
+            yield Counter(
+                f"{prefix}_accepted_tokens_per_pos", labels | {"position": str(at)}, count
+            )
 
     def _cache_usage(self) -> float:
         pool = self._scheduler.kv.pool

@@ -26,6 +26,9 @@ class InProcessExecutor:
         with self.span("forward"), self._isolated():
             self.worker.runner.forward(plan)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return self.worker.runner.drafts()
+
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         with self.span("sample"), self._isolated():
             return self.worker.runner.sample(masks)

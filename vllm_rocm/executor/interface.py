@@ -17,6 +17,9 @@ class Executor(Protocol):
     def forward(self, plan: Plan) -> None:
         """Queue the model. It is apart from `sample` so that the host can work in between."""
 
+    def drafts(self) -> dict[int, list[int]]:
+        """Those of the last `forward`, by ticket. It waits for them, but not for the model."""
+
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         """Queue the sampler for the last `forward`."""
 

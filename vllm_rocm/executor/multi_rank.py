@@ -37,6 +37,9 @@ class MultiRankExecutor:
     def forward(self, plan: Plan) -> None:
         self.ranks.hold(_forward, plan)
 
+    def drafts(self) -> dict[int, list[int]]:
+        return dict(self.ranks.ask_first(_drafts))
+
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         self.ranks.tell_all(_sample, step := next(self._steps), masks)
         return partial(self.ranks.ask_first, _result, step)
@@ -88,6 +91,10 @@ def _start(rank: Rank, config: EngineConfig) -> int:
 
 def _forward(rank: Rank, plan: Plan) -> None:
     rank.state.executor.forward(plan)
+
+
+def _drafts(rank: Rank) -> Any:
+    return rank.state.executor.drafts()
 
 
 def _sample(rank: Rank, step: int, masks: TokenMasks | None) -> None:

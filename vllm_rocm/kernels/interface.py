@@ -175,6 +175,7 @@ class KernelUse:
     pads_fp8: bool = False
     widens_on_load: bool = False  # FP8 weights
     whole_experts: bool = False
+    draft_head: bool = False
     weights: set[tuple[int, int]] = field(default_factory=set)  # (outputs, inputs) of each GEMM
     # The same for FP8 weights, with the number of rows that share a scale.
     fp8_weights: dict[tuple[int, int], int] = field(default_factory=dict)

@@ -1,14 +1,20 @@
 """ERNIE 4.5: Llama that turns neighbouring dimensions, and the same with experts."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm.kernels.interface import Routing
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
+from vllm_rocm.layers.norm import RMSNorm
+from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.llama import FeedForward, Llama
 
 
@@ -21,7 +27,26 @@ class Ernie(Llama):
 
 
 class ErnieMoe(Ernie):
-    SPARE = rf"{Llama.SPARE}|^model\.mtp_"  # the draft head
+    SPARE = rf"{Llama.SPARE}|^model\.mtp_"  # the draft head, unless it is asked for
+
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
+        super().__init__(ctx, hf, tied)
+        if not ctx.use.draft_head:
+            return
+        name, size = "model.mtp_block.0", hf.hidden_size
+        dense = partial(super().feed_forward, ctx, name, hf, 0)
+        self._draft_layer = self._layer(ctx, name, hf, 0, dense)
+        self._draft_norms = [
+            RMSNorm(ctx, f"model.mtp_{part}_norm.0", hf.rms_norm_eps) for part in ("emb", "hidden")
+        ]
+        joining = Projection("model.mtp_linear_proj.0", size, 2 * size)
+        self._draft_input = Linear(ctx, joining, bias=hf.use_bias)
+
+    def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
+        """As in Baidu's loader, the model's last norm follows the head too."""
+        parts = zip(self._draft_norms, (self.embed(step.token_ids), hidden), strict=True)
+        joined = torch.cat([cast(Tensor, norm(x, None)[0]) for norm, x in parts], dim=1)
+        return self._decode(self._draft_input(joined), [self._draft_layer], step)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         within = hf.moe_layer_start_index <= layer <= hf.moe_layer_end_index

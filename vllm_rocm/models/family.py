@@ -35,5 +35,9 @@ class Model(ABC):
     def forward(self, step: StepInput) -> Tensor:
         """The final hidden state of every token."""
 
+    def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
+        """With a draft head: from hidden states and each one's next token, to the states after."""
+        raise NotImplementedError
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

@@ -1,5 +1,7 @@
 """Llama, and the decoder that the families like it share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +17,7 @@ from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.family import Model
 
 FeedForward = GatedMLP | MixtureOfExperts
+Layer = tuple[RMSNorm, SelfAttention, RMSNorm, FeedForward]
 
 
 class Llama(Model):
@@ -24,18 +27,27 @@ class Llama(Model):
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
         checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
-        heads, eps = (hf.num_attention_heads, hf.num_key_value_heads), hf.rms_norm_eps
         self.rotary = Rotary(hf, ctx.use.shape.head_size, ctx.device)
         self.layers = []
         for index in range(hf.num_hidden_layers):
-            name, options = f"model.layers.{index}", self.attention_options(hf, index)
-            self.layers.append((
-                RMSNorm(ctx, f"{name}.input_layernorm", eps),
-                SelfAttention(ctx, f"{name}.self_attn", *heads, **options),
-                RMSNorm(ctx, f"{name}.post_attention_layernorm", eps),
-                self.feed_forward(ctx, name, hf, index),
-            ))  # fmt: skip
-        self.norm = RMSNorm(ctx, "model.norm", eps)
+            name = f"model.layers.{index}"
+            mlp = partial(self.feed_forward, ctx, name, hf, index)
+            self.layers.append(self._layer(ctx, name, hf, index, mlp))
+        self.norm = RMSNorm(ctx, "model.norm", hf.rms_norm_eps)
+
+    def _layer(
+        self, ctx: LayerContext, name: str, hf: Any, index: int, mlp: Callable[[], FeedForward]
+    ) -> Layer:
+        heads, options = (
+            (hf.num_attention_heads, hf.num_key_value_heads),
+            self.attention_options(hf, index),
+        )
+        return (
+            RMSNorm(ctx, f"{name}.input_layernorm", hf.rms_norm_eps),
+            SelfAttention(ctx, f"{name}.self_attn", *heads, **options),
+            RMSNorm(ctx, f"{name}.post_attention_layernorm", hf.rms_norm_eps),
+            mlp(),
+        )
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return {"qkv_bias": hf.attention_bias, "out_bias": hf.attention_bias}
@@ -51,9 +63,12 @@ class Llama(Model):
         return x
 
     def forward(self, step: StepInput) -> Tensor:
-        x, residual, angles = self.embed(step.token_ids), None, self.rotary(step)
+        return self._decode(self.embed(step.token_ids), self.layers, step)
+
+    def _decode(self, x: Tensor, layers: list[Layer], step: StepInput) -> Tensor:
+        residual, angles = None, self.rotary(step)
         for (first_norm, attention, second_norm, mlp), cache in zip(
-            self.layers, step.caches, strict=True
+            layers, step.caches, strict=True
         ):
             normalized, residual = first_norm(x, residual, attention.input_fp8)
             x = self.branch(attention(normalized, angles, step, cache))

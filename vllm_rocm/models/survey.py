@@ -12,6 +12,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.layers.context import LayerContext, SplitError
 from vllm_rocm.models.checkpoint import Checkpoint
+from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.platforms import dispatch
 from vllm_rocm.platforms.binding import REFERENCES
@@ -58,9 +59,14 @@ def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     shape = replace(whole, num_heads=heads, num_kv_heads=kv_heads)
     use = KernelUse(shape, config.scheduler.block_size)
     use.whole_experts = config.args.enable_expert_parallel
+    speculation = config.scheduler.speculation
+    use.draft_head = speculation is not None and speculation.method == "mtp"
     use = dispatch.weight_layout(config.device, use, config.env)
     ctx = LayerContext(REFERENCES, use, group, torch.device("meta"))
     if quantization := model.quantization:
         ctx.is_fp8 = checkpoint.is_fp8 if checkpoint else quantization.covers
-    FAMILIES[model.architecture](ctx, model.hf_config, bool(model.hf_config.tie_word_embeddings))
+    tied = bool(model.hf_config.tie_word_embeddings)
+    (family := FAMILIES[model.architecture])(ctx, model.hf_config, tied)
+    if use.draft_head and family.draft is Model.draft:
+        raise ValueError(f"mtp needs the draft head of ERNIE 4.5 MoE, not a {model.architecture}")
     return Survey(use, ctx.weight_bytes, ctx.is_fp8)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_rocm.logprobs import SampleLogprobs
-from vllm_rocm.outputs import CompletionOutput
+from vllm_rocm.outputs import CompletionOutput, SpecDecodeMetrics
 from vllm_rocm.plan import TokenScore
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.detokenizer import Detokenizer
@@ -24,6 +24,7 @@ class Completion:
         self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
         self._total = 0.0 if params.chooses or params.logprobs is not None else None
         self.token_ids: list[int] = []
+        self.drafts: SpecDecodeMetrics | None = None
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._params = params
@@ -88,4 +89,5 @@ class Completion:
             logprobs=None if self._logprobs is None else self._logprobs[tokens:],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            spec_decode_metrics=self.drafts,
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_rocm.engine.sequence import Update
 from vllm_rocm.logprobs import PromptLogprobs
-from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput, SpecDecodeMetrics
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.completion import Completion
 from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
@@ -20,6 +20,7 @@ class OpenRequest:
         metrics: RequestMetrics,
         tokenizer: Any,
         vocabulary: Vocabulary | None,
+        no_drafts: SpecDecodeMetrics | None = None,
     ) -> None:
         self.request_id, self.prompt_token_ids, self.metrics = request_id, prompt_token_ids, metrics
         self.finish_reason: str | None = None
@@ -29,7 +30,8 @@ class OpenRequest:
         self._with_news: set[int] = set()
         self._unfinished = params.best_of or params.n
         self._prompt_logprobs: PromptLogprobs | None = None
-        self._reported = False
+        self._reported, self._no_drafts = False, no_drafts
+        self.kv_transfer_params: dict[str, Any] | None = None
         self._num_cached_tokens = 0
 
     def take(self, update: Update) -> tuple[int, bool]:
@@ -39,6 +41,7 @@ class OpenRequest:
             completion = self._completions[update.index] = Completion(
                 update.index, self._tokenizer, self._vocabulary, self.prompt_token_ids, params
             )
+            completion.drafts = self._no_drafts
             self._num_cached_tokens = family.num_cached_tokens
             self.metrics.scheduled_ts = family.scheduled_ts or 0.0
         elif completion.finish_reason is not None:
@@ -50,6 +53,9 @@ class OpenRequest:
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
         self._with_news.add(update.index)
+        kept = len(completion.token_ids) - before
+        if update.drafted and completion.drafts is not None:
+            completion.drafts = completion.drafts.with_step(min(update.accepted, kept))
         if ended := completion.finish_reason is not None:
             self._unfinished -= 1
             # A search may find fewer paths than its width, and it fails as a whole.
@@ -58,7 +64,7 @@ class OpenRequest:
             )
             if found_all or not self._unfinished:
                 self.finish_reason = completion.finish_reason
-        return len(completion.token_ids) - before, ended
+        return kept, ended
 
     def report(self) -> RequestOutput | None:
         """None if there is nothing to show yet."""
@@ -79,6 +85,7 @@ class OpenRequest:
             finished=finished,
             metrics=self.metrics,
             num_cached_tokens=self._num_cached_tokens,
+            kv_transfer_params=self.kv_transfer_params,
         )
 
     def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:

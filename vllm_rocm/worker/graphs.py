@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.kernels.capture import capture, capture_stream
 from vllm_rocm.worker.step_layout import StepLayout
 from vllm_rocm.worker.transfer import staged, upload
@@ -17,9 +18,15 @@ _SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
 _SHARING_SIZES = (4, 8, *range(16, 256, 16), *range(256, 513, 64))
 
 
-def graph_sizes(max_num_seqs: int, *, sharing: bool) -> list[int]:
+def graph_sizes(limits: SchedulerConfig, *, sharing: bool) -> list[int]:
     """Larger batches keep the GPU busy for longer than their launches take."""
-    return sorted({min(size, max_num_seqs) for size in (_SHARING_SIZES if sharing else _SIZES)})
+    most, sizes = limits.max_num_seqs, [*(_SHARING_SIZES if sharing else _SIZES)]
+    if (drafts := limits.speculation) and not sharing:
+        rows = drafts.num_speculative_tokens + 1
+        verified = rows * min(most, drafts.disable_by_batch_size)
+        most = min(max(most, verified), limits.max_num_batched_tokens)
+        sizes += [rows, 2 * rows, 3 * rows]
+    return sorted({min(size, most) for size in sizes})
 
 
 class DecodeGraphs(Generic[Output]):

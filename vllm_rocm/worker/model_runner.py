@@ -6,19 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, TokenMasks
+from vllm_rocm.worker.cache_blocks import CacheBlocks
+from vllm_rocm.worker.drafts.proposer import Proposer
+from vllm_rocm.worker.drafts.verifier import Verifier
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout
 from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
 from vllm_rocm.worker.transfer import upload
-
-_COPY_BYTES = 2**28  # of scratch memory
 
 
 class ModelRunner:
@@ -31,40 +33,57 @@ class ModelRunner:
         fill: int,
         finder: PrefixFinder | None,
         group: Group,
+        proposer: Proposer | None = None,
+        kv_heads: int = 1,
     ) -> None:
-        """`kv_cache` is [layers, ...], and `fill` is from `parts_to_fill`."""
+        """`kv_cache` is [layers, ...], `fill` is from `parts_to_fill`. `kv_heads`: of all ranks."""
         self.model, self.kv_cache, self.tables = model, kv_cache, tables
         self.graphs: DecodeGraphs[Forward] | None = None
         self.steps_sharing_prefixes = 0
-        self._fill, self._finder = fill, finder
+        self._fill, self._finder, self._kv_heads = fill, finder, kv_heads
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
-        self._sampler = StepSampler(model, kernels, tables, group)
+        self.verifier = Verifier(proposer, tables, group) if proposer else None
+        self._sampler = StepSampler(model, kernels, tables, group, self.verifier)
+        caches = (
+            [kv_cache] if proposer is None or proposer.cache is None else [kv_cache, proposer.cache]
+        )
+        self._blocks = [CacheBlocks(cache, group) for cache in caches]
+        self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
         self.tables.apply(plan)
-        if plan.block_copies:
-            self._copy_blocks(plan.block_copies)
-        spare = self.tables.spare_slot
-        columns = np.array([plan.slots, plan.num_new, plan.max_lens, plan.samples], np.int32)
-        # Decodes first, and the longest of them first, so that the short ones fill the gaps.
-        order = np.lexsort((-columns[2], columns[1] > 1))
-        slots, num_new, max_lens, samples = columns[:, order]
-        rows = Rows(slots, num_new, max_lens, np.where(samples, slots, spare))
+        for blocks, data in plan.block_loads:
+            self._blocks[0].load(blocks, data)
+        for cache in self._blocks if plan.block_copies else ():
+            cache.copy(plan.block_copies)
+        (rows, order), spare = self._rows(plan), self.tables.spare_slot
+        if self.verifier is not None:
+            self._drafting = [plan.tickets[entry] for entry in order[:: self.tables.num_drafts + 1]]
+            self.verifier.draft(rows, len(plan.drafting))
         decodes, groups = rows.num_decodes, None
         if self._finder is not None:
-            groups = self._finder.groups(plan, slots[:decodes], max_lens[:decodes]) or None
+            apart = 0 if plan.drafting else decodes  # it takes each row to have a slot of its own
+            groups = self._finder.groups(plan, rows.slots[:apart], rows.max_lens[:apart]) or None
             self.steps_sharing_prefixes += groups is not None
         size = None
-        if self.graphs and decodes == len(slots):
+        if self.graphs and decodes == len(order):
             size = self.graphs.size_for(decodes, sharing=groups is not None)
         if self.graphs and size:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
             output = self._run_eagerly(self._layout(rows, groups))
-        self._unsampled = self._sampler.prepare(plan, rows, order.tolist(), output)
+        reads = {
+            ticket: self._blocks[0].read(blocks, self._kv_heads)
+            for ticket, blocks in plan.block_reads.items()
+        }
+        self._unsampled = self._sampler.prepare(plan, rows, order, output, reads)
+
+    def drafts(self) -> dict[int, list[int]]:
+        assert self.verifier is not None
+        return dict(zip(self._drafting, self.verifier.drafts_on_host(), strict=False))
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> PendingResult:
@@ -73,11 +92,11 @@ class ModelRunner:
         return sample(masks)
 
     @torch.inference_mode()
-    def capture_graphs(self, max_num_seqs: int) -> None:
+    def capture_graphs(self, limits: SchedulerConfig) -> None:
         layouts = [
             self._padding(size, sharing=sharing)
             for sharing in ([False, True] if self._finder else [False])
-            for size in graph_sizes(max_num_seqs, sharing=sharing)
+            for size in graph_sizes(limits, sharing=sharing)
         ]
         self.graphs = DecodeGraphs(self._run, layouts, self._device)
 
@@ -85,6 +104,22 @@ class ModelRunner:
     def warm_up_sharing(self, max_num_seqs: int) -> None:
         for size in {1, max_num_seqs} if self._finder else ():
             self._run_eagerly(self._padding(size, sharing=True))
+
+    def _rows(self, plan: Plan) -> tuple[Rows, list[int]]:
+        """And the plan's entry for each."""
+        columns = np.array([plan.slots, plan.num_new, plan.max_lens, plan.samples], np.int32)
+        kinds = np.minimum(columns[1], 2)
+        kinds[plan.drafting] = 0
+        # Decodes before prompts, and the longest first, so that the short ones fill the gaps.
+        order = np.lexsort((-columns[2], kinds))
+        offsets = np.zeros(len(order), np.int32)
+        if count := len(plan.drafting):
+            own = np.arange(self.tables.num_drafts + 1, dtype=np.int32)
+            order = np.concatenate([order[:count].repeat(len(own)), order[count:]])
+            offsets = np.concatenate([np.tile(own, count), offsets[count:]])
+        slots, num_new, max_lens, samples = columns[:, order]
+        token_slots = np.where(samples, slots, self.tables.spare_slot)
+        return Rows(slots, num_new, max_lens + offsets, token_slots, offsets), order.tolist()
 
     def _padding(self, size: int, *, sharing: bool) -> StepLayout:
         return self._layout(
@@ -112,15 +147,3 @@ class ModelRunner:
         if layout.num_tokens > layout.num_decodes:
             last = hidden[step.batch.query_starts[1:] - 1]
         return Forward(hidden, last, step.batch.slots, step.batch.seq_lens, token_slots)
-
-    def _copy_blocks(self, copies: dict[int, int]) -> None:
-        # As rows of one table: torch would launch a kernel for every 2 GiB of any other dimension.
-        halves, blocks = self.kv_cache.shape[0] * 2, self.kv_cache.shape[2]
-        table = self.kv_cache.view(halves * blocks, -1).view(torch.uint8)
-        if table.shape[1] % 16 == 0:
-            table = table.view(torch.complex128)  # the widest type, for the fewest loads
-        pairs = np.array([list(copies), list(copies.values())])[:, None]
-        rows = upload(pairs + np.arange(halves)[:, None] * blocks, self._device)
-        at_once = max(1, _COPY_BYTES // (len(copies) * table[0].nbytes))
-        for targets, sources in rows.split(at_once, dim=1):
-            table[targets] = table[sources]

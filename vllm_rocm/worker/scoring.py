@@ -60,19 +60,18 @@ class SampleScorer:
 
     def scores(
         self, logits: Tensor, tokens: Tensor, slots: Ints, tickets: list[int | None]
-    ) -> Callable[[], dict[int, list[TokenScore]]]:
-        alike: dict[int, dict[int, int]] = defaultdict(dict)
+    ) -> Callable[[], dict[int, TokenScore]]:
+        """By row. One without a ticket does not sample."""
+        alike: dict[int, list[int]] = defaultdict(list)
         for row, (slot, ticket) in enumerate(zip(slots.tolist(), tickets, strict=True)):
             if ticket is not None and slot in self._alternatives:
-                alike[self._alternatives[slot]][ticket] = row
+                alike[self._alternatives[slot]].append(row)
 
-        def start(alternatives: int, rows: dict[int, int]) -> PendingScores:
-            index = upload(np.array(list(rows.values())), logits.device)
+        def start(alternatives: int, rows: list[int]) -> PendingScores:
+            index = upload(np.array(rows), logits.device)
             return score(lambda at: logits[index[at]], tokens[index], alternatives, logits.shape[1])
 
         pending = [(rows, start(alternatives, rows)) for alternatives, rows in alike.items()]
         return lambda: {
-            ticket: [each]
-            for rows, wait in pending
-            for ticket, each in zip(rows, wait(), strict=True)
+            row: each for rows, wait in pending for row, each in zip(rows, wait(), strict=True)
         }

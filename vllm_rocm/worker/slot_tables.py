@@ -16,8 +16,10 @@ _BLOCKS = 16
 
 
 class SlotTables:
-    def __init__(self, num_slots: int, max_len: int, block_size: int, device: torch.device) -> None:
-        self.max_len = max_len
+    def __init__(
+        self, num_slots: int, max_len: int, block_size: int, device: torch.device, drafts: int = 0
+    ) -> None:
+        self.max_len, self.num_drafts = max_len, drafts
         self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch block
         self._tokens_at = _BLOCKS + _aligned(-(-max_len // block_size))
         width = self._tokens_at + _aligned(max_len + 1)

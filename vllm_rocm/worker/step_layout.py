@@ -18,12 +18,17 @@ Ints = NDArray[np.int32]
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """One entry for each sequence of a step. Those of one new token come first."""
+    """One entry for each sequence of a step. Those of one new token come first.
+
+    Each draft is a decoding row of its own, in its sequence's slot. So every kernel and rule treats
+    it as the step that it would otherwise have taken.
+    """
 
     slots: Ints
     num_new: Ints
     max_lens: Ints
     token_slots: Ints  # where the sampled token goes: the spare slot, for a chunk inside a prompt
+    offsets: Ints  # from the slot's first token that is not computed
 
     @property
     def num_decodes(self) -> int:
@@ -33,7 +38,7 @@ class Rows:
     def padding(num_new: list[int], spare_slot: int) -> "Rows":
         counts = np.array(num_new, np.int32)
         slots = np.full_like(counts, spare_slot)
-        return Rows(slots, counts, counts, slots)
+        return Rows(slots, counts, counts, slots, np.zeros_like(counts))
 
     def padded_to(self, size: int, spare_slot: int) -> "Rows":
         more = Rows.padding([1] * (size - len(self.slots)), spare_slot)
@@ -60,7 +65,8 @@ class StepLayout:
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
         heads = None if shared is None else shared.heads
         parts, merges = split_decodes(rows.max_lens[:decodes], rows.slots[:decodes], fill, heads)
-        arrays = [rows.slots, rows.num_new, rows.token_slots, starts, parts.ravel(), merges.ravel()]
+        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts]
+        arrays += [parts.ravel(), merges.ravel()]
         arrays += [] if shared is None else [shared.pieces.ravel(), shared.members.ravel()]
         sections, end = [], 0
         for array in arrays:
@@ -73,23 +79,25 @@ class StepLayout:
         return StepLayout(values, tuple(sections), decodes, int(starts[-1]), results)
 
     def advance(
-        self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...]
+        self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...], ahead: int = 0
     ) -> tuple[StepInput, Tensor]:
         """Move each slot on by its new tokens. Returns the model's input and the token slots.
 
         `values` is on the device. The host never needs to know a length or a token for this.
+        With speculation the verifier moves the slots on. The ids are of the tokens `ahead`.
         """
         arrays = [values[at] for at in self.sections]
-        slots, num_new, token_slots, starts, parts, merges = arrays[:6]
+        slots, num_new, token_slots, offsets, starts, parts, merges = arrays[:7]
         shared = None
         if self.prefix_results:
-            pieces, members = arrays[6].view(-1, PIECE_FIELDS), arrays[7].view(-1, 2)
+            pieces, members = arrays[7].view(-1, PIECE_FIELDS), arrays[8].view(-1, 2)
             shared = SharedPrefixes(pieces, members, self.prefix_results)
         slot = slots.long()
-        computed = tables.computed[slot]
+        computed = tables.computed[slot] + offsets if tables.num_drafts else tables.computed[slot]
         seq_lens = computed + num_new
-        tables.computed[slot] = seq_lens
-        tables.computed[tables.spare_slot].zero_()
+        if not tables.num_drafts:
+            tables.computed[slot] = seq_lens
+            tables.computed[tables.spare_slot].zero_()
         positions = computed.long()
         if self.num_tokens > self.num_decodes:
             token = torch.arange(self.num_tokens, device=values.device)
@@ -109,7 +117,7 @@ class StepLayout:
         )
         step = StepInput(
             # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.
-            token_ids=tables.tokens[slot, positions].clamp_(min=0),
+            token_ids=tables.tokens[:, ahead:][slot, positions].clamp_(min=0),
             positions=positions,
             prompt_lens=tables.prompt_lens[slot],
             places=(positions % block_size).add_(blocks, alpha=block_size),

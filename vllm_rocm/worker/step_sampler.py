@@ -1,6 +1,6 @@
 """From a step's hidden states to its result: rules, tokens, scores and beams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
 from vllm_rocm.models.family import Model
-from vllm_rocm.plan import Plan, PromptSpan, StepResult, TokenMasks
+from vllm_rocm.plan import BlockData, Plan, PromptSpan, StepResult, TokenMasks, TokenScore
 from vllm_rocm.worker.beam_choice import choose_beams
+from vllm_rocm.worker.drafts.verifier import PendingVerdicts, Verifier
 from vllm_rocm.worker.logit_rules import LogitRules
 from vllm_rocm.worker.scoring import PendingScores, SampleScorer, score
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -31,19 +32,31 @@ class Forward:
 
 
 class StepSampler:
-    def __init__(self, model: Model, kernels: Kernels, tables: SlotTables, group: Group) -> None:
-        self._group = group
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        tables: SlotTables,
+        group: Group,
+        verifier: Verifier | None,
+    ) -> None:
+        self._group, self._verifier = group, verifier
         self._model, self._sample, self._tables = model, kernels.sample, tables
         self._rules, self._scorer = LogitRules(tables, model.vocab_size), SampleScorer()
 
     def prepare(
-        self, plan: Plan, rows: Rows, order: list[int], output: Forward
+        self,
+        plan: Plan,
+        rows: Rows,
+        order: list[int],
+        output: Forward,
+        reads: Mapping[int, Callable[[], BlockData]],
     ) -> Callable[[TokenMasks | None], PendingResult]:
         """Queues all that needs no mask, and returns the rest. Row i is the plan's `order[i]`."""
         self._rules.update(plan)
         self._scorer.update(plan)
         count, sampling = len(order), [plan.tickets[i] if plan.samples[i] else None for i in order]
-        row_of = {plan.tickets[entry]: row for row, entry in enumerate(order)}
+        row_of = {plan.tickets[order[row]]: row for row in reversed(range(count))}  # its first
         spans = [
             (span, self._score_prompt(span, row_of[span.ticket], rows, output.hidden))
             for span in plan.prompt_spans
@@ -55,7 +68,7 @@ class StepSampler:
         def sample(masks: TokenMasks | None) -> PendingResult:
             logits = ruled
             if masks is not None:
-                logits = self._rules.mask(ruled, [row_of[t] for t in masks.tickets], masks.bits)
+                logits = self._rules.mask(ruled, _rows_of(masks.tickets, row_of), masks.bits)
             tokens = self._sample(logits, self._tables.settings, slots, lens)
             if self._group.size > 1:  # another host's rounding must not part the ranks for good
                 tokens = self._group.all_gather(tokens)[:count]
@@ -63,18 +76,16 @@ class StepSampler:
             wait = download(tokens)
             scores = self._scorer.scores(raw, tokens, rows.slots, sampling) if scored else dict
             beams = choose_beams(plan.beams, row_of, raw, logits)
+            verdicts: PendingVerdicts = list
+            if self._verifier is not None:
+                verdicts = self._verifier.settle(rows, output.hidden, slots, lens, tokens)
 
             def result() -> StepResult:
-                sampled = [
-                    (t, token) for t, token in zip(sampling, wait(), strict=True) if t is not None
-                ]
-                return StepResult(
-                    tokens={t: [token] for t, token in sampled if token != NO_TOKEN},
-                    failed=[t for t, token in sampled if token == NO_TOKEN],
-                    scores=scores(),
-                    prompt_scores=[(span, pending()) for span, pending in spans],
-                    beams=beams(),
-                )
+                found = _result(sampling, wait(), scores(), verdicts(), self._tables.num_drafts)
+                found.prompt_scores = [(span, pending()) for span, pending in spans]
+                found.beams = beams()
+                found.blocks = {ticket: pending() for ticket, pending in reads.items()}
+                return found
 
             return result
 
@@ -90,3 +101,35 @@ class StepSampler:
         return score(
             lambda at: model.logits(states[at]), following, span.alternatives, model.vocab_size
         )
+
+
+def _rows_of(tickets: list[int], first_rows: Mapping[int, int]) -> list[int]:
+    rows: list[int] = []
+    for at, ticket in enumerate(tickets):
+        rows.append(rows[-1] + 1 if at and ticket == tickets[at - 1] else first_rows[ticket])
+    return rows
+
+
+def _result(
+    tickets: list[int | None],
+    tokens: list[int],
+    scores: dict[int, TokenScore],
+    verdicts: list[tuple[int, int]],
+    num_drafts: int,
+) -> StepResult:
+    """From what each row gave. The rows of the drafting sequences come first."""
+    result, width = StepResult({}, []), num_drafts + 1
+    runs = [(at * width, 1 + accepted) for at, (_, accepted) in enumerate(verdicts)]
+    runs += [(row, 1) for row in range(len(verdicts) * width, len(tickets))]
+    for at, (row, count) in enumerate(runs):
+        if (ticket := tickets[row]) is None:
+            continue
+        if tokens[row] == NO_TOKEN:
+            result.failed.append(ticket)
+            continue
+        result.tokens[ticket] = tokens[row : row + count]
+        if row in scores:
+            result.scores[ticket] = [scores[each] for each in range(row, row + count)]
+        if at < len(verdicts):
+            result.drafted[ticket] = verdicts[at][0]
+    return result

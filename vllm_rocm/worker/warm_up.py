@@ -25,6 +25,10 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site])
     longest, most = runner.tables.max_len, limits.max_num_batched_tokens
     _step(runner, _lengths(most, limits.max_num_seqs, longest), _EVERY_RULE)
     _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
+    if (drafts := limits.speculation) and (rows := drafts.num_speculative_tokens + 1) < longest:
+        count = min(limits.max_num_seqs, drafts.disable_by_batch_size, most // rows)
+        for sequences in {1, count} if count else ():
+            _step(runner, [1] * sequences, _EVERY_RULE, drafting=True)
     runner.warm_up_sharing(limits.max_num_seqs)
     # Triton's GEMMs have a launch shape for each range of sizes.
     starts = {site.rows[0] for site in sites if site.operation != "linear"}
@@ -40,10 +44,13 @@ def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:
     return lengths
 
 
-def _step(runner: ModelRunner, lengths: list[int], sampling: Sampling) -> None:
+def _step(
+    runner: ModelRunner, lengths: list[int], sampling: Sampling, *, drafting: bool = False
+) -> None:
     slots = list(range(len(lengths)))
     admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
-    samples = [True] * len(slots)
-    runner.forward(Plan(slots, admissions, [], slots, slots, lengths, lengths, samples))
+    plan = Plan(slots, admissions, [], slots, slots, lengths, lengths, [True] * len(slots))
+    plan.drafting = slots if drafting else []
+    runner.forward(plan)
     bits = np.full((1, -(-runner.model.vocab_size // 32)), -1, np.int32)
     runner.sample(TokenMasks([0], bits) if sampling is _EVERY_RULE else None)()

@@ -1,23 +1,17 @@
 """Brings one rank up: kernels, weights, the KV cache, warm-up and graphs."""
 
 import time
-from collections.abc import Callable
-from functools import cache, partial
 
 import torch
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.decode_split import parts_to_fill
-from vllm_rocm.kernels.interface import Kernels
-from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.logger import logger
-from vllm_rocm.models.loader import load_model, open_checkpoint
-from vllm_rocm.models.survey import Survey, survey
-from vllm_rocm.plan import SCRATCH_BLOCK
-from vllm_rocm.platforms import binding, dispatch
-from vllm_rocm.platforms.site import TORCH
-from vllm_rocm.tuning.selector import Selector
+from vllm_rocm.platforms import dispatch
+from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
+from vllm_rocm.worker.drafts.ngram import NgramProposer
+from vllm_rocm.worker.drafts.proposer import Proposer
+from vllm_rocm.worker.loading import ModelOnRank, Wrap
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import PrefixFinder
@@ -25,93 +19,68 @@ from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up
 
 
-def selector_for(config: EngineConfig, needs: Survey) -> Selector:
-    blocks = SCRATCH_BLOCK + 1 + most_blocks(config, needs)
-    return Selector(config, needs.use, blocks)
-
-
 class Worker:
-    def __init__(
-        self,
-        config: EngineConfig,
-        group: Group,
-        wrap: Callable[[LayerContext], Kernels] | None = None,
-    ) -> None:
+    def __init__(self, config: EngineConfig, group: Group, wrap: Wrap | None = None) -> None:
         """`wrap` may put kernels of its own around the chosen ones. Weights then stay plain."""
         started = time.perf_counter()
         spec, limits = config.device, config.scheduler
         self._gpu = torch.cuda.current_device() if spec.is_gpu else None
-        # An FP8 checkpoint says what it needs. Others are downloaded once they are known to fit.
-        checkpoint = cache(partial(open_checkpoint, config.args, config.model))
-        stored_as_fp8 = config.model.quantization and not config.model.quantization.on_load
-        needs = survey(config, checkpoint() if stored_as_fp8 else None)
-        shape, self.weight_bytes = needs.use.shape, needs.weight_bytes
-        budget = (
-            GpuBudget(config.args.gpu_memory_utilization, needs.weight_bytes)
-            if spec.is_gpu
-            else None
-        )
+        main, draft = ModelOnRank(config), config.draft and ModelOnRank(config.draft)
+        models = [main, draft] if draft else [main]
+        self.weight_bytes = sum(each.needs.weight_bytes for each in models)
+        share = config.args.gpu_memory_utilization
+        budget = GpuBudget(share, self.weight_bytes) if spec.is_gpu else None
 
-        most = min(group.exchange(most_blocks(config, needs)))
+        most = min(group.exchange(most_blocks(config, main.needs)))
+        main.load(group, most, wrap)
+        if draft:
+            draft.load(group, most)
+        self.by_site, self.chosen = main.by_site, main.chosen
         longest = min(config.model.max_model_len, most * limits.block_size)
-        # One verdict for all: ranks with different kernels could pick different experts.
-        own = selector_for(config, needs).choose() if group.rank == 0 else {}
-        chosen = self.by_site = group.exchange(own)[0]
-        self.chosen = dispatch.summary(chosen)
-        if spec.is_gpu and TORCH in self.chosen.get("fp8_linear", ""):
-            logger.warning("Some FP8 GEMMs have no kernel here, and slowly widen whole weights")
-        graphs = (
-            dispatch.can_capture_graphs(spec, chosen, config.env) and not config.args.enforce_eager
-        )
-        switches = {
-            "graphs": "on" if graphs else "off",
-            "overlap": "on" if limits.overlap else "off",
-        }
-        listed = ", ".join(f"{name}={value}" for name, value in (self.chosen | switches).items())
-        logger.info("Kernels on %s (%s) in %s: %s", spec.name, spec.arch, shape.dtype, listed)
-
-        kernels = binding.bind_all(chosen, spec, needs.use, config.env)
+        drafts = limits.speculation.num_speculative_tokens if limits.speculation else 0
         device = torch.device(spec.torch_device)
-        ctx = LayerContext(kernels, needs.use, group, device, needs.is_fp8)
-        if wrap is None:
-            ctx.pack = binding.weight_packer(chosen)
-        else:
-            ctx.kernels = wrap(ctx)
-        model = load_model(config.model, checkpoint(), ctx)
-        ctx.finish()
-        group.exchange(None)  # loading takes each rank its own time, more than a collective waits
-        tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device)
-
+        tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device, drafts)
         finder = None
-        if dispatch.can_share_prefixes(chosen):
-            finder = PrefixFinder(tables, needs.use, forced=bool(config.env.shared_prefix))
+        if dispatch.can_share_prefixes(main.by_site):
+            finder = PrefixFinder(tables, main.needs.use, forced=bool(config.env.shared_prefix))
 
-        def runner_with(num_blocks: int) -> ModelRunner:
-            blocks = SCRATCH_BLOCK + 1 + num_blocks
-            size = (shape.num_layers, 2, blocks, shape.num_kv_heads, limits.block_size)
-            dtype = getattr(torch, shape.cache_dtype)
-            kv_cache = torch.empty(*size, shape.head_size, dtype=dtype, device=device)
-            fill = parts_to_fill(spec, shape.num_kv_heads)
-            return ModelRunner(model, ctx.kernels, tables, kv_cache, fill, finder, group)
+        def runner_with(blocks: int) -> ModelRunner:
+            cache, proposer = main.empty_cache(blocks), _proposer(config, models, tables, blocks)
+            return ModelRunner(
+                main.model,
+                main.kernels,
+                tables,
+                cache,
+                main.fill,
+                finder,
+                group,
+                proposer,
+                config.model.shape.num_kv_heads,
+            )
 
         def measure() -> int:
             assert budget is not None
             return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
+        token_bytes = sum(each.shape.kv_bytes_per_token for each in models)
+        if main.needs.use.draft_head:
+            token_bytes += token_bytes // main.shape.num_layers
         # Memory that others freed meanwhile must not take the cache past what was planned for.
-        counted = count_blocks(config, shape.kv_bytes_per_token, measure)
-        self.num_blocks = min(most, *group.exchange(counted))
+        self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
         self.runner = runner_with(self.num_blocks)
-        if graphs:
-            self.runner.capture_graphs(limits.max_num_seqs)
+        if main.has_graphs:
+            self.runner.capture_graphs(limits)
+            if self.runner.verifier and models[-1].has_graphs:
+                with torch.inference_mode():
+                    self.runner.verifier.proposer.capture_graphs(limits)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
-            warm_up(self.runner, limits, chosen)
+            warm_up(self.runner, limits, [site for each in models for site in each.by_site])
         logger.info(
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
             time.perf_counter() - started,
             self.weight_bytes / GIB,
-            self.runner.kv_cache.nbytes / GIB,
+            self.num_blocks * limits.block_size * token_bytes / GIB,
             self.num_blocks * limits.block_size,
         )
 
@@ -122,3 +91,22 @@ class Worker:
         del self.runner
         if self._gpu is not None:
             torch.cuda.empty_cache()
+
+
+def _proposer(
+    config: EngineConfig, models: list[ModelOnRank], tables: SlotTables, blocks: int
+) -> Proposer | None:
+    if (speculation := config.scheduler.speculation) is None:
+        return None
+    if speculation.method == "ngram":
+        return NgramProposer(tables, speculation)
+    own, is_head = models[-1], speculation.method == "mtp"
+    # KV from another server fills only the model's cache, and this one must hold no NaN there.
+    cache = own.empty_cache(blocks, 1 if is_head else None)
+    cache.view(torch.uint8).zero_()
+    arguments = (own.model, own.kernels, tables, cache, own.fill, config.model.shape.vocab_size)
+    if not is_head:
+        return DraftModelProposer(*arguments)
+    head = HeadProposer(*arguments)
+    head.allocate(config.scheduler, own.shape.hidden_size, getattr(torch, own.shape.dtype))
+    return head

@@ -20,8 +20,8 @@ from vllm_rocm.models.survey import possible_splits, survey
 from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 from vllm_rocm.worker.divergence import compare_with_references
+from vllm_rocm.worker.loading import selector_for
 from vllm_rocm.worker.memory import DEFAULT_UTILIZATION, GIB
-from vllm_rocm.worker.worker import selector_for
 
 Report = dict[str, Any]
 _LLAMA_8B = {

@@ -13,6 +13,7 @@ _ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disa
 _IGNORED = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
 _LACKING: dict[str, tuple[str, ...]] = {
     "chat_template_content_format": ("auto", "string"),
+    "per_request_spec_decode_metrics": ("none", "summary"),
     "root_path": ("",),
     "config": (),
     "lora_modules": (),

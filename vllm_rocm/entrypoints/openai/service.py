@@ -22,7 +22,7 @@ from vllm_rocm.entrypoints.openai.protocol import (
 )
 from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.logprobs import Logprob
-from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.outputs import RequestOutput, SpecDecodeMetrics
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.vocabulary import Vocabulary
 
@@ -119,7 +119,9 @@ class Job(ABC):
             flag(body, "stream"),
             checks.integer("priority", body.get("priority", 0)),
         )
-        self._salt = body.get("cache_salt")
+        self._salt, self._transfer = body.get("cache_salt"), body.get("kv_transfer_params")
+        self._tail: Json = {}
+        self._drafts: dict[tuple[int, int], tuple[int, ...]] = {}  # by prompt and sample
         self._usage_options = without_nulls("stream_options", body.get("stream_options", {}))
         self._counts: dict[str, tuple[int, int, int]] = {}  # prompt, cached and generated tokens
         self._shows_tokens = True
@@ -142,6 +144,8 @@ class Job(ABC):
                 "max_tokens" if max_tokens and longest < limit else "prompt",
             )
         self.prompts = [prompt | {"cache_salt": self._salt} for prompt in prompts]
+        if len(prompts) == 1:  # they name the KV of one prompt
+            self.prompts[0]["kv_transfer_params"] = self._transfer
         self.params = SamplingParams(**options)
 
     @abstractmethod
@@ -156,7 +160,7 @@ class Job(ABC):
                 choices |= self._choice_texts(index, output)
             else:
                 choices |= await asyncio.to_thread(self._choice_texts, index, output)
-        rest = self._head | {"object": self.OBJECT, "usage": self._usage()}
+        rest = self._head | {"object": self.OBJECT} | self._summary()
         return with_member(rest, "choices", f"[{','.join(choices[i] for i in sorted(choices))}]")
 
     def _choice_texts(self, prompt_index: int, output: RequestOutput) -> dict[int, str]:
@@ -175,7 +179,7 @@ class Job(ABC):
                 {**head, "choices": [choice], **usage} for choice in self._choices(index, output)
             ]
         if wants_usage:
-            yield [head | {"choices": [], "usage": self._usage()}]
+            yield [head | {"choices": []} | self._summary()]
 
     async def _outputs(
         self, streams: list[OutputStream]
@@ -186,11 +190,23 @@ class Job(ABC):
                 for each in output.outputs:
                     if each.finish_reason == "error":
                         raise ApiError(400, str(each.stop_reason))  # asking again would not help
+                    if each.spec_decode_metrics is not None:
+                        self._drafts[index, each.index] = (
+                            each.spec_decode_metrics.acceptance_histogram
+                        )
+                if output.kv_transfer_params is not None:
+                    self._tail["kv_transfer_params"] = output.kv_transfer_params
                 made = self._counts.get(output.request_id, (0, 0, 0))[2]
                 made += sum(len(each.token_ids) for each in output.outputs) * self._shows_tokens
                 counts = (len(output.prompt_token_ids), output.num_cached_tokens, made)
                 self._counts[output.request_id] = counts
                 yield index, output
+
+    def _summary(self) -> Json:
+        if self._drafts:
+            total = SpecDecodeMetrics(tuple(map(sum, zip(*self._drafts.values(), strict=True))))
+            self._tail["metrics"] = {"speculative_decoding": total.to_dict()}
+        return {"usage": self._usage(), **self._tail}
 
     def _usage(self) -> Json:
         prompt, cached, made = map(sum, zip(*self._counts.values(), strict=True))

@@ -1,0 +1,66 @@
+"""A tiny ERNIE with a draft head, and that head in plain torch, sharing no code with the engine."""
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support.families import MODELS
+from tests.support.tiny_models import edit_weights, write_model
+
+
+def write_model_with_head(folder, echo=False, **sizes):
+    """With `echo`, the head passes the next token's embedding on, so some of its drafts pass."""
+    write_model(folder, "ernie4_5_moe", **MODELS["ernie-moe"][1] | sizes)
+
+    def add_head(tensors):
+        first, size = "model.layers.0.", len(tensors["model.norm.weight"])
+        for name, like in list(tensors.items()):
+            if name.startswith(first):  # a dense layer
+                own = like if echo else like.flatten()[torch.randperm(like.numel())].view_as(like)
+                tensors[name.replace(first, "model.mtp_block.0.")] = own.clone()
+        for part in ("emb", "hidden"):
+            tensors[f"model.mtp_{part}_norm.0.weight"] = torch.rand(size) + 0.5
+        joining = torch.randn(size, 2 * size) / size**0.5
+        tensors["model.mtp_linear_proj.0.weight"] = torch.eye(size, 2 * size) if echo else joining
+
+    edit_weights(folder, add_head)
+    return folder
+
+
+def head_states(folder, config, hidden, next_tokens):
+    """For positions 0 and on."""
+    w = {n.removeprefix("model."): t for n, t in load_file(folder / "model.safetensors").items()}
+    block, count = "mtp_block.0", len(hidden)
+
+    def norm(x, name):
+        return (
+            x
+            * (x.pow(2).mean(-1, keepdim=True) + config.rms_norm_eps).rsqrt()
+            * w[f"{name}.weight"]
+        )
+
+    def project(x, name):
+        return x @ w[f"{block}.{name}_proj.weight"].T
+
+    def heads(x, name, turn):
+        x = project(x, f"self_attn.{name}").view(count, -1, size := config.head_dim)
+        if turn:
+            speed = config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
+            turns = torch.exp(1j * torch.arange(count)[:, None, None] * speed)
+            x = torch.view_as_real(torch.view_as_complex(x.unflatten(2, (-1, 2))) * turns).flatten(
+                2
+            )
+        return x.repeat_interleave(config.num_attention_heads // x.shape[1], dim=1)
+
+    embedded = norm(w["embed_tokens.weight"][next_tokens], "mtp_emb_norm.0")
+    x = (
+        torch.cat([embedded, norm(hidden, "mtp_hidden_norm.0")], 1)
+        @ w["mtp_linear_proj.0.weight"].T
+    )
+    y = norm(x, f"{block}.input_layernorm")
+    scores = torch.einsum("qhd,khd->hqk", heads(y, "q", True), heads(y, "k", True))
+    scores = scores / config.head_dim**0.5 + torch.full((count, count), -torch.inf).triu(1)
+    mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1), heads(y, "v", False))
+    x = x + project(mixed.flatten(1), "self_attn.o")
+    y = norm(x, f"{block}.post_attention_layernorm")
+    gate = project(y, "mlp.gate")
+    return norm(x + project(gate * gate.sigmoid() * project(y, "mlp.up"), "mlp.down"), "norm")

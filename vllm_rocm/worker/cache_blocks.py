@@ -1,0 +1,57 @@
+"""Moves whole blocks of a KV cache: within it, to the host, and from the host."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_rocm.distributed.group import Group
+from vllm_rocm.plan import BlockData
+from vllm_rocm.worker.transfer import download_pieces, upload
+
+_COPY_BYTES, _PIECE_BYTES = 2**28, 2**26  # of scratch memory
+
+
+class CacheBlocks:
+    def __init__(self, cache: Tensor, group: Group) -> None:
+        """`cache` is [layers, 2, blocks, ...]."""
+        # As rows of one table: torch would launch a kernel for every 2 GiB of any other dimension.
+        self._halves, self._blocks = cache.shape[0] * 2, cache.shape[2]
+        self._table = cache.view(self._halves * self._blocks, -1).view(torch.uint8)
+        self._row_bytes, self._group = self._table.shape[1], group
+        if self._row_bytes % 16 == 0:
+            self._table = self._table.view(torch.complex128)  # the widest, for the fewest loads
+
+    def copy(self, copies: dict[int, int]) -> None:
+        """target: source. All are read first."""
+        rows = self._rows([list(copies), list(copies.values())])
+        at_once = max(1, _COPY_BYTES // (len(copies) * self._row_bytes))
+        for targets, sources in rows.split(at_once, dim=2):
+            self._table[targets] = self._table[sources]
+
+    def read(self, blocks: list[int], kv_heads: int) -> Callable[[], BlockData]:
+        """`kv_heads` are the whole model's. Ranks beyond their number hold copies."""
+        size, rows = self._group.size, self._rows(blocks)
+
+        def pieces() -> Iterator[Tensor]:
+            for some in rows.split(self._blocks_at_once(size)):
+                every = self._group.all_gather(self._table[some].view(torch.uint8))
+                yield every.unflatten(2, (size, -1))[:, :, :: max(1, size // kv_heads)].flatten(1)
+
+        return download_pieces(pieces(), len(blocks))
+
+    def load(self, blocks: list[int], data: BlockData) -> None:
+        shares = data.reshape(len(blocks), self._halves, -1, self._row_bytes)
+        own = shares[:, :, self._group.rank * shares.shape[2] // self._group.size]
+        rows, at_once = self._rows(blocks), self._blocks_at_once(1)
+        for at in range(0, len(blocks), at_once):
+            piece = upload(own[at : at + at_once], self._table.device).contiguous()
+            self._table[rows[at : at + at_once]] = piece.view(self._table.dtype)
+
+    def _blocks_at_once(self, ranks: int) -> int:
+        return max(1, _PIECE_BYTES // (self._halves * self._row_bytes * ranks))
+
+    def _rows(self, blocks: list[int] | list[list[int]]) -> Tensor:
+        rows = np.array(blocks)[..., None] + np.arange(self._halves) * self._blocks
+        return upload(rows, self._table.device)

@@ -1,0 +1,1 @@
+"""Speculation on the device: proposers, and the one verifier."""
