@@ -29,7 +29,7 @@ from vllm_rocm.speculation import Speculation
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.slot_tables import SlotTables
 
-pytestmark = pytest.mark.xdist_group("speculation")
+METHODS = ("ngram", "draft_model", "mtp")
 PROMPTS = [*random_prompts(1, 5, 16, 33), [7, 8, 9] * 9]
 FEW = [5, 6, 7]  # among so few tokens, even a poor proposer is often right
 
@@ -53,7 +53,9 @@ def plain(model):
     return start(model)
 
 
-@pytest.fixture(scope="module", params=["ngram", "draft_model", "mtp"])
+@pytest.fixture(
+    scope="module", params=[pytest.param(m, marks=pytest.mark.xdist_group(m)) for m in METHODS]
+)
 def config(request, near_twin):
     own = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": near_twin}, "mtp": {}}
     return {"method": request.param, "num_speculative_tokens": 4, **own[request.param]}
@@ -85,6 +87,20 @@ def assert_alike(llm, plain, params, prompts=PROMPTS):
             )
     assert metric(llm, "kv_cache_usage_perc") == 0
     return sum(each.spec_decode_metrics.num_accepted_draft_tokens for each in ours)
+
+
+@pytest.mark.gpu
+def test_drafts_are_made_and_verified_in_graphs_with_no_wait_for_the_device(drafting):
+    runner = worker_of(drafting).runner
+    graphs = [runner.graphs, getattr(runner.verifier.proposer, "graphs", runner.graphs)]
+    before, drafts = [each.replays for each in graphs], metric(drafting, "spec_decode_num_drafts")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        complete(drafting, FEW * 3, greedy(40, allowed_token_ids=FEW))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    steps = metric(drafting, "spec_decode_num_drafts") - drafts
+    assert 0 < steps <= min(each.replays - was for each, was in zip(graphs, before, strict=True))
 
 
 def test_greedy_tokens_and_scores_are_the_same_cached_or_not(drafting, plain):

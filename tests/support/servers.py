@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import select
+import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import openai
 
 SMALL = ["--dtype=float32", "--num-gpu-blocks-override=512", "--max-num-seqs=32"]
+SECRET = "only for these tests"
 
 
 def wait_until(condition, seconds=60):
@@ -81,6 +84,8 @@ class Server:
             trust_env=False,
             verify=verify,
         )
+        import openai  # the other helpers do without
+
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def post(self, route, status=200, **body):
@@ -109,3 +114,27 @@ def serving(folder, model, *flags, key="key", verify=True, command=("vllm_rocm",
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def cutting_proxy(port, after, then=lambda: None):
+    """The port of a relay to that one, for one connection. It passes so many bytes of the reply."""
+
+    def relay(listener):
+        with (
+            suppress(OSError),
+            listener.accept()[0] as near,
+            socket.create_connection(("127.0.0.1", port)) as far,
+        ):
+            left = after
+            while left:
+                for end in select.select([near, far], [], [])[0]:
+                    if not (data := end.recv(left)):
+                        return
+                    (far if end is near else near).sendall(data)
+                    left -= len(data) * (end is far)
+            then()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, args=[listener], daemon=True).start()
+        yield listener.getsockname()[1]

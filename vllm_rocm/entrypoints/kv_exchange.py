@@ -97,7 +97,8 @@ class KVExchange:
             data = self._buffer(blocks)
             self._transport.pull(self.peers[source], claim, data.data.cast("B"), deadline)
         except TransferError as error:
-            logger.warning("No KV from %r, so its prompt is computed here: %s", source[:100], error)
+            cause = str(error)  # a handler may keep the record, and the error holds the buffer
+            logger.warning("No KV from %r, so its prompt is computed here: %s", source[:100], cause)
             data, outcome = None, error.outcome if error.outcome in _PULLS[1:] else "failed"
         with self._lock:
             self._pulls[outcome] += 1

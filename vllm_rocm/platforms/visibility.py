@@ -3,7 +3,7 @@
 ROCR's filters first. HIP's, or else CUDA's, then counts within what is left.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 ROCR, HIP, CUDA = (f"{prefix}_VISIBLE_DEVICES" for prefix in ("ROCR", "HIP", "CUDA"))
 
@@ -43,6 +43,16 @@ def for_ray(visibility: Mapping[str, str]) -> dict[str, str | None]:
     within_rocr = list(map(str, range(len(lists.get(ROCR, [])))))
     listed = lists.get(HIP) or lists.get(CUDA) or within_rocr
     return {HIP: ",".join(listed), CUDA: None} if listed else {}
+
+
+def narrowed(
+    visibility: Mapping[str, str], ordinals: Iterable[int], *, rocm: bool
+) -> dict[str, str | None]:
+    """Changes that leave only these of the GPUs that are in sight."""
+    lists = _lists(visibility)
+    listed = (rocm and lists.get(HIP)) or lists.get(CUDA)
+    kept = ",".join(listed[at] if listed else str(at) for at in ordinals)
+    return {HIP: kept, CUDA: None} if rocm else {CUDA: kept}
 
 
 def ordinal_of(ray_id: str, visibility: Mapping[str, str]) -> int:

@@ -58,6 +58,7 @@ def _with_dashes(word: str) -> str:
 def main(argv: list[str] | None = None) -> int:
     words = [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
     args, unknown = build_parser().parse_known_args(words)
+    args.words = words
     if unknown and "prompts" in args and not any(word.startswith("-") for word in unknown):
         args.prompts += unknown  # argparse leaves over the prompts that follow a flag
     elif unknown:

@@ -4,7 +4,8 @@ import argparse
 import json
 from functools import partial
 
-from vllm_rocm import checks
+from vllm_rocm import checks, envs
+from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("critical", "error", "warning", "info", "debug", "trace")
     add("--uvicorn-log-level", choices=levels, default="info")
     add("--disable-uvicorn-access-log", action="store_true")
+    add("--listen-fd", type=natural, help=argparse.SUPPRESS)  # a bound socket, from a fleet
     for name in _ALWAYS_SO:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
     for name in (*_IGNORED, *_LACKING):
@@ -59,5 +61,33 @@ def run(args: argparse.Namespace) -> int:
 
     given = {name: getattr(args, name) for name in (*_IGNORED, *_LACKING)}
     checks.known_options(given, (), _IGNORED, _LACKING)
-    serve(args, partial(service_flags.start, *service_flags.read(args)))
+    replicas = service_flags.take_replicas(args)
+    engine_args, options = service_flags.read(args)
+    if replicas == 1:
+        serve(args, partial(service_flags.start, engine_args, options))
+    else:
+        _serve_replicas(args, replicas, engine_args)
     return 0
+
+
+def _serve_replicas(args: argparse.Namespace, replicas: int, engine_args: EngineArgs) -> None:
+    from vllm_rocm.entrypoints.openai.fleet import Fleet, gpu_shares, is_loopback
+
+    env = envs.read()
+    host = args.host or env.host
+    if args.ssl_certfile or engine_args.kv_transfer_config:
+        raise ValueError("--data-parallel-size takes neither TLS nor --kv-transfer-config")
+    if (args.api_key or env.api_key) and not is_loopback(host):
+        raise ValueError(
+            "No key guards the router's own routes, by which anybody could add a server that sees "
+            "every request. Keep it on loopback, behind a proxy that passes on only /v1."
+        )
+    service_flags.for_replicas(engine_args)
+    shares = gpu_shares(replicas, engine_args.tensor_parallel_size)
+    with Fleet(host, args.port, args.shutdown_timeout) as fleet:
+        words = [*args.words, "--data-parallel-size=1"]
+        urls = [fleet.add_server(words, share) for share in shares]
+        origins = [each for each in args.allowed_origins if each != "*"]
+        fleet.route(
+            ["--policy=cache_aware", "--worker-urls", *urls, "--cors-allowed-origins", *origins]
+        )

@@ -14,6 +14,7 @@ import uvicorn
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.openai.app import build_app
 from vllm_rocm.entrypoints.openai.service import Service
+from vllm_rocm.kv_transfer_config import Address
 from vllm_rocm.logger import logger
 
 _LAST_WORDS_SECONDS = 1.0  # for errors to reach their clients, and a probe to see health fail
@@ -26,7 +27,9 @@ def serve(args: Namespace, start: Callable[[], Service]) -> None:
     if not all(keys):
         raise ValueError("--api-key must not be empty")
     _check_tls(args)
-    with closing(_bound(host, args.port)) as listener:
+    inherited = args.listen_fd is not None
+    listener = socket.socket(fileno=args.listen_fd) if inherited else bound(host, args.port)
+    with closing(listener):
         service = start()
         cors = {
             "allow_origins": args.allowed_origins,
@@ -49,8 +52,9 @@ def serve(args: Namespace, start: Callable[[], Service]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         listener.listen(config.backlog)
-        scheme, port = "https" if args.ssl_certfile else "http", listener.getsockname()[1]
-        logger.info("Listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        logger.info(
+            "Listening on %s", url_of(*listener.getsockname()[:2], tls=bool(args.ssl_certfile))
+        )
         gc.freeze()
         try:
             asyncio.run(_until_stopped(uvicorn.Server(config), listener, service))
@@ -72,7 +76,11 @@ async def _until_stopped(server: uvicorn.Server, listener: socket.socket, servic
         raise service.engine._router.error()
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def url_of(host: str, port: int, *, tls: bool = False) -> str:
+    return f"{'https' if tls else 'http'}://{Address(host, port)}"
+
+
+def bound(host: str, port: int) -> socket.socket:
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )

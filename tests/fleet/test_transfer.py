@@ -1,0 +1,165 @@
+"""KV from one engine to another, over loopback."""
+
+import gc
+import socket
+
+import pytest
+
+from tests.support.engines import greedy, metric, random_prompts, start
+from tests.support.ranks import EIGHT_HEADS
+from tests.support.servers import SECRET, cutting_proxy, wait_until
+from tests.support.tiny_models import edit_weights, write_model
+from vllm_rocm import EngineArgs, SamplingParams
+
+(PROMPT,) = random_prompts(70)
+
+
+@pytest.fixture(autouse=True)
+def _secret(monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_KV_TRANSFER_SECRET", SECRET)
+
+
+def producer(model, extra=None, buffer=None, **options):
+    config = {"kv_role": "kv_both", "kv_port": 0, "kv_connector_extra_config": extra}
+    return start(model, kv_transfer_config=config | {"kv_buffer_size": buffer}, **options)
+
+
+def consumer(model, *ports, seconds=10, buffer=None, **options):
+    extra = {"peers": [f"127.0.0.1:{port}" for port in ports], "timeout_seconds": seconds}
+    config = {
+        "kv_role": "kv_consumer",
+        "kv_connector_extra_config": extra,
+        "kv_buffer_size": buffer,
+    }
+    return start(model, kv_transfer_config=config, **options)
+
+
+def run(llm, transfer, params, prompt=PROMPT):
+    request = {"prompt_token_ids": prompt, "kv_transfer_params": transfer}
+    return llm.generate([request], params, use_tqdm=False)[0]
+
+
+def prefill(llm, prompt=PROMPT):
+    return run(llm, {"do_remote_decode": True}, greedy(1), prompt).kv_transfer_params
+
+
+def outcomes(llm, name="pulls"):
+    found = (m for m in llm.get_metrics() if m.name == f"vllm:kv_transfer_{name}")
+    return {m.labels["outcome"]: m.value for m in found if m.value}
+
+
+def tokens_in(output):
+    return [each.token_ids for each in output.outputs]
+
+
+def assert_holds_nothing(*llms):
+    gc.collect()
+    for llm in llms:
+        assert metric(llm, "kv_cache_usage_perc") == metric(llm, "kv_transfer_held_bytes") == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kv_cache_dtype": "fp8", "enable_prefix_caching": False, "max_num_batched_tokens": 20},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ],
+    ids=str,
+)
+def test_the_consumer_computes_at_most_a_block_and_gives_the_same_tokens(tiny, options):
+    sources, alone = [producer(tiny, **options) for _ in range(2)], start(tiny, **options)
+    ports = [each.llm_engine._exchange.address.port for each in sources]
+    llm = consumer(tiny, *ports, **options)
+    for at, length in enumerate((70, 64, 65, 16, 1, 90)):
+        prompt, params = random_prompts(length, seed=at)[0], SamplingParams(n=1 + at % 3, seed=at)
+        output = run(llm, prefill(sources[at % 2], prompt), params, prompt)
+        assert tokens_in(output) == tokens_in(run(alone, None, params, prompt))
+        assert 0 < length - output.num_cached_tokens <= 16
+    assert outcomes(llm) == {"received": 4}
+    assert_holds_nothing(llm, *sources)
+
+
+def test_the_two_may_be_split_differently(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    model = write_model(tmp_path, **EIGHT_HEADS)
+    source = producer(model, tensor_parallel_size=4)  # each of 2 KV heads is on two ranks
+    llm = consumer(model, (offer := prefill(source))["remote_port"], tensor_parallel_size=2)
+    output = run(llm, offer, greedy())
+    assert output.num_cached_tokens == 64
+    assert tokens_in(output) == tokens_in(run(start(model), None, greedy()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [
+        *((fault, "mismatched") for fault in ("weights", "type", "layout", "prompt")),
+        *((fault, "failed") for fault in ("secret", "cut")),
+        *(
+            ("silent", "late"),
+            ("old", "expired"),
+            ("unlisted", "unknown_peer"),
+            ("full", "no_room"),
+        ),
+    ],
+)
+def test_a_bad_transfer_is_counted_and_the_prompt_computed_here(
+    tiny, fault, outcome, tmp_path, monkeypatch
+):
+    model = tiny
+    if fault == "weights":
+        edit_weights(model := write_model(tmp_path), lambda t: t["model.norm.weight"].mul_(1.01))
+    options = {"type": {"dtype": "bfloat16"}, "layout": {"block_size": 32}}.get(fault, {})
+    source = producer(model, {"hold_seconds": 0.05 if fault == "old" else 60}, **options)
+    offer = prefill(source, PROMPT[::-1] if fault == "prompt" else PROMPT)
+    if fault == "secret":
+        monkeypatch.setenv("VLLM_ROCM_KV_TRANSFER_SECRET", SECRET[::-1])
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        cutting_proxy(offer["remote_port"], 9000) as cut,
+    ):
+        own = {"silent": silent.getsockname()[1], "unlisted": silent.getsockname()[1], "cut": cut}
+        listed, offer["remote_port"] = offer["remote_port"], own.get(fault, offer["remote_port"])
+        llm = consumer(
+            tiny,
+            listed if fault == "unlisted" else offer["remote_port"],
+            seconds=0.3 if fault == "silent" else 30,
+            buffer=100 if fault == "full" else None,
+        )
+        if fault == "old":
+            wait_until(lambda: not source.llm_engine._exchange._offers.held_bytes)
+        output = run(llm, offer, greedy())
+        if fault == "unlisted":
+            silent.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                silent.accept()
+    assert (outcomes(llm), output.num_cached_tokens) == ({outcome: 1}, 0)
+    assert tokens_in(output) == tokens_in(run(start(tiny), None, greedy()))
+    assert ("sent" in outcomes(source, "offers")) == (fault == "cut")
+    assert_holds_nothing(llm)
+
+
+def test_a_full_producer_offers_nothing(tiny):
+    source = producer(tiny, buffer=50_000)
+    assert [prefill(source)["do_remote_prefill"] for _ in range(2)] == [True, False]
+    assert outcomes(source, "offers") == {"no_room": 1}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, "kv_role"),
+        ({"kv_role": "kv_consumer"}, "needs kv_connector_extra_config"),
+        ({"kv_role": "kv_both", "kv_connector_extra_config": {"peers": ["a"]}}, "HOST:PORT"),
+        ({"kv_role": "kv_producer", "kv_ip": "0.0.0.0"}, "kv_ip"),
+    ],
+)
+def test_a_bad_config_is_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        EngineArgs("model", kv_transfer_config=config)
+
+
+def test_a_short_secret_is_refused(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_KV_TRANSFER_SECRET", "short")
+    with pytest.raises(ValueError, match="VLLM_ROCM_KV_TRANSFER_SECRET"):
+        producer(tiny)
