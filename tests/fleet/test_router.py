@@ -67,8 +67,10 @@ def test_the_example_gives_one_servers_tokens_and_decodes_from_pulled_kv(tiny, l
             prompt = letter * 70
             answer = http.post(TEXT, json={"prompt": prompt, **GREEDY}).json()
             assert answer["choices"][0]["text"] == complete(llm, prompt, greedy()).text
-            usage = answer["usage"]
-            assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] <= 16
+        # The router reports the prefill server's cached tokens, so the decode server is asked.
+        decode = next(u for u in urls if totals(http, [u], "kv_transfer_pulls_total") == [4])
+        assert totals(http, [decode], "prompt_tokens_total") == [4 * 71]
+        assert totals(http, [decode], "prompt_tokens_computed_total") == [4 * 7]
         messages = [{"role": "user", "content": "Q" * 70}]
         lines = http.post(CHAT, json={"messages": messages, "stream": True, **GREEDY}).text
         deltas = [

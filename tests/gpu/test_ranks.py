@@ -49,6 +49,7 @@ def reduce_as_streams(count, sums=100_000, in_a_graph=100):
     torch.cuda.synchronize()
     assert [end.trouble() for end in ends] == [None] * count
     assert (wrong.tolist(), turns.tolist()) == ([0] * count, [sums] * count)
+    print(f"{count} streams passed", flush=True)
 
 
 def test_2_4_and_8_streams_pass_100_000_changing_sums():

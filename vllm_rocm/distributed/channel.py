@@ -4,17 +4,19 @@ They are pickles, so nobody else may send one. A socket pair has no address at a
 both ends first prove that they know a secret.
 """
 
+import os
 import pickle
 import socket
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 _HANDSHAKE_SECONDS = 5
+_ONE_WRITE_BYTES = 2**16
 
 
 def encoded(*message: Any) -> bytes:
@@ -70,6 +72,19 @@ class Channel:
 
     def _socket(self) -> socket.socket:
         return socket.socket(fileno=socket.dup(self.fileno()))
+
+
+def send_to_all(channels: Sequence[Channel], data: bytes) -> None:
+    """From the only thread that writes to them. A step's plan takes one system call a channel."""
+    if len(data) > _ONE_WRITE_BYTES:
+        for channel in channels:
+            channel.send_encoded(data)
+        return
+    frame = struct.pack("!i", len(data)) + data  # as a Connection frames it
+    for channel in channels:
+        sent = os.write(channel.fileno(), frame)
+        while sent < len(frame):
+            sent += os.write(channel.fileno(), frame[sent:])
 
 
 def authenticated(

@@ -90,9 +90,15 @@ def check(group: Group, kernel: AllReduce, device: torch.device, dtype: torch.dt
 
 
 def time_ways(
-    group: Group, kernel: AllReduce, x: Tensor, *, graph: bool, repeats: int = 5
+    group: Group,
+    kernel: AllReduce,
+    x: Tensor,
+    *,
+    graph: bool,
+    repeats: int = 5,
+    first: int = LIBRARY,
 ) -> list[float]:
-    """The slowest rank's microseconds: by the library, in one shot and in two."""
+    """The slowest rank's microseconds: by the library, in one shot and in two, from `first`."""
 
     def timed(reduce: Callable[[Tensor], Tensor]) -> float:
         took = microseconds([partial(reduce, x)] * 4, repeats, graph=graph)
@@ -100,7 +106,7 @@ def time_ways(
         return took
 
     ways = group.all_reduce, partial(kernel, shots=ONE_SHOT), partial(kernel, shots=TWO_SHOTS)
-    return [max(_together(group, partial(timed, way))) for way in ways]
+    return [max(_together(group, partial(timed, way))) for way in ways[first:]]
 
 
 def fastest_ways(
@@ -109,8 +115,9 @@ def fastest_ways(
     """For each of SIZES, until the library has won twice. `forced` leaves the library out."""
     ways: list[int] = []
     for size in SIZES:
-        times = time_ways(group, kernel, like.new_zeros(size // like.itemsize), graph=graph)
-        ways.append(min(range(forced, len(times)), key=times.__getitem__))
+        x, first = like.new_zeros(size // like.itemsize), ONE_SHOT if forced else LIBRARY
+        times = time_ways(group, kernel, x, graph=graph, first=first)
+        ways.append(first + times.index(min(times)))
         if ways[-2:] == [LIBRARY, LIBRARY]:
             break
     return ways

@@ -28,6 +28,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.prefix_cache_queries = 0  # in tokens, like the hits
         self.prefix_cache_hits = 0
+        self.prompt_tokens_computed = 0  # neither cached nor received
         self._num_blocks = num_blocks
         self._num_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
         self._unfinished: dict[str, Family] = {}
@@ -271,6 +272,7 @@ class Scheduler:
             return False
         if family.scheduled_ts is None:
             family.scheduled_ts, family.num_cached_tokens = now, seq.computed
+            self.prompt_tokens_computed += len(seq.tokens) - seq.computed
             if self.config.prefix_caching:
                 self.prefix_cache_queries += len(seq.tokens)
                 self.prefix_cache_hits += start.length

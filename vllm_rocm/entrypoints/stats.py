@@ -84,6 +84,7 @@ class Stats:
             Gauge("vllm:num_requests_waiting", labels, scheduler.num_waiting),
             Gauge("vllm:kv_cache_usage_perc", labels, self._cache_usage()),
             Counter("vllm:prompt_tokens", labels, self.prompt_tokens),
+            Counter("vllm:prompt_tokens_computed", labels, scheduler.prompt_tokens_computed),
             Counter("vllm:generation_tokens", labels, self.generation_tokens),
             Counter("vllm:num_preemptions", labels, scheduler.num_preemptions),
             Counter("vllm:prefix_cache_queries", labels, scheduler.prefix_cache_queries),

@@ -5,6 +5,7 @@ Every rank gets each plan and runs the same step. Only rank 0 is asked for the r
 
 import gc
 import itertools
+import marshal
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -41,8 +42,15 @@ class MultiRankExecutor:
         return dict(self.ranks.ask_first(_drafts))
 
     def sample(self, masks: TokenMasks | None) -> PendingResult:
-        self.ranks.tell_all(_sample, step := next(self._steps), masks)
-        return partial(self.ranks.ask_first, _result, step)
+        # It leaves with the request for a result, which the step loop makes next.
+        self.ranks.hold(_sample, step := next(self._steps), masks)
+        return partial(self._collect, step)
+
+    def _collect(self, step: int) -> StepResult:
+        answer: tuple[StepResult, bytes] = self.ranks.ask_first(_result, step)
+        result, tokens = answer
+        result.tokens = marshal.loads(tokens)
+        return result
 
     def check_health(self) -> None:
         self.ranks.check()
@@ -103,11 +111,12 @@ def _sample(rank: Rank, step: int, masks: TokenMasks | None) -> None:
         rank.state.pending[step] = pending
 
 
-def _result(rank: Rank, step: int) -> StepResult:
+def _result(rank: Rank, step: int) -> tuple[StepResult, bytes]:
     state: RankState = rank.state
     wanted = state.pending[step]
     state.pending = {later: pending for later, pending in state.pending.items() if later > step}
-    return wanted()
+    result = wanted()  # marshal reads many small lists in half of pickle's time
+    return replace(result, tokens={}), marshal.dumps(result.tokens, 2)
 
 
 def _attempt(rank: Rank, method: str) -> Any:

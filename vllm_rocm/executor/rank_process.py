@@ -18,8 +18,14 @@ if TYPE_CHECKING:
     from vllm_rocm.distributed.rank_group import RankGroup
 
 
+class Answering:
+    """Plain numbers, for an enum is slow to pickle."""
+
+    NONE, ALL, FIRST = range(3)
+
+
 class Rank:
-    """A command is (whether to answer, function, arguments). The function gets this first."""
+    """A command is (who answers, function, arguments). The function gets this first."""
 
     def __init__(self, commands: Channel) -> None:
         self.commands = commands
@@ -53,7 +59,9 @@ class Rank:
             return Whereabouts(0, None, stack)
         return Whereabouts(self.group.progress, self.group.trouble(), stack)
 
-    def obey(self, answer: bool, function: Callable[..., Any], *arguments: Any) -> None:
+    def obey(self, answer: int, function: Callable[..., Any], *arguments: Any) -> None:
+        if answer == Answering.FIRST and self.seat.rank:
+            return
         result = function(self, *arguments)
         if trouble := self.group and self.group.trouble():
             raise CollectiveError(trouble)

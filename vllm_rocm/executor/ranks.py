@@ -3,15 +3,15 @@
 import select
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.distributed.channel import Channel, encoded
+from vllm_rocm.distributed.channel import Channel, encoded, send_to_all
 from vllm_rocm.distributed.rendezvous import Seat, Table
 from vllm_rocm.envs import Env
 from vllm_rocm.executor.diagnosis import Failure, RankError, diagnose
-from vllm_rocm.executor.rank_process import Rank
+from vllm_rocm.executor.rank_process import Answering, Rank
 
 _ANSWER_SECONDS = 3
 
@@ -40,7 +40,7 @@ class Ranks:
             channel.limit_waits(self._seconds)
             self._poller.register(channel, select.POLLIN)
             self._rank_of[channel.fileno()] = rank
-            channel.send((True, Rank.sit_down, launch.seats, rank, env))
+            channel.send((Answering.ALL, Rank.sit_down, launch.seats, rank, env))
         self._devices: list[DeviceSpec] = self._answers(len(launch.seats), env.ready_timeout)
 
     def join(self) -> DeviceSpec:
@@ -58,23 +58,19 @@ class Ranks:
 
     def hold(self, function: Callable[..., Any], *arguments: Any) -> None:
         """A command for all ranks. It leaves with the next one, to save a message to each."""
-        self._held.append((False, function, *arguments))
-
-    def tell_all(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.hold(function, *arguments)
-        self._flush()
+        self._held.append((Answering.NONE, function, *arguments))
 
     def ask_all(
         self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None
     ) -> list[Any]:
-        self._held.append((True, function, *arguments))
+        self._held.append((Answering.ALL, function, *arguments))
         self._flush()
         return self._answers(len(self._rank_of), seconds or self._seconds)
 
     def ask_first(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._held:
-            self._flush()
-        self._send(self._launch.commands[:1], encoded((True, function, *arguments)))
+        """The others pass it over. So all get the same bytes, in one message."""
+        self._held.append((Answering.FIRST, function, *arguments))
+        self._flush()
         return self._answers(1, self._seconds)[0]
 
     def check(self) -> None:
@@ -89,14 +85,10 @@ class Ranks:
 
     def _flush(self) -> None:
         batch, self._held = self._held, []
-        self._send(self._launch.commands, encoded(*batch))
-
-    def _send(self, channels: Sequence[Channel], data: bytes) -> None:
         if not self._stop.alive:
             raise RankError(self._error)
         try:
-            for channel in channels:
-                channel.send_encoded(data)
+            send_to_all(self._launch.commands, encoded(*batch))
         except OSError as error:
             self._fail(self._seconds if isinstance(error, BlockingIOError) else None)
         except BaseException:
