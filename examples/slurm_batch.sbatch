@@ -9,7 +9,7 @@
 # A batch file on one node, with no network and no root. If the job is stopped or requeued, it goes
 # on where it was. Beforehand, on a machine with a network:
 #
-#   apptainer build vllm-rocm.sif docker-daemon://vllm-rocm:latest
+#   apptainer build vllm-rocm.sif docker-daemon://vllm_rocm:latest
 #   hf download Qwen/Qwen3-32B --local-dir model
 #
 # Then, from the folder that holds those and in.jsonl:  sbatch slurm_batch.sbatch

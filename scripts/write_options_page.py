@@ -25,7 +25,8 @@ Switches have a `--no-` form. Sizes on the command line take a suffix: `32k` is 
 
 These only tune vLLM's internals, and are accepted with one warning: {ignored}.
 
-These are refused, unless their value asks for nothing (like `tensor_parallel_size=1`): {lacking}.
+These are refused, unless their value asks for nothing (like `pipeline_parallel_size=1`): {lacking}.
+`serve` and `run-batch` do take `--data-parallel-size`.
 
 ## Environment variables
 

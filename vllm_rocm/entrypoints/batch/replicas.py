@@ -41,7 +41,6 @@ def run_on_replicas(
     """`lines` gives `count` of them. Only this host reads the input and writes the output."""
     ray_cluster.connect()
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     gpus = ray_cluster.gpus_for(replicas * ranks, envs.read()) // replicas
     size = min(_MOST_LINES_A_TASK, -(-count // (replicas * _TASKS_A_REPLICA)))
@@ -57,12 +56,12 @@ def run_on_replicas(
         object_store_memory=_QUEUED_BYTES * replicas
     )
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.wait_for_min_actors_s = -1
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    context.issue_detectors_config.detectors = []  # their advice is for whoever wrote the pipeline
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     with ray.data.DataContext.current(context):
         rows = (
             ray.data.from_items([0])
-            .map_batches(tasks, num_cpus=0.001, scheduling_strategy=here)
+            .map_batches(tasks, num_cpus=0.001, label_selector=here)
             .map(
                 _Replica,
                 fn_constructor_args=[start],
