@@ -26,6 +26,13 @@ class Survey:
     weight_bytes: int
     is_fp8: Callable[[str], bool]
 
+    @property
+    def kv_bytes_per_token(self) -> int:
+        shape = self.use.shape
+        return (
+            shape.kv_bytes_per_token // shape.num_layers * (shape.num_layers + self.use.draft_head)
+        )
+
 
 def survey(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Survey:
     """An FP8 checkpoint knows better than its config's skip list which of its layers are FP8."""

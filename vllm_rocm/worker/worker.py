@@ -62,9 +62,7 @@ class Worker:
             assert budget is not None
             return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
-        token_bytes = sum(each.shape.kv_bytes_per_token for each in models)
-        if main.needs.use.draft_head:
-            token_bytes += token_bytes // main.shape.num_layers
+        token_bytes = sum(each.needs.kv_bytes_per_token for each in models)
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
         self.runner = runner_with(self.num_blocks)

@@ -108,13 +108,16 @@ def _fit(config: EngineConfig) -> Report:
     working += per_token * limits.max_num_batched_tokens + logits
     share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(config.device.memory_bytes * share)
-    room = max(0, allowed - needs.weight_bytes - working) // shape.kv_bytes_per_token
+    models = [needs, survey(config.draft)] if config.draft else [needs]
+    weights = sum(each.weight_bytes for each in models)
+    token_bytes = sum(each.kv_bytes_per_token for each in models)
+    room = max(0, allowed - weights - working) // token_bytes
     asked = (config.args.num_gpu_blocks_override or 0) * limits.block_size
-    asked = asked or (config.args.kv_cache_memory_bytes or 0) // shape.kv_bytes_per_token
+    asked = asked or (config.args.kv_cache_memory_bytes or 0) // token_bytes
     tokens = min(room, asked or room)
     return {
         "allowed_bytes": allowed,
-        "weight_bytes": needs.weight_bytes,
+        "weight_bytes": weights,
         "working_bytes": working,
         "kv_cache_tokens": tokens,
         "max_model_len": config.model.max_model_len,
