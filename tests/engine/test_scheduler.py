@@ -116,6 +116,26 @@ def test_drafts_pause_while_they_fail_and_while_the_batch_is_large(overlap):
     assert drafting_share(1, 3) == 0
 
 
+def test_drafts_never_crowd_a_running_sequence_out_of_a_step():
+    harness = Harness(blocks=999, budget=12, speculation=Speculation("ngram", 4, 99))
+    harness.device.accuracy = 1
+    for name in range(8):
+        harness.add(str(name), [name], 30)
+    harness.finish()
+    assert {len(plan.tickets) for plan in harness.device.plans} == {8}
+
+
+def test_an_abort_drops_the_kv_that_was_yet_to_load(monkeypatch):
+    monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 64)
+    harness = Harness()
+    harness.add("moved", [2] * 23, 1, received=True)
+    harness.step()
+    harness.abort("moved")
+    harness.add("next", [1], 1)
+    harness.finish()
+    assert [plan.block_loads for plan in harness.device.plans] == [[]]
+
+
 def test_received_kv_loads_a_little_in_each_step_of_the_others(monkeypatch):
     monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 64)
     harness = Harness()

@@ -141,6 +141,10 @@ def test_a_bad_transfer_is_counted_and_the_prompt_computed_here(
 
 def test_a_full_producer_offers_nothing(tiny):
     source = producer(tiny, buffer=50_000)
+    assert (
+        run(source, {"do_remote_decode": True}, greedy(1, prompt_logprobs=1)).kv_transfer_params
+        is None
+    )
     assert [prefill(source)["do_remote_prefill"] for _ in range(2)] == [True, False]
     assert outcomes(source, "offers") == {"no_room": 1}
 

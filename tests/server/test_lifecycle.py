@@ -20,6 +20,7 @@ from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.engine_process import EngineLoop
+from vllm_rocm.entrypoints.llm_engine import Prepared
 from vllm_rocm.sampling_params import RequestOutputKind
 
 TEXT = "/v1/completions"
@@ -155,18 +156,18 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
     def step():
         steps.append(1)
         if len(steps) in (2, 3):
-            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), None))
+            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), False))
         return [] if len(steps) < 8 else 1 / 0
 
     engine = SimpleNamespace(
         _config=SimpleNamespace(env=envs.read(flags)),
-        _prepare=lambda *_: (SimpleNamespace(prompt=[1]), None),
+        _prepare=lambda *_: Prepared(SimpleNamespace(prompt=[1]), None, None, None),
         _submit=lambda *_: taken.append(len(steps)),
         has_unfinished_requests=lambda: bool(taken),
         step=step,
         _exchange=None,
     )
-    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), None))
+    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), False))
     with pytest.raises(ZeroDivisionError):
         EngineLoop(engine, SimpleNamespace(send=lambda *_: None), inbox).run()
     assert taken == [0, *taken_at]

@@ -121,9 +121,13 @@ class Residents:
         assert seq.ticket is not None
         del self.by_ticket[seq.ticket]
         del self.running[bisect.bisect_left(self.running, seq.rank, key=_RANK)]
+        plan = self.plan
+        if seq.family.received is not None:
+            plan.block_loads[:] = [
+                load for load in plan.block_loads if load[0][0] not in seq.blocks
+            ]
         self.kv.release(seq)
         self.free_slots.append(seq.slot)
-        plan = self.plan
         plan.releases.append(seq.slot)
         # Only these can leave while the plan holds changes to them.
         if seq.family.search or seq.family.received is not None:

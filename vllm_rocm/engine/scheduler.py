@@ -175,7 +175,8 @@ class Scheduler:
         assert speculation is not None
         decodes = length == seq.computed + 1 > len(seq.request.prompt)
         fits = count < budget and length + count <= self.config.max_model_len
-        is_cheap = len(self.running) <= speculation.disable_by_batch_size
+        all_could = self.config.max_num_batched_tokens // (count + 1)  # so drafts starve nobody
+        is_cheap = len(self.running) <= min(all_could, speculation.disable_by_batch_size)
         if not (decodes and fits and is_cheap and seq.backoff.is_due()):
             return 0
         has_room = length + count <= len(seq.blocks) * self.config.block_size

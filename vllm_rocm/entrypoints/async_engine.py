@@ -18,8 +18,6 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.engine_process import CHECKS
-from vllm_rocm.entrypoints.kv_exchange import read_params, source_of
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.executor import child
@@ -108,7 +106,7 @@ class AsyncLLMEngine:
         self._router.streams[name] = stream
         try:
             await self.check_health()
-            self._channel.send("add", name, packed, _lane_for(prompt, params))
+            self._channel.send("add", name, packed, _is_slow_to_check(params))
             yield stream
         finally:
             if stream.accepted.done() and not stream.accepted.cancelled():
@@ -175,14 +173,11 @@ class AsyncLLMEngine:
         self._stop()
 
 
-def _lane_for(prompt: Mapping[str, Any], params: SamplingParams) -> str | None:
-    """None if taking it in is quick enough for the step loop."""
-    if source := source_of(read_params(prompt.get("kv_transfer_params"))):
-        return source
+def _is_slow_to_check(params: SamplingParams) -> bool:
     lists = (params.allowed_token_ids, params.logit_bias, params.stop_token_ids, params.stop)
     is_long = sum(len(each or ()) for each in lists) > _QUICK_ENTRIES
     has_grammar = params.structured_outputs or params.guided_decoding
-    return CHECKS if has_grammar or params.bad_words or is_long else None
+    return bool(has_grammar or params.bad_words or is_long)
 
 
 class _Router:

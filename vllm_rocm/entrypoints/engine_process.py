@@ -4,17 +4,17 @@ import gc
 import os
 import pickle
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
-from vllm_rocm.entrypoints.llm_engine import LLMEngine
+from vllm_rocm.entrypoints.llm_engine import LLMEngine, Prepared
 from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 
-CHECKS = "checks"
 _THREADS_A_LANE = 4
 _INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
 _HEALTH_SECONDS = 1
@@ -26,10 +26,11 @@ class EngineLoop:
     def __init__(self, engine: LLMEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
         self._engine, self._channel, self._inbox = engine, channel, inbox
         # Threads for slow checks, and for each server that KV is pulled from: one may hang.
-        lanes = [CHECKS, *(engine._exchange.peers if engine._exchange else ())]
-        self._lanes = {lane: ThreadPoolExecutor(_THREADS_A_LANE) for lane in lanes}
+        self._checkers = ThreadPoolExecutor(_THREADS_A_LANE)
+        peers = engine._exchange.peers if engine._exchange else ()
+        self._pullers = {peer: ThreadPoolExecutor(_THREADS_A_LANE) for peer in peers}
         self._being_checked: set[str] = set()
-        self._held: dict[str, Any] = {}  # checked, and not yet taken in
+        self._held: dict[str, Prepared] = {}  # checked, and not yet taken in
         self._verdicts: list[tuple[str, list[int] | ValueError]] = []
 
     def run(self) -> None:
@@ -48,7 +49,7 @@ class EngineLoop:
                 or steps >= env.steps_between_polls
             ):
                 for name in list(self._held):
-                    engine._submit(*self._held.pop(name))
+                    engine._submit(self._held.pop(name))
                 steps = 0
             self._send([])  # a stream's headers need not wait for a step
             if engine.has_unfinished_requests():
@@ -69,26 +70,35 @@ class EngineLoop:
             self._channel.send("news", self._verdicts, list(map(_packed, outputs)))
             self._verdicts = []
 
-    def _on_add(self, name: str, packed: bytes, lane: str | None) -> None:
-        def prepare() -> Any:
+    def _on_add(self, name: str, packed: bytes, is_slow: bool) -> None:
+        def prepare() -> Prepared:
             return self._engine._prepare(name, *pickle.loads(packed))
 
-        if lane is not None:
-            self._being_checked.add(name)
-            checked = self._lanes.get(lane, self._lanes[CHECKS]).submit(prepare)
-            checked.add_done_callback(lambda done: self._inbox.put(("checked", name, done)))
+        if is_slow:
+            self._hand_to(self._checkers, name, prepare)
         else:
             self._hold(name, prepare)
+
+    def _hand_to(
+        self, threads: ThreadPoolExecutor, name: str, work: Callable[[], Prepared]
+    ) -> None:
+        self._being_checked.add(name)
+        threads.submit(work).add_done_callback(
+            lambda done: self._inbox.put(("checked", name, done))
+        )
 
     def _on_checked(self, name: str, done: Future[Any]) -> None:
         if name in self._being_checked:
             self._being_checked.remove(name)
             self._hold(name, done.result)
 
-    def _hold(self, name: str, prepare: Any) -> None:
+    def _hold(self, name: str, prepare: Callable[[], Prepared]) -> None:
         try:
-            self._held[name] = prepare()
-            self._verdicts.append((name, self._held[name][0].prompt))
+            if (prepared := prepare()).source is not None:
+                threads = self._pullers.get(prepared.source, self._checkers)  # those refuse it
+                return self._hand_to(threads, name, prepared.with_kv)
+            self._held[name] = prepared
+            self._verdicts.append((name, prepared.request.prompt))
         except Exception as error:  # whatever is wrong with one request must not end the others
             self._verdicts.append((name, ValueError(str(error))))
 

@@ -34,12 +34,9 @@ def read_params(given: Any) -> Mapping[str, Any]:
     return given or {}
 
 
-def source_of(params: Mapping[str, Any]) -> str | None:
-    """The server that a request names as having its KV."""
-    if not params.get("do_remote_prefill"):
-        return None
-    port: Any = params.get("remote_port")
-    return str(Address(str(params.get("remote_host")), port))
+def can_move(request: Request) -> bool:
+    """Beams start on their own, and scoring a prompt takes the logits of every token."""
+    return not request.beams and request.prompt_logprobs is None
 
 
 def secret_of(config: EngineConfig) -> str:
@@ -82,19 +79,23 @@ class KVExchange:
             "remote_request_id": name,
         }
 
-    def pull(self, request: Request, params: Mapping[str, Any], waited: float) -> BlockData | None:
-        """On any thread. None: compute the prompt here."""
-        blocks = (len(request.prompt) - 1) // self._block_size
-        needs_every_token = request.beams or request.prompt_logprobs is not None
-        if (source := source_of(params)) is None or not blocks or needs_every_token:
+    def source_for(self, request: Request, params: Mapping[str, Any]) -> str | None:
+        """The server that a request names, if there is anything to pull from it."""
+        has_a_block = len(request.prompt) > self._block_size
+        if not (params.get("do_remote_prefill") and has_a_block and can_move(request)):
             return None
+        port: Any = params.get("remote_port")
+        return str(Address(str(params.get("remote_host")), port))
+
+    def pull(self, request: Request, source: str, name: Any, since: float) -> BlockData | None:
+        """On any thread. `since` is from `time.monotonic`. None: compute the prompt here."""
         data, outcome = None, "received"
         try:
             if source not in self.peers:
                 raise TransferError("unknown_peer", "it is not among the configured peers")
-            claim = self._label(request) | {"name": str(params.get("remote_request_id"))[:100]}
-            deadline = time.monotonic() + self._settings.timeout_seconds - waited
-            data = self._buffer(blocks)
+            claim = self._label(request) | {"name": str(name)[:100]}
+            deadline = since + self._settings.timeout_seconds
+            data = self._buffer((len(request.prompt) - 1) // self._block_size)
             self._transport.pull(self.peers[source], claim, data.data.cast("B"), deadline)
         except TransferError as error:
             cause = str(error)  # a handler may keep the record, and the error holds the buffer

@@ -1,10 +1,11 @@
 """The engine with text on both sides, driven a step at a time."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_rocm import checks
 from vllm_rocm.engine.core import EngineCore
@@ -32,6 +33,20 @@ LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": ({},),
     "guided_options_request": (),
 }
+
+
+class Prepared(NamedTuple):
+    """A checked request that the scheduler has yet to get."""
+
+    request: Request
+    state: OpenRequest
+    source: str | None  # the server that has its prompt's KV
+    pull: Callable[[], BlockData | None] | None
+    received: BlockData | None = None
+
+    def with_kv(self) -> "Prepared":
+        """It waits for that server."""
+        return self._replace(source=None, pull=None, received=self.pull()) if self.pull else self
 
 
 class LLMEngine:
@@ -83,7 +98,7 @@ class LLMEngine:
         if checks.text("request_id", request_id) in self._open:
             raise ValueError(f"The request id {request_id!r} is already in use")
         given = params or sampling_params  # the second is the older spelling
-        self._submit(*self._prepare(request_id, prompt, given, arrival_time, priority))
+        self._submit(self._prepare(request_id, prompt, given, arrival_time, priority).with_kv())
         return request_id
 
     def _prepare(
@@ -93,7 +108,7 @@ class LLMEngine:
         params: SamplingParams | None,
         arrival_time: float | None,
         priority: int,
-    ) -> tuple[Request, OpenRequest, BlockData | None]:
+    ) -> Prepared:
         """The slow half of adding a request. Another thread may do it while steps run."""
         if arrival_time is None:
             arrival_time = time.time()
@@ -101,11 +116,13 @@ class LLMEngine:
         request, text, params = self._builder.build(request_id, prompt, params, priority)
         metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
         given = prompt.get("kv_transfer_params") if isinstance(prompt, Mapping) else None
-        transfer, received = kv_exchange.read_params(given), None
+        transfer, source, pull = kv_exchange.read_params(given), None, None
         if (exchange := self._exchange) is not None:
-            received = exchange.pull(request, transfer, max(0, time.time() - arrival_time))
             if exchange.address and transfer.get("do_remote_decode"):
-                request = replace(request, exports_kv=True)
+                request = replace(request, exports_kv=kv_exchange.can_move(request))
+            if source := exchange.source_for(request, transfer):
+                name = transfer.get("remote_request_id")
+                pull = partial(exchange.pull, request, source, name, time.monotonic())
         state = OpenRequest(
             request_id,
             text,
@@ -116,12 +133,12 @@ class LLMEngine:
             self._vocabulary,
             self._stats.no_drafts,
         )
-        return request, state, received
+        return Prepared(request, state, source, pull)
 
-    def _submit(self, request: Request, state: OpenRequest, received: BlockData | None) -> None:
+    def _submit(self, prepared: Prepared) -> None:
         with uninterrupted():
-            self._open[request.request_id] = state
-            self._scheduler.add(request, received)
+            self._open[prepared.request.request_id] = prepared.state
+            self._scheduler.add(prepared.request, prepared.received)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are passed over."""
