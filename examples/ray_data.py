@@ -1,11 +1,11 @@
 """Two replicas of a model over a Ray dataset. With GPUs, each takes one."""
 
-import ray
-
 from vllm_rocm import SamplingParams
 from vllm_rocm.entrypoints.ray_data import LLMPredictor, connect
 
-connect()
+connect()  # first, for Ray refuses to be imported under ROCR_VISIBLE_DEVICES alone
+import ray  # noqa: E402
+
 rows = ray.data.from_items([{"prompt": f"{n} plus {n} is"} for n in range(64)])
 rows = rows.map_batches(
     LLMPredictor,
@@ -16,6 +16,7 @@ rows = rows.map_batches(
     compute=ray.data.ActorPoolStrategy(size=2),
     num_gpus=1 if "GPU" in ray.cluster_resources() else 0,  # times tensor_parallel_size
     batch_size=32,
+    batch_format="pyarrow",
     max_task_retries=3,
 )
 for row in rows.take_all()[:4]:

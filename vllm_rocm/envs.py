@@ -265,6 +265,13 @@ def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {name: environ[name] for name in shown} | visibility(environ)
 
 
+def for_other_hosts() -> dict[str, str]:
+    """What a process that Ray starts for this one should inherit."""
+    own = ("VLLM_HOST_IP", "VLLM_API_KEY", "VLLM_ROCM_KV_TRANSFER_SECRET")
+    prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_")
+    return {n: value for n, value in os.environ.items() if n.startswith(prefixes) and n not in own}
+
+
 def with_defaults(defaults: Mapping[str, str]) -> dict[str, str]:
     """The environment for a child process."""
     return {**defaults, **os.environ}

@@ -71,12 +71,16 @@ def test_more_ranks_than_the_cluster_has_are_refused(tmp_path):
 def test_a_dataset_loses_and_doubles_no_row_when_a_replica_is_killed(tiny, llm):
     prompts = [f"the {number}" for number in range(599)] + ["~" * 999]
     options = {"dtype": "float32", "num_gpu_blocks_override": 256}
-    dataset = ray.data.from_items([{"prompt": p} for p in prompts], override_num_blocks=60)
+    dataset = ray.data.from_items(
+        [{"prompt": p, "key": None if "3" in p else 2**60 + 1} for p in prompts],
+        override_num_blocks=60,
+    )
     rows = dataset.map_batches(
         LLMPredictor,
         fn_constructor_kwargs={"model": str(tiny), "sampling_params": greedy(40), **options},
         compute=ray.data.ActorPoolStrategy(size=2),
         batch_size=10,
+        batch_format="pyarrow",
     ).iter_rows()
     rows = iter(rows)
     found = [next(rows)]
@@ -85,9 +89,22 @@ def test_a_dataset_loses_and_doubles_no_row_when_a_replica_is_killed(tiny, llm):
     assert has_ended(killed)
     assert sorted(row["prompt"] for row in found) == sorted(prompts)
     by_prompt = {row["prompt"]: row for row in found}
+    assert {row["key"] for row in found} == {None, 2**60 + 1}
     assert "max_model_len" in by_prompt[prompts[-1]]["error"]
     assert [row["finish_reason"] for row in found].count("length") == 599
     assert by_prompt["the 7"]["generated_text"] == complete(llm, "the 7", greedy(40)).text
+
+
+def test_a_replica_inherits_the_environment_and_its_refusal_is_one_line(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    (source := tmp_path / "in").write_text("{}")
+    flags = ["-dp", "2", "--num-gpu-blocks-override=1", "--max-model-len=512"]
+    assert (
+        main(["run-batch", str(tiny), "-i", str(source), "-o", str(tmp_path / "out"), *flags]) == 1
+    )
+    assert "error: A replica did not start: The KV cache holds 16 tokens" in capsys.readouterr().err
 
 
 def test_a_batch_resumes_at_another_size_after_the_job_and_a_replica_were_killed(tiny, tmp_path):

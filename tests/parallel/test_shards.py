@@ -1,24 +1,27 @@
 """What each rank holds, found without processes."""
 
 import json
+import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.tiny_models import edit_json, write_model
-from vllm_rocm import EngineArgs
+from vllm_rocm import EngineArgs, envs
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.startup import resolve_config
+from vllm_rocm.executor import ray_cluster
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.models import tensor_files
 from vllm_rocm.models.loader import load_model, open_checkpoint
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.models.survey import survey
-from vllm_rocm.platforms import cpu, rocm, visibility
+from vllm_rocm.platforms import cpu, detect, rocm, visibility
 from vllm_rocm.platforms.binding import REFERENCES
 from vllm_rocm.platforms.visibility import CUDA, HIP, ROCR
 
@@ -90,6 +93,22 @@ def test_a_rank_touches_only_its_part_of_the_file(tmp_path, monkeypatch):
 
     quarter = touched(4)
     assert 0 < quarter < 0.4 * (model / "model.safetensors").stat().st_size / 1024
+
+
+def test_ray_is_imported_only_once_it_can_read_the_list_of_gpus(monkeypatch):
+    monkeypatch.setattr(os, "environ", {ROCR: "4,6"})
+    monkeypatch.setattr(envs, "visibility", lambda: dict(os.environ))
+    monkeypatch.setattr(ray_cluster, "find_spec", lambda _: True)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError):
+        ray_cluster.connect()
+    assert os.environ == {ROCR: "4,6", HIP: "0,1"}
+
+
+def test_a_rank_that_ray_gave_no_gpu_takes_none(monkeypatch):
+    monkeypatch.setattr(detect, "gpu_count", lambda _: 8)
+    with pytest.raises(ValueError, match="--num-gpus"):
+        detect.claim_device(envs.read(), visibility.NO_GPU, 1)
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,22 @@ class LLMPredictor:
         self._template = chat.read_template(args.chat_template)
         self._engine = start_replica(lambda: AsyncLLMEngine(args))
 
-    async def __call__(self, batch: Mapping[str, Any]) -> Any:
-        if len(columns := [name for name in ("prompt", "messages") if name in batch]) != 1:
-            raise ValueError(f"The rows need either a prompt or messages. They have {list(batch)}")
+    async def __call__(self, batch: Any) -> Any:
+        """A dict of arrays or an Arrow table, and the same comes back."""
+        is_table = not isinstance(batch, Mapping)
+        given = list(batch.column_names if is_table else batch)
+        if len(columns := [name for name in ("prompt", "messages") if name in given]) != 1:
+            raise ValueError(f"The rows need either a prompt or messages. They have {given}")
+        prompts = batch[columns[0]].to_pylist() if is_table else batch[columns[0]]
         with replica_life():
-            rows = await asyncio.gather(*(self._row(columns[0], x) for x in batch[columns[0]]))
-        names = ("generated_text", "finish_reason", "error")
-        yield {**batch, **{name: [row[at] for row in rows] for at, name in enumerate(names)}}
+            rows = await asyncio.gather(*(self._row(columns[0], each) for each in prompts))
+        for at, name in enumerate(("generated_text", "finish_reason", "error")):
+            values = [row[at] for row in rows]
+            if is_table:
+                batch = batch.drop_columns([name] * (name in given)).append_column(name, [values])
+            else:
+                batch = {**batch, name: values}
+        yield batch
 
     async def _row(self, column: str, prompt: Any) -> tuple[str, str, str]:
         """No None, for a column of nothing else has no type, and files of it do not join."""
@@ -63,16 +72,16 @@ class LLMPredictor:
 
 
 def start_replica(start: Callable[[], Started]) -> Started:
-    """On ROCm Ray narrows HIP's list alone, and an inherited list of CUDA's would contradict it."""
-    found = envs.visibility()
-    with envs.changed({visibility.CUDA: None} if _is_narrowed_by_hip(found) else {}):
-        return start()
+    import ray
 
+    from vllm_rocm.platforms import detect
 
-def _is_narrowed_by_hip(found: Mapping[str, str]) -> bool:
-    from vllm_rocm.platforms.detect import is_rocm
-
-    return visibility.HIP in found and visibility.CUDA in found and is_rocm()
+    # On ROCm Ray narrows HIP's list alone, and an inherited list of CUDA's would contradict it.
+    if detect.is_rocm() and visibility.HIP in envs.visibility():
+        envs.change({visibility.CUDA: None})
+    if ray.is_initialized() and not ray.get_gpu_ids() and detect.gpu_count(envs.read()):
+        raise ValueError(visibility.UNASSIGNED)
+    return start()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.distributed.rendezvous import Seat
@@ -10,7 +10,7 @@ from vllm_rocm.executor import child
 
 
 def spawn_rank(
-    seats: Sequence[Seat], rank: int, descriptors: Sequence[int]
+    seats: Sequence[Seat], rank: int, descriptors: Sequence[int], inherited: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     """On the rank's own host. It sees every GPU that this process sees, its peers' among them."""
     places = [(seat.address, seat.device) for seat in seats]
@@ -19,7 +19,7 @@ def spawn_rank(
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if places.count(places[rank]) > 1:  # RCCL only lets ranks share a card if they seem far apart
         defaults["NCCL_HOSTID"] = f"vllm_rocm-rank-{rank}"
-    return child.spawn("vllm_rocm.executor.rank_process", descriptors, defaults)
+    return child.spawn("vllm_rocm.executor.rank_process", descriptors, {**defaults, **inherited})
 
 
 class LocalLaunch:
@@ -32,7 +32,7 @@ class LocalLaunch:
             self.questions.append(Channel(ours[1]))
             with theirs[0], theirs[1]:
                 descriptors = [end.fileno() for end in theirs]
-                self.processes.append(spawn_rank(self.seats, seat.rank, descriptors))
+                self.processes.append(spawn_rank(self.seats, seat.rank, descriptors, {}))
 
     def stop(self) -> list[str]:
         return child.reap(self.processes)

@@ -4,6 +4,7 @@ import atexit
 import secrets
 import shutil
 import tempfile
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +18,9 @@ def connect() -> None:
     """Like `ray.init()`, it joins the cluster at RAY_ADDRESS or the one of `ray start`, if any."""
     if find_spec("ray") is None:
         raise ValueError("This needs Ray: pip install 'ray[data]'")
+    if detect.is_rocm() or visibility.ROCR in envs.visibility():
+        detect.gpu_count(envs.read())  # refuses lists that contradict each other
+        envs.change(visibility.for_ray(envs.visibility()))  # Ray reads them as it is imported
     import ray
     from ray._private.services import canonicalize_bootstrap_address
 
@@ -28,24 +32,29 @@ def connect() -> None:
         _start(envs.read())
 
 
+@cache  # a process keeps the first token that it reads
+def _private_home() -> Path:
+    """Even with its statistics off, Ray asks the clouds' metadata addresses where it is, unless
+    its home holds this file. Its workers get the real home back, with the user's caches in it.
+    """
+    home = Path(tempfile.mkdtemp(prefix="ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / "auth_token").write_text(secrets.token_hex(32))
+    return home
+
+
 def _start(env: Env) -> None:
     import ray
     from ray._private import ray_constants
 
-    gpus, changes = detect.gpu_count(env), dict[str, str | None]()
-    if gpus and detect.is_rocm():
-        changes |= visibility.for_ray(envs.visibility())
-    # Even with its statistics off, Ray asks the clouds' metadata addresses where it is, unless its
-    # home holds this file. Its workers get the real home back, with the user's caches in it.
-    home, real_home = Path(tempfile.mkdtemp(prefix="ray-")), str(Path.home())
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (token := home / "auth_token").write_text(secrets.token_hex(32))  # or it would be in that home
-    changes |= {
+    gpus, home, real_home = detect.gpu_count(env), _private_home(), str(Path.home())
+    changes = {
         "HOME": str(home),
-        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_AUTH_TOKEN_PATH": str(home / "auth_token"),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "AUTOSCALER_METRIC_PORT": "0",  # its only fixed port
     }
     ray_constants.ENABLE_RAY_CLUSTER = False  # it read that variable when it was imported
     logger.info("No Ray cluster is running, so one starts on this machine, with %d GPUs", gpus)

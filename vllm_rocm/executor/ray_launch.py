@@ -19,6 +19,7 @@ from vllm_rocm.executor import child, ray_cluster
 from vllm_rocm.executor.diagnosis import RankError
 from vllm_rocm.executor.local_launch import spawn_rank
 from vllm_rocm.platforms import visibility
+from vllm_rocm.platforms.visibility import NO_GPU
 
 _LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 10
@@ -38,10 +39,17 @@ class _Keeper:
         import ray
 
         given = ray.get_gpu_ids()
-        device = visibility.ordinal_of(str(given[0]), envs.visibility()) if given else 0
+        device = visibility.ordinal_of(str(given[0]), envs.visibility()) if given else NO_GPU
         return ray.get_runtime_context().get_node_id(), _own_address(), device
 
-    def start(self, seats: list[Seat], rank: int, engine: tuple[str, int], secret: bytes) -> None:
+    def start(
+        self,
+        seats: list[Seat],
+        rank: int,
+        engine: tuple[str, int],
+        secret: bytes,
+        inherited: dict[str, str],
+    ) -> None:
         channels = []
         for index in range(2):
             channel = authenticated(socket.create_connection(engine, 30), secret, accepted=False)
@@ -49,7 +57,9 @@ class _Keeper:
                 raise ConnectionError(f"What listens on {engine} is not this rank's engine")
             channel.send(rank, index)
             channels.append(channel)
-        self.process = spawn_rank(seats, rank, [channel.fileno() for channel in channels])
+        self.process = spawn_rank(
+            seats, rank, [channel.fileno() for channel in channels], inherited
+        )
 
     def stop(self) -> str:
         return child.reap([self.process])[0] if self.process else "no start"
@@ -110,7 +120,7 @@ class RayLaunch:
         with socket.create_server((host, 0), family=family) as listener:
             address, deadline = listener.getsockname()[:2], time.monotonic() + seconds
             starts = [
-                keeper.start.remote(self.seats, rank, address, secret)
+                keeper.start.remote(self.seats, rank, address, secret, envs.for_other_hosts())
                 for rank, keeper in enumerate(self._keepers)
             ]
             listener.settimeout(0.2)

@@ -60,6 +60,8 @@ def claim_device(env: Env, ordinal: int, ranks_on_host: int) -> DeviceSpec:
     """For a rank's own process: that GPU, or its share of the CPU."""
     if not (count := gpu_count(env)):
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
+    elif ordinal == visibility.NO_GPU:
+        raise ValueError(visibility.UNASSIGNED)
     elif ordinal < count:
         torch.cuda.set_device(ordinal)
     else:

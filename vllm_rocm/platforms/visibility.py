@@ -6,6 +6,11 @@ ROCR's filters first. HIP's, or else CUDA's, then counts within what is left.
 from collections.abc import Iterable, Mapping
 
 ROCR, HIP, CUDA = (f"{prefix}_VISIBLE_DEVICES" for prefix in ("ROCR", "HIP", "CUDA"))
+NO_GPU = -1  # in place of an ordinal: Ray gave out none
+UNASSIGNED = (
+    "This host has GPUs, but Ray gave out none, so every process would take the same. Start Ray "
+    "with --num-gpus, pass num_gpus to map_batches, or set VLLM_TARGET_DEVICE=cpu."
+)
 
 
 def _lists(visibility: Mapping[str, str]) -> dict[str, list[str]]:

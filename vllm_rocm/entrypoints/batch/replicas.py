@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,10 +22,17 @@ _QUEUED_BYTES = 2**25
 
 
 class _Replica:
-    def __init__(self, start: Callable[[], Service]) -> None:
-        self._service = start_replica(start)
+    def __init__(self, start: Callable[[], Service], inherited: dict[str, str]) -> None:
+        envs.change(envs.with_defaults(inherited))
+        self._refusal = None
+        try:
+            self._service = start_replica(start)
+        except ValueError as error:  # Ray would try again, and bury it in tracebacks
+            self._refusal = str(error)
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        if self._refusal is not None:
+            return {"results": pickle.dumps(self._refusal)}
         with replica_life():
             lines = pickle.loads(row["lines"])
             results = await asyncio.gather(*(answer(self._service, line) for line in lines))
@@ -58,13 +66,14 @@ def run_on_replicas(
     context.enable_progress_bars = context.print_on_execution_start = False
     context.issue_detectors_config.detectors = []  # their advice is for whoever wrote the pipeline
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    with ray.data.DataContext.current(context):
+    with ray.data.DataContext.current(context), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ray_remote_args")  # the extra's bound sees to that
         rows = (
             ray.data.from_items([0])
             .map_batches(tasks, num_cpus=0.001, label_selector=here)
             .map(
                 _Replica,
-                fn_constructor_args=[start],
+                fn_constructor_args=[start, envs.for_other_hosts()],
                 compute=ray.data.ActorPoolStrategy(
                     size=replicas, max_tasks_in_flight_per_actor=_TASKS_A_REPLICA
                 ),
@@ -77,6 +86,8 @@ def run_on_replicas(
         )
     try:
         for row in rows.iter_rows():
-            yield from pickle.loads(row["results"])
+            if isinstance(results := pickle.loads(row["results"]), str):
+                raise ValueError(f"A replica did not start: {results}")
+            yield from results
     except ray.exceptions.RayError as error:
         raise RuntimeError(f"A replica failed: {str(error).strip().splitlines()[-1]}") from error
