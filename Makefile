@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup run test test-install lint format clean
+.PHONY: setup run test test-targets test-install lint format clean
 
 setup: $(READY)
 
@@ -15,7 +15,10 @@ run: $(READY)
 	$(BIN)/python examples/offline_chat.py
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not other_targets"
+
+test-targets: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 -m other_targets
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/install

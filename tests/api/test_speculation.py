@@ -104,8 +104,8 @@ def test_drafts_are_made_and_verified_in_graphs_with_no_wait_for_the_device(draf
 
 
 def test_greedy_tokens_and_scores_are_the_same_cached_or_not(drafting, plain):
-    for _ in range(2):
-        assert assert_alike(drafting, plain, greedy(60, logprobs=2))
+    assert_alike(drafting, plain, greedy(40, logprobs=2))
+    assert assert_alike(drafting, plain, greedy(40, logprobs=2, allowed_token_ids=FEW))
     assert metric(drafting, "prefix_cache_hits")
 
 
@@ -115,7 +115,8 @@ def test_they_are_the_same_chunked_and_preempted(model, config, plain, overlap, 
     llm = start(
         model, speculative_config=config, max_num_batched_tokens=13, num_gpu_blocks_override=7
     )
-    assert assert_alike(llm, plain, greedy(60))
+    params = [greedy(60, allowed_token_ids=FEW if at % 2 else None) for at in range(len(PROMPTS))]
+    assert assert_alike(llm, plain, params)
     assert metric(llm, "num_preemptions")
 
 

@@ -4,16 +4,18 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.compile_triton import MODELS
+from tests.support.native import CHECKOUT
 from vllm_rocm.platforms.rocm import CARDS
 
-pytestmark = pytest.mark.xdist_group("amd_compile")
-
-TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
+TARGETS = [
+    pytest.param(arch, marks=[] if arch == "gfx942" else pytest.mark.other_targets)
+    for arch, card in CARDS.items()
+    if card.runs_triton
+]
 MULTIPLIERS = {
     "_shared_prefix",
     "_prefill_attention",
@@ -28,23 +30,11 @@ EVERY_MODELS = {
 EXPERTS = {"_route", "_group_pairs", "_experts_gemm", "_weighted_sum"}
 
 
-@pytest.fixture(scope="module")
-def compilers(request):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-    def compile_for(arch):
-        command = [sys.executable, "-m", "tests.support.compile_triton", arch]
-        return subprocess.run(
-            command, env=env, cwd=request.config.rootpath, capture_output=True, text=True
-        )
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield {arch: pool.submit(compile_for, arch) for arch in TARGETS}
-
-
 @pytest.mark.parametrize("arch", TARGETS)
-def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(compilers, arch):
-    card, done = CARDS[arch], compilers[arch].result()
+def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    card, command = CARDS[arch], [sys.executable, "-m", "tests.support.compile_triton", arch]
+    done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for model in MODELS:

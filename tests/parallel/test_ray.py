@@ -19,6 +19,7 @@ from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.ray_data import LLMPredictor, connect
 
 ray = pytest.importorskip("ray")
+usage_lib = pytest.importorskip("ray._common.usage.usage_lib")
 pytestmark = pytest.mark.xdist_group("ray")
 
 
@@ -39,6 +40,8 @@ def running(module, below=None):
 
 def test_it_listens_on_loopback_and_its_workers_find_the_users_home():
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == str(Path.home())
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
+    assert not usage_lib.usage_stats_enabled()
     ours = [*running("gcs_server"), *running("raylet"), *running("ray::")]
     assert {address for pid in ours for address in listening(pid)} == {"127.0.0.1"}
 

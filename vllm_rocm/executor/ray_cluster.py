@@ -52,10 +52,11 @@ def _start(env: Env) -> None:
     changes = {
         "HOME": str(home),
         "RAY_AUTH_TOKEN_PATH": str(home / "auth_token"),
-        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # at its 15, anything else on the host would stall an engine
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "AUTOSCALER_METRIC_PORT": "0",  # its only fixed port
     }
+    envs.change({"RAY_USAGE_STATS_ENABLED": "0"})  # for good: Ray Data reads it in this process
     ray_constants.ENABLE_RAY_CLUSTER = False  # it read that variable when it was imported
     logger.info("No Ray cluster is running, so one starts on this machine, with %d GPUs", gpus)
     with envs.changed(changes):
