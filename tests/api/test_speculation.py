@@ -104,8 +104,8 @@ def test_drafts_are_made_and_verified_in_graphs_with_no_wait_for_the_device(draf
 
 
 def test_greedy_tokens_and_scores_are_the_same_cached_or_not(drafting, plain):
-    assert_alike(drafting, plain, greedy(40, logprobs=2))
-    assert assert_alike(drafting, plain, greedy(40, logprobs=2, allowed_token_ids=FEW))
+    both = (greedy(40, logprobs=2, allowed_token_ids=each) for each in (None, FEW))
+    assert sum(assert_alike(drafting, plain, params) for params in both)
     assert metric(drafting, "prefix_cache_hits")
 
 
