@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -36,6 +37,15 @@ def _cluster():
 
 def running(module, below=None):
     return [pid for pid, words in descendants(below or os.getpid()).items() if module in words]
+
+
+def busiest_engine(below=None):
+    """Another may still be starting. This one has sent the most messages."""
+
+    def writes(pid):
+        return int(re.search(r"syscw: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
+
+    return max(running("engine_process", below), key=writes)
 
 
 def test_it_listens_on_loopback_and_its_workers_find_the_users_home():
@@ -87,7 +97,7 @@ def test_a_dataset_loses_and_doubles_no_row_when_a_replica_is_killed(tiny, llm):
     ).iter_rows()
     rows = iter(rows)
     found = [next(rows)]
-    os.kill(killed := running("engine_process")[0], signal.SIGKILL)
+    os.kill(killed := busiest_engine(), signal.SIGKILL)
     found += rows
     assert has_ended(killed)
     assert sorted(row["prompt"] for row in found) == sorted(prompts)
@@ -122,7 +132,7 @@ def test_a_batch_resumes_at_another_size_after_the_job_and_a_replica_were_killed
 
     with subprocess.Popen([sys.executable, "-m", "vllm_rocm", *command, "-dp", "2"]) as job:
         wait_until(written, 300)
-        os.kill(running("engine_process", below=job.pid)[0], signal.SIGKILL)
+        os.kill(busiest_engine(below=job.pid), signal.SIGKILL)
         before = written()
         wait_until(lambda: written() > before + 200, 300)
         family = descendants(job.pid)
