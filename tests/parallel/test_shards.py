@@ -105,6 +105,16 @@ def test_ray_is_imported_only_once_it_can_read_the_list_of_gpus(monkeypatch):
     assert os.environ == {ROCR: "4,6", HIP: "0,1"}
 
 
+@pytest.mark.parametrize(("hip", "left"), [("7.1", {HIP: "2"}), (None, {HIP: "2", CUDA: "2,3"})])
+def test_a_replica_on_rocm_keeps_only_the_list_that_ray_narrowed(hip, left, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.delenv(ROCR, raising=False)
+    monkeypatch.setenv(HIP, "2")
+    monkeypatch.setenv(CUDA, "2,3")
+    detect.keep_gpus_from_ray()
+    assert envs.visibility() == left
+
+
 def test_a_rank_that_ray_gave_no_gpu_takes_none(monkeypatch):
     monkeypatch.setattr(detect, "gpu_count", lambda _: 8)
     with pytest.raises(ValueError, match="--num-gpus"):

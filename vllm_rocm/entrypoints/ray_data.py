@@ -76,9 +76,7 @@ def start_replica(start: Callable[[], Started]) -> Started:
 
     from vllm_rocm.platforms import detect
 
-    # On ROCm Ray narrows HIP's list alone, and an inherited list of CUDA's would contradict it.
-    if detect.is_rocm() and visibility.HIP in envs.visibility():
-        envs.change({visibility.CUDA: None})
+    detect.keep_gpus_from_ray()
     if ray.is_initialized() and not ray.get_gpu_ids() and detect.gpu_count(envs.read()):
         raise ValueError(visibility.UNASSIGNED)
     return start()

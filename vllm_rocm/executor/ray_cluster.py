@@ -11,16 +11,14 @@ from pathlib import Path
 from vllm_rocm import envs
 from vllm_rocm.envs import Env
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import detect, visibility
+from vllm_rocm.platforms import detect
 
 
 def connect() -> None:
     """Like `ray.init()`, it joins the cluster at RAY_ADDRESS or the one of `ray start`, if any."""
     if find_spec("ray") is None:
         raise ValueError("This needs Ray: pip install 'ray[data]'")
-    if detect.is_rocm() or visibility.ROCR in envs.visibility():
-        detect.gpu_count(envs.read())  # refuses lists that contradict each other
-        envs.change(visibility.for_ray(envs.visibility()))  # Ray reads them as it is imported
+    detect.show_gpus_to_ray()
     import ray
     from ray._private.services import canonicalize_bootstrap_address
 

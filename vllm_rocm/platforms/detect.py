@@ -1,6 +1,7 @@
 """Finds out which device this process has."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -54,6 +55,24 @@ def gpu_count(env: Env) -> int:
     if is_rocm() and (conflicts := visibility.conflicts(envs.visibility())):
         raise ValueError(conflicts[0])
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def only_gpus(ordinals: Iterable[int]) -> dict[str, str | None]:
+    """Changes to the environment that leave a child only these of the GPUs in sight."""
+    return visibility.narrowed(envs.visibility(), ordinals, rocm=is_rocm())
+
+
+def show_gpus_to_ray() -> None:
+    """Before Ray is imported, for it reads the variables then."""
+    if is_rocm() or visibility.ROCR in envs.visibility():
+        gpu_count(envs.read())  # refuses lists that contradict each other
+        envs.change(visibility.for_ray(envs.visibility()))
+
+
+def keep_gpus_from_ray() -> None:
+    """On ROCm Ray narrows HIP's list alone, and an inherited list of CUDA's would contradict it."""
+    if is_rocm() and visibility.HIP in envs.visibility():
+        envs.change({visibility.CUDA: None})
 
 
 def claim_device(env: Env, ordinal: int, ranks_on_host: int) -> DeviceSpec:

@@ -17,7 +17,7 @@ from vllm_rocm import envs
 from vllm_rocm.entrypoints.openai.serving import bound, url_of
 from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import detect, visibility
+from vllm_rocm.platforms import detect
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.1
@@ -32,10 +32,7 @@ def gpu_shares(servers: int, ranks: int) -> list[Changes]:
         return [{name: envs.with_defaults({name: threads})[name]}] * servers
     if count < servers * ranks:
         raise ValueError(f"{servers} servers need {servers * ranks} GPUs, but {count} are visible")
-    return [
-        visibility.narrowed(envs.visibility(), range(at, at + ranks), rocm=detect.is_rocm())
-        for at in range(0, servers * ranks, ranks)
-    ]
+    return [detect.only_gpus(range(at, at + ranks)) for at in range(0, servers * ranks, ranks)]
 
 
 def free_port() -> int:
