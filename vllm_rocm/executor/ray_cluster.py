@@ -17,7 +17,7 @@ from vllm_rocm.platforms import detect
 def connect() -> None:
     """Like `ray.init()`, it joins the cluster at RAY_ADDRESS or the one of `ray start`, if any."""
     if find_spec("ray") is None:
-        raise ValueError("This needs Ray: pip install 'ray[data]'")
+        raise ValueError("This needs Ray: pip install 'ray[data]>=2.61,<2.64'")
     detect.show_gpus_to_ray()
     import ray
     from ray._private.services import canonicalize_bootstrap_address
