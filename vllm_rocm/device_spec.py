@@ -20,6 +20,7 @@ class DeviceSpec:
     runs_native: bool = False
     runs_triton: bool = False
     runs_onednn: bool = False
+    launches_early: bool = False  # a kernel can start before the last one has ended
 
     @property
     def is_gpu(self) -> bool:

@@ -76,6 +76,11 @@ class Env:
         "VLLM_ROCM_USE_SKINNY_GEMM",
         doc="Native GEMMs for 1 to 16 tokens, FP8 ones too.",
     )
+    folded_gemm: Switch = _switch(
+        "VLLM_ROCM_FOLDED_GEMM",
+        doc="For one token, a native GEMM that includes the norm and the activation, and does not "
+        "quantize its input. Unset: unless a flag names a kernel that it would stand in for.",
+    )
     triton_prefill_attention: Switch = _switch(
         "VLLM_USE_TRITON_FLASH_ATTN", doc="Triton paged flash attention for prompts."
     )
@@ -122,6 +127,10 @@ class Env:
     custom_all_reduce: Switch = _switch(
         "VLLM_ROCM_CUSTOM_ALL_REDUCE",
         doc="The native all-reduce, up to 32 MiB. Unset: at the sizes where it beats RCCL.",
+    )
+    early_launch: Switch = _switch(
+        "VLLM_ROCM_EARLY_LAUNCH",
+        doc="On NVIDIA cards from the H100 on, a kernel starts before the last one has ended.",
     )
     graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
     overlap: Switch = _switch(

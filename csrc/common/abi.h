@@ -7,6 +7,8 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+EXPORT int32_t vllm_rocm_launches_early;  // the platform sets it
+
 constexpr int kBadShape = -1;
 constexpr int kNoMatrixInstructions = -2;
 constexpr int kNoSuchFp8 = -3;
@@ -22,6 +24,20 @@ int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t strea
   (void)cudaGetLastError();
   kernel<<<workgroups, threads, 0, stream>>>(a);
   return cudaGetLastError();
+}
+
+// From Hopper on, this may start the kernel while the ones before it still run. Until it calls
+// `wait_for_inputs`, which every thread must, it may write nothing and read nothing but weights.
+template <typename Args>
+int launch_early(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream,
+                 const Args& a) {
+#if !defined(__HIP_PLATFORM_AMD__)
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {dim3(workgroups), dim3(threads), 0, stream, &early, 1};
+  if (vllm_rocm_launches_early) return cudaLaunchKernelEx(&config, kernel, a);
+#endif
+  return launch(kernel, workgroups, threads, stream, a);
 }
 
 struct alignas(8) Card {

@@ -35,6 +35,8 @@ struct BFloat16 {};
 
 #if defined(__HIP_PLATFORM_AMD__)
 
+constexpr bool kTakesFnuz = true;
+
 template <typename T>
 DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor(value, mask, kWave);
@@ -49,6 +51,9 @@ DEVICE Words<N> load_once(const void* from) {
 
 // The compiler moves no instruction across this, and so keeps fewer results in registers.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// Kernels do not overlap here. See `launch_early`.
+DEVICE void wait_for_inputs() {}
 
 // Half `which` of the first word, then the same half of the second.
 DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
@@ -82,6 +87,8 @@ DEVICE uint16_t narrow(BFloat16, float x) {
 
 #else
 
+constexpr bool kTakesFnuz = false;  // `small_fp8` would read its largest number as NaN
+
 template <typename T>
 DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(0xffffffff, value, mask);
@@ -104,6 +111,12 @@ DEVICE Words<N> load_once(const void* from) {
 }
 
 DEVICE void keep_order() {}
+
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // Not with shifts and masks: nvcc 13.0 has been seen to mistake one of those for another.
 DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
@@ -154,12 +167,34 @@ DEVICE uint16_t element(const Words<N>& words, int index) {
 
 DEVICE uint32_t pair(uint16_t first, uint16_t second) { return first | (uint32_t)second << 16; }
 
+template <typename T>
+DEVICE uint32_t add_pairs(T, uint32_t a, uint32_t b) {
+  return pair(narrow(T{}, widen(T{}, a) + widen(T{}, b)),
+              narrow(T{}, widen(T{}, a >> 16) + widen(T{}, b >> 16)));
+}
+
 DEVICE Chunk load_chunk(const void* from) { return *(const Chunk*)from; }
 
 // Two spread e4m3fn as halves that are 256 times too small.
 DEVICE uint32_t fp8_as_halves(uint32_t bytes) {
   return (bytes & 0x80008000) | (bytes >> 1 & 0x3f803f80);
 }
+
+// Number `index` of a chunk of e4m3fn, over kSmallFp8. Two share the work on their word.
+#if __CUDA_ARCH__ >= 890 && !defined(__HIP_PLATFORM_AMD__)
+constexpr float kSmallFp8 = 1;
+DEVICE float small_fp8(const Chunk& bytes, int index) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(element(bytes, index / 2)));
+  return widen(Half{}, halves >> (index % 2 * 16));
+}
+#else
+constexpr float kSmallFp8 = 256;
+DEVICE float small_fp8(const Chunk& bytes, int index) {
+  const uint32_t word = bytes.at[index / 4] << (index % 2 ? 0 : 8);
+  return widen(Half{}, fp8_as_halves(word) >> (index % 4 / 2 * 16));
+}
+#endif
 
 // Widening makes a number of FP8's NaN. A token that has one has nothing else, so a sample tells.
 DEVICE bool has_fp8_nan(const Chunk& bytes, int32_t format) {

@@ -6,3 +6,5 @@ EXPORT const char* vllm_rocm_error_text(int code) {
   if (code == kNoMatrixInstructions) return "this GPU has no matrix instructions";
   return cudaGetErrorString((cudaError_t)code);
 }
+
+int32_t vllm_rocm_launches_early = 0;

@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
   const int stride = a.waves * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
+  wait_for_inputs();
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
   const int length = a.seq_lens[part.row], group = a.heads / a.kv_heads;
@@ -238,6 +239,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
 template <typename T, int SIZE>
 __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs a) {
   constexpr int kShares = kMergeThreads / SIZE, kAhead = 8;
+  wait_for_inputs();
   const Merge merge = a.merges[blockIdx.x / a.heads];
   if (merge.count == 0) return;
   const int head = blockIdx.x % a.heads, share = threadIdx.x / SIZE, dim = threadIdx.x % SIZE;
@@ -283,10 +285,9 @@ int run(const AttentionArgs& a, cudaStream_t stream) {
   if (const int error = require_tile(card)) return error;
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
-  if (const int error = launch(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
-    return error;
-  }
-  return launch(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
+  const int workgroups = a.num_parts * a.kv_heads, threads = a.waves * card.wave;
+  if (const int error = launch_early(attend, workgroups, threads, stream, a)) return error;
+  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
 }
 
 bool takes(const AttentionArgs& a) {

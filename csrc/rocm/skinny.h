@@ -1,10 +1,24 @@
-// How the skinny GEMMs end. Their Args have `tokens`, `n`, `bias` and a dense `out`.
+// What the skinny GEMMs share. Their Args name like things alike.
 #pragma once
 
 #include "../common/abi.h"
 
 constexpr int kMatrixThreads = 256;
 constexpr int kMatrixWaves = kMatrixThreads / kWave;
+
+constexpr int kBlock = 128;  // of FP8 numbers that share a scale
+
+template <typename Args>
+bool takes_scales(const Args& a) {
+  const bool format = a.format == kFp8Fn || (a.format == kFp8Fnuz && kTakesFnuz);
+  return format && (a.block_rows == 1 || a.block_rows == kBlock) &&
+         (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
+}
+
+// What a byte is worth beside the same byte in e4m3fn, as which it is widened.
+DEVICE float byte_value(int32_t format) { return format == kFp8Fnuz ? 0.5f : 1.0f; }
+
+DEVICE float small_fp8_unit(int32_t format) { return kSmallFp8 * byte_value(format); }
 
 template <typename Args>
 int workgroups(const Args& a, int rows) {
@@ -40,6 +54,16 @@ DEVICE float transposing_sum(float (&values)[N]) {
   return values[0];
 }
 
+template <int WAVES, int N>
+DEVICE float sum_over_waves(const float (&by_wave)[WAVES][N], int index) {
+  float sum = 0;
+  UNROLL for (int wave = 0; wave < WAVES; ++wave) {
+    const float own = by_wave[wave][index];
+    sum += wave * kWave < blockDim.x ? own : 0;
+  }
+  return sum;
+}
+
 // Adds up the threads' sums, which are [tokens, ROWS of the weight].
 template <typename T, int THREADS, int ROWS, typename Args, int N>
 DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
@@ -49,10 +73,7 @@ DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
   if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
   __syncthreads();
   if (threadIdx.x >= N) return;
-  float sum = 0;
-  UNROLL for (int wave = 0; wave < THREADS / kWave; ++wave) {
-    if (wave * kWave < blockDim.x) sum += by_wave[wave][threadIdx.x];
-  }
+  const float sum = sum_over_waves(by_wave, threadIdx.x);
   store<T>(a, threadIdx.x / ROWS, first_row + threadIdx.x % ROWS, sum);
 }
 

@@ -15,23 +15,13 @@ struct Fp8GemmArgs {
 
 namespace {
 
-constexpr int kBlock = 128;
 constexpr int kPerChunk = 16;
-
-// What a byte is worth beside the same byte in e4m3fn, as which it is widened.
-DEVICE float byte_value(const Fp8GemmArgs& a) { return a.format == kFp8Fnuz ? 0.5f : 1.0f; }
 
 // Streaming, for one token: a workgroup takes a few rows, with k spread over its threads.
 
 constexpr int kStreamRows = 4;
 constexpr int kStreamThreads = 256;
 constexpr int kStreamResident = 4;  // caps the registers, so that enough loads are in flight
-
-// Number `index` of a chunk of e4m3fn, over 256. Two share the work on the word that holds them.
-DEVICE float small_fp8(const Chunk& bytes, int index) {
-  const uint32_t word = bytes.at[index / 4] << (index % 2 ? 0 : 8);
-  return widen(Half{}, fp8_as_halves(word) >> (index % 4 / 2 * 16));
-}
 
 // X_BYTES is the size of a number of x.
 template <typename T, int X_BYTES>
@@ -55,7 +45,7 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamResident)
       const int row = min(first_row + r, a.n - 1);
       scales[r] = a.block_rows == 1 ? a.weight_scales[row * a.groups + group] : scales[0];
     }
-    const float unit = 256 * byte_value(a);
+    const float unit = small_fp8_unit(a.format);
     float x_scale = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride] * unit * unit : unit;
     if (X_BYTES == 1 && has_fp8_nan(x[0], a.format)) x_scale = __builtin_nanf("");
 
@@ -110,7 +100,9 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
 
   tile::Sums total = {};
   int start = wave_id() * kBlock;
-  for (load(start); start < a.k; start += kMatrixWaves * kBlock) {
+  load(start);
+  wait_for_inputs();
+  for (; start < a.k; start += kMatrixWaves * kBlock) {
     const Weights weights = next;
     const int group = min(start / kBlock, a.groups - 1);
     tile::Operand x[kSteps][X_BYTES];
@@ -122,7 +114,8 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
     }
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
       const int token = min(tile::row(i), a.tokens - 1);
-      x_scales[i] = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride + token] : byte_value(a);
+      const float* scale = a.x_scales + group * a.x_scales_stride + token;
+      x_scales[i] = X_BYTES == 1 ? *scale : byte_value(a.format);
     }
     UNROLL for (int e = 0; e < tile::kColumns; ++e) {
       const int row = min(first_row + tile::column(e), a.n - 1);
@@ -171,11 +164,9 @@ __global__ void __launch_bounds__(kMatrixThreads) skinny_widening(const Fp8GemmA
 
 bool takes(const Fp8GemmArgs& a, int max_tokens) {
   const bool whole_chunks = (a.k | a.x_stride | a.weight_stride) % kPerChunk == 0;
-  const bool scales = (a.block_rows == 1 || a.block_rows == kBlock) &&
-                      (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
   const bool sizes = a.tokens >= 1 && a.tokens <= max_tokens && a.n > 0 && a.k > 0;
-  return sizes && whole_chunks && scales && is_aligned(a.x) && is_aligned(a.weight) &&
-         is_16_bit(a.dtype) && is_fp8(a.format);
+  return sizes && whole_chunks && takes_scales(a) && is_aligned(a.x) && is_aligned(a.weight) &&
+         is_16_bit(a.dtype);
 }
 
 template <typename T>
@@ -203,5 +194,5 @@ EXPORT int vllm_rocm_skinny_fp8_matrix(const Fp8GemmArgs* a, cudaStream_t stream
   if (const int error = require_tile(card)) return error;
   if (a->x_scales && card.fp8 != a->format) return kNoSuchFp8;
   const auto kernel = a->dtype == kHalf ? matrix_for<Half>(*a) : matrix_for<BFloat16>(*a);
-  return launch(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
+  return launch_early(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
 }

@@ -37,10 +37,12 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
   struct Turn {
     Chunk weights[kRows], x[TOKENS];
   } next;
-  const auto load = [&](int k) {
+  const auto load_weights = [&](int k) {
     UNROLL for (int r = 0; r < kRows; ++r) {
       next.weights[r] = load_once<4>(weight_row(a, first_row + r) + k);
     }
+  };
+  const auto load_x = [&](int k) {
     UNROLL for (int token = 0; token < TOKENS; ++token) {
       next.x[token] = load_chunk(x_row(a, token) + k);
     }
@@ -48,10 +50,12 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
 
   float sums[kSums] = {};
   int k = threadIdx.x * kChunk;
-  if (k < a.k) load(k);
+  if (k < a.k) load_weights(k);
+  wait_for_inputs();
+  if (k < a.k) load_x(k);
   for (; k < a.k; k += stride) {
     const Turn turn = next;
-    if (k + stride < a.k) load(k + stride);
+    if (k + stride < a.k) load_weights(k + stride), load_x(k + stride);
     UNROLL for (int e = 0; e < kChunk; ++e) {
       UNROLL for (int at = 0; at < kSums; ++at) {
         const float weight = widen(T{}, element(turn.weights[at % kRows], e));
@@ -74,23 +78,25 @@ __global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a
   struct Turn {
     tile::Operand weights[kMatrixSteps], x[kMatrixSteps];
   } next;
-  const auto load = [&](int start) {
+  const auto load = [&](int start, bool weights, bool x) {
     UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
       const int k = start + step * tile::kDepth + tile::group() * kChunk;
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
         const uint16_t* row = weight_row(a, first_row + tile::row(i));
-        next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
+        if (weights) next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
         const bool real = k < a.k && tile::row(i) < a.tokens;
-        next.x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
+        if (x) next.x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
       }
     }
   };
 
   tile::Sums sums = {};
   int start = wave_id() * kTurn;  // the same for a whole wave, as its matrix instructions need
-  for (load(start); start < a.k; start += kMatrixWaves * kTurn) {
+  load(start, true, false);
+  wait_for_inputs();
+  for (load(start, false, true); start < a.k; start += kMatrixWaves * kTurn) {
     const Turn turn = next;
-    load(start + kMatrixWaves * kTurn);
+    load(start + kMatrixWaves * kTurn, true, true);
     UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
       tile::multiply<T>(sums, turn.x[step], turn.weights[step]);
     }
@@ -110,7 +116,7 @@ int launch_stream(const GemmArgs& a, cudaStream_t stream) {
   const auto kernel =
       a.dtype == kHalf ? skinny_stream<Half, TOKENS> : skinny_stream<BFloat16, TOKENS>;
   const int threads = useful_threads(a.k / kChunk, kStreamThreads<TOKENS>);
-  return launch(kernel, workgroups(a, kStreamRows<TOKENS>), threads, stream, a);
+  return launch_early(kernel, workgroups(a, kStreamRows<TOKENS>), threads, stream, a);
 }
 
 }  // namespace
@@ -126,5 +132,5 @@ EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
   Card card;
   if (const int error = require_tile(card)) return error;
   const auto kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
-  return launch(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
+  return launch_early(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
 }

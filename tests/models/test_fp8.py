@@ -186,7 +186,7 @@ def test_the_format_follows_the_card_and_the_numbers_do_not(blockwise):
     for arch, mlp in mlps.items():
         assert mlp.down.weight.values.dtype == (FNUZ if arch == "gfx942" else FN)
         assert torch.equal(mlp.down.weight.widened(), mlps["gfx950"].down.weight.widened())
-        assert bool(mlp.input_fp8) == (arch in ("gfx942", "gfx950", "gfx1201"))
+        assert bool(mlp.gate_up.input_fp8) == (arch in ("gfx942", "gfx950", "gfx1201"))
     on_load = load_as("gfx942", blockwise[1], quantization="fp8").layers[0][3].down.weight
     assert (on_load.values.dtype, on_load.values.float().abs().max()) == (FNUZ, 240)
 

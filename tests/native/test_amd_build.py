@@ -46,6 +46,7 @@ KERNEL_COUNTS = {
     "merge_parts": 4,
     "skinny_stream": 6,
     "skinny_matrix": 2,
+    "skinny_folded": 4,
     "skinny_widening": 2,
     "skinny_fp8": 2,
     "skinny_fp8_stream": 4,

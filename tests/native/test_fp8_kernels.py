@@ -9,11 +9,10 @@ from tests.support.kernels import (
     FP8_CACHES,
     assert_close,
     exact_attention,
-    fp8_config,
     nan_cache,
     randn,
 )
-from tests.support.native import TARGETS, device_of, library_for
+from tests.support.native import TARGETS, device_of, library_for, own_format
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.cases import attention_case, random_weight
 from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled, widened
@@ -21,14 +20,9 @@ from vllm_rocm.kernels.native.library import NativeError
 from vllm_rocm.kernels.native.paged_attention import decode_attention
 from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
 from vllm_rocm.kernels.reference.dense import quantize
-from vllm_rocm.platforms import rocm
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-
-
-def own_format(target):
-    return fp8_config().format if target == "gpu" else rocm.for_arch(target).stored_fp8
 
 
 def check_gemm(target, dtype, fp8, tokens, n, k, block_rows=128, kind="matrix"):

@@ -2,7 +2,7 @@
 
     python -m tests.support.compile_triton gfx942
 
-A one-layer model runs the engine's own warm-up on CPU tensors, so each kernel is specialized as in
+A two-layer model runs the engine's own warm-up on CPU tensors, so each kernel is specialized as in
 a real launch. Prints a JSON line for each compiled kernel. Needs TRITON_INTERPRET unset.
 """
 
@@ -40,7 +40,7 @@ def _model(family, heads=32, kv_heads=8, size=128, large_cache=True, options=Non
     )
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     base = {"hidden_size": 4096, "intermediate_size": 4096, "vocab_size": 128256}
-    names = {"architectures": [architecture], "model_type": family, "num_hidden_layers": 1}
+    names = {"architectures": [architecture], "model_type": family, "num_hidden_layers": 2}
     return base | sizes | names | config, {"dtype": "bfloat16", **(options or {})}, large_cache
 
 
@@ -87,8 +87,8 @@ def _warm_up(config, needs, chosen, large_cache):
     )
     ctx = LayerContext(kernels, needs.use, Group(), cpu, needs.is_fp8)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
-    blocks = 2**31 // (shape.kv_bytes_per_token * 16) + 1 if large_cache else 1
-    size = (1, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
+    blocks = 2**31 // (shape.kv_bytes_per_token // 2 * 16) + 1 if large_cache else 1
+    size = (2, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
     cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
     tables, shares = SlotTables(4, 512, 16, cpu), dispatch.can_share_prefixes(chosen)
     finder = PrefixFinder(tables, needs.use, forced=False) if shares else None

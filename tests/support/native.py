@@ -74,3 +74,7 @@ def library_for(target):
 
 def device_of(target):
     return "cuda" if target == "gpu" else "cpu"
+
+
+def own_format(target):
+    return (detect_device(envs.read()) if target == "gpu" else rocm.for_arch(target)).stored_fp8

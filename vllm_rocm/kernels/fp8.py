@@ -62,8 +62,13 @@ def widened(x: Matrix) -> Tensor:
     return x.widened() if isinstance(x, Scaled) else x.float()
 
 
+def parts_of(x: Matrix) -> tuple[Tensor, Tensor | None]:
+    """Its numbers, and their scales if it has any."""
+    return (x.values, x.scales) if isinstance(x, Scaled) else (x, None)
+
+
 def address_of(x: Matrix) -> int:
-    return (x.values if isinstance(x, Scaled) else x).data_ptr()
+    return parts_of(x)[0].data_ptr()
 
 
 def dtype_of(fp8: Fp8Config) -> torch.dtype:

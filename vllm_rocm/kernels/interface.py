@@ -77,6 +77,16 @@ class HeadNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class FoldedNorm:
+    """A residual add and RMS norm that a GEMM applies to its input."""
+
+    weight: Tensor
+    eps: float
+    residual: Tensor | None
+    stream: Tensor  # takes the sum, if there is a residual. That is still being read.
+
+
+@dataclass(frozen=True, slots=True)
 class RopeParams:
     norm: HeadNorm | None = None
     interleaved: bool = False  # a dimension turns with its neighbour, not with the other half's
@@ -137,6 +147,7 @@ class Kernels:
 
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     fp8_linear: Callable[[Matrix, Scaled, Tensor | None], Tensor]
+    folded_linear: Callable[[Tensor, Matrix, Tensor | None, FoldedNorm | None, bool], Tensor]
     quantize: Callable[[Tensor, Fp8Config], Matrix]
     rms_norm: Callable[[Tensor, Tensor, float, Tensor | None, Fp8Config | None], Matrix]
     rope_and_cache: Callable[[Tensor, Angles | None, Tensor, Tensor, RopeParams], None]
@@ -179,6 +190,7 @@ class KernelUse:
     weights: set[tuple[int, int]] = field(default_factory=set)  # (outputs, inputs) of each GEMM
     # The same for FP8 weights, with the number of rows that share a scale.
     fp8_weights: dict[tuple[int, int], int] = field(default_factory=dict)
+    foldable: set[tuple[int, int]] = field(default_factory=set)  # of either kind
     experts: dict[str, ExpertsUse] = field(default_factory=dict)  # by operation
     windows: set[int] = field(default_factory=set)
     alibi: bool = False

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import Matrix
 from vllm_rocm.kernels.interface import Angles, AttentionParams, HeadNorm, RopeParams, Rotation
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.matrices import Projection
-from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.step_input import StepInput, only
 
 
 class SelfAttention:
@@ -34,8 +33,8 @@ class SelfAttention:
         query = Projection(f"{name}.q_proj", heads * size, hidden, rows=share)
         kv = (Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share) for part in "kv")
         out = Projection(f"{name}.{out_name}", hidden, heads * size, columns=share)
-        self.qkv, self.out = Linear(ctx, query, *kv, bias=qkv_bias), Linear(ctx, out, bias=out_bias)
-        self.input_fp8 = self.qkv.input_fp8
+        self.qkv = Linear(ctx, query, *kv, bias=qkv_bias, after_norm=use.rms_norm)
+        self.out = Linear(ctx, out, bias=out_bias)
         self._kernels, self._group = ctx.kernels, ctx.group
         self._heads, self._size = heads // ctx.group.size, size
 
@@ -54,8 +53,16 @@ class SelfAttention:
         use.windows.add(self._params.window)
         use.rotation, use.alibi, use.head_norm = rotation, alibi, norm is not None
 
-    def __call__(self, x: Matrix, angles: Angles | None, step: StepInput, cache: Tensor) -> Tensor:
-        tokens, kernels, batch = x.shape[0], self._kernels, step.batch
+    def __call__(
+        self,
+        x: Input,
+        angles: Angles | None,
+        step: StepInput,
+        cache: Tensor,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """With `wanted`, the result is of those tokens alone."""
+        tokens, kernels, batch = len(step.places), self._kernels, step.batch
         qkv = self.qkv(x).view(tokens, -1, self._size)
         kernels.rope_and_cache(qkv, angles, cache, step.places, self._rope)
         query = qkv[:, : self._heads]
@@ -66,7 +73,7 @@ class SelfAttention:
             kernels.decode_attention(query, cache, batch, self._params, out)
         if batch.num_decodes < tokens:
             kernels.prefill_attention(query, cache, batch, self._params, out)
-        return self._group.all_reduce(self.out(out.view(tokens, -1)))
+        return self._group.all_reduce(self.out(only(wanted, out.view(tokens, -1))))
 
 
 def _alibi_slopes(heads: int) -> list[float]:

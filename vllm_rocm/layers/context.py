@@ -34,6 +34,9 @@ class LayerContext:
     is_fp8: Callable[[str], bool] = lambda _: False  # by the name of a projection
     cache_scales: Callable[[str], tuple[float, float]] = lambda _: (1.0, 1.0)  # of an attention
     pack: Callable[[Tensor], Tensor] | None = None  # into the layout that the GEMMs like best
+    folded: set[tuple[int, int] | None] = field(
+        default_factory=set
+    )  # shapes that `folded_linear` takes
     weights: dict[str, Weight] = field(default_factory=dict)  # by name in the checkpoint
     foreign: set[str] = field(default_factory=set)  # weights that another rank may load
     names: dict[int, str] = field(default_factory=dict)  # of the loaded weights, by address

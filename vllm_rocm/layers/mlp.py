@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm import checks
-from vllm_rocm.kernels.fp8 import Matrix
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.matrices import Projection
 
 GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -39,16 +38,16 @@ def gated_projections(
 
 class GatedMLP:
     def __init__(self, ctx: LayerContext, name: str, inner: int, bias: bool) -> None:
-        self._silu_and_mul, self._group = ctx.kernels.silu_and_mul, ctx.group
+        self._group = ctx.group
         gate, up, down = gated_projections(ctx, name, inner)
         ctx.use.mlp_size, ctx.use.gated = max(ctx.use.mlp_size, gate.size[0]), True
-        self.gate_up, self.down = Linear(ctx, gate, up, bias=bias), Linear(ctx, down, bias=bias)
-        self.input_fp8 = self.gate_up.input_fp8
+        self.gate_up = self.reader = Linear(ctx, gate, up, bias=bias, after_norm=True)
+        self.down = Linear(ctx, down, bias=bias)
 
-    def of_this_rank(self, x: Matrix) -> Tensor:
-        return self.down(self._silu_and_mul(self.gate_up(x), self.down.input_fp8))
+    def of_this_rank(self, x: Input) -> Tensor:
+        return self.down(self.gate_up.gated(x, self.down.input_fp8))
 
-    def __call__(self, x: Matrix) -> Tensor:
+    def __call__(self, x: Input) -> Tensor:
         return self._group.all_reduce(self.of_this_rank(x))
 
 

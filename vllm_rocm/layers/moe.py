@@ -7,10 +7,10 @@ from functools import partial
 from torch import Tensor
 
 from vllm_rocm import checks
-from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.fp8 import Scaled
 from vllm_rocm.kernels.interface import ExpertsUse, Routing
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.matrices import Projection, all_fp8, for_computing, stack_of
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 
@@ -20,7 +20,7 @@ def linear_router(ctx: LayerContext, name: str, count: int) -> Linear:
 
 
 class MixtureOfExperts:
-    input_fp8 = None  # the router wants its input whole
+    reader = None  # the router wants its input whole
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class MixtureOfExperts:
     def _finish(self, ctx: LayerContext) -> None:
         self.gate_up, self.down = for_computing(ctx, self.gate_up), for_computing(ctx, self.down)
 
-    def __call__(self, x: Matrix) -> Tensor:
+    def __call__(self, x: Input) -> Tensor:
         assert isinstance(x, Tensor)
         routes = self._route(self._router(x), self._routing)
         out = self._experts(x, routes, self.gate_up, self.down, self._fp8)

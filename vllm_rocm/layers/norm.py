@@ -1,11 +1,14 @@
 """Normalization."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.interface import FoldedNorm
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.linear import Input, Linear, Unnormalized
 
 
 class RMSNorm:
@@ -13,10 +16,21 @@ class RMSNorm:
         self._rms_norm, self._eps, ctx.use.rms_norm = ctx.kernels.rms_norm, eps, True
         self.weight = ctx.replicated(f"{name}.weight", ctx.use.shape.hidden_size)
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, fp8: Fp8Config | None = None
-    ) -> tuple[Matrix, Tensor]:
-        """Adds x to the residual stream, or starts it. Returns its norm, and the stream."""
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """With a residual, of the sum."""
+        return cast(Tensor, self._rms_norm(x, self.weight, self._eps, residual, None))
+
+    def feeding(
+        self, reader: Linear | None, x: Tensor, residual: Tensor | None
+    ) -> tuple[Input, Tensor]:
+        """Adds x to the residual stream, or starts it. Returns the reader's input, and the stream.
+
+        With no reader, that is the plain norm.
+        """
+        if reader and reader.folds and len(x) == 1:
+            stream = x if residual is None else torch.empty_like(x)
+            return Unnormalized(x, FoldedNorm(self.weight, self._eps, residual, stream)), stream
+        fp8 = reader.input_fp8 if reader else None
         normalized = self._rms_norm(x, self.weight, self._eps, residual, fp8)
         return normalized, x if residual is None else residual
 

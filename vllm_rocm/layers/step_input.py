@@ -17,3 +17,8 @@ class StepInput:
 
     batch: PagedBatch
     caches: tuple[Tensor, ...]  # one for each layer
+    wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
+
+
+def only(wanted: Tensor | None, x: Tensor) -> Tensor:
+    return x if wanted is None else x[wanted]

@@ -10,7 +10,7 @@ from vllm_rocm.layers.classic_block import ClassicBlock
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import PlainMLP
 from vllm_rocm.layers.norm import LayerNorm
-from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.checkpoint import Checkpoint, split_qkv
 from vllm_rocm.models.family import Model
 
@@ -56,4 +56,4 @@ class Bloom(Model):
         x = self.embedding_norm(self.embedding.embed(step.token_ids))
         for layer, cache in zip(self.layers, step.caches, strict=True):
             x = layer(x, step, cache)
-        return self.norm(x)
+        return self.norm(only(step.wanted, x))

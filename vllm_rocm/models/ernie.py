@@ -1,7 +1,7 @@
 """ERNIE 4.5: Llama that turns neighbouring dimensions, and the same with experts."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class ErnieMoe(Ernie):
     def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
         """As in Baidu's loader, the model's last norm follows the head too."""
         parts = zip(self._draft_norms, (self.embed(step.token_ids), hidden), strict=True)
-        joined = torch.cat([cast(Tensor, norm(x, None)[0]) for norm, x in parts], dim=1)
+        joined = torch.cat([norm(x) for norm, x in parts], dim=1)
         return self._decode(self._draft_input(joined), [self._draft_layer], step)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:

@@ -33,7 +33,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, step: StepInput) -> Tensor:
-        """The final hidden state of every token."""
+        """The final hidden state of each token that the step wants."""
 
     def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
         """With a draft head: from hidden states and each one's next token, to the states after."""

@@ -13,7 +13,7 @@ from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.rotary import Rotary
-from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 
 FeedForward = GatedMLP | MixtureOfExperts
@@ -67,13 +67,12 @@ class Llama(Model):
 
     def _decode(self, x: Tensor, layers: list[Layer], step: StepInput) -> Tensor:
         residual, angles = None, self.rotary(step)
-        for (first_norm, attention, second_norm, mlp), cache in zip(
-            layers, step.caches, strict=True
-        ):
-            normalized, residual = first_norm(x, residual, attention.input_fp8)
-            x = self.branch(attention(normalized, angles, step, cache))
-            normalized, residual = second_norm(x, residual, mlp.input_fp8)
+        for layer, cache in zip(layers, step.caches, strict=True):
+            first_norm, attention, second_norm, mlp = layer
+            # Once the last layer has their keys and values, most tokens of a prompt are done.
+            wanted = step.wanted if layer is layers[-1] else None
+            normalized, residual = first_norm.feeding(attention.qkv, x, residual)
+            x = self.branch(attention(normalized, angles, step, cache, wanted))
+            normalized, residual = second_norm.feeding(mlp.reader, x, only(wanted, residual))
             x = self.branch(mlp(normalized))
-        hidden, _ = self.norm(x, residual)
-        assert isinstance(hidden, Tensor)
-        return hidden
+        return self.norm(x, residual)

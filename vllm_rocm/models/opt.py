@@ -12,7 +12,7 @@ from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.mlp import PlainMLP
 from vllm_rocm.layers.norm import LayerNorm
-from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 
 _UNUSED_POSITIONS = 2  # at the start of their table
@@ -65,5 +65,6 @@ class OPT(Model):
         x = (self.project_in(x) if self.project_in else x).add_(self.positions[step.positions])
         for layer, cache in zip(self.layers, step.caches, strict=True):
             x = layer(x, step, cache)
+        x = only(step.wanted, x)
         x = self.norm(x) if self.norm else x
         return self.project_out(x) if self.project_out else x

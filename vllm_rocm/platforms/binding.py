@@ -12,7 +12,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels import onednn, scaled_mm
 from vllm_rocm.kernels.interface import Kernels, KernelUse
-from vllm_rocm.kernels.native import paged_attention, skinny_fp8, skinny_gemm
+from vllm_rocm.kernels.native import paged_attention, skinny_folded, skinny_fp8, skinny_gemm
 from vllm_rocm.kernels.reference import attention, dense, experts, sampler
 from vllm_rocm.platforms import native
 from vllm_rocm.platforms.launch_shapes import launch_shapes
@@ -33,6 +33,7 @@ Kernel = Callable[..., Any]
 REFERENCES = Kernels(
     linear=dense.linear,
     fp8_linear=dense.fp8_linear,
+    folded_linear=dense.folded_linear,
     quantize=dense.quantize,
     rms_norm=dense.rms_norm,
     rope_and_cache=dense.rope_and_cache,
@@ -56,7 +57,9 @@ def bind(site: Site, name: str, device: DeviceSpec, use: KernelUse, env: Env) ->
     if name in _LIBRARIES:
         return _LIBRARIES[name]
     if name.startswith(NATIVE):
-        return partial(_native_kernel(site.operation, name), library=native.load(device, env))
+        library = native.load(device, env)
+        library.launches_early.value = _launches_early(device, env)
+        return partial(_native_kernel(site.operation, name), library=library)
     kernel = _triton_kernels(device, env)[site.operation]
     if site.operation in use.experts:
         kernel = partial(kernel, shares=use.experts[site.operation].shares)
@@ -88,12 +91,18 @@ def weight_packer(chosen: dict[Site, str]) -> Callable[[Tensor], Tensor] | None:
     return onednn.pack if names == {ONEDNN} else None
 
 
+def _launches_early(device: DeviceSpec, env: Env) -> bool:
+    return device.launches_early and env.early_launch is not False
+
+
 def _native_kernel(operation: str, name: str) -> Kernel:
     kind = "stream" if name == STREAM else "matrix"
     if operation == "linear":
         return partial(skinny_gemm.linear, entry_point=f"skinny_{kind}")
     if operation == "fp8_linear":
         return partial(skinny_fp8.fp8_linear, entry_point=f"skinny_fp8_{kind}")
+    if operation == "folded_linear":
+        return skinny_folded.folded_linear
     return paged_attention.decode_attention
 
 
@@ -102,6 +111,7 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
 
     from vllm_rocm.kernels.triton.activation import quantize, silu_and_mul
     from vllm_rocm.kernels.triton.decode_attention import decode_attention
+    from vllm_rocm.kernels.triton.early import EARLY
     from vllm_rocm.kernels.triton.experts import experts
     from vllm_rocm.kernels.triton.fp8_gemm import fp8_linear
     from vllm_rocm.kernels.triton.norm import rms_norm
@@ -112,6 +122,8 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
     from vllm_rocm.kernels.triton.shared_prefix import shared_prefix
 
     triton.knobs.language.default_fp_fusion = True  # the default, until Triton 3.10
+    EARLY.clear()
+    EARLY.update({"launch_pdl": True} if _launches_early(device, env) else {})
     if device.is_gpu and env.triton_cache_dir is None:
         # Without this, Triton would export the folder as if the user had chosen it.
         exporting, triton.knobs.propagate_env = triton.knobs.propagate_env, False

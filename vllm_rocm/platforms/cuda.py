@@ -25,4 +25,5 @@ def describe(properties: Any) -> DeviceSpec:
         has_bfloat16=capability >= 80,
         runs_native=capability >= 80,
         runs_triton=capability >= 80,
+        launches_early=capability >= 90,
     )

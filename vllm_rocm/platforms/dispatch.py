@@ -24,7 +24,8 @@ _REFERENCES_THAT_WAIT = ("decode_attention", "experts", "fp8_experts")
 
 def sites(device: DeviceSpec, use: KernelUse, env: Env) -> list[Site]:
     rules = _Rules(device, use, env)
-    return [*rules.gemms(), *rules.fp8_gemms(), *rules.experts(), *rules.others()]
+    gemms = [*rules.gemms(), *rules.fp8_gemms(), *rules.folded_gemms()]
+    return [*gemms, *rules.experts(), *rules.others()]
 
 
 def summary(chosen: dict[Site, str]) -> dict[str, str]:
@@ -44,6 +45,13 @@ def can_share_prefixes(chosen: dict[Site, str]) -> bool:
     """The reference decoding could not take in the results."""
     used = summary(chosen)
     return used.get("shared_prefix") == TRITON and TORCH not in used["decode_attention"]
+
+
+def folded_weights(chosen: dict[Site, str]) -> set[tuple[int, int] | None]:
+    """The reference would be slower than the kernels that it stands in for."""
+    return {
+        s.weight for s, name in chosen.items() if (s.operation, name) == ("folded_linear", NATIVE)
+    }
 
 
 def weight_layout(device: DeviceSpec, use: KernelUse, env: Env) -> KernelUse:
@@ -133,6 +141,19 @@ class _Rules:
                     (SCALED_MM, self._takes_scales(n, k, block_rows), env.scaled_mm),
                 )
                 yield self._with_launch_shapes(Site("fp8_linear", rivals, rows, (n, k)))
+
+    def folded_gemms(self) -> Iterator[Site]:
+        """They stand in for several kernels, and so give way to any flag that names one."""
+        env, use = self.env, self.use
+        named = (env.triton_norm, env.triton_activation, env.triton_fp8_gemm, env.scaled_mm)
+        free = env.skinny_gemm is not False and all(flag is None for flag in named)
+        for weight in sorted(use.foldable):
+            quantizes = weight in use.fp8_weights and env.fp8_activations
+            fits = self._native and weight[0] % 8 == weight[1] % 16 == 0 and not quantizes
+            if rivals := self._rank(
+                (NATIVE, fits and (free or bool(env.folded_gemm)), env.folded_gemm)
+            ):
+                yield Site("folded_linear", rivals, (1, 1), weight)
 
     def _takes_scales(self, n: int, k: int, block_rows: int) -> bool:
         shape, scales = self.use.shape, self.device.scaled_mm

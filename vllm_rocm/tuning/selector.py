@@ -183,7 +183,7 @@ def _fingerprint(
 ) -> dict[str, object]:
     shape = use.shape
     layer_bytes = cache_blocks * use.block_size * shape.kv_bytes_per_token // shape.num_layers
-    unordered = {name: sorted(getattr(use, name)) for name in ("weights", "windows")}
+    unordered = {name: sorted(getattr(use, name)) for name in ("weights", "foldable", "windows")}
     return {
         "device": f"{device.name}, {device.arch}, {device.compute_units} units",
         "versions": detect.versions(),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.plan import BeamChoice, BeamStep, Extension
-from vllm_rocm.worker.scoring import slices
+from vllm_rocm.worker.scoring import likeliest, slices
 from vllm_rocm.worker.transfer import download, upload
 
 
@@ -47,9 +47,9 @@ def _choose(
     found = []
     for some in slices(len(rows), vocab_size):
         own = raw[rows[some]]
-        top = (own if ruled is raw else ruled[rows[some]]).topk(offered)
-        logprobs = own.log_softmax(dim=1, dtype=torch.float32).gather(1, top.indices)
-        found.append((top.indices, logprobs.masked_fill_(top.values == -math.inf, -math.inf)))
+        values, tokens = likeliest(own if ruled is raw else ruled[rows[some]], offered)
+        logprobs = own.log_softmax(dim=1, dtype=torch.float32).gather(1, tokens)
+        found.append((tokens, logprobs.masked_fill_(values == -math.inf, -math.inf)))
     tokens, logprobs = (
         torch.cat(each).view(len(steps), 1, -1) for each in zip(*found, strict=True)
     )

@@ -61,6 +61,7 @@ class ModelOnRank:
         sharers = group if config.args.tensor_parallel_size > 1 else Group()
         device = torch.device(spec.torch_device)
         ctx = LayerContext(kernels, needs.use, sharers, device, needs.is_fp8)
+        ctx.folded = dispatch.folded_weights(chosen)
         if wrap is None:
             ctx.pack = binding.weight_packer(chosen)
         else:

@@ -10,6 +10,7 @@ from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
+from vllm_rocm.layers.step_input import only
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.cache_blocks import CacheBlocks
@@ -74,7 +75,8 @@ class ModelRunner:
         if self.graphs and size:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
-            output = self._run_eagerly(self._layout(rows, groups))
+            every_token = bool(plan.prompt_spans or self.verifier)
+            output = self._run_eagerly(self._layout(rows, groups), every_token)
         reads = {
             ticket: self._blocks[0].read(blocks, self._kv_heads)
             for ticket, blocks in plan.block_reads.items()
@@ -138,12 +140,13 @@ class ModelRunner:
             self._split = groups, len(slots), split_prefixes(groups, slots, self._fill, per_read)
         return StepLayout.of(rows, self._fill, self._split[2])
 
-    def _run_eagerly(self, layout: StepLayout) -> Forward:
-        return self._run(layout, upload(layout.values, self._device))
+    def _run_eagerly(self, layout: StepLayout, every_token: bool = False) -> Forward:
+        return self._run(layout, upload(layout.values, self._device), every_token)
 
-    def _run(self, layout: StepLayout, values: Tensor) -> Forward:
+    def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
         step, token_slots = layout.advance(values, self.tables, self._caches)
-        last = hidden = self.model.forward(step)
-        if layout.num_tokens > layout.num_decodes:
-            last = hidden[step.batch.query_starts[1:] - 1]
+        lasts = step.batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
+        step.wanted = None if every_token else lasts
+        hidden = self.model.forward(step)
+        last = only(lasts, hidden) if every_token else hidden
         return Forward(hidden, last, step.batch.slots, step.batch.seq_lens, token_slots)

@@ -1,5 +1,6 @@
 """Log-probabilities, made a slice of rows at a time so that their memory is bounded."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -13,11 +14,23 @@ from vllm_rocm.worker.transfer import download, upload
 
 PendingScores = Callable[[], list[TokenScore]]
 _LOGITS_AT_ONCE = 2**24
+_RUN = 128
 
 
 def slices(rows: int, vocab_size: int) -> Iterator[slice]:
     step = max(1, _LOGITS_AT_ONCE // vocab_size)
     return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, with less work: they lie in the `count` runs of tokens that have the largest tops."""
+    size = math.gcd(logits.shape[1], _RUN)
+    if not 0 < 8 * count * size <= logits.shape[1]:
+        return logits.topk(count)
+    runs = logits.unflatten(1, (-1, size))
+    best = runs.amax(dim=2).topk(count, sorted=False).indices
+    values, places = runs.take_along_dim(best[:, :, None], dim=1).flatten(1).topk(count)
+    return values, (places % size).add_(best.gather(1, places // size), alpha=size)
 
 
 def score(
@@ -28,7 +41,7 @@ def score(
     for rows in slices(len(tokens), vocab_size):
         logits, chosen = logits_of(rows), tokens[rows, None].long().clamp_(min=0)
         ranks = (logits > logits.gather(1, chosen)).sum(dim=1, keepdim=True, dtype=torch.int32) + 1
-        top = logits.topk(alternatives).indices
+        top = likeliest(logits, alternatives)[1]
         logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
         logprobs = logprobs.gather(1, torch.cat([chosen, top], dim=1))
         pending.append((download(logprobs), download(torch.cat([ranks, top], dim=1))))

@@ -24,7 +24,7 @@ PendingResult = Callable[[], StepResult]
 class Forward:
     """What a forward pass leaves. Padding may follow the real tokens and rows."""
 
-    hidden: Tensor  # of every token
+    hidden: Tensor  # of every token, if a prompt is scored or drafts are made
     last_hidden: Tensor  # and, like the rest, of each row
     slots: Tensor
     seq_lens: Tensor

@@ -20,6 +20,7 @@ _ENTRY_POINTS = (
     "skinny_matrix",
     "skinny_fp8_stream",
     "skinny_fp8_matrix",
+    "skinny_folded",
     "all_reduce",
     "mailbox_make",
     "mailbox_link",
@@ -39,6 +40,7 @@ class Library:
         library = ctypes.CDLL(str(path))
         self._error_text = library.vllm_rocm_error_text
         self._error_text.restype = ctypes.c_char_p
+        self.launches_early = ctypes.c_int32.in_dll(library, "vllm_rocm_launches_early")
         self._functions = {name: getattr(library, f"vllm_rocm_{name}") for name in _ENTRY_POINTS}
         for function in self._functions.values():
             function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)

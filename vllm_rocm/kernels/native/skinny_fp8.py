@@ -4,7 +4,7 @@ import ctypes
 
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.fp8 import Matrix, Scaled, parts_of
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 
 
@@ -20,7 +20,7 @@ def fp8_linear(
     x: Matrix, weight: Scaled, bias: Tensor | None, *, library: Library, entry_point: str
 ) -> Tensor:
     """`entry_point` is skinny_fp8_stream or skinny_fp8_matrix. Rows may be padded."""
-    values, scales = (x.values, x.scales) if isinstance(x, Scaled) else (x, None)
+    values, scales = parts_of(x)
     (tokens, k), (n, groups) = x.shape, (weight.shape[0], weight.scales.shape[1])
     assert weight.shape[1] == k
     assert values.stride(1) == weight.values.stride(1) == 1

@@ -7,7 +7,7 @@ from torch.nn import functional
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels import fp8 as formats
 from vllm_rocm.kernels.fp8 import Matrix, Scaled
-from vllm_rocm.kernels.interface import Angles, RopeParams
+from vllm_rocm.kernels.interface import Angles, FoldedNorm, RopeParams
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -19,6 +19,18 @@ def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None) -> Tensor:
     """x may be quantized or not."""
     out = formats.widened(x) @ weight.widened().T
     return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+def folded_linear(
+    x: Tensor, weight: Matrix, bias: Tensor | None, norm: FoldedNorm | None, gated: bool
+) -> Tensor:
+    """One token's `rms_norm`, GEMM and, if `gated`, `silu_and_mul`. Nothing between is rounded."""
+    if norm is not None and norm.residual is not None:
+        x = torch.add(x, norm.residual, out=norm.stream)
+    wide = x.float() if norm is None else _normalize(x.float(), norm.weight, norm.eps)
+    out = wide @ formats.widened(weight).T
+    out = out if bias is None else out.add_(bias)
+    return formats.widened(silu_and_mul(out, None) if gated else out).to(x.dtype)
 
 
 def quantize(x: Tensor, fp8: Fp8Config) -> Scaled:

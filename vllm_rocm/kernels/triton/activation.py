@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 
 
@@ -27,6 +28,7 @@ def _activate(
     FNUZ: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     # One flat grid, so that neighbouring programs read neighbouring memory.
     per_token: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // per_token).to(tl.int64)
@@ -42,12 +44,12 @@ def _activate(
 def silu_and_mul(x: Tensor, fp8: Fp8Config | None) -> Matrix:
     assert x.is_contiguous()
     out, programs, arguments = row_output(x, x.shape[1] // 2, fp8)
-    _activate[(programs,)](x, True, **arguments)
+    _activate[(programs,)](x, True, **arguments, **EARLY)
     return out
 
 
 def quantize(x: Tensor, fp8: Fp8Config) -> Matrix:
     assert x.is_contiguous()
     out, programs, arguments = row_output(x, x.shape[1], fp8)
-    _activate[(programs,)](x, False, **arguments)
+    _activate[(programs,)](x, False, **arguments, **EARLY)
     return out

@@ -12,6 +12,7 @@ from vllm_rocm.kernels.fp8 import Matrix, Scaled
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
 from vllm_rocm.kernels.interface import Routes
 from vllm_rocm.kernels.triton.activation import quantize, silu, silu_and_mul
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
 from vllm_rocm.kernels.triton.routing import group_pairs
 from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
@@ -40,6 +41,7 @@ def _experts_gemm(
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     per_tile, lane = tl.cdiv(n, OUTPUTS), tl.arange(0, TOKENS)
     tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
     if order_ptr is None:
@@ -126,5 +128,6 @@ def _gemm(
         pairs // x.shape[0],
         gated,
         **arguments,
+        **EARLY,
     )
     return out

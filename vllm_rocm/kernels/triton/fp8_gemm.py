@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
 from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
 
@@ -31,6 +32,7 @@ def _fp8_gemm(
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     per_band, split = _BAND * tl.cdiv(n, OUTPUTS), tl.program_id(1)
     band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
@@ -60,7 +62,8 @@ def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None, *, tiles: GemmTil
     if splits > 1:
         parts = out.new_empty(tokens, splits, n, dtype=torch.float32)
     grid = (-(-tokens // tiles.tokens) * -(-n // tiles.outputs), splits)
-    _fp8_gemm[grid](parts, bias, tokens, split_depth, **product_arguments(x, weight, tiles))
+    arguments = product_arguments(x, weight, tiles)
+    _fp8_gemm[grid](parts, bias, tokens, split_depth, **arguments, **EARLY)
     if splits > 1:
         weighted_sum(parts, None, out)
     return out

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 
 
@@ -24,6 +25,7 @@ def _rms_norm(
     FNUZ: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, at = column < SIZE, token * SIZE + column
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
@@ -42,5 +44,5 @@ def rms_norm(
 ) -> Matrix:
     assert x.is_contiguous()
     out, programs, arguments = row_output(x, x.shape[1], fp8, whole_rows=True)
-    _rms_norm[(programs,)](x, weight, residual, eps, **arguments)
+    _rms_norm[(programs,)](x, weight, residual, eps, **arguments, **EARLY)
     return out

@@ -102,10 +102,7 @@ class Form(NamedTuple):
 
 def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, Any]:
     """Those that every kernel around `product` takes."""
-    x_values, x_scales = (x.values, x.scales) if isinstance(x, Scaled) else (x, None)
-    values, scales = (
-        (weight.values, weight.scales) if isinstance(weight, Scaled) else (weight, None)
-    )
+    (x_values, x_scales), (values, scales) = fp8.parts_of(x), fp8.parts_of(weight)
     assert x_values.is_contiguous()
     (n, k), widens = values.shape[-2:], scales is not None and x_scales is None
     # Matrix instructions take their first operand from registers, and in tall tiles.

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import Angles, RopeParams
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import narrow
 
 _HEADS_PER_PROGRAM = 16
@@ -33,6 +34,7 @@ def _rope_and_cache(
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     all_heads: tl.constexpr = HEADS + 2 * KV_HEADS
     per_token: tl.constexpr = (all_heads + TILE_HEADS - 1) // TILE_HEADS
     token = (tl.program_id(0) // per_token).to(tl.int64)
@@ -102,4 +104,5 @@ def rope_and_cache(
         FNUZ=cache.dtype == fp8.FNUZ,
         TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=1 << (size // 2 - 1).bit_length(),
+        **EARLY,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.kernels.interface import Routes, Routing
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3e38)
@@ -24,6 +25,7 @@ def _route(
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     real = expert < EXPERTS
     score = tl.load(logits_ptr + token * EXPERTS + expert, mask=real, other=-_INF).to(tl.float32)
@@ -52,7 +54,7 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     held = routing.held or (0, experts)
     sizes = (*held, routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
-    _route[(tokens,)](logits, routing.bias, ids, weights, *sizes, num_warps=1)
+    _route[(tokens,)](logits, routing.bias, ids, weights, *sizes, num_warps=1, **EARLY)
     return ids, weights
 
 
@@ -66,6 +68,7 @@ def _group_pairs(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program for each expert. None needs another's result, so there are no atomics."""
+    wait_for_inputs()
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
     for base in range(0, pairs, BLOCK):
@@ -91,5 +94,7 @@ def group_pairs(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tens
     pairs, experts = ids.numel(), experts + 1  # the last stands for those of other ranks
     order, tiles = ids.new_empty(pairs), ids.new_empty(pairs // tile_size + experts, 3)
     warps = min(16, tile_size // 4)  # longer tiles go with more pairs
-    _group_pairs[(experts,)](ids, order, tiles, pairs, tile_size, warps * 256, num_warps=warps)
+    _group_pairs[(experts,)](
+        ids, order, tiles, pairs, tile_size, warps * 256, num_warps=warps, **EARLY
+    )
     return order, tiles

@@ -8,6 +8,7 @@ from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
 
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
@@ -38,6 +39,7 @@ def _shared_prefix(
     KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     pieces_ptr += tl.program_id(0) // KV_HEADS * _PIECE_FIELDS
     kv_head, count = tl.program_id(0) % KV_HEADS, tl.load(pieces_ptr + 4)
     if count == 0:
@@ -101,4 +103,5 @@ def shared_prefix(
         FNUZ=cache.dtype == fp8.FNUZ,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        **EARLY,
     )

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
+
 _BLOCK = 512
 
 
@@ -16,6 +18,7 @@ def _weighted_sum(
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     per_token = tl.cdiv(size, BLOCK)
     token = (tl.program_id(0) // per_token).to(tl.int64)
     column = tl.program_id(0) % per_token * BLOCK + tl.arange(0, BLOCK)
@@ -35,4 +38,4 @@ def weighted_sum(parts: Tensor, weights: Tensor | None, out: Tensor) -> None:
     """`parts` is [tokens, count, size]. One of weight 0 may hold anything."""
     tokens, count, size = parts.shape
     grid = (tokens * -(-size // _BLOCK),)
-    _weighted_sum[grid](parts, weights, out, size, count, _BLOCK, num_warps=2)
+    _weighted_sum[grid](parts, weights, out, size, count, _BLOCK, num_warps=2, **EARLY)

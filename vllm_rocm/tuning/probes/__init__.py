@@ -11,6 +11,7 @@ __all__ = ["Inputs", "Probe", "probe_for"]
 _PROBES: dict[str, Callable[[Site, Inputs], Probe]] = {
     "linear": gemms.linear,
     "fp8_linear": gemms.fp8_linear,
+    "folded_linear": gemms.folded_linear,
     "experts": gemms.experts,
     "fp8_experts": gemms.experts,
     "rope_and_cache": attention.rope_and_cache,

@@ -1,5 +1,6 @@
 """Probes of the operations that read large weights."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from vllm_rocm.kernels.cases import (
     tolerance_for,
 )
 from vllm_rocm.kernels.fp8 import Matrix
-from vllm_rocm.kernels.interface import Routes, Routing
+from vllm_rocm.kernels.interface import FoldedNorm, Routes, Routing
 from vllm_rocm.kernels.reference import experts as reference
 from vllm_rocm.kernels.reference.dense import quantized
 from vllm_rocm.platforms.binding import Kernel
@@ -40,6 +41,42 @@ def fp8_linear(site: Site, inputs: Inputs) -> Probe:
     return _gemm(inputs, weight, few, more, many, tolerance_for(inputs.shape), None)
 
 
+def folded_linear(site: Site, inputs: Inputs) -> Probe:
+    assert site.weight is not None
+    use, (n, k) = inputs.use, site.weight
+    x, residual, norm_weight = inputs.random(3, 1, k, seed=1)
+    weights = [random_weight(site.weight, x)] if site.weight in use.weights else []
+    if block_rows := use.fp8_weights.get(site.weight):
+        stored = inputs.shape.fp8
+        weights.append(random_weight(site.weight, x, stored, block_rows, padded=use.pads_fp8))
+
+    def outputs(kernel: Kernel) -> list[Tensor]:
+        results = []
+        for weight in weights:
+            norm = FoldedNorm(norm_weight[0], 1e-5, residual, torch.zeros_like(x))
+            results += [kernel(x, weight, inputs.random(n, seed=2), norm, True), norm.stream]
+            results.append(kernel(x, weight, None, None, False))
+        return _in_short_runs(results)
+
+    def timed(kernel: Kernel) -> tuple[Calls, int]:
+        norm = FoldedNorm(norm_weight[0], 1e-5, residual, torch.empty_like(x))
+        calls: Calls = [partial(kernel, x, w, None, norm, False) for w in _copies(weights[-1], 64)]
+        return calls, weights[-1].nbytes
+
+    return Probe(outputs, timed, inputs.tolerance)
+
+
+def _in_short_runs(results: Sequence[Tensor]) -> list[Tensor]:
+    """So that one wrong number among many shows."""
+    runs = (torch.cat([y, y[:, : -y.shape[1] % 64]], dim=1) for y in results)
+    return [y.view(-1, 64) if y.shape[1] >= 64 else y for y in runs]
+
+
+def _copies(weight: Matrix, most: int) -> list[Matrix]:
+    more = copies_to_outlast_caches(weight.nbytes, most) - 1
+    return [weight, *(copy_of(weight) for _ in range(more))]
+
+
 def _gemm(
     inputs: Inputs,
     weight: Matrix,
@@ -49,18 +86,13 @@ def _gemm(
     tolerance: float,
     exact: Kernel | None,
 ) -> Probe:
-    n = weight.shape[0]
-
     def outputs(kernel: Kernel) -> list[Tensor]:
-        results = kernel(few, weight, inputs.random(n, seed=2)), kernel(more, weight, None)
-        # In short runs, so that one wrong number among many shows.
-        runs = (torch.cat([y, y[:, : -n % 64]], dim=1) for y in results)
-        return [y.view(-1, 64) if n >= 64 else y for y in runs]
+        bias = inputs.random(weight.shape[0], seed=2)
+        return _in_short_runs([kernel(few, weight, bias), kernel(more, weight, None)])
 
     def timed(kernel: Kernel) -> tuple[Calls, int]:
         most = max(1, min(64, 2**14 // typical.shape[0]))  # with many tokens, arithmetic decides
-        copies = [copy_of(weight) for _ in range(copies_to_outlast_caches(weight.nbytes, most) - 1)]
-        return [partial(kernel, typical, w, None) for w in (weight, *copies)], weight.nbytes
+        return [partial(kernel, typical, w, None) for w in _copies(weight, most)], weight.nbytes
 
     return Probe(outputs, timed, tolerance, exact)
 

@@ -112,6 +112,7 @@ T __shfl_xor(T value, int mask, int width) {
 }
 
 inline void __builtin_amdgcn_sched_barrier(int) {}
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }

@@ -1,0 +1,50 @@
+"""csrc/rocm/skinny_folded.cu"""
+
+import ctypes
+
+from torch import Tensor
+
+from vllm_rocm.kernels.fp8 import Matrix, Scaled, parts_of
+from vllm_rocm.kernels.interface import FoldedNorm
+from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
+
+
+class _FoldedArgs(ctypes.Structure):
+    _fields_ = struct_fields(
+        void_p="x residual norm_weight stream weight weight_scales bias out",
+        int64="weight_stride",
+        int32="n k block_rows groups gated dtype format",
+        float="eps",
+    )
+
+
+def folded_linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    norm: FoldedNorm | None,
+    gated: bool,
+    *,
+    library: Library,
+) -> Tensor:
+    """Rows may be padded."""
+    (n, k), (values, scales) = weight.shape, parts_of(weight)
+    assert x.shape == (1, k)
+    assert x.stride(1) == values.stride(1) == 1
+    assert scales is None or scales.is_contiguous()
+    out = x.new_empty(1, n // 2 if gated else n)
+    before = (norm.residual, norm.weight, norm.stream) if norm else (None, None, None)
+    arguments = _FoldedArgs(
+        *map(address, (x, *before, values, scales, bias, out)),
+        weight_stride=values.stride(0),
+        n=n,
+        k=k,
+        gated=gated,
+        dtype=DTYPE_CODES.get(x.dtype, -1),
+        format=DTYPE_CODES.get(values.dtype, -1),
+        eps=norm.eps if norm else 0,
+    )
+    if isinstance(weight, Scaled):
+        arguments.block_rows, arguments.groups = weight.block_rows, weight.scales.shape[1]
+    library.launch("skinny_folded", arguments, x.device)
+    return out
