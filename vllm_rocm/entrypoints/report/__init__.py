@@ -1,0 +1,1 @@
+"""`vllm-rocm report`: kernel checks and benchmarks, each in a process of its own."""
