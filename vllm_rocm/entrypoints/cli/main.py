@@ -14,6 +14,7 @@ from vllm_rocm.entrypoints.cli import (
     chat,
     doctor,
     generate,
+    report,
     run_batch,
     serve,
     shared_flags,
@@ -32,6 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add(commands, "run-batch", run_batch)
     _add(commands, "doctor", doctor)
     _add(commands, "tune", tune)
+    _add(commands, "report", report)
     bench = commands.add_parser("bench", help="Measure speed.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     _add(benchmarks, "throughput", bench_throughput)
