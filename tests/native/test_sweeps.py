@@ -1,0 +1,59 @@
+"""The scripts in benchmarks/kernels."""
+
+import json
+import re
+import runpy
+
+import pytest
+
+from tests.support.native import CHECKOUT
+from tests.support.native_engine import spoil_attention
+
+pytestmark = pytest.mark.usefixtures("native_device")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "rows"),
+    [
+        (
+            "paged_attention",
+            "--seq_len 40,300 --version v1 v2 --num-query-heads 16 --use-alibi",
+            12,
+        ),
+        ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
+        ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
+        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block", 4),
+    ],
+)
+def test_a_benchmark_checks_each_kernel_and_writes_its_files(
+    script, flags, rows, tmp_path, monkeypatch
+):
+    outputs = {
+        kind: tmp_path / f"out.{end}"
+        for kind, end in [("csv", "csv"), ("json", "json"), ("plot", "png")]
+    }
+    fast = "triton" if script == "moe" else "native"
+    if script == "moe":
+        monkeypatch.setenv("VLLM_ROCM_TRITON_MOE", "1")
+        flags += " --dtype half"
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
+    monkeypatch.setattr(
+        "sys.argv", ["", *flags.split(), *(f"--{kind}={path}" for kind, path in outputs.items())]
+    )
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(CHECKOUT / f"benchmarks/kernels/benchmark_{script}.py", run_name="__main__")
+    results = json.loads(outputs["json"].read_text())["results"]
+    assert len(results) == len(outputs["csv"].read_text().splitlines()) - 1 >= rows
+    assert {row["status"] for row in results if row["kernel"].startswith(fast)} == {"ok"}
+    assert outputs["plot"].read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_benchmark_gives_a_wrong_kernel_no_time_and_fails(monkeypatch, capsys):
+    spoil_attention(monkeypatch)
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
+    monkeypatch.setattr("sys.argv", ["", "--seq-len", "20", "--num-query-heads", "8"])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(
+            CHECKOUT / "benchmarks/kernels/benchmark_paged_attention.py", run_name="__main__"
+        )
+    assert re.search(r"native +\S+ +WRONG", capsys.readouterr().out)
