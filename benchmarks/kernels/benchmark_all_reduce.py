@@ -33,13 +33,18 @@ def time_size(rank: Rank, dtype: str, size: int, graph: bool) -> list[float]:
     return custom.time_ways(rank.group, rank.state, x, graph=graph, repeats=15)
 
 
-def main() -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device-ids", type=integers, help="One a rank. Default: every GPU.")
     sweep.add_list(parser, "--kib", default=[size // 1024 for size in custom.SIZES])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--eager", action="store_true", help="Launch each call, with no graph.")
     parser.add_argument("--csv", type=Path)
+    return parser
+
+
+def main() -> None:
+    parser = build_parser()
     args = parser.parse_args()
     devices = args.device_ids or list(range(torch.cuda.device_count()))
     if len(devices) < 2 or not torch.cuda.is_available():

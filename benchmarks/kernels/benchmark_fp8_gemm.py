@@ -16,7 +16,6 @@ from vllm_rocm.kernels.cases import copy_of, random_weight, tolerance_for
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.reference.dense import quantized
 
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 OTHERS = ("scales", "activations", "padding", "dtype")
 
 
@@ -24,20 +23,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = partial(sweep.add_list, parser)
     add("--tokens", default=[1, 32, 256, 4096])
-    add("--rows", help="Of the weight. With neither size: Llama 3.1 8B's four, or one on a CPU.")
-    add("--k", help="The weight's columns.")
+    sweep.add_weight_flags(parser)
     add("--scales", choices=["block", "channel"], default=["block"])
-    add("--activations", choices=["fp8", "wide"], help="Default: fp8, if the card multiplies it.")
-    add("--padding", choices=["off", "on"], default=["off", "on"])
-    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
+    sweep.add_fp8_flags(parser)
     sweep.add_common_flags(parser)
     return parser
 
 
 def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
-    weights = LLAMA_8B if bench.device.is_gpu else [(512, 512)]
-    if args.rows or args.k:
-        weights = list(itertools.product(args.rows or [4096], args.k or [4096]))
+    weights = sweep.weight_shapes(args, bench.device, sweep.LLAMA_8B_LAYER)
     args.activations = args.activations or ["fp8" if bench.device.fp8_format else "wide"]
     others = (getattr(args, name) for name in OTHERS)
     for tokens, (rows, k), *rest in itertools.product(args.tokens, weights, *others):

@@ -30,9 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--weights", choices=["wide", "block", "channel"], default=["wide"], help="Or FP8's scales."
     )
-    add("--activations", choices=["fp8", "wide"], help="Default: fp8, if the card multiplies it.")
-    add("--padding", choices=["off", "on"], default=["off", "on"])
-    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
+    sweep.add_fp8_flags(parser)
     sweep.add_common_flags(parser)
     return parser
 

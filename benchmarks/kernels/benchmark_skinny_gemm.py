@@ -15,18 +15,14 @@ from vllm_rocm.engine_args import DTYPE_NAMES
 from vllm_rocm.kernels.cases import exact_linear
 from vllm_rocm.kernels.interface import KernelUse
 
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+LLAMA_8B = [*sweep.LLAMA_8B_LAYER, (128256, 4096)]
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = partial(sweep.add_list, parser)
     add("--tokens", default=[1, 4, 16])
-    add(
-        "--rows",
-        help="Of the weight. With neither size: Llama 3.1 8B's five, or a small one on a CPU.",
-    )
-    add("--k", help="The weight's columns.")
+    sweep.add_weight_flags(parser)
     add("--padding", default=[0], least=0, help="Times 8, the numbers added to each row's pitch.")
     add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
     parser.add_argument("--bias", action="store_true")
@@ -35,9 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
-    weights = LLAMA_8B if bench.device.is_gpu else [(512, 512)]
-    if args.rows or args.k:
-        weights = list(itertools.product(args.rows or [4096], args.k or [4096]))
+    weights = sweep.weight_shapes(args, bench.device, LLAMA_8B)
     for tokens, (rows, k), padding, dtype in itertools.product(
         args.tokens, weights, args.padding, args.dtype
     ):

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import math
 import os
@@ -31,7 +32,9 @@ from vllm_rocm.worker.profiler import Profiler
 
 Row = dict[str, Any]
 Calls = list[Callable[[], object]]
+Shapes = list[tuple[int, int]]
 UNAVAILABLE = {"status": "not for this device, shape or flags"}
+LLAMA_8B_LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 _FIGURES = {"microseconds": ".1f", "gb_per_s": ".0f", "bandwidth_share": ".0%", "error": ".1e"}
 
 
@@ -50,6 +53,24 @@ def add_list(parser: argparse.ArgumentParser, *flags: str, **options: Any) -> No
     allowed, least = options.pop("choices", None), options.pop("least", 1)
     metavar = "|".join(allowed) if allowed else "N"
     parser.add_argument(*flags, nargs="+", action=Flatten, metavar=metavar, **options)
+
+
+def add_weight_flags(parser: argparse.ArgumentParser) -> None:
+    add_list(parser, "--rows", help="Of the weight. With neither size: Llama 3.1 8B's, on a GPU.")
+    add_list(parser, "--k", help="The weight's columns.")
+
+
+def weight_shapes(args: argparse.Namespace, device: DeviceSpec, on_gpu: Shapes) -> Shapes:
+    if args.rows or args.k:
+        return list(itertools.product(args.rows or [4096], args.k or [4096]))
+    return on_gpu if device.is_gpu else [(512, 512)]
+
+
+def add_fp8_flags(parser: argparse.ArgumentParser) -> None:
+    add = partial(add_list, parser)
+    add("--activations", choices=["fp8", "wide"], help="Default: fp8, if the card multiplies it.")
+    add("--padding", choices=["off", "on"], default=["off", "on"])
+    add("--dtype", choices=["half", "float16", "bfloat16"], default=["bfloat16"])
 
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
