@@ -1,13 +1,21 @@
-"""Write docs/options.md from the tables in the code. A test checks that it is current."""
+"""Write docs/options.md, and the last table of docs/differences.md, from the tables in the code.
+
+A test checks that both are current.
+"""
 
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
-from vllm_rocm.engine_args import IGNORED_OPTIONS, LACKING_OPTIONS, EngineArgs
+from vllm_rocm import kv_transfer_config, speculation
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.cli import serve
+from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.envs import Env
+from vllm_rocm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/options.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+TABLE_HEAD = "| In | No effect | Refused |\n|---|---|---|\n"
 TEMPLATE = """\
 # Options and environment variables
 
@@ -23,10 +31,7 @@ Switches have a `--no-` form. Sizes on the command line take a suffix: `32k` is 
 |---|---|---|
 {options}
 
-These only tune vLLM's internals, and are accepted with one warning: {ignored}.
-
-These are refused, unless their value asks for nothing (like `pipeline_parallel_size=1`): {lacking}.
-`serve` and `run-batch` do take `--data-parallel-size`.
+[differences.md](differences.md#options-without-effect-or-refused) lists vLLM's other options.
 
 ## Environment variables
 
@@ -48,7 +53,7 @@ def quoted(values: Iterable[object], separator: str = ", ") -> str:
     return separator.join(f"`{value}`" for value in values)
 
 
-def page() -> str:
+def options_page() -> str:
     options, flags, variables = [], [], []
     for option in fields(EngineArgs):
         default = "" if option.default in (None, "") else f"`{option.default}`"
@@ -63,12 +68,32 @@ def page() -> str:
             variables.append(f"| {names} | {default} | {doc} |")
     return TEMPLATE.format(
         options="\n".join(options),
-        ignored=quoted(IGNORED_OPTIONS),
-        lacking=quoted(LACKING_OPTIONS),
         flags="\n".join(flags),
         variables="\n".join(variables),
     )
 
 
+def differences_page() -> str:
+    def as_flags(names: Iterable[str]) -> list[str]:
+        return ["--" + name.replace("_", "-") for name in names]
+
+    classes = (EngineArgs, SamplingParams, BeamSearchParams, StructuredOutputsParams)
+    rows = [
+        *((cls.__name__, *cls._vllm_options) for cls in classes),
+        ("generate", (), LACKING_REQUEST_OPTIONS),
+        ("speculative_config", speculation.IGNORED_KEYS, ()),
+        ("kv_transfer_config", kv_transfer_config.IGNORED_KEYS, kv_transfer_config.LACKING_KEYS),
+        ("serve", as_flags(serve.IGNORED_FLAGS), as_flags(serve.LACKING_FLAGS)),
+    ]
+    table = (f"| `{name}` | {quoted(idle)} | {quoted(refused)} |\n" for name, idle, refused in rows)
+    prose, _ = (DOCS / "differences.md").read_text().split(TABLE_HEAD)
+    return prose + TABLE_HEAD + "".join(table)
+
+
+def pages() -> dict[Path, str]:
+    return {DOCS / "options.md": options_page(), DOCS / "differences.md": differences_page()}
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from vllm_rocm import checks
 
 _KNOWN = ("kv_role", "kv_ip", "kv_port", "kv_buffer_size", "kv_connector_extra_config")
-_IGNORED = ("kv_connector", "engine_id", "kv_buffer_device", "kv_rank", "kv_parallel_size")
+IGNORED_KEYS = ("kv_connector", "engine_id", "kv_buffer_device", "kv_rank", "kv_parallel_size")
+LACKING_KEYS = {"kv_load_failure_policy": ("recompute",)}
 _EXTRA = ("peers", "hold_seconds", "timeout_seconds")
 
 
@@ -29,9 +30,7 @@ class KVTransfer:
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> "KVTransfer":
-        found = checks.known_options(
-            given, _KNOWN, _IGNORED, {"kv_load_failure_policy": ("recompute",)}
-        )
+        found = checks.known_options(given, _KNOWN, IGNORED_KEYS, LACKING_KEYS)
         found = {name: value for name, value in found.items() if value is not None}
         if not isinstance(extra := found.get("kv_connector_extra_config", {}), Mapping):
             raise checks.invalid("kv_connector_extra_config", "a dict", extra)

@@ -28,6 +28,7 @@ def takes_vllm_options(
             object.__setattr__(self, name, value)
 
         cls.__init__, cls.__setattr__ = checked_init, checked_setattr
+        cls._vllm_options = (ignored, lacking)  # docs/differences.md lists them
         for name in (*ignored, *lacking):
             setattr(cls, name, next(iter(lacking.get(name, ())), None))
         return cls

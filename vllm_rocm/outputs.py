@@ -65,7 +65,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: SampleLogprobs | None = None
-    finish_reason: str | None = None  # stop, length or error
+    finish_reason: str | None = None  # stop, length, error or abort
     stop_reason: int | str | None = None  # the stop token or string, or the error's message
     spec_decode_metrics: SpecDecodeMetrics | None = None
 

@@ -11,7 +11,7 @@ MAX_DRAFTS = 16
 # Up to about this many rows a step is bound by reading the weights, so drafts ride along.
 _CHEAP_ROWS = 128
 _OLDER_METHODS = {"ngram_gpu": "ngram", "ernie_mtp": "mtp"}
-_IGNORED = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
+IGNORED_KEYS = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Speculation:
     @staticmethod
     def read(given: Mapping[str, Any]) -> "Speculation":
         known = [field.name for field in fields(Speculation)]
-        found = checks.known_options(given, known, _IGNORED, {})
+        found = checks.known_options(given, known, IGNORED_KEYS, {})
         found = {name: value for name, value in found.items() if value is not None}
         if isinstance(model := found.get("model"), os.PathLike):
             model = found["model"] = os.fspath(model)

@@ -11,8 +11,8 @@ from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 
 # vLLM's other flags.
 _ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
-_IGNORED = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
-_LACKING: dict[str, tuple[str, ...]] = {
+IGNORED_FLAGS = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
+LACKING_FLAGS: dict[str, tuple[str, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "per_request_spec_decode_metrics": ("none", "summary"),
     "root_path": ("",),
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--listen-fd", type=natural, help=argparse.SUPPRESS)  # a bound socket, from a fleet
     for name in _ALWAYS_SO:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
-    for name in (*_IGNORED, *_LACKING):
+    for name in (*IGNORED_FLAGS, *LACKING_FLAGS):
         action = "store_true" if name.startswith("disable") else "store"
         add("--" + name.replace("_", "-"), action=action, default=None, help=argparse.SUPPRESS)
 
@@ -59,8 +59,8 @@ def json_list(value: str) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     from vllm_rocm.entrypoints.openai.serving import serve  # the offline API does without uvicorn
 
-    given = {name: getattr(args, name) for name in (*_IGNORED, *_LACKING)}
-    checks.known_options(given, (), _IGNORED, _LACKING)
+    given = {name: getattr(args, name) for name in (*IGNORED_FLAGS, *LACKING_FLAGS)}
+    checks.known_options(given, (), IGNORED_FLAGS, LACKING_FLAGS)
     replicas = service_flags.take_replicas(args)
     engine_args, options = service_flags.read(args)
     if replicas == 1:
