@@ -14,6 +14,10 @@ SMALL = ["--dtype", "float32", "--num_gpu_blocks_override=64", "--max-num-seqs",
 GREEDY = ["--temperature", "0", "--max-tokens", "5", "--ignore-eos"]
 
 
+def bench(kind, model, *flags):
+    assert main(["bench", kind, str(model), *SMALL, *map(str, flags)]) == 0
+
+
 def test_generate_takes_arguments_flags_and_a_file(tiny, llm, tmp_path, capsys):
     (file := tmp_path / "prompts.txt").write_text(
         "three\r\n\r\nfo\u2028ur", "utf-8-sig", newline=""
@@ -57,67 +61,22 @@ def test_chat_keeps_the_conversation_and_survives_a_refused_turn(tiny, llm, caps
 @pytest.mark.parametrize("backend", ["vllm", "hf"])
 def test_bench_throughput_counts_its_tokens(tiny, tmp_path, backend):
     flags = f"--num-prompts 4 --input-len 10 --prefix-len 3 --output-len 5 --backend {backend}"
-    assert (
-        main(
-            [
-                "bench",
-                "throughput",
-                str(tiny),
-                *SMALL,
-                *flags.split(),
-                "--output-json",
-                str(tmp_path / "r.json"),
-            ]
-        )
-        == 0
-    )
+    bench("throughput", tiny, *flags.split(), "--output-json", tmp_path / "r.json")
     results = json.loads((tmp_path / "r.json").read_text())
-    assert (results["format_version"], results["num_requests"], results["total_num_tokens"]) == (
-        1,
-        4,
-        72,
-    )
+    keys = ("format_version", "num_requests", "total_num_tokens")
+    assert [results[key] for key in keys] == [1, 4, 72]
 
 
 def test_bench_throughput_reads_sharegpt(tiny, tmp_path, capsys):
     talks = [{"conversations": [{"value": "QQQQ"}, {"value": "ZZZZZZ"}]}, {"conversations": []}]
     (data := tmp_path / "talks.json").write_text(json.dumps(talks))
-    assert (
-        main(
-            [
-                "bench",
-                "throughput",
-                str(tiny),
-                *SMALL,
-                "--dataset-path",
-                str(data),
-                "--num-prompts",
-                "1",
-            ]
-        )
-        == 0
-    )
+    bench("throughput", tiny, "--dataset-path", data, "--num-prompts", 1)
     assert "prompt tokens:  5\nTotal num output tokens:  7" in capsys.readouterr().out
 
 
 def test_bench_latency_writes_a_profile(tiny, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("VLLM_TORCH_PROFILER_DIR", str(tmp_path))
-    assert (
-        main(
-            [
-                "bench",
-                "latency",
-                str(tiny),
-                *SMALL,
-                "--output-len",
-                "3",
-                "--num-iters-warmup",
-                "1",
-                "--profile",
-            ]
-        )
-        == 0
-    )
+    bench("latency", tiny, "--output-len", 3, "--num-iters-warmup", 1, "--profile")
     assert "Avg latency" in capsys.readouterr().out
     assert len(list(tmp_path.glob("*.pt.trace.json"))) == 1
 
