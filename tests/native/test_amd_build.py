@@ -177,14 +177,17 @@ def test_builds_at_the_same_time_compile_once(tmp_path):
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     env = envs.read({"ROCM_PATH": str(HIP), "VLLM_CACHE_ROOT": str(tmp_path)})
-    path = builder.build(native.toolchain(env), ["gfx1103"], tmp_path / "vllm_rocm/native")
-    path.write_bytes(b"")
+    (leaves_it_empty := tmp_path / "hipcc").write_text("#!/bin/sh\n: >kernels.so\n")
+    leaves_it_empty.chmod(0o755)
+    tools = replace(native.toolchain(env), compiler=leaves_it_empty)
+    path = builder.build(tools, ["gfx1103"], tmp_path / "vllm_rocm/native")
     monkeypatch.setattr(
         native,
         "_open",
         lambda file: llvm("llvm-readelf", "-h", file) if file.stat().st_size else CDLL(file),
     )
     assert "ELF" in native.load(rocm.for_arch("gfx1103"), env)
+    assert path.stat().st_size
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(tmp_path):

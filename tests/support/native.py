@@ -8,6 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from vllm_rocm import envs
 from vllm_rocm.kernels.native import builder
@@ -59,7 +60,13 @@ def load_copy(code):
     return Library(path)
 
 
-emulated_code = functools.cache(compile_emulated)
+@functools.cache
+def emulated_code(arch):
+    path = Path(os.environ.get("TEST_BUILDS", _COPIES.name), arch)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            path.write_bytes(compile_emulated(arch))
+        return path.read_bytes()
 
 
 @functools.cache
