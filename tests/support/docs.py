@@ -17,7 +17,8 @@ def prose(text):
 
 
 def commands(text):
-    return "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    return [line.strip() for line in lines]
 
 
 def snippets(text):
