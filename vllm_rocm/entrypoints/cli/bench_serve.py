@@ -41,14 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=natural, default=8000)
     add("--model", help="Default: the first that the server lists.")
     add("--api-key", help="Default: VLLM_API_KEY.")
-    add("--num-prompts", type=positive, default=1000)
     add("--request-rate", type=float, default=math.inf, help="A second, at random intervals.")
     add("--max-concurrency", type=positive)
     add("--dataset-name", choices=["random"], default="random")
-    add("--input-len", "--random-input-len", type=positive, default=1024)
-    add("--output-len", "--random-output-len", type=positive, default=128)
-    add("--prefix-len", "--random-prefix-len", type=natural, default=0)
-    add("--random-range-ratio", type=float, default=0.0)
+    bench_workload.add_request_flags(parser)
     add("--vocab-size", type=positive, default=32000, help="Prompts are ids below this.")
     add("--ignore-eos", action="store_true", help="It is always on.")
     add("--backend", choices=["vllm", "openai"], help="Both mean /v1/completions.")
@@ -59,13 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     checks.number("--request-rate", args.request_rate, 0, math.inf, above_low=True)
-    spread = checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
     if args.save_result and not args.output_json:
         args.output_json = bench_workload.writable(time.strftime("bench-serve-%Y%m%d-%H%M%S.json"))
-    sizes = (args.vocab_size, args.num_prompts, args.input_len, args.output_len)
-    requests = bench_workload.random_requests(
-        random.Random(args.seed), *sizes, spread, args.prefix_len
-    )
+    requests = bench_workload.random_requests_for(args, random.Random(args.seed), args.vocab_size)
     results = summarize(asyncio.run(load(args, requests)))
     print(
         f"{results['completed']} requests in {results['duration']:.2f} s, "

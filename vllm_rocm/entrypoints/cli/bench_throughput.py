@@ -5,7 +5,6 @@ import random
 import sys
 import time
 
-from vllm_rocm import checks
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.entrypoints.cli import bench_workload, shared_flags
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
@@ -20,11 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hf-max-batch-size", type=positive, help="Default: all requests in one padded batch.")
     add("--dataset-name", choices=["random", "sharegpt"], help="Default: sharegpt if given a path.")
     add("--dataset-path", "--dataset")
-    add("--num-prompts", type=positive, default=1000)
-    add("--input-len", "--random-input-len", type=positive, default=1024)
-    add("--output-len", "--random-output-len", type=positive, help="Default: 128, or the data's.")
-    add("--prefix-len", "--random-prefix-len", type=natural, default=0, help="Shared tokens.")
-    add("--random-range-ratio", type=float, default=0.0, help="Lengths vary by this share.")
+    bench_workload.add_request_flags(parser)
     add("--num-warmups", type=natural, default=0, help="Requests to run first, untimed.")
     bench_workload.add_common_flags(parser)
 
@@ -63,11 +58,7 @@ def _requests(args: argparse.Namespace, config: EngineConfig) -> list[BenchReque
         return bench_workload.sharegpt_requests(
             rng, tokenizer, args.dataset_path, args.num_prompts, args.output_len
         )
-    spread = checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
-    lengths = (args.input_len, args.output_len or 128, spread, args.prefix_len)
-    return bench_workload.random_requests(
-        rng, config.model.shape.vocab_size, args.num_prompts, *lengths
-    )
+    return bench_workload.random_requests_for(args, rng, config.model.shape.vocab_size)
 
 
 def _time_engine(

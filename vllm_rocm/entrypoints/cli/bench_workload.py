@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_rocm import checks
 from vllm_rocm.entrypoints.cli import shared_flags
+from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.files import read_text
@@ -25,6 +27,24 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable-detokenize", action="store_true")
     parser.add_argument("--output-json", type=writable, help="Also write the results to this file.")
     shared_flags.add_profile_flag(parser)
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--num-prompts", type=positive, default=1000)
+    add("--input-len", "--random-input-len", type=positive, default=1024)
+    add("--output-len", "--random-output-len", type=positive, help="Default: 128, or the data's.")
+    add("--prefix-len", "--random-prefix-len", type=natural, default=0, help="Shared tokens.")
+    add("--random-range-ratio", type=float, default=0.0, help="Lengths vary by this share.")
+
+
+def random_requests_for(
+    args: argparse.Namespace, rng: random.Random, vocab_size: int
+) -> list[BenchRequest]:
+    """As the flags of `add_request_flags` say."""
+    spread = checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
+    lengths = (args.input_len, args.output_len or 128, spread, args.prefix_len)
+    return random_requests(rng, vocab_size, args.num_prompts, *lengths)
 
 
 def writable(name: str) -> Path:
