@@ -7,8 +7,9 @@ from vllm_rocm.entrypoints.batch.results import FORMAT_VERSION, Result
 from vllm_rocm.entrypoints.openai import protocol
 from vllm_rocm.entrypoints.openai.chat import ChatJob
 from vllm_rocm.entrypoints.openai.completions import CompletionJob
+from vllm_rocm.entrypoints.openai.job import Job
 from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, dumps, with_member
-from vllm_rocm.entrypoints.openai.service import Job, Service
+from vllm_rocm.entrypoints.openai.service import Service
 
 _JOBS: dict[str, type[Job]] = {"/v1/chat/completions": ChatJob, "/v1/completions": CompletionJob}
 
@@ -51,5 +52,5 @@ async def _run(service: Service, fields: Json) -> str:
     if protocol.flag(body, "stream"):
         raise ValueError("A batch cannot stream")
     job = await service.read(_JOBS[fields["url"]], body)
-    async with service.running(job) as streams:
+    async with job.running() as streams:
         return await job.response(streams)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,8 +15,9 @@ from vllm_rocm.entrypoints.openai import guards, prometheus, tokenization
 from vllm_rocm.entrypoints.openai.chat import ChatJob
 from vllm_rocm.entrypoints.openai.completions import CompletionJob
 from vllm_rocm.entrypoints.openai.guards import error_response, json_response, read_body
+from vllm_rocm.entrypoints.openai.job import Job
 from vllm_rocm.entrypoints.openai.protocol import ApiError, dumps
-from vllm_rocm.entrypoints.openai.service import Job, Service
+from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.logger import logger
 from vllm_rocm.version import __version__
 
@@ -30,9 +30,9 @@ _STREAM_HEADERS = [
 class _Generation(Response):
     """Sends its status only once the engine has taken the job, and ends it if the client leaves."""
 
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self._service, self._job, self._streaming = service, job, False
+        self._job, self._streaming = job, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -48,7 +48,7 @@ class _Generation(Response):
             await error_response(error)(scope, receive, send)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.running(self._job) as streams:
+        async with self._job.running() as streams:
             if not self._job.streams:
                 answer = Response(await self._job.response(streams), media_type="application/json")
                 return await answer(scope, receive, send)
@@ -82,8 +82,8 @@ def build_app(service: Service, keys: Sequence[str], cors: Mapping[str, Any]) ->
 
         app.add_route(path, route, methods=["POST"])
 
-    post("/v1/completions", partial(_Generation, service), CompletionJob)
-    post("/v1/chat/completions", partial(_Generation, service), ChatJob)
+    post("/v1/completions", _Generation, CompletionJob)
+    post("/v1/chat/completions", _Generation, ChatJob)
     post("/tokenize", json_response, tokenization.tokenize)
     post("/detokenize", json_response, tokenization.detokenize)
 

@@ -6,9 +6,10 @@ import string
 from collections.abc import Iterator
 
 from vllm_rocm import checks
+from vllm_rocm.entrypoints.openai.job import Job, prompt_logprobs
 from vllm_rocm.entrypoints.openai.protocol import Json, finite, flag, without_nulls
 from vllm_rocm.entrypoints.openai.sampling import sampling_options
-from vllm_rocm.entrypoints.openai.service import Job, Service, prompt_logprobs
+from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.entrypoints.openai.tools import ToolUse, read_tool_use
 from vllm_rocm.logprobs import Logprob
 from vllm_rocm.outputs import CompletionOutput, RequestOutput

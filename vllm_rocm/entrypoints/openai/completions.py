@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.entrypoints.openai.job import Job, prompt_logprobs
 from vllm_rocm.entrypoints.openai.protocol import MAX_PROMPTS, Json, finite, flag
 from vllm_rocm.entrypoints.openai.sampling import sampling_options
-from vllm_rocm.entrypoints.openai.service import Job, Service, prompt_logprobs
+from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.logprobs import Logprob, PromptLogprobs
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text.tokenizer import encode
