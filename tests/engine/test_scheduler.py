@@ -112,6 +112,7 @@ def test_drafts_pause_while_they_fail_and_while_the_batch_is_large(overlap):
         return sum(bool(plan.drafting) for plan in harness.device.plans) / len(harness.device.plans)
 
     assert drafting_share(1, 2) > 0.95
+    assert drafting_share(0.3, 1) > 0.9
     assert 0.05 < drafting_share(0, 1) < 0.12
     assert drafting_share(1, 3) == 0
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.engine import beam_forks
+from vllm_rocm.engine.drafting import worth_of_a_draft
 from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.engine.kv_manager import KVManager, Start
 from vllm_rocm.engine.residents import Residents
@@ -31,6 +32,7 @@ class Scheduler:
         self.prompt_tokens_computed = 0  # neither cached nor received
         self._num_blocks = num_blocks
         self._num_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
+        self._draft_worth = worth_of_a_draft(config.speculation) if config.speculation else 0
         self._unfinished: dict[str, Family] = {}
         self._num_with_grammar = 0
         self._short = False  # of blocks, in this step
@@ -297,7 +299,7 @@ class Scheduler:
         if drafted is not None:
             seq.pending -= self._num_drafts
             seq.computed -= self._num_drafts - accepted
-            seq.backoff.record(accepted)
+            seq.backoff.record(accepted * self._draft_worth)
         for count, token in enumerate(tokens, 1):
             seq.tokens.append(token)
             stopped = token in request.stop_token_ids
