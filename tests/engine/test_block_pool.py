@@ -10,20 +10,20 @@ from vllm_rocm.plan import SCRATCH_BLOCK
 
 def test_blank_blocks_go_first_then_tails_then_prefixes():
     pool = BlockPool(3)
-    prefix, tail, blank = (pool.allocate() for _ in range(3))
+    prefix, tail, blank = pool.allocate(3)
     pool.publish(prefix, b"prefix")
     pool.publish(tail, b"tail")
     pool.release([prefix, tail])
     pool.release([blank])
-    assert [pool.allocate(), pool.allocate()] == [blank, tail]
+    assert pool.allocate(2) == [blank, tail]
     assert (pool.lookup(b"prefix"), pool.lookup(b"tail")) == (prefix, None)
 
 
 def test_a_double_release_is_caught():
     pool = BlockPool(1)
-    pool.release([block := pool.allocate()])
+    pool.release(blocks := pool.allocate(1))
     with pytest.raises(AssertionError, match="twice"):
-        pool.release([block])
+        pool.release(blocks)
 
 
 @given(
@@ -36,7 +36,7 @@ def test_counts_add_up_and_a_hit_finds_what_was_stored(actions):
     for action, number in actions:
         name = bytes([number])
         if action == "new" and pool.num_free:
-            block = pool.allocate()
+            (block,) = pool.allocate(1)
             assert block != SCRATCH_BLOCK
             assert not held[block]
             held[block], content[block] = 1, name

@@ -20,28 +20,34 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def is_free(self, block: int) -> bool:
-        return self._refs[block] == 0
+    def count_free(self, blocks: list[int]) -> int:
+        return [self._refs[block] for block in blocks].count(0)
 
-    def allocate(self) -> int:
-        if not self._blank:
-            self.forget([next(iter(self._evictable))])
-        block = self._blank.pop()
-        self._refs[block] = 1
-        return block
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._blank.pop() for _ in range(min(count, len(self._blank)))]
+        for _ in range(count - len(blocks)):
+            block = self._evictable.popitem(last=False)[0]
+            del self._block_of[self._hash_of.pop(block)]
+            blocks.append(block)
+        for block in blocks:
+            self._refs[block] = 1
+        return blocks
 
     def share(self, blocks: Iterable[int]) -> None:
+        refs = self._refs
         for block in blocks:
-            self._evictable.pop(block, None)
-            self._refs[block] += 1
+            if not refs[block]:
+                del self._evictable[block]
+            refs[block] += 1
 
     def release(self, blocks: list[int]) -> None:
+        refs = self._refs
         # Last block first: a tail is evicted before the prefix that it depends on.
         for block in reversed(blocks):
-            assert self._refs[block] > 0, f"block {block} was released twice"
-            self._refs[block] -= 1
-            if self._refs[block] > 0:
+            refs[block] = left = refs[block] - 1
+            if left > 0:
                 continue
+            assert left == 0, f"block {block} was released twice"
             if block in self._hash_of:
                 self._evictable[block] = None
             else:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from vllm_rocm.engine.block_pool import BlockPool
 from vllm_rocm.engine.sequence import Sequence
 
+_HASH_BYTES = 16
+
 
 class Start(NamedTuple):
     """KV that a sequence need not compute."""
@@ -32,8 +34,11 @@ class KVManager:
             scores, usable = seq.family.prompt_scores, len(seq.tokens) - 1
             if scores is not None and len(scores) < len(seq.request.prompt) - 1:
                 usable = len(scores)
-            for index in range(usable // self.block_size):
-                if (block := self.pool.lookup(self._hash(seq, index))) is None:
+            hashes, full = seq.block_hashes, usable // self.block_size
+            for index in range(full):
+                if index == len(hashes):  # in growing runs, since the first miss ends the search
+                    self._hash(seq, min(2 * index + 1, full))
+                if (block := self.pool.lookup(hashes[index])) is None:
                     break
                 blocks.append(block)
         return Start(blocks, len(blocks) * self.block_size, num_cached=len(blocks))
@@ -48,10 +53,10 @@ class KVManager:
     def admit(self, seq: Sequence, start: Start) -> bool:
         """Reserve blocks for all of its tokens at once, so a half-done prompt never starves."""
         fresh = -(-len(seq.tokens) // self.block_size) - len(start.blocks)
-        if fresh + sum(map(self.pool.is_free, start.blocks)) > self.pool.num_free:
+        if fresh + self.pool.count_free(start.blocks) > self.pool.num_free:
             return False
         self.pool.share(start.blocks)
-        seq.blocks = start.blocks + [self.pool.allocate() for _ in range(fresh)]
+        seq.blocks = start.blocks + self.pool.allocate(fresh)
         seq.num_shared, seq.num_published = start.num_cached, len(start.blocks)
         seq.computed = start.length
         return True
@@ -61,7 +66,7 @@ class KVManager:
         fresh = -(-length // self.block_size) - len(seq.blocks)
         if fresh > self.pool.num_free:
             return False
-        seq.blocks += [self.pool.allocate() for _ in range(fresh)]
+        seq.blocks += self.pool.allocate(fresh)
         return True
 
     def follow(self, seq: Sequence, parent: Sequence) -> int:
@@ -86,19 +91,22 @@ class KVManager:
         sequence reads it. So requests of one batch share a prefix too.
         """
         full = min(seq.computed, len(seq.tokens)) // self.block_size
-        while self._prefix_caching and seq.num_published < full:
-            self.pool.publish(seq.blocks[seq.num_published], self._hash(seq, seq.num_published))
-            seq.num_published += 1
+        if seq.num_published < full and self._prefix_caching:
+            self._hash(seq, full)
+            for index in range(seq.num_published, full):
+                self.pool.publish(seq.blocks[index], seq.block_hashes[index])
+            seq.num_published = full
 
     def release(self, seq: Sequence) -> None:
         self.pool.release(seq.blocks)
         seq.blocks = []
 
-    def _hash(self, seq: Sequence, index: int) -> bytes:
-        """Names a block's tokens and all before them. A collision would give wrong output."""
+    def _hash(self, seq: Sequence, count: int) -> None:
+        """Name its first blocks, each by its tokens and all before. A collision spoils output."""
         hashes, size = seq.block_hashes, self.block_size
-        while len(hashes) <= index:
-            parent = hashes[-1] if hashes else blake2b(seq.request.cache_salt).digest()
-            tokens = array("i", seq.tokens[len(hashes) * size : (len(hashes) + 1) * size])
-            hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
-        return hashes[index]
+        tokens = array("I", seq.tokens[len(hashes) * size : count * size])
+        data, step = tokens.tobytes(), size * tokens.itemsize
+        name = hashes[-1] if hashes else blake2b(seq.request.cache_salt).digest()
+        for at in range(0, len(data), step):
+            name = blake2b(name + data[at : at + step]).digest()[:_HASH_BYTES]
+            hashes.append(name)
