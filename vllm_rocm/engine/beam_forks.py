@@ -6,7 +6,7 @@ from vllm_rocm.engine.beam_search import Path
 from vllm_rocm.engine.kv_manager import Start
 from vllm_rocm.engine.residents import Residents
 from vllm_rocm.engine.sequence import Family, Sequence
-from vllm_rocm.plan import BeamChoice, BeamStep, Extension, TokenScore
+from vllm_rocm.plan import BeamChoice, BeamStep, Extension, StepResult, TokenScore
 
 
 def beam_step(family: Family) -> BeamStep:
@@ -20,47 +20,51 @@ def beam_step(family: Family) -> BeamStep:
     )
 
 
-def advance(
-    residents: Residents, family: Family, choice: BeamChoice, scores: dict[int, list[TokenScore]]
-) -> bool:
+def advance(residents: Residents, family: Family, choice: BeamChoice, result: StepResult) -> bool:
     """Returns whether the search is over. If not, the members are the new beams."""
     assert family.search is not None
-    beams = list(family.members.values())
-
-    def extended(step: Extension) -> Path:
-        parent = beams[step.parent]
-        path, alternatives = (
-            parent.path,
-            None if parent.ticket is None else scores.get(parent.ticket),
-        )
-        return Path(path.total + step.logprob, path.length + 1, path, step, alternatives)
-
-    paths = list(map(extended, choice.continued))
-    if family.search.record(list(map(extended, choice.ended)), paths):
+    beams, (continued, ended) = list(family.members.values()), choice
+    paths = _extended(beams, continued, result.scores)
+    if family.search.record(_extended(beams, ended, result.scores) if ended else [], paths):
         return True
     # A beam's best child stays where it is. The others take the places of the dropped beams.
-    heirs = {step.parent: index for index, step in reversed(list(enumerate(choice.continued)))}
-    dropped = [beam for place, beam in enumerate(beams) if place not in heirs]
-    children = []
-    for index, step in enumerate(choice.continued):
-        child = parent = beams[step.parent]
-        at = len(parent.tokens)
-        if heirs[step.parent] != index:
+    parents = {step.parent for step in continued}
+    dropped = [beam for place, beam in enumerate(beams) if place not in parents]
+    rewrites, last = residents.plan.rewrites, len(beams[0].tokens)
+    for (place, token, _, _), path in zip(continued, paths, strict=True):
+        child = parent = beams[place]
+        if parent.pending:
+            child.tokens.append(token)
+            # The device put its likeliest token in the slot, and that is nearly always this one.
+            if child.ticket is None or result.tokens.get(child.ticket) != [token]:
+                rewrites.append((child.slot, last, [token]))
+        else:  # its best child has it by now
             child = dropped.pop() if dropped else _new_beam(family, parent)
+            at = last if child.ticket is None else residents.follow(child, parent)
+            child.tokens[at:] = tail = [*parent.tokens[at:last], token]
             child.grammar = parent.grammar and parent.grammar.copy()
             if child.ticket is not None:
-                at = residents.follow(child, parent)
-        children.append((child, at))
-    for (child, at), step, path in zip(children, choice.continued, paths, strict=True):
-        child.tokens.append(step.token)
+                rewrites.append((child.slot, at, tail))
         child.path, child.pending = path, 0
-        if child.grammar is not None:
-            child.grammar.advance(step.token)
-        if child.ticket is not None:
-            residents.plan.rewrites.append((child.slot, at, child.tokens[at:]))
     for beam in dropped:
         residents.evict(family.members.pop(beam.index))
+    if family.request.grammar is not None:  # only now, for forks copy their parents' states
+        for beam in family.members.values():
+            assert beam.grammar is not None
+            beam.grammar.advance(beam.tokens[last])
     return False
+
+
+def _extended(
+    beams: list[Sequence], steps: list[Extension], scores: dict[int, list[TokenScore]]
+) -> list[Path]:
+    paths = []
+    for step in steps:
+        parent = beams[step.parent]
+        path, ticket = parent.path, parent.ticket
+        alternatives = scores.get(ticket) if scores and ticket is not None else None
+        paths.append(Path(path.total + step.logprob, path.length + 1, path, step, alternatives))
+    return paths
 
 
 def start_from_siblings(residents: Residents, beam: Sequence) -> Start:

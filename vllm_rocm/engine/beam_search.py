@@ -1,8 +1,8 @@
 """The bookkeeping of a beam search: its finished paths, their ranking, and when it may end."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from vllm_rocm.plan import Extension, TokenScore
 
@@ -13,7 +13,8 @@ class BeamSettings:
     length_penalty: float = 1.0
 
 
-class Path(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Path:
     """A beam's output as a chain back to its start, so that a fork copies nothing."""
 
     total: float = 0.0
@@ -21,15 +22,6 @@ class Path(NamedTuple):
     before: "Path | None" = None
     step: Extension | None = None
     alternatives: list[TokenScore] | None = None  # at this place, if the request asked for any
-
-    def unrolled(self) -> tuple[list[int], list[TokenScore]]:
-        tokens, scores, path = [], [], self
-        while path.before is not None and path.step is not None:
-            top = path.alternatives[0][2:] if path.alternatives else ([], [])
-            tokens.append(path.step.token)
-            scores.append(TokenScore(path.step.logprob, path.step.rank, *top))
-            path = path.before
-        return tokens[::-1], scores[::-1]
 
 
 class BeamSearch:
@@ -55,6 +47,20 @@ class BeamSearch:
         worst = self.finished[-1][0]
         best_total = max(path.total for path in live)
         return self._cost(best_total, kindest) >= self._cost(worst.total, worst.length)
+
+    def results(self) -> Iterator[tuple[list[int], list[TokenScore], str]]:
+        """The tokens and scores of each finished path, and why it ended."""
+        known: dict[Path, TokenScore] = {}  # paths have most of their steps in common
+        for path, reason in self.finished:
+            tokens, scores = [], []
+            while path.before is not None and (step := path.step) is not None:
+                if (score := known.get(path)) is None:
+                    top = path.alternatives[0][2:] if path.alternatives else ([], [])
+                    score = known[path] = TokenScore(step.logprob, step.rank, *top)
+                tokens.append(step.token)
+                scores.append(score)
+                path = path.before
+            yield tokens[::-1], scores[::-1], reason
 
     def _cost(self, total: float, length: int) -> float:
         """Ranks like -total / length ** penalty, and cannot overflow."""

@@ -37,6 +37,8 @@ class Residents:
     def admit(self, seq: Sequence, start: Start) -> bool:
         if not self.kv.admit(seq, start):
             return False
+        # Samples all name the one list, which never changes, so it goes to the ranks once.
+        tokens = seq.tokens if seq.tokens is seq.request.prompt else seq.tokens[:]
         seq.begin()
         if (received := seq.family.received) is not None:
             seq.family.num_loaded = len(start.blocks)
@@ -47,7 +49,7 @@ class Residents:
         bisect.insort(self.running, seq, key=_RANK)
         prompt_len = len(seq.request.prompt)
         self.plan.admissions.append(
-            Admission(seq.slot, seq.tokens[:], prompt_len, seq.computed, seq.sampling)
+            Admission(seq.slot, tokens, prompt_len, seq.computed, seq.sampling)
         )
         self.plan.new_blocks.append((seq.slot, 0, seq.blocks[:]))
         if start.partial is not None:
@@ -81,7 +83,7 @@ class Residents:
         seq.pending += count
 
     def follow(self, seq: Sequence, parent: Sequence) -> int:
-        """Make a dropped beam the twin of another. Returns the first token that may differ."""
+        """Give a dropped beam the KV of another. Returns the first token that may differ."""
         size = self.kv.block_size
         first = full = parent.computed // size
         if full and seq.blocks[full - 1] != parent.blocks[full - 1]:
@@ -89,9 +91,18 @@ class Residents:
             self.plan.new_blocks.append((seq.slot, first, seq.blocks[first:full]))
         if parent.computed % size:
             self._copy(parent.blocks[-1], seq.blocks[-1])
-        at = max(first * size, len(seq.request.prompt))
-        seq.tokens[at:] = parent.tokens[at:]
-        return at
+        return max(first * size, len(seq.request.prompt))
+
+    def run_beams(self, beams: list[Sequence], tickets: list[int]) -> None:
+        """Put the last token of each in the plan. They are of one length."""
+        plan, length, count = self.plan, len(beams[0].tokens), len(beams)
+        for beam in beams:
+            beam.computed, beam.pending = length, 1
+            plan.slots.append(beam.slot)
+        plan.tickets += tickets
+        plan.num_new += [1] * count
+        plan.max_lens += [length] * count
+        plan.samples += [True] * count
 
     def run(self, seq: Sequence, count: int) -> None:
         """Put its next `count` uncomputed tokens in the plan."""

@@ -127,11 +127,11 @@ class Scheduler:
             if (seq := by_ticket.get(ticket)) and not seq.family.search:
                 self._append(seq, ticket, tokens, result)
         for ticket, choice in result.beams.items():
-            if (seq := by_ticket.get(ticket)) is None or self._grammar_broke(seq):
+            if (seq := by_ticket.get(ticket)) is None or (seq.grammar and self._grammar_broke(seq)):
                 continue
-            if any(math.isnan(step.logprob) for steps in choice for step in steps[:1]):
+            if math.isnan(sum([steps[0].logprob for steps in choice if steps])):
                 self._fail(seq)
-            elif beam_forks.advance(self._residents, seq.family, choice, result.scores):
+            elif beam_forks.advance(self._residents, seq.family, choice, result):
                 self._finish_search(seq.family)
 
     def take_updates(self) -> list[Update]:
@@ -189,23 +189,23 @@ class Scheduler:
         residents, beams = self._residents, list(family.members.values())
         if beams[0].pending:
             return 0  # the parents of its next beams are yet to reach the host
+        length = len(beams[0].tokens)
         for beam in beams:
             if beam.ticket is None:
                 start = beam_forks.start_from_siblings(residents, beam)
                 if not self._make_room(beams[0], partial(residents.admit, beam, start)):
                     return 0
-            if beam.computed < len(beam.tokens) - 1:
+            if beam.computed < length - 1:
                 return self._run(beam, budget)
-        length = len(beams[0].tokens)
+        blocks = -(-length // self.config.block_size)
         for beam in beams:
-            full = length > len(beam.blocks) * self.config.block_size
+            full = len(beam.blocks) < blocks
             if full and not self._make_room(beams[0], partial(residents.grow, beam, length)):
                 return 0
         if budget < len(beams):
             return 0
-        residents.plan.beams.append(beam_forks.beam_step(family))
-        for beam in beams:
-            residents.run(beam, 1)
+        residents.plan.beams.append(step := beam_forks.beam_step(family))
+        residents.run_beams(beams, step.tickets)
         return len(beams)
 
     def _make_room(self, seq: Sequence, attempt: Callable[[], bool]) -> bool:
@@ -284,14 +284,15 @@ class Scheduler:
     def _run(self, seq: Sequence, budget: int) -> int:
         """Put as many of its uncomputed tokens in the plan as the budget allows."""
         count = len(seq.tokens) + seq.pending - seq.computed
-        if count > 1 and (seq.family.search or len(seq.family.members) > 1):
-            count -= 1  # the last one is computed beside its siblings', once they have forked
-        count = min(count, budget)
+        if count > 1:
+            # The last one is computed beside its siblings', once they have forked.
+            forks = bool(seq.family.search) or len(seq.family.members) > 1
+            count = min(count - forks, budget)
         self._residents.run(seq, count)
         return count
 
     def _append(self, seq: Sequence, ticket: int, tokens: list[int], result: StepResult) -> None:
-        if self._grammar_broke(seq):
+        if seq.grammar is not None and self._grammar_broke(seq):
             return
         seq.pending -= 1
         request, reason, scores = seq.request, None, result.scores.get(ticket)
@@ -318,8 +319,6 @@ class Scheduler:
 
     def _grammar_broke(self, seq: Sequence) -> bool:
         """If so, the token that was sampled is an EOS that must not pass for a good ending."""
-        if seq.grammar is None:
-            return False
         peers = seq.family.members.values() if seq.family.search else [seq]
         if error := next(filter(None, (p.grammar and p.grammar.error for p in peers)), None):
             self._end_in_error(seq, f"The grammar failed while generating: {error}")
@@ -330,8 +329,7 @@ class Scheduler:
         request_id = family.request.request_id
         if not family.search.finished:
             self._end_in_error(next(iter(family.members.values())), NOT_FINITE)
-        for index, (path, reason) in enumerate(family.search.finished):
-            tokens, scores = path.unrolled()
+        for index, (tokens, scores, reason) in enumerate(family.search.results()):
             self._updates.append(Update(request_id, index, tokens, scores, family, reason))
         self.abort(request_id)
 
