@@ -41,13 +41,18 @@ def split_decodes(
         max_lens = max_lens - heads[:, 0]
     part_tokens = max(_MIN_PART_TOKENS, -(-int(max_lens.sum()) // fill))
     # Rounding down keeps equal rows within `fill`: a few parts too many would run alone at the end.
-    counts = np.clip((max_lens + part_tokens // 4) // part_tokens, 1, MAX_PARTS_PER_ROW)
-    firsts = np.cumsum(counts) - counts
-    row = np.repeat(np.arange(rows), counts)
-    index = np.arange(len(row)) - firsts[row]
-    parts[: len(row), :4] = np.stack([row, slots[row], index, counts[row]], axis=1)
+    counts = (max_lens + part_tokens // 4) // part_tokens
+    counts = np.minimum(np.maximum(counts, 1), MAX_PARTS_PER_ROW)  # np.clip takes longer
+    by_row = np.zeros((rows, PART_FIELDS), np.int32)
+    firsts = counts.cumsum() - counts
+    by_row[:, 0], by_row[:, 1], by_row[:, 2], by_row[:, 3] = np.arange(rows), slots, -firsts, counts
     if heads is not None:
-        parts[: len(row), 4:7] = heads[row]
-    split = np.flatnonzero(counts > 1)
-    merges[: len(split), :3] = np.stack([split, firsts[split], counts[split]], axis=1)
+        by_row[:, 4:7] = heads
+    used = by_row.repeat(counts, axis=0)
+    used[:, 2] += np.arange(len(used), dtype=np.int32)
+    parts[: len(used)] = used
+    if len(used) > rows:
+        (split,) = (counts > 1).nonzero()
+        filled = merges[: len(split)]
+        filled[:, 0], filled[:, 1], filled[:, 2] = split, firsts[split], counts[split]
     return parts, merges

@@ -1,7 +1,7 @@
 """Keeps the caller's torch settings out of the engine."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -15,8 +15,15 @@ class Isolation:
         self._device_type = device.torch_device
         self._stream = torch.cuda.current_stream() if device.is_gpu else None
 
+    def __call__(self) -> AbstractContextManager[None]:
+        # Switching takes tens of microseconds, twice a step, and is seldom needed.
+        moved = self._stream is not None and torch.cuda.current_stream() != self._stream
+        if moved or torch.is_autocast_enabled(self._device_type):
+            return self._switch()
+        return nullcontext()
+
     @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def _switch(self) -> Iterator[None]:
         with torch.autocast(self._device_type, enabled=False):
             if self._stream is None:
                 yield

@@ -27,8 +27,11 @@ class PrefixFinder:
 
     def groups(self, plan: Plan, slots: Ints, lens: Ints) -> list[PrefixGroup]:
         """Call it for every plan, with the decoding rows. The same list means the same groups."""
+        if len(slots) < 2:
+            self._key = None
+            return []
         # Beams come to share more as they go on, so it looks again now and then.
-        key = (slots.tobytes(), int(lens[:1].sum()) // _LOOK_AGAIN_TOKENS)
+        key = (slots.tobytes(), int(lens[0]) // _LOOK_AGAIN_TOKENS)
         replaced = any(at < self._shared_blocks.get(slot, 0) for slot, at, _ in plan.new_blocks)
         if plan.admissions or replaced or key != self._key:
             self._key, (self._groups, self._saved) = key, self._find(slots, lens)
@@ -45,8 +48,9 @@ class PrefixFinder:
     def _find(self, slots: Ints, lens: Ints) -> tuple[list[PrefixGroup], int]:
         if len(set(self._blocks[slots, 0].tolist())) == len(slots):
             return [], 0
+        # No prefix is longer than the second longest row, however long the longest is.
+        tables = self._blocks[slots, : int(np.sort(lens)[-2]) // self._block_size + 1]
         # In sorted order, the rows of every prefix are neighbours.
-        tables = self._blocks[slots, : int(lens.max()) // self._block_size + 1]
         order = np.array(sorted(range(len(slots)), key=lambda row: tables[row].tobytes()))
         tables = tables[order]  # two rows differ at the latest in the block that one of them writes
         common = (tables[1:] == tables[:-1]).argmin(axis=1) * self._block_size

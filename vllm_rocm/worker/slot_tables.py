@@ -7,12 +7,13 @@ import torch
 
 from vllm_rocm.kernels.interface import Setting, encode_settings
 from vllm_rocm.plan import SCRATCH_BLOCK, Plan
-from vllm_rocm.worker.transfer import upload
+from vllm_rocm.worker.transfer import staged, upload
 
-# A slot is one int32 row, so that a whole plan is applied by one copy and one scatter.
+# A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)
 _COMPUTED = _PROMPT_LEN + 1
 _BLOCKS = 16
+_LONG_RUN = 2048  # a copy of its own costs less than a place for each of so many values
 
 
 class SlotTables:
@@ -24,6 +25,7 @@ class SlotTables:
         self._tokens_at = _BLOCKS + _aligned(-(-max_len // block_size))
         width = self._tokens_at + _aligned(max_len + 1)
         self._table = torch.zeros(num_slots + 1, width, dtype=torch.int32, device=device)
+        self._cells = self._table.view(-1)
         self.settings = self._table[:, : len(Setting)]
         self.prompt_lens = self._table[:, _PROMPT_LEN]
         self.computed = self._table[:, _COMPUTED]
@@ -32,30 +34,38 @@ class SlotTables:
         self.tokens = self._table[:, self._tokens_at :]
 
     def apply(self, plan: Plan) -> None:
-        width = self._table.shape[1]
-        starts, sizes, values = [], [], array("i")
-
-        def write(slot: int, column: int, run: list[int]) -> None:
-            starts.append(slot * width + column)
-            sizes.append(len(run))
-            values.fromlist(run)
-
-        for slot, first, tokens in plan.rewrites:
-            write(slot, self._tokens_at + first, tokens)
-        for new in plan.admissions:
-            write(
-                new.slot, 0, [*encode_settings(new.sampling).tolist(), new.prompt_len, new.computed]
-            )
-            write(new.slot, self._tokens_at, new.tokens)
-        for slot, first, blocks in plan.new_blocks:
-            write(slot, _BLOCKS + first, blocks)
-            self.blocks_on_host[slot, first : first + len(blocks)] = blocks
-        if not values:
+        if not (plan.rewrites or plan.admissions or plan.new_blocks):
             return
-        shifts = np.array(starts) - (np.cumsum(sizes) - sizes)
-        places = np.repeat(shifts, sizes) + np.arange(len(values))
-        changes = upload(np.stack([places, np.frombuffer(values, np.int32)]), self._table.device)
-        self._table.view(-1).index_copy_(0, changes[0], changes[1].int())
+        runs = [(slot, self._tokens_at + first, tokens) for slot, first, tokens in plan.rewrites]
+        for new in plan.admissions:
+            settings = encode_settings(new.sampling).view(np.uint32).tolist()
+            runs.append((new.slot, 0, [*settings, new.prompt_len, new.computed]))
+            if len(new.tokens) < _LONG_RUN:
+                runs.append((new.slot, self._tokens_at, new.tokens))
+            else:
+                tokens = staged(np.frombuffer(array("I", new.tokens), np.int32), self._cells.device)
+                self.tokens[new.slot, : len(tokens)].copy_(tokens, non_blocking=True)
+        for slot, first, blocks in plan.new_blocks:
+            runs.append((slot, _BLOCKS + first, blocks))
+            self.blocks_on_host[slot, first : first + len(blocks)] = blocks
+        self._write(runs)
+
+    def _write(self, runs: list[tuple[int, int, list[int]]]) -> None:
+        """Each run is a slot, a column, and the values from there on."""
+        width, count = self._table.shape[1], 0
+        shifts, sizes, values = [], [], array("I")  # unsigned converts four times as fast
+        for slot, column, run in runs:
+            shifts.append(slot * width + column - count)
+            sizes.append(size := len(run))
+            values.fromlist(run)
+            count += size
+        # One buffer: the places as int64, and then the values.
+        packed = np.empty(3 * count, np.int32)
+        places = packed[: 2 * count].view(np.int64)
+        np.add(np.array(shifts).repeat(sizes), np.arange(count), out=places)
+        packed[2 * count :] = np.frombuffer(values, np.int32)
+        index, source = upload(packed, self._cells.device).split_with_sizes([2 * count, count])
+        self._cells.index_copy_(0, index.view(torch.int64), source)
 
 
 def _aligned(size: int) -> int:

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from vllm_rocm.kernels.interface import encode_settings
+from vllm_rocm.plan import Admission, Plan, Sampling
+from vllm_rocm.worker.slot_tables import SlotTables
+
+
+@pytest.mark.parametrize("length", [3, 5000])  # long prompts are copied on their own
+def test_a_plan_lands_in_its_slots_and_nowhere_else(length):
+    tables, prompt = SlotTables(3, 6000, 16, torch.device("cpu")), list(range(1, length + 1))
+    sampling = Sampling(temperature=0.5, seed=2**64 - 1)
+    tables.apply(
+        Plan(
+            admissions=[Admission(1, prompt, length, 2, sampling)],
+            new_blocks=[(1, 0, [4, 5]), (2, 1, [6])],
+            rewrites=[(2, 1, [8, 9])],
+        )
+    )
+    assert [row[row != 0].tolist() for row in tables.tokens] == [[], prompt, [8, 9], []]
+    assert (tables.tokens[1, 0], tables.tokens[2, 1]) == (1, 8)
+    assert tables.blocks[1:3, :2].tolist() == [[4, 5], [0, 6]]
+    assert tables.blocks.tolist() == tables.blocks_on_host.tolist()
+    assert tables.settings[1].tolist() == encode_settings(sampling).tolist()
+    assert (tables.prompt_lens[1], tables.computed[1]) == (length, 2)
