@@ -65,6 +65,20 @@ def test_any_tokens_decode_and_stray_bytes_do_not_spoil_later_text(tokenizer, pr
     assert detokenize(tokenizer, prompt, junk + tail).endswith("a b")
 
 
+@either_kind
+@given(
+    prompt=texts,
+    output=texts,
+    junk=st.lists(st.integers(0, 400), max_size=3),
+    cut=st.integers(0, 9),
+)
+def test_an_output_that_comes_whole_reads_as_if_streamed(tokenizer, prompt, output, junk, cut):
+    every = tokenizer.encode(prompt + output).ids
+    head, tokens = every[:cut], every[cut:] + junk
+    whole = Detokenizer(tokenizer, head, skip_special_tokens=True).whole(tokens)
+    assert whole == detokenize(tokenizer, head, tokens)
+
+
 @given(
     st.lists(st.text("abc", max_size=4)),
     st.lists(st.text("abc", min_size=1, max_size=5), min_size=1),

@@ -28,9 +28,11 @@ class Completion:
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._params = params
-        self._text = ""
-        self._reported = (0, 0)  # characters and tokens that earlier deltas held
-        self._eos = getattr(tokenizer, "eos_token_id", None)
+        self._pieces: list[str] = []  # of text, joined only when it is shown
+        self._reported = 0  # tokens that earlier deltas held
+        self._tokenizer = tokenizer
+        # The detokenizer would read a run of these again and again, waiting for some text.
+        self._skipped = vocabulary.special if vocabulary and params.skip_special_tokens else ()
         self._detokenizer = self._scanner = None
         if tokenizer is not None and params.detokenize:
             backend = tokenizer.backend_tokenizer
@@ -46,47 +48,69 @@ class Completion:
         error: str | None,
     ) -> None:
         """A stop string may end it earlier than the engine did, or although it did not."""
-        for count, token in enumerate(tokens, 1):
-            self.token_ids.append(token)
-            if scores and self._total is not None:
-                self._total += scores[count - 1].logprob
+        hides_last = finish_reason == "stop" and not self._params.include_stop_str_in_output
+        shown, detokenizer = tokens[:-1] if hides_last else tokens, self._detokenizer
+        if detokenizer is None:
+            pass
+        elif self._scanner is not None:
+            tokens = tokens[: self._scan(shown, len(tokens), is_last=finish_reason is not None)]
+        elif finish_reason is not None and not self.token_ids:  # as a beam's output comes
+            self._pieces.append(detokenizer.whole(shown))
+        else:
+            for token in shown:
+                if token not in self._skipped:
+                    self._pieces.append(detokenizer.step(token))
+            if finish_reason is not None:
+                self._pieces.append(detokenizer.flush())
+        self.token_ids += tokens
+        if scores and self._total is not None:
+            for token, score in zip(tokens, scores, strict=False):
+                self._total += score.logprob
                 if self._logprobs is not None:
-                    self._logprobs.append(logprobs_at(token, scores[count - 1], self._vocabulary))
-            is_stop_token = finish_reason == "stop" and count == len(tokens)
-            hidden = is_stop_token and not self._params.include_stop_str_in_output
-            if self._detokenizer and not hidden and self._write(self._detokenizer.step(token)):
-                return
-        if finish_reason is None or (self._detokenizer and self._write(self._detokenizer.flush())):
-            return
-        if self._scanner:
-            self._text += self._scanner.flush()
-        self.finish_reason, self._stop_reason = finish_reason, error
-        if finish_reason == "stop":
-            asked = tokens[-1] in (self._params.stop_token_ids or ())
-            is_eos = not asked if self._eos is None else tokens[-1] == self._eos
-            self._stop_reason = None if is_eos else tokens[-1]
+                    self._logprobs.append(logprobs_at(token, score, self._vocabulary))
+        if finish_reason is not None and self.finish_reason is None:
+            self.finish_reason, self._stop_reason = finish_reason, error
+            if finish_reason == "stop":
+                self._stop_reason = None if self._is_eos(tokens[-1]) else tokens[-1]
 
-    def _write(self, piece: str) -> bool:
-        """Returns whether a stop string ended the output."""
-        stop = None
-        if self._scanner:
-            may_stop = len(self.token_ids) > self._params.min_tokens
-            piece, stop = self._scanner.feed(piece, may_stop=may_stop)
-        self._text += piece
+    def _scan(self, shown: list[int], total: int, *, is_last: bool) -> int:
+        """Detokenize up to a stop string. Returns how many of the `total` new tokens stay."""
+        assert self._detokenizer is not None
+        assert self._scanner is not None
+        for count, token in enumerate(shown, 1):
+            if token not in self._skipped and self._stops(self._detokenizer.step(token), count):
+                return count
+        if is_last and not self._stops(self._detokenizer.flush(), total):
+            self._pieces.append(self._scanner.flush())
+        return total
+
+    def _stops(self, piece: str, new_tokens: int) -> bool:
+        """Write the piece. Returns whether a stop string ended the output."""
+        assert self._scanner is not None
+        may_stop = len(self.token_ids) + new_tokens > self._params.min_tokens
+        piece, stop = self._scanner.feed(piece, may_stop=may_stop)
+        self._pieces.append(piece)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop
         return stop is not None
 
+    def _is_eos(self, token: int) -> bool:
+        if (eos := getattr(self._tokenizer, "eos_token_id", None)) is None:
+            return token not in (self._params.stop_token_ids or ())
+        return bool(token == eos)
+
     def report(self) -> CompletionOutput:
-        characters, tokens = self._reported
+        text, first = "".join(self._pieces), self._reported
         if self._params.output_kind is RequestOutputKind.DELTA:
-            self._reported = (len(self._text), len(self.token_ids))
+            self._pieces, self._reported = [], len(self.token_ids)
+        else:
+            self._pieces = [text]
         return CompletionOutput(
             index=self._index,
-            text=self._text[characters:],
-            token_ids=self.token_ids[tokens:],
+            text=text,
+            token_ids=self.token_ids[first:],
             cumulative_logprob=self._total,
-            logprobs=None if self._logprobs is None else self._logprobs[tokens:],
+            logprobs=None if self._logprobs is None else self._logprobs[first:],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             spec_decode_metrics=self.drafts,

@@ -34,6 +34,13 @@ class Detokenizer:
         self._shown, self._held = self._held, []
         return str(piece)
 
+    def whole(self, tokens: list[int]) -> str:
+        """The text of an entire output, in place of `step` and `flush`."""
+        shown, text = self._decode(self._shown), self._decode(self._shown + tokens)
+        if text.startswith(shown) and _BROKEN not in text:
+            return text[len(shown) :]
+        return "".join(map(self.step, tokens)) + self.flush()
+
     def flush(self) -> str:
         """What is still held when the output ends, less a last character that was cut."""
         shown = self._decode(self._shown)

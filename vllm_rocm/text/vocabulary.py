@@ -45,9 +45,9 @@ class Vocabulary:
         return piece.replace("\u2581", " ").encode()
 
     def text_of(self, token: int) -> str:
-        if token not in self._texts:
-            self._texts[token] = self.bytes_of(token).decode(errors="replace")
-        return self._texts[token]
+        if (text := self._texts.get(token)) is None:
+            text = self._texts[token] = self.bytes_of(token).decode(errors="replace")
+        return text
 
     def unique_text_of(self, token: int) -> str:
         """As OpenAI spells a token that holds part of a character."""
@@ -63,8 +63,9 @@ class Vocabulary:
 def logprobs_at(token: int, score: TokenScore, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
     text_of = vocabulary.text_of if vocabulary else _no_text
     place = {token: Logprob(score.logprob, score.rank or None, text_of(token))}
-    for index, each in enumerate(score.top_tokens):
-        place[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
+    if score.top_tokens:
+        for index, each in enumerate(score.top_tokens):
+            place[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
     return place
 
 
