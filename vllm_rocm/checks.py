@@ -2,9 +2,9 @@
 
 import difflib
 import math
-import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from vllm_rocm.logger import warn_once
@@ -15,7 +15,8 @@ def invalid(name: str, expected: str, value: object) -> ValueError:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    # The plain type is tried first, for a check against an abstract class is slow.
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise invalid(name, "an integer", value)
     if not low <= int(value) <= high:
         raise invalid(name, f"at least {low}" if high == math.inf else f"in [{low}, {high}]", value)
@@ -23,7 +24,7 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
     if not (is_real and low <= value <= high) or (above_low and value == low):
         raise invalid(name, f"a number in {'(' if above_low else '['}{low:g}, {high:g}]", value)
     return float(value)
@@ -46,6 +47,8 @@ def text(name: str, value: Any) -> str:
 
 
 def items(name: str, value: Any) -> list[Any]:
+    if type(value) is list:
+        return value[:]
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(name, "a list", value)
     return value.tolist() if hasattr(value, "tolist") else list(value)

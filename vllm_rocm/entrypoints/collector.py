@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 2**30
+_YOUNG_OBJECTS = 20_000  # more than a step makes and frees again, so that steps alone start none
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def no_full_collections() -> Iterator[None]:
     if oldest == _NEVER:  # another thread's call has seen to it
         yield
         return
-    gc.set_threshold(young, middle, _NEVER)
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), middle, _NEVER)  # 0 means off
     try:
         yield
     finally:

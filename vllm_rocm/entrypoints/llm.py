@@ -1,18 +1,20 @@
 """The offline API."""
 
+import copy
 import itertools
 import math
 import numbers
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.collector import no_full_collections
+from vllm_rocm.entrypoints.interrupts import watching_for_interrupts
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
 from vllm_rocm.entrypoints.progress import Progress
 from vllm_rocm.inputs import PromptType
@@ -64,10 +66,18 @@ class LLM:
         if isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params] * len(batch)
         settings = _one_each("sampling_params", sampling_params, batch)
+        with self._call(batch, settings, priority) as ids:
+            return self._run(ids, use_tqdm)
+
+    @contextmanager
+    def _call(
+        self, batch: list[Any], settings: list[Any], priority: Sequence[int] | None
+    ) -> Iterator[list[str]]:
+        """Adds the requests, and gives their ids. If anything goes wrong, it aborts them."""
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
-        with self._one_call, no_full_collections():
+        with self._one_call, no_full_collections(), watching_for_interrupts():
             unused = (name for name in self._request_ids if name not in self.llm_engine._open)
             ids = list(itertools.islice(unused, len(batch)))
             try:
@@ -77,17 +87,24 @@ class LLM:
                     except ValueError as error:
                         where = f"Prompt {index}: " if len(batch) > 1 else ""
                         raise ValueError(f"{where}{error}") from None
-                return self._run(ids, use_tqdm)
+                yield ids
             except BaseException:
                 self.llm_engine.abort_request(ids)
                 raise
 
     def _add(self, request_id: str, prompt: Any, params: Any, priority: int) -> None:
         if isinstance(params, SamplingParams):
-            params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+            params = copy.copy(params)
+            params.output_kind = RequestOutputKind.FINAL_ONLY
         self.llm_engine.add_request(request_id, prompt, params, priority=priority)
 
-    def _run(self, ids: list[str], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+    def _run(
+        self,
+        ids: list[str],
+        use_tqdm: bool | Callable[..., Any],
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[RequestOutput]:
+        """`meanwhile` is called once, when the device has its first step to work on."""
         engine, wanted = self.llm_engine, set(ids)
         done: dict[str, RequestOutput] = {}
         others: list[RequestOutput] = []  # of requests added to the engine directly
@@ -103,6 +120,9 @@ class LLM:
                     else:
                         others.append(output)
                 progress.advance(len(done) - before)
+                if meanwhile is not None:
+                    meanwhile()
+                    meanwhile = None
         finally:
             engine._undelivered[:0] = others
             progress.close()
@@ -155,23 +175,16 @@ class LLM:
             raise checks.invalid("params", "a BeamSearchParams", params)
         batch, settings = _as_batch(prompts), params.to_sampling_params()
         priorities = [priority] * len(batch) if isinstance(priority, int) else priority
-        outputs = self.generate(batch, settings, use_tqdm=use_tqdm, priority=priorities)
-        return [self._with_prompt(output, params.skip_special_tokens) for output in outputs]
+        with self._call(batch, [settings] * len(batch), priorities) as ids:
+            prompt_ids = [self.llm_engine._open[name].prompt_token_ids for name in ids]
+            unread = (self._decode(each, params.skip_special_tokens) for each in prompt_ids)
+            texts: list[str | None] = []
+            outputs = self._run(ids, use_tqdm, meanwhile=lambda: texts.extend(unread))
+            return list(map(_with_prompt, outputs, texts))
 
-    def _with_prompt(self, output: RequestOutput, skip: bool) -> BeamSearchOutput:
-        tokenizer, prompt = self.llm_engine._tokenizer, output.prompt_token_ids
-        text = None if tokenizer is None else tokenizer.decode(prompt, skip_special_tokens=skip)
-        return BeamSearchOutput([
-            BeamSearchSequence(
-                prompt + beam.token_ids,
-                beam.logprobs or [],
-                -math.inf if beam.finish_reason == "error" else beam.cumulative_logprob or 0.0,
-                None if text is None else text + beam.text,
-                beam.finish_reason,
-                beam.stop_reason,
-            )
-            for beam in output.outputs
-        ])  # fmt: skip
+    def _decode(self, tokens: list[int], skip: bool) -> str | None:
+        tokenizer = self.llm_engine._tokenizer
+        return None if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=skip)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
@@ -192,6 +205,20 @@ class LLM:
 
     def stop_profile(self) -> Path:
         return self.llm_engine.stop_profile()
+
+
+def _with_prompt(output: RequestOutput, text: str | None) -> BeamSearchOutput:
+    return BeamSearchOutput([
+        BeamSearchSequence(
+            output.prompt_token_ids + beam.token_ids,
+            beam.logprobs or [],
+            -math.inf if beam.finish_reason == "error" else beam.cumulative_logprob or 0.0,
+            None if text is None else text + beam.text,
+            beam.finish_reason,
+            beam.stop_reason,
+        )
+        for beam in output.outputs
+    ])  # fmt: skip
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -1,10 +1,12 @@
 """The door: makes a checked request of token ids from what a caller sent, or refuses it."""
 
+import copy
 import random
 from array import array
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from vllm_rocm import checks
 from vllm_rocm.config import EngineConfig
@@ -47,7 +49,8 @@ class RequestBuilder:
         """Returns the request, the prompt's text if it had any, and a private copy of params."""
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
-        params = replace(params)  # checks again, for the caller may have set a field since
+        params = copy.copy(params)
+        params.__post_init__()  # checks again, for the caller may have set a field since
         if params.stop:
             self._need_tokenizer("stop strings")
         if checks.integer("priority", priority) and not self._by_priority:
@@ -171,9 +174,9 @@ class RequestBuilder:
 
     def _in_vocabulary(self, name: str, ids: list[Any]) -> list[int]:
         try:
-            tokens = array("i", ids).tolist()  # far quicker than a check of each
-            if not tokens or (min(tokens) >= 0 and max(tokens) < self._vocab_size):
-                return tokens
+            tokens = array("I", ids)  # far quicker than a check of each
+            if not tokens or np.frombuffer(tokens, np.uint32).max() < self._vocab_size:
+                return tokens.tolist()
         except (TypeError, OverflowError):
             pass
         return [checks.integer(f"a token id in {name}", i, 0, self._vocab_size - 1) for i in ids]
