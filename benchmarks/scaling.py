@@ -20,6 +20,7 @@ from race import LLAMA_8B, write_model
 from tqdm import tqdm
 
 from vllm_rocm import LLM, SamplingParams
+from vllm_rocm.layers.step_input import only
 from vllm_rocm.platforms import dispatch
 
 VOCABULARY, SLOTS = 512, 256
@@ -49,7 +50,7 @@ def start(folder: Path) -> LLM:
         llm.llm_engine._core.executor.worker.runner.model,
         torch.randn(SLOTS, VOCABULARY),
     )
-    model.forward = lambda step: step.token_ids[:, None]
+    model.forward = lambda step: only(step.wanted, step.token_ids)[:, None]
     model.logits = lambda hidden: logits[hidden[:, 0] % SLOTS]
     return llm
 

@@ -57,17 +57,24 @@ class PromptSpan(NamedTuple):
 
 
 class BeamStep(NamedTuple):
-    """The live beams of one request. They all compute one token."""
+    """The live beams of one request. They all compute one token.
+
+    The device then puts the i-th best continuation in the slot of the i-th beam, with its parent's
+    tokens and full blocks, and a copy of its partial block. So the next step need not wait.
+    """
 
     tickets: list[int]
-    totals: list[float]  # of their log-probabilities so far
+    slots: list[int]
+    totals: list[float]  # of their log-probabilities so far; NaN if only the device knows
+    length: int  # with this token
+    common: int  # leading blocks that all of them hold
     width: int
     ending_token_ids: tuple[int, ...]
 
 
 @dataclass(slots=True)
 class Plan:
-    """Releases apply first, then rewrites, admissions, new blocks, block loads and copies."""
+    """Releases apply first, then admissions, new blocks, block loads and copies."""
 
     releases: list[int] = field(default_factory=list)  # slots
     admissions: list[Admission] = field(default_factory=list)
@@ -80,7 +87,6 @@ class Plan:
     max_lens: list[int] = field(default_factory=list)  # upper bound of the context after the step
     samples: list[bool] = field(default_factory=list)  # False for a chunk inside the prompt
 
-    rewrites: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, at, tokens
     block_copies: dict[int, int] = field(default_factory=dict)  # target: source, all read first
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     beams: list[BeamStep] = field(default_factory=list)

@@ -26,8 +26,8 @@ int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t strea
   return cudaGetLastError();
 }
 
-// From Hopper on, this may start the kernel while the ones before it still run. Until it calls
-// `wait_for_inputs`, which every thread must, it may write nothing and read nothing but weights.
+// From Hopper on, this may start the kernel while the ones before it still run. It must call
+// `wait_for_inputs`, and until then write nothing and read only weights and the step's tables.
 template <typename Args>
 int launch_early(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream,
                  const Args& a) {

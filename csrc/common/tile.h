@@ -75,7 +75,8 @@ inline bool is_a(const cudaDeviceProp& device, const char* family) {
 
 inline Dtype fp8_format(const cudaDeviceProp& device) {
   if (is_a(device, "gfx942")) return kFp8Fnuz;
-  return is_a(device, "gfx950") || is_a(device, "gfx120") ? kFp8Fn : kNoDtype;
+  const bool rdna4 = is_a(device, "gfx1200") || is_a(device, "gfx1201");
+  return is_a(device, "gfx950") || rdna4 ? kFp8Fn : kNoDtype;
 }
 
 inline bool has_tile(const cudaDeviceProp& device) {

@@ -39,6 +39,7 @@ namespace {
 
 constexpr int kWaves = 4;  // the most
 constexpr int kMergeThreads = 512;
+constexpr int kFewRows = 8;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
@@ -79,7 +80,6 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
   const int stride = a.waves * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
-  wait_for_inputs();
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
   const int length = a.seq_lens[part.row], group = a.heads / a.kv_heads;
@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
                                    end};
   int start = begin + wave_id() * tile::kDepth;
   Blocks blocks = cache.blocks_at(start);
+  wait_for_inputs();
 
   // The queries wait in LDS, because the keys and values take the registers.
   __shared__ Chunk queries[kSteps][ROWS][kWave];
@@ -239,15 +240,16 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
 template <typename T, int SIZE>
 __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs a) {
   constexpr int kShares = kMergeThreads / SIZE, kAhead = 8;
+  const int shares = blockDim.x / SIZE;
   wait_for_inputs();
   const Merge merge = a.merges[blockIdx.x / a.heads];
   if (merge.count == 0) return;
   const int head = blockIdx.x % a.heads, share = threadIdx.x / SIZE, dim = threadIdx.x % SIZE;
   float top = kLowest, total = 0, sum = 0;
-  for (int start = share; start < merge.count; start += kShares * kAhead) {
+  for (int start = share; start < merge.count; start += shares * kAhead) {
     float log_total[kAhead], partial[kAhead], new_top = top;
     UNROLL for (int n = 0; n < kAhead; ++n) {
-      const int index = start + n * kShares;
+      const int index = start + n * shares;
       const int64_t result = (int64_t)(merge.first_part + index) * a.heads + head;
       log_total[n] = index < merge.count ? a.log_total[result] : kLowest;
       partial[n] = index < merge.count ? a.partial[result * SIZE + dim] : 0;
@@ -265,8 +267,8 @@ __global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs
   __syncthreads();
   if (share > 0) return;
   total = sum = 0;
-  UNROLL for (int s = 0; s < kShares; ++s) top = fmaxf(top, tops[s]);
-  UNROLL for (int s = 0; s < kShares; ++s) {
+  for (int s = 0; s < shares; ++s) top = fmaxf(top, tops[s]);
+  for (int s = 0; s < shares; ++s) {
     total += exp2f(tops[s] - top) * totals[s], sum += exp2f(tops[s] - top) * sums[s][dim];
   }
   a.out[((int64_t)merge.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / total);
@@ -285,9 +287,15 @@ int run(const AttentionArgs& a, cudaStream_t stream) {
   if (const int error = require_tile(card)) return error;
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
-  const int workgroups = a.num_parts * a.kv_heads, threads = a.waves * card.wave;
-  if (const int error = launch_early(attend, workgroups, threads, stream, a)) return error;
-  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads, kMergeThreads, stream, a);
+  // A full grid that starts early piles up on the units that come free first. And many rows have
+  // few parts each.
+  const bool few = a.num_merges <= kFewRows;
+  const auto start = few ? launch_early<AttentionArgs> : launch<AttentionArgs>;
+  if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
+    return error;
+  }
+  const int threads = few ? kMergeThreads : SIZE;
+  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads, threads, stream, a);
 }
 
 bool takes(const AttentionArgs& a) {

@@ -9,7 +9,7 @@
 struct FoldedArgs {
   const uint16_t* x;            // [k]
   const uint16_t* residual;     // [k], or null
-  const uint16_t* norm_weight;  // [k], or null for no norm
+  const uint16_t* norm_weight;  // [k]
   uint16_t* stream;             // [k]: takes x + residual
   const void* weight;           // [n, k]
   const float* weight_scales;   // [n / block_rows, groups], dense; null for a 16-bit weight
@@ -51,11 +51,10 @@ DEVICE float prepare(const FoldedArgs& a, int k, Input in, float* numbers) {
     if (blockIdx.x == 0 && k < a.k) *(Chunk*)(a.stream + k) = in.x;
   }
   float squares = 0;
-  UNROLL for (int e = 0; e < kChunk; ++e) numbers[e] = widen(T{}, element(in.x, e));
-  if (!a.norm_weight) return 0;
   UNROLL for (int e = 0; e < kChunk; ++e) {
-    squares = fmaf(numbers[e], numbers[e], squares);
-    numbers[e] *= widen(T{}, element(in.weights, e));
+    const float x = widen(T{}, element(in.x, e));
+    squares = fmaf(x, x, squares);
+    numbers[e] = x * widen(T{}, element(in.weights, e));
   }
   return squares;
 }
@@ -113,8 +112,8 @@ __global__ void __launch_bounds__(kThreads, kResident) skinny_folded(const Folde
 
   const int r = threadIdx.x;
   if (r >= (a.gated ? kRun : kOwnRows)) return;
-  float factor = kFp8 ? small_fp8_unit(a.format) : 1;
-  if (a.norm_weight) factor *= rsqrtf(sum_over_waves(by_wave, kOwnRows) / a.k + a.eps);
+  const float unit = kFp8 ? small_fp8_unit(a.format) : 1;
+  const float factor = unit * rsqrtf(sum_over_waves(by_wave, kOwnRows) / a.k + a.eps);
   const auto result = [&](int own) {
     const float bias = a.bias ? widen(T{}, a.bias[first_row(own) + own % kRun]) : 0;
     return fmaf(sum_over_waves(by_wave, own), factor, bias);
@@ -130,7 +129,7 @@ bool takes(const FoldedArgs& a) {
                        is_aligned(a.stream) && is_aligned(a.weight);
   const bool stream = !a.residual || (a.stream && a.stream != a.residual && a.stream != a.x);
   const bool weight = a.weight_scales ? takes_scales(a) : a.format == a.dtype;
-  return sizes && aligned && stream && weight && is_16_bit(a.dtype);
+  return sizes && aligned && stream && weight && a.norm_weight && is_16_bit(a.dtype);
 }
 
 template <typename Number>

@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamResident)
     UNROLL for (int r = 0; r < kStreamRows; ++r) {
       weights[r] = load_once<4>(a.weight + min(first_row + r, a.n - 1) * a.weight_stride + k);
     }
+    if (k == threadIdx.x * kPerChunk) wait_for_inputs();
     UNROLL for (int part = 0; part < X_BYTES; ++part) {
       x[part] = load_chunk((const char*)a.x + k * X_BYTES + part * sizeof(Chunk));
     }
@@ -185,7 +186,7 @@ EXPORT int vllm_rocm_skinny_fp8_stream(const Fp8GemmArgs* a, cudaStream_t stream
   if (!takes(*a, 1)) return kBadShape;
   const auto kernel = a->dtype == kHalf ? stream_for<Half>(*a) : stream_for<BFloat16>(*a);
   const int threads = useful_threads(a->k / kPerChunk, kStreamThreads);
-  return launch(kernel, workgroups(*a, kStreamRows), threads, stream, *a);
+  return launch_early(kernel, workgroups(*a, kStreamRows), threads, stream, *a);
 }
 
 EXPORT int vllm_rocm_skinny_fp8_matrix(const Fp8GemmArgs* a, cudaStream_t stream) {

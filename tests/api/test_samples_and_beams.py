@@ -4,7 +4,16 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support.engines import greedy, load_oracle, metric, random_prompts, start, tokens_of
+from tests.support.engines import (
+    force_triton,
+    greedy,
+    load_oracle,
+    metric,
+    random_prompts,
+    start,
+    tokens_of,
+    worker_of,
+)
 from tests.support.tiny_models import EOS, edit_weights, write_model
 from vllm_rocm import SamplingParams
 from vllm_rocm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
@@ -69,6 +78,17 @@ def test_beams_survive_chunking_and_preemption(tiny, overlap, monkeypatch):
         assert_beams(output, prompt, plain_beam_search(load_oracle(tiny), prompt, params))
     assert metric(llm, "num_preemptions") > 0
     assert metric(llm, "kv_cache_usage_perc") == 0
+
+
+def test_beams_that_trade_blocks_share_only_those_that_all_of_them_hold(tiny, monkeypatch):
+    force_triton(monkeypatch, "DECODE_ATTN")
+    monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")
+    monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
+    llm, (prompt,) = start(tiny, max_num_seqs=3, block_size=8), random_prompts(14)
+    params = BeamSearchParams(3, 14, ignore_eos=True)
+    (output,) = llm.beam_search([prompt], params)
+    assert_beams(output, prompt, plain_beam_search(load_oracle(tiny), prompt, params))
+    assert worker_of(llm).runner.steps_sharing_prefixes == 13
 
 
 def test_a_beams_text_has_the_prompt_and_its_logprobs_only_the_output(llm):

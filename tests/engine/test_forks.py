@@ -127,6 +127,15 @@ def test_beams_compute_one_token_each_and_batch_with_other_requests():
     assert [len(plan.tickets) for plan in harness.device.plans[2:10]] == [5] * 8
 
 
+def test_a_step_of_beams_is_queued_before_the_last_one_is_collected():
+    harness = Harness(overlap=True)
+    harness.add("beams", [1, 2, 3] * 5, 9, beams=BeamSettings(2))
+    harness.finish()
+    events, last = harness.device.events, len(harness.device.plans)
+    assert last == 10
+    assert all(events.index(f"queue {n + 1}") < events.index(f"collect {n}") for n in range(3, 10))
+
+
 def test_a_preempted_search_comes_back_with_the_same_beams():
     harness = Harness(blocks=16)
     harness.add("plain", [4] * 28, 30)

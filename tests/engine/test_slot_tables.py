@@ -14,11 +14,10 @@ def test_a_plan_lands_in_its_slots_and_nowhere_else(length):
         Plan(
             admissions=[Admission(1, prompt, length, 2, sampling)],
             new_blocks=[(1, 0, [4, 5]), (2, 1, [6])],
-            rewrites=[(2, 1, [8, 9])],
         )
     )
-    assert [row[row != 0].tolist() for row in tables.tokens] == [[], prompt, [8, 9], []]
-    assert (tables.tokens[1, 0], tables.tokens[2, 1]) == (1, 8)
+    assert [row[row != 0].tolist() for row in tables.tokens] == [[], prompt, [], []]
+    assert tables.tokens[1, 0] == 1
     assert tables.blocks[1:3, :2].tolist() == [[4, 5], [0, 6]]
     assert tables.blocks.tolist() == tables.blocks_on_host.tolist()
     assert tables.settings[1].tolist() == encode_settings(sampling).tolist()

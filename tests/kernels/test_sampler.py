@@ -48,6 +48,13 @@ def test_the_kernel_draws_the_same_tokens_as_the_reference(dtype, vocab_size):
     assert sample("triton", logits, samplings) == sample("torch", logits, samplings)
 
 
+def test_a_rejected_winner_hides_no_token_of_its_lane(monkeypatch):
+    monkeypatch.setattr("vllm_rocm.kernels.triton.sampler._BLOCK", 4)
+    samplings = [Sampling(temperature=1.0, top_p=0.2, seed=seed) for seed in range(40)]
+    logits = randn(len(samplings), 24)
+    assert sample("triton", logits, samplings) == sample("torch", logits, samplings)
+
+
 @pytest.mark.parametrize("name", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("vary", ["seed", "position"])
 @pytest.mark.parametrize("filters", FILTERS)

@@ -26,7 +26,7 @@ def test_it_takes_every_weight_with_and_without_each_neighbour(target, dtype, ki
         (40, 16, "norm", False),
         (296, 336, "add and norm", True),
         (16, 8336, "add and norm", False),
-        (8, 4112, None, True),
+        (8, 4112, None if fp8 else "norm", not fp8),
     ]:
         x, residual, scale = randn(3, 1, k, dtype=dtype).to(device_of(target)) * 7
         weight = random_weight((n, k), x, fp8, block_rows, padded=True)

@@ -5,6 +5,7 @@ the last digest. So a wrong, stale or missing block fails at once.
 """
 
 import itertools
+import math
 import random
 from collections import Counter
 from contextlib import nullcontext
@@ -45,8 +46,9 @@ def best_extensions(beams, width, ending):
     """`beams` are (digest, total)."""
     every = [
         Extension(parent, token, logprob(digest, token), 1)
-        for parent, (digest, _) in enumerate(beams)
+        for parent, (digest, total) in enumerate(beams)
         for token in range(VOCAB_SIZE)
+        if total > -math.inf and (token < 2 or digest % 3)  # bans now and then thin the beams out
     ]
     every.sort(key=lambda each: -beams[each.parent][1] - each.logprob)
     return BeamChoice(
@@ -102,9 +104,6 @@ class FakeExecutor:
         assert len(set(plan.slots)) == len(plan.slots) <= self.config.max_num_seqs
         for slot in plan.releases:
             self.slots.pop(slot, None)
-        for slot, first, tokens in plan.rewrites:
-            assert first + len(tokens) == len(self.slots[slot].tokens)
-            self.slots[slot].tokens[first:] = tokens
         for new in plan.admissions:
             assert new.slot not in self.slots
             self.slots[new.slot] = SimpleNamespace(
@@ -190,18 +189,30 @@ class FakeExecutor:
             ]
             result.prompt_scores.append((span, scores))
         for step in plan.beams:
-            beams = [
-                (read[t][-1], total) for t, total in zip(step.tickets, step.totals, strict=True)
-            ]
-            result.beams[step.tickets[0]] = best_extensions(
-                beams, step.width, step.ending_token_ids
-            )
+            result.beams[step.tickets[0]] = self._advance_beams(step, read)
 
         def collect():
             self.events.append(f"collect {number}")
             return result
 
         return collect
+
+    def _advance_beams(self, step, read):
+        size, seqs = self.config.block_size, [self.slots[slot] for slot in step.slots]
+        assert {seq.computed for seq in seqs} == {step.length}
+        assert len({tuple(seq.blocks[: step.common]) for seq in seqs}) == 1
+        totals = [s.total if math.isnan(t) else t for s, t in zip(seqs, step.totals, strict=True)]
+        beams = [(read[ticket][-1], t) for ticket, t in zip(step.tickets, totals, strict=True)]
+        choice = best_extensions(beams, step.width, step.ending_token_ids)
+        full, rest = divmod(step.length, size)
+        before = [(s.tokens[: step.length], s.blocks[:full]) for s in seqs]
+        partials = [[self.cache[s.blocks[full], at] for at in range(rest)] for s in seqs]
+        dead = itertools.repeat(Extension(0, 0, -math.inf, 1))
+        for seq, each in zip(seqs, itertools.chain(choice.continued, dead), strict=False):
+            tokens, seq.blocks[:full] = before[each.parent]
+            seq.tokens, seq.total = [*tokens, each.token], totals[each.parent] + each.logprob
+            self.cache |= {(seq.blocks[full], at): d for at, d in enumerate(partials[each.parent])}
+        return choice
 
     def _blocks_read(self, seq):
         return -(-seq.computed // self.config.block_size)

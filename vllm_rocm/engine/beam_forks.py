@@ -1,6 +1,7 @@
 """Turns a step of a beam search into forks among its request's sequences."""
 
 import itertools
+import math
 
 from vllm_rocm.engine.beam_search import Path
 from vllm_rocm.engine.kv_manager import Start
@@ -9,49 +10,45 @@ from vllm_rocm.engine.sequence import Family, Sequence
 from vllm_rocm.plan import BeamChoice, BeamStep, Extension, StepResult, TokenScore
 
 
-def beam_step(family: Family) -> BeamStep:
+def beam_step(residents: Residents, family: Family) -> BeamStep:
     assert family.search is not None
-    beams = family.members.values()
+    beams = list(family.members.values())
     return BeamStep(
         [beam.ticket for beam in beams if beam.ticket is not None],
-        [beam.path.total for beam in beams],
+        [beam.slot for beam in beams],
+        [math.nan if beam.pending else beam.path.total for beam in beams],
+        len(beams[0].tokens) + beams[0].pending,
+        residents.kv.common_blocks(beams),
         family.search.width,
         tuple(sorted(family.request.stop_token_ids)),
     )
 
 
 def advance(residents: Residents, family: Family, choice: BeamChoice, result: StepResult) -> bool:
-    """Returns whether the search is over. If not, the members are the new beams."""
+    """Does what the device has done, and adds the beams that it had no slots for.
+
+    Returns whether the search is over instead.
+    """
     assert family.search is not None
     beams, (continued, ended) = list(family.members.values()), choice
     paths = _extended(beams, continued, result.scores)
     if family.search.record(_extended(beams, ended, result.scores) if ended else [], paths):
         return True
-    # A beam's best child stays where it is. The others take the places of the dropped beams.
-    parents = {step.parent for step in continued}
-    dropped = [beam for place, beam in enumerate(beams) if place not in parents]
-    rewrites, last = residents.plan.rewrites, len(beams[0].tokens)
-    for (place, token, _, _), path in zip(continued, paths, strict=True):
-        child = parent = beams[place]
-        if parent.pending:
-            child.tokens.append(token)
-            # The device put its likeliest token in the slot, and that is nearly always this one.
-            if child.ticket is None or result.tokens.get(child.ticket) != [token]:
-                rewrites.append((child.slot, last, [token]))
-        else:  # its best child has it by now
-            child = dropped.pop() if dropped else _new_beam(family, parent)
-            at = last if child.ticket is None else residents.follow(child, parent)
-            child.tokens[at:] = tail = [*parent.tokens[at:last], token]
-            child.grammar = parent.grammar and parent.grammar.copy()
-            if child.ticket is not None:
-                rewrites.append((child.slot, at, tail))
-        child.path, child.pending = path, 0
-    for beam in dropped:
+    parents = [beams[step.parent] for step in continued]
+    at = residents.kv.fork(beams, parents) * residents.kv.block_size
+    inherited = [(each.tokens[at:], each.grammar and each.grammar.copy()) for each in parents]
+    for beam in beams:
+        beam.pending -= 1
+    children = beams + [_new_beam(family, beams[0]) for _ in parents[len(beams) :]]
+    for child, step, path, (tail, grammar) in zip(
+        children, continued, paths, inherited, strict=False
+    ):
+        child.tokens[at:] = [*tail, step.token]
+        child.path, child.grammar = path, grammar
+        if grammar is not None:
+            grammar.advance(step.token)
+    for beam in beams[len(continued) :]:
         residents.evict(family.members.pop(beam.index))
-    if family.request.grammar is not None:  # only now, for forks copy their parents' states
-        for beam in family.members.values():
-            assert beam.grammar is not None
-            beam.grammar.advance(beam.tokens[last])
     return False
 
 
@@ -79,8 +76,8 @@ def start_from_siblings(residents: Residents, beam: Sequence) -> Start:
     return residents.kv.forked_start(parent, common(parent))
 
 
-def _new_beam(family: Family, parent: Sequence) -> Sequence:
+def _new_beam(family: Family, sibling: Sequence) -> Sequence:
     beam = Sequence(family, next(reversed(family.members)) + 1)
-    beam.tokens = parent.tokens[:]
+    beam.tokens = sibling.tokens[:]
     family.members[beam.index] = beam
     return beam

@@ -69,19 +69,23 @@ class KVManager:
         seq.blocks += self.pool.allocate(fresh)
         return True
 
-    def follow(self, seq: Sequence, parent: Sequence) -> int:
-        """Trade a dropped beam's full blocks for its new parent's. Returns the first that changed.
+    def common_blocks(self, beams: list[Sequence]) -> int:
+        """How many leading full blocks they all hold."""
+        count = len(beams[0].tokens) // self.block_size
+        while count and any(b.blocks[count - 1] != beams[0].blocks[count - 1] for b in beams):
+            count -= 1
+        return count
 
-        The two are of one length. A partial last block stays, to take a copy of the parent's.
-        """
-        full = first = parent.computed // self.block_size
-        while first and seq.blocks[first - 1] != parent.blocks[first - 1]:
-            first -= 1
-        self.pool.share(parent.blocks[first:full])
-        self.pool.release(seq.blocks[first:full])
-        seq.blocks[first:full] = parent.blocks[first:full]
-        del seq.block_hashes[first:]
-        seq.num_published = min(seq.num_published, first)
+    def fork(self, beams: list[Sequence], parents: list[Sequence]) -> int:
+        """Trade each one's full blocks for its parent's. Returns how many they had in common."""
+        first, full = self.common_blocks(beams), len(beams[0].tokens) // self.block_size
+        taken = [parent.blocks[first:full] for parent in parents[: len(beams)]]
+        for blocks in taken:
+            self.pool.share(blocks)
+        for beam, blocks in zip(beams, taken, strict=False):
+            self.pool.release(beam.blocks[first:full])
+            beam.blocks[first:full] = blocks
+            del beam.block_hashes[first:]
         return first
 
     def publish(self, seq: Sequence) -> None:

@@ -1,14 +1,13 @@
 """The sequences that hold a slot and blocks, and the plan that records each change to them."""
 
 import bisect
-import itertools
 from collections.abc import Iterator
 from operator import attrgetter
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.engine.kv_manager import KVManager, Start
 from vllm_rocm.engine.sequence import Sequence
-from vllm_rocm.plan import Admission, Plan, PromptSpan
+from vllm_rocm.plan import Admission, BeamStep, Plan, PromptSpan
 
 _RANK = attrgetter("rank")
 
@@ -82,26 +81,17 @@ class Residents:
         seq.computed += count
         seq.pending += count
 
-    def follow(self, seq: Sequence, parent: Sequence) -> int:
-        """Give a dropped beam the KV of another. Returns the first token that may differ."""
-        size = self.kv.block_size
-        first = full = parent.computed // size
-        if full and seq.blocks[full - 1] != parent.blocks[full - 1]:
-            first = self.kv.follow(seq, parent)
-            self.plan.new_blocks.append((seq.slot, first, seq.blocks[first:full]))
-        if parent.computed % size:
-            self._copy(parent.blocks[-1], seq.blocks[-1])
-        return max(first * size, len(seq.request.prompt))
-
-    def run_beams(self, beams: list[Sequence], tickets: list[int]) -> None:
-        """Put the last token of each in the plan. They are of one length."""
-        plan, length, count = self.plan, len(beams[0].tokens), len(beams)
+    def run_beams(self, beams: list[Sequence], step: BeamStep) -> None:
+        """Put the last token of each in the plan."""
+        plan, count = self.plan, len(beams)
         for beam in beams:
-            beam.computed, beam.pending = length, 1
-            plan.slots.append(beam.slot)
-        plan.tickets += tickets
+            beam.computed = step.length
+            beam.pending += 1
+        plan.beams.append(step)
+        plan.tickets += step.tickets
+        plan.slots += step.slots
         plan.num_new += [1] * count
-        plan.max_lens += [length] * count
+        plan.max_lens += [step.length] * count
         plan.samples += [True] * count
 
     def run(self, seq: Sequence, count: int) -> None:
@@ -143,8 +133,7 @@ class Residents:
         # Only these can leave while the plan holds changes to them.
         if seq.family.search or seq.family.received is not None:
             plan.admissions[:] = [new for new in plan.admissions if new.slot != seq.slot]
-            for changes in (plan.new_blocks, plan.rewrites):
-                changes[:] = itertools.filterfalse(lambda change: change[0] == seq.slot, changes)
+            plan.new_blocks[:] = [new for new in plan.new_blocks if new[0] != seq.slot]
         seq.ticket, seq.computed, seq.pending = None, 0, 0
 
     def _copy(self, source: int, target: int) -> None:

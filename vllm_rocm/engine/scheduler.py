@@ -187,9 +187,11 @@ class Scheduler:
     def _continue_search(self, family: Family, budget: int) -> int:
         """Beams that are behind catch up one at a time. Then all take their step together."""
         residents, beams = self._residents, list(family.members.values())
-        if beams[0].pending:
-            return 0  # the parents of its next beams are yet to reach the host
-        length = len(beams[0].tokens)
+        assert family.search is not None
+        length = len(beams[0].tokens) + beams[0].pending
+        may_grow, is_last = len(beams) < family.search.width, length >= family.request.max_len
+        if beams[0].pending and (may_grow or is_last):
+            return 0  # only the host can add beams, once it knows their parents
         for beam in beams:
             if beam.ticket is None:
                 start = beam_forks.start_from_siblings(residents, beam)
@@ -204,8 +206,7 @@ class Scheduler:
                 return 0
         if budget < len(beams):
             return 0
-        residents.plan.beams.append(step := beam_forks.beam_step(family))
-        residents.run_beams(beams, step.tickets)
+        residents.run_beams(beams, beam_forks.beam_step(residents, family))
         return len(beams)
 
     def _make_room(self, seq: Sequence, attempt: Callable[[], bool]) -> bool:

@@ -64,11 +64,11 @@ class Linear:
     def __call__(self, x: Input) -> Tensor:
         if isinstance(x, Unnormalized):
             return self._kernels.folded_linear(x.x, self.weight, self.bias, x.norm, False)
-        if self.folds and isinstance(x, Tensor) and len(x) == 1:
-            return self._kernels.folded_linear(x, self.weight, self.bias, None, False)
         if not isinstance(self.weight, Scaled):
             assert isinstance(x, Tensor)
             return self._kernels.linear(x, self.weight, self.bias)
+        if self.folds and isinstance(x, Tensor) and len(x) == 1:
+            return self._kernels.folded_linear(x, self.weight, self.bias, None, False)
         if self.input_fp8 is not None and isinstance(x, Tensor):
             x = self._kernels.quantize(x, self.input_fp8)
         return self._kernels.fp8_linear(x, self.weight, self.bias)

@@ -103,6 +103,7 @@ def _native_kernel(operation: str, name: str) -> Kernel:
         return partial(skinny_fp8.fp8_linear, entry_point=f"skinny_fp8_{kind}")
     if operation == "folded_linear":
         return skinny_folded.folded_linear
+    assert operation == "decode_attention", f"{operation} has no native kernel"
     return paged_attention.decode_attention
 
 

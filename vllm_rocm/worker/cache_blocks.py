@@ -20,13 +20,14 @@ class CacheBlocks:
         self._halves, self._blocks = cache.shape[0] * 2, cache.shape[2]
         self._table = cache.view(self._halves * self._blocks, -1).view(torch.uint8)
         self._row_bytes, self._group = self._table.shape[1], group
+        self._firsts = torch.arange(self._halves, device=cache.device) * self._blocks
         if self._row_bytes % 16 == 0:
             self._table = self._table.view(torch.complex128)  # the widest, for the fewest loads
 
-    def copy(self, copies: dict[int, int]) -> None:
-        """target: source. All are read first."""
-        rows = self._rows([list(copies), list(copies.values())])
-        at_once = max(1, _COPY_BYTES // (len(copies) * self._row_bytes))
+    def copy(self, blocks: Tensor) -> None:
+        """`blocks` is [targets and sources, copies]. All are read first."""
+        rows = blocks[..., None] + self._firsts
+        at_once = max(1, _COPY_BYTES // (blocks.shape[1] * self._row_bytes))
         for targets, sources in rows.split(at_once, dim=2):
             self._table[targets] = self._table[sources]
 
@@ -52,6 +53,5 @@ class CacheBlocks:
     def _blocks_at_once(self, ranks: int) -> int:
         return max(1, _PIECE_BYTES // (self._halves * self._row_bytes * ranks))
 
-    def _rows(self, blocks: list[int] | list[list[int]]) -> Tensor:
-        rows = np.array(blocks)[..., None] + np.arange(self._halves) * self._blocks
-        return upload(rows, self._table.device)
+    def _rows(self, blocks: list[int]) -> Tensor:
+        return upload(np.array(blocks)[:, None], self._table.device) + self._firsts

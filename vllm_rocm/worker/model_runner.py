@@ -13,6 +13,7 @@ from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefi
 from vllm_rocm.layers.step_input import only
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, TokenMasks
+from vllm_rocm.worker.beams import Beams
 from vllm_rocm.worker.cache_blocks import CacheBlocks
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
@@ -44,11 +45,12 @@ class ModelRunner:
         self._fill, self._finder, self._kv_heads = fill, finder, kv_heads
         self._caches, self._device = kv_cache.unbind(), kv_cache.device
         self.verifier = Verifier(proposer, tables, group) if proposer else None
-        self._sampler = StepSampler(model, kernels, tables, group, self.verifier)
         caches = (
             [kv_cache] if proposer is None or proposer.cache is None else [kv_cache, proposer.cache]
         )
         self._blocks = [CacheBlocks(cache, group) for cache in caches]
+        beams = Beams(tables, self._blocks, group)
+        self._sampler = StepSampler(model, kernels, tables, group, self.verifier, beams)
         self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
@@ -58,8 +60,10 @@ class ModelRunner:
         self.tables.apply(plan)
         for blocks, data in plan.block_loads:
             self._blocks[0].load(blocks, data)
-        for cache in self._blocks if plan.block_copies else ():
-            cache.copy(plan.block_copies)
+        if copies := plan.block_copies:
+            pairs = upload(np.array([list(copies), list(copies.values())]), self._device)
+            for cache in self._blocks:
+                cache.copy(pairs)
         (rows, order), spare = self._rows(plan), self.tables.spare_slot
         if self.verifier is not None:
             self._drafting = [plan.tickets[entry] for entry in order[:: self.tables.num_drafts + 1]]

@@ -4,7 +4,7 @@ import numpy as np
 
 from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.prefix_split import PrefixGroup
-from vllm_rocm.plan import Plan
+from vllm_rocm.plan import BeamStep, Plan
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints
 
@@ -22,28 +22,29 @@ class PrefixFinder:
         self._token_bytes = use.shape.kv_bytes_per_token // use.shape.num_layers
         self._key: tuple[bytes, int] | None = None
         self._groups: list[PrefixGroup] = []
-        self._shared_blocks: dict[int, int] = {}  # by slot
         self._saved = 0
 
     def groups(self, plan: Plan, slots: Ints, lens: Ints) -> list[PrefixGroup]:
         """Call it for every plan, with the decoding rows. The same list means the same groups."""
+        for step in plan.beams:
+            self._blur(step)
         if len(slots) < 2:
             self._key = None
             return []
         # Beams come to share more as they go on, so it looks again now and then.
         key = (slots.tobytes(), int(lens[0]) // _LOOK_AGAIN_TOKENS)
-        replaced = any(at < self._shared_blocks.get(slot, 0) for slot, at, _ in plan.new_blocks)
-        if plan.admissions or replaced or key != self._key:
+        if plan.admissions or key != self._key:
             self._key, (self._groups, self._saved) = key, self._find(slots, lens)
-            self._shared_blocks = {
-                slot: group.length // self._block_size
-                for group in self._groups
-                for slot in slots[group.rows].tolist()
-            }
         if not self._groups or self._forced:
             return self._groups
         enough = max(_LEAST_SAVED_BYTES / self._token_bytes, _LEAST_SAVED_SHARE * lens.sum())
         return self._groups if self._saved >= enough else []
+
+    def _blur(self, step: BeamStep) -> None:
+        """The device trades blocks among beams, so only those that all hold surely match."""
+        slots, end = np.array(step.slots), -(-step.length // self._block_size)
+        self._blocks[slots, step.common : end] = -1 - slots[:, None]
+        self._blocks[slots, : step.common] = self._blocks[slots[0], : step.common]
 
     def _find(self, slots: Ints, lens: Ints) -> tuple[list[PrefixGroup], int]:
         if len(set(self._blocks[slots, 0].tolist())) == len(slots):

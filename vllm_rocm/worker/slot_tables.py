@@ -4,9 +4,10 @@ from array import array
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vllm_rocm.kernels.interface import Setting, encode_settings
-from vllm_rocm.plan import SCRATCH_BLOCK, Plan
+from vllm_rocm.plan import SCRATCH_BLOCK, BeamStep, Plan
 from vllm_rocm.worker.transfer import staged, upload
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
@@ -20,7 +21,7 @@ class SlotTables:
     def __init__(
         self, num_slots: int, max_len: int, block_size: int, device: torch.device, drafts: int = 0
     ) -> None:
-        self.max_len, self.num_drafts = max_len, drafts
+        self.max_len, self.block_size, self.num_drafts = max_len, block_size, drafts
         self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch block
         self._tokens_at = _BLOCKS + _aligned(-(-max_len // block_size))
         width = self._tokens_at + _aligned(max_len + 1)
@@ -34,9 +35,9 @@ class SlotTables:
         self.tokens = self._table[:, self._tokens_at :]
 
     def apply(self, plan: Plan) -> None:
-        if not (plan.rewrites or plan.admissions or plan.new_blocks):
+        if not (plan.admissions or plan.new_blocks):
             return
-        runs = [(slot, self._tokens_at + first, tokens) for slot, first, tokens in plan.rewrites]
+        runs = []
         for new in plan.admissions:
             settings = encode_settings(new.sampling).view(np.uint32).tolist()
             runs.append((new.slot, 0, [*settings, new.prompt_len, new.computed]))
@@ -49,6 +50,19 @@ class SlotTables:
             runs.append((slot, _BLOCKS + first, blocks))
             self.blocks_on_host[slot, first : first + len(blocks)] = blocks
         self._write(runs)
+
+    def fork(self, steps: list[BeamStep], slots: Tensor, parents: Tensor) -> None:
+        """Give slots their parents' tokens and full blocks. Both are [searches, beams]."""
+        size, runs = self.block_size, []
+        for step in steps:
+            blocks = np.arange(step.common, step.length // size) + _BLOCKS
+            runs.append([blocks, np.arange(step.common * size, step.length) + self._tokens_at])
+        # Beams are of one length, so copying that changes nothing.
+        columns = np.full((len(steps), 1, max(len(a) + len(b) for a, b in runs)), _COMPUTED)
+        for row, (blocks, tokens) in zip(columns, runs, strict=True):
+            row[0, : len(blocks) + len(tokens)] = np.concatenate([blocks, tokens])
+        at = upload(columns, slots.device)
+        self._table[slots[..., None], at] = self._table[parents[..., None], at]
 
     def _write(self, runs: list[tuple[int, int, list[int]]]) -> None:
         """Each run is a slot, a column, and the values from there on."""

@@ -41,6 +41,8 @@ class Rows:
         return Rows(slots, counts, counts, slots, np.zeros_like(counts))
 
     def padded_to(self, size: int, spare_slot: int) -> "Rows":
+        if size == len(self.slots):
+            return self
         more = Rows.padding([1] * (size - len(self.slots)), spare_slot)
         return Rows(
             *(np.concatenate([getattr(self, name), getattr(more, name)]) for name in self.__slots__)

@@ -9,7 +9,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import BlockData, Plan, PromptSpan, StepResult, TokenMasks, TokenScore
-from vllm_rocm.worker.beam_choice import choose_beams
+from vllm_rocm.worker.beams import Beams
 from vllm_rocm.worker.drafts.verifier import PendingVerdicts, Verifier
 from vllm_rocm.worker.logit_rules import LogitRules
 from vllm_rocm.worker.scoring import PendingScores, SampleScorer, score
@@ -39,8 +39,9 @@ class StepSampler:
         tables: SlotTables,
         group: Group,
         verifier: Verifier | None,
+        beams: Beams,
     ) -> None:
-        self._group, self._verifier = group, verifier
+        self._group, self._verifier, self._beams = group, verifier, beams
         self._model, self._sample, self._tables = model, kernels.sample, tables
         self._rules, self._scorer = LogitRules(tables, model.vocab_size), SampleScorer()
 
@@ -75,10 +76,11 @@ class StepSampler:
             self._tables.tokens[output.token_slots[:count], lens] = tokens
             wait = download(tokens)
             scores = self._scorer.scores(raw, tokens, rows.slots, sampling) if scored else dict
-            beams = choose_beams(plan.beams, row_of, raw, logits)
             verdicts: PendingVerdicts = list
             if self._verifier is not None:
                 verdicts = self._verifier.settle(rows, output.hidden, slots, lens, tokens)
+            # Last, for a draft model has yet to write the blocks that beams copy.
+            beams = self._beams.advance(plan.beams, row_of, raw, logits) if plan.beams else dict
 
             def result() -> StepResult:
                 found = _result(sampling, wait(), scores(), verdicts(), self._tables.num_drafts)

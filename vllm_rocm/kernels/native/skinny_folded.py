@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm_rocm.kernels.fp8 import Matrix, Scaled, parts_of
 from vllm_rocm.kernels.interface import FoldedNorm
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
+from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
 
 
 class _FoldedArgs(ctypes.Structure):
@@ -28,21 +29,24 @@ def folded_linear(
     library: Library,
 ) -> Tensor:
     """Rows may be padded."""
+    if norm is None:
+        assert isinstance(weight, Scaled)
+        assert not gated
+        return fp8_linear(x, weight, bias, library=library, entry_point="skinny_fp8_stream")
     (n, k), (values, scales) = weight.shape, parts_of(weight)
     assert x.shape == (1, k)
     assert x.stride(1) == values.stride(1) == 1
     assert scales is None or scales.is_contiguous()
     out = x.new_empty(1, n // 2 if gated else n)
-    before = (norm.residual, norm.weight, norm.stream) if norm else (None, None, None)
     arguments = _FoldedArgs(
-        *map(address, (x, *before, values, scales, bias, out)),
+        *map(address, (x, norm.residual, norm.weight, norm.stream, values, scales, bias, out)),
         weight_stride=values.stride(0),
         n=n,
         k=k,
         gated=gated,
         dtype=DTYPE_CODES.get(x.dtype, -1),
         format=DTYPE_CODES.get(values.dtype, -1),
-        eps=norm.eps if norm else 0,
+        eps=norm.eps,
     )
     if isinstance(weight, Scaled):
         arguments.block_rows, arguments.groups = weight.block_rows, weight.scales.shape[1]

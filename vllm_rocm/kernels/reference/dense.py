@@ -24,7 +24,10 @@ def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None) -> Tensor:
 def folded_linear(
     x: Tensor, weight: Matrix, bias: Tensor | None, norm: FoldedNorm | None, gated: bool
 ) -> Tensor:
-    """One token's `rms_norm`, GEMM and, if `gated`, `silu_and_mul`. Nothing between is rounded."""
+    """One token's `rms_norm`, GEMM and, if `gated`, `silu_and_mul`. Nothing between is rounded.
+
+    With no norm, the weight is FP8 and it is not gated: all that it saves is the quantizing.
+    """
     if norm is not None and norm.residual is not None:
         x = torch.add(x, norm.residual, out=norm.stream)
     wide = x.float() if norm is None else _normalize(x.float(), norm.weight, norm.eps)

@@ -39,11 +39,37 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(token: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def _exponential(token: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
     bits = _mix(_mix(token.to(tl.uint32) + first) ^ second) >> 1
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    exponential = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3))), -tl.log(1 - u))
-    return -tl.log(exponential)
+    return tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3))), -tl.log(1 - u))
+
+
+@triton.jit
+def _mass(x: tl.tensor, filters: tl.tuple) -> tl.tensor:
+    """In proportion to the probability, before top-p."""
+    top, sharpness, floor, log_min_p = filters
+    scaled = (x - top) * sharpness
+    return tl.where((x >= floor) & (scaled >= log_min_p), tl.exp(scaled), 0.0)
+
+
+@triton.jit
+def _is_outside(
+    row_ptr: tl.tensor,
+    logit: tl.tensor,
+    top_p: tl.tensor,
+    filters: tl.tuple,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Whether the likelier tokens fill the nucleus."""
+    total, likelier = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for base in range(0, VOCAB, BLOCK):
+        x = _load(row_ptr, base + tl.arange(0, BLOCK), VOCAB)
+        mass = _mass(x, filters)
+        total += mass
+        likelier += tl.where(x > logit, mass, 0.0)
+    return tl.sum(likelier) >= top_p * tl.sum(total)
 
 
 @triton.jit
@@ -109,34 +135,35 @@ def _sample(
         position = tl.load(positions_ptr + row).to(tl.uint32)
         first = _mix(tl.load(settings_ptr + _SEED_LOW).to(tl.uint32) + _mix(position))
         second = _mix(tl.load(settings_ptr + _SEED_HIGH).to(tl.uint32) + _mix(first ^ 0xFFFFFFFF))
-        sharpness = 1 / temperature
         floor = tl.min(lows)
         if top_k > 0:
             floor = _kth_largest(row_ptr, top_k, floor, top, VOCAB, BLOCK)
 
+        filters = (top, 1 / temperature, floor, log_min_p)
         rejected = tl.full([], -_INF, tl.float32)  # no logit at or below this is in the nucleus
         outside = temperature > 0
         while outside:
-            scores, tokens = tl.full([BLOCK], -_INF, tl.float32), tl.zeros([BLOCK], tl.int32)
+            # Mass over exponential noise ranks like the reference's sum, with one logarithm less.
+            scores, seconds = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+            tokens = tl.zeros([BLOCK], tl.int32)
             for base in range(0, VOCAB, BLOCK):
                 x = _load(row_ptr, base + lane, VOCAB)
-                scaled = (x - top) * sharpness
-                kept = (x >= floor) & (scaled >= log_min_p) & (x > rejected)
-                score = tl.where(kept, scaled + _gumbel(base + lane, first, second), -_INF)
+                mass = tl.where(x > rejected, _mass(x, filters), 0.0)
+                score = mass / _exponential(base + lane, first, second)
+                seconds = tl.maximum(seconds, tl.minimum(score, scores))
                 tokens = tl.where(score > scores, base + lane, tokens)
                 scores = tl.maximum(scores, score)
-            _, winner = _best(scores, tokens, VOCAB)
-            rejected = tl.load(row_ptr + winner).to(tl.float32)
-            outside = (top_p < 1) & (rejected < top)
-            if outside:
-                total, likelier = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-                for base in range(0, VOCAB, BLOCK):
-                    x = _load(row_ptr, base + lane, VOCAB)
-                    scaled = (x - top) * sharpness
-                    mass = tl.where((x >= floor) & (scaled >= log_min_p), tl.exp(scaled), 0.0)
-                    total += mass
-                    likelier += tl.where(x > rejected, mass, 0.0)
-                outside = tl.sum(likelier) >= top_p * tl.sum(total)
+            # The next winner is among the lanes' best, unless a rejected one may hide a better.
+            known = outside
+            while outside & known:
+                left = tl.load(row_ptr + tokens).to(tl.float32) > rejected
+                best, winner = _best(tl.where(left, scores, 0.0), tokens, VOCAB)
+                known = best > tl.max(tl.where(left, 0.0, seconds))
+                if known:
+                    rejected = tl.load(row_ptr + winner).to(tl.float32)
+                    outside = (top_p < 1) & (rejected < top)
+                    if outside:
+                        outside = _is_outside(row_ptr, rejected, top_p, filters, VOCAB, BLOCK)
     tl.store(out_ptr + row, winner)
 
 

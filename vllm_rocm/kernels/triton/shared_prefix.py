@@ -8,7 +8,7 @@ from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
-from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
+from vllm_rocm.kernels.triton.early import wait_for_inputs
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
 
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
@@ -103,5 +103,4 @@ def shared_prefix(
         FNUZ=cache.dtype == fp8.FNUZ,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        **EARLY,
     )

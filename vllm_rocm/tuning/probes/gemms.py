@@ -1,6 +1,7 @@
 """Probes of the operations that read large weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from vllm_rocm.kernels.cases import (
     random_weight,
     tolerance_for,
 )
-from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.fp8 import Matrix, Scaled
 from vllm_rocm.kernels.interface import FoldedNorm, Routes, Routing
 from vllm_rocm.kernels.reference import experts as reference
 from vllm_rocm.kernels.reference.dense import quantized
@@ -55,7 +56,9 @@ def folded_linear(site: Site, inputs: Inputs) -> Probe:
         for weight in weights:
             norm = FoldedNorm(norm_weight[0], 1e-5, residual, torch.zeros_like(x))
             results += [kernel(x, weight, inputs.random(n, seed=2), norm, True), norm.stream]
-            results.append(kernel(x, weight, None, None, False))
+            results.append(kernel(x, weight, None, replace(norm, residual=None), False))
+            if isinstance(weight, Scaled):
+                results.append(kernel(x, weight, None, None, False))
         return _in_short_runs(results)
 
     def timed(kernel: Kernel) -> tuple[Calls, int]:
