@@ -105,6 +105,9 @@ class Env:
     triton_moe: Switch = _switch(
         "VLLM_ROCM_TRITON_MOE", doc="Fused routing and grouped GEMMs for experts."
     )
+    triton_gemm: Switch = _switch(
+        "VLLM_ROCM_TRITON_GEMM", doc="The Triton GEMM for 17 to 64 tokens."
+    )
     triton_fp8_gemm: Switch = _switch("VLLM_ROCM_TRITON_FP8_GEMM", doc="The Triton FP8 GEMM.")
     scaled_mm: Switch = _switch(
         "VLLM_ROCM_SCALED_MM", doc="The vendor's FP8 GEMM, wherever it takes the scales."

@@ -43,11 +43,21 @@ constexpr int kFewRows = 8;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
+// Four dimensions of the attention over several ranges of tokens.
 struct Merged {
   float top = kLowest, total = 0, sums[4] = {};
+
+  __device__ __forceinline__ void add(float own_top, float own_total, Chunk own, float factor) {
+    const float new_top = fmaxf(top, own_top);
+    const float fade = exp2f(top - new_top), share = exp2f(own_top - new_top);
+    top = new_top, total = total * fade + share * own_total;
+    UNROLL for (int e = 0; e < 4; ++e) {
+      sums[e] = sums[e] * fade + share * factor * __uint_as_float(own.at[e]);
+    }
+  }
 };
 
-// Four dimensions of the results for a row's shared prefix, with several loads in flight at once.
+// The results for a row's shared prefix, with several loads in flight at once.
 template <int SIZE>
 DEVICE Merged merge_prefix(const AttentionArgs& a, const Part& part, int head, int dim) {
   constexpr int kAhead = 4;
@@ -62,20 +72,17 @@ DEVICE Merged merge_prefix(const AttentionArgs& a, const Part& part, int head, i
       found[n] = load_chunk(a.prefix + result * SIZE + dim);
     }
     UNROLL for (int n = 0; n < kAhead; ++n) {
-      const float top = fmaxf(merged.top, log_total[n]), fade = exp2f(merged.top - top);
-      const float share = start + n < part.prefixes ? exp2f(log_total[n] - top) : 0;
-      merged.top = top, merged.total = merged.total * fade + share;
-      UNROLL for (int e = 0; e < 4; ++e) {
-        merged.sums[e] = merged.sums[e] * fade + share * __uint_as_float(found[n].at[e]);
-      }
+      if (start + n < part.prefixes) merged.add(log_total[n], 1, found[n], 1);
     }
   }
   return merged;
 }
 
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
+// A third workgroup then fits, and keeps memory busy while another begins or ends.
 template <typename T, typename Number, int SIZE, int ROWS>
-__global__ void __launch_bounds__(kWaves * kWave) paged_attention(const AttentionArgs a) {
+__global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
+    paged_attention(const AttentionArgs a) {
 #if HAS_TILE
   constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
   const int stride = a.waves * tile::kDepth;
@@ -182,8 +189,8 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
   }
 
   constexpr int kHeads = ROWS * tile::kRowLanes;
-  __shared__ float tops[kWaves + 1][kHeads], totals[kWaves + 1][kHeads];  // the last: the prefix
-  __shared__ float outs[kWaves + 1][kHeads][SIZE + 1];  // the odd pitch spreads heads over banks
+  __shared__ float tops[kWaves][kHeads], totals[kWaves][kHeads];
+  __shared__ Chunk outs[kWaves][kHeads][SIZE / 4 + 1];  // the odd pitch spreads heads over banks
   UNROLL for (int i = 0; i < ROWS; ++i) {
     const int member = tile::row(i);
     const float wave_total = tile::sum_over_groups(total[i]);
@@ -194,43 +201,30 @@ __global__ void __launch_bounds__(kWaves * kWave) paged_attention(const Attentio
     }
     UNROLL for (int t = 0; t < kTiles; ++t) {
       UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        outs[wave_id()][member][ValueLoads::dimension(t, tile::column(e))] = out[t][i][e];
+        const int dim = ValueLoads::dimension(t, tile::column(e));
+        outs[wave_id()][member][dim / 4].at[dim % 4] = __float_as_uint(out[t][i][e]);
       }
     }
   }
-  const bool has_prefix = part.index == 0 && part.prefixes > 0;
-  for (int at = 4 * threadIdx.x; has_prefix && at < group * SIZE; at += 4 * blockDim.x) {
-    const int member = at / SIZE, dim = at % SIZE;
-    const Merged prefix = merge_prefix<SIZE>(a, part, kv_head * group + member, dim);
-    UNROLL for (int e = 0; e < 4; ++e) outs[kWaves][member][dim + e] = prefix.sums[e];
-    if (dim == 0) tops[kWaves][member] = prefix.top, totals[kWaves][member] = prefix.total;
-  }
   __syncthreads();
-  for (int at = threadIdx.x; at < group * SIZE; at += blockDim.x) {
+  for (int at = 4 * threadIdx.x; at < group * SIZE; at += 4 * blockDim.x) {
     const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
-    float best = has_prefix ? tops[kWaves][member] : kLowest, weight = 0, sum = 0;
-    UNROLL for (int wave = 0; wave < kWaves; ++wave) {
-      if (wave < a.waves) best = fmaxf(best, tops[wave][member]);
+    Merged all = part.index == 0 ? merge_prefix<SIZE>(a, part, head, dim) : Merged{};
+    for (int wave = 0; wave < a.waves; ++wave) {
+      all.add(tops[wave][member], totals[wave][member], outs[wave][member][dim / 4], a.value_scale);
     }
-    UNROLL for (int wave = 0; wave < kWaves; ++wave) {
-      if (wave >= a.waves) break;
-      const float factor = exp2f(tops[wave][member] - best);
-      weight += factor * totals[wave][member];
-      sum += factor * outs[wave][member][dim];
-    }
-    sum *= a.value_scale;
-    if (has_prefix) {
-      const float factor = exp2f(tops[kWaves][member] - best);
-      weight += factor * totals[kWaves][member];
-      sum += factor * outs[kWaves][member][dim];
-    }
-    if (begin >= end) weight = 1;  // an empty part is zeros, and `best` gives it no say
+    if (begin >= end) all.total = 1;  // an empty part is zeros, and its top gives it no say
+    const float inverse = 1 / all.total;
     if (part.count == 1) {
-      a.out[((int64_t)part.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / weight);
+      const auto number = [&](int e) { return narrow(T{}, all.sums[e] * inverse); };
+      uint16_t* to = a.out + ((int64_t)part.row * a.heads + head) * SIZE + dim;
+      *(Words<2>*)to = {{pair(number(0), number(1)), pair(number(2), number(3))}};
     } else {
       const int64_t result = (int64_t)part_id * a.heads + head;
-      a.partial[result * SIZE + dim] = sum / weight;
-      if (dim == 0) a.log_total[result] = best + log2f(weight);
+      Chunk numbers;
+      UNROLL for (int e = 0; e < 4; ++e) numbers.at[e] = __float_as_uint(all.sums[e] * inverse);
+      *(Chunk*)(a.partial + result * SIZE + dim) = numbers;
+      if (dim == 0) a.log_total[result] = all.top + log2f(all.total);
     }
   }
 #endif
@@ -303,8 +297,8 @@ bool takes(const AttentionArgs& a) {
                      a.heads / a.kv_heads <= 16 && (a.head_size == 64 || a.head_size == 128);
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
-                       is_aligned(a.merges) && a.query_stride % kChunk == 0 &&
-                       a.values_offset % 16 == 0;
+                       is_aligned(a.merges) && is_aligned(a.out) && is_aligned(a.partial) &&
+                       a.query_stride % kChunk == 0 && a.values_offset % 16 == 0;
   const bool grid = a.num_parts > 0 && a.num_merges > 0 && a.waves > 0 && kWaves % a.waves == 0;
   return heads && blocks && aligned && grid && a.window >= 0 &&
          is_16_bit(a.dtype) && (a.cache_dtype == a.dtype || is_fp8(a.cache_dtype));

@@ -3,10 +3,19 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from tests.support.engines import greedy, load_oracle, metric, random_prompts, start, worker_of
+from tests.support.engines import (
+    greedy,
+    load_oracle,
+    metric,
+    random_prompts,
+    start,
+    tokens_of,
+    worker_of,
+)
 from vllm_rocm import SamplingParams
 from vllm_rocm.text.vocabulary import Vocabulary
 from vllm_rocm.worker import scoring
+from vllm_rocm.worker.scoring import likeliest
 
 
 @torch.no_grad()
@@ -93,3 +102,27 @@ def test_a_sentencepiece_token_keeps_its_space_and_its_byte():
     pieces.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
     vocabulary = Vocabulary(transformers.PreTrainedTokenizerFast(tokenizer_object=pieces))
     assert [vocabulary.bytes_of(token) for token in (0, 1, 99)] == [b" the", b"\xe6", b""]
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(4096, 3), (4000, 5), (1001, 20), (256, 0)])
+def test_the_likeliest_tokens_are_those_of_a_plain_topk(vocab_size, count):
+    logits = torch.randn(4, vocab_size + 16, generator=torch.Generator().manual_seed(0))
+    logits[1, 130:140] += 9  # all in one run
+    logits[2, 2:] = -torch.inf
+    logits[3, 77] = torch.nan
+    values, tokens = likeliest(own := logits[:, :vocab_size], count)
+    for found in (values, own.gather(1, tokens)):
+        torch.testing.assert_close(found, own.topk(count).values, rtol=0, atol=0, equal_nan=True)
+    assert all(len(set(row)) == count for row in tokens.tolist())
+
+
+@pytest.mark.parametrize(("prompt_logprobs", "rows"), [(None, 2), (0, 42)])
+def test_the_last_layer_finishes_only_the_tokens_that_are_read(
+    llm, monkeypatch, prompt_logprobs, rows
+):
+    mlp, seen = worker_of(llm).runner.model.layers[-1][3], []
+    run = mlp.of_this_rank
+    monkeypatch.setattr(mlp, "of_this_rank", lambda x: seen.append(len(x)) or run(x))
+    llm.reset_prefix_cache()
+    tokens_of(llm, random_prompts(30, 12), greedy(1, prompt_logprobs=prompt_logprobs))
+    assert seen == [rows]

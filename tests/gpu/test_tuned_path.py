@@ -17,8 +17,11 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
-from vllm_rocm import LLM, SamplingParams
+from tests.support.native import library_for
+from vllm_rocm import LLM, SamplingParams, envs
 from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.triton.early import EARLY
+from vllm_rocm.platforms.detect import detect_device
 
 pytestmark = pytest.mark.gpu
 
@@ -89,6 +92,21 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
             record_property("error ratio", round(ratio, 3))
             assert ratio < 2
             assert (ours - truth).abs().max() < 2 * (theirs - truth).abs().max()
+
+
+@pytest.mark.parametrize("kind", ["dense", "fp8-experts"])
+def test_launching_early_changes_no_bit(kind, model, experts, monkeypatch):
+    if not detect_device(envs.read()).launches_early:
+        pytest.skip("this card cannot")
+    options, logits = {"quantization": "fp8"} if "fp8" in kind else {}, []
+    for value in (0, 1):
+        monkeypatch.setenv("VLLM_ROCM_EARLY_LAUNCH", str(value))
+        llm = start_bf16(experts if options else model, **options)
+        assert library_for("gpu").launches_early.value == len(EARLY) == value
+        logits.append(record_logits(worker_of(llm)))
+        for count in (1, 3, 12, 40):
+            tokens_of(llm, random_prompts(*range(90, 90 + count)), greedy(60))
+    assert torch.equal(*map(torch.cat, logits))
 
 
 def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):

@@ -16,13 +16,8 @@ TARGETS = [
     for arch, card in CARDS.items()
     if card.runs_triton
 ]
-MULTIPLIERS = {
-    "_shared_prefix",
-    "_prefill_attention",
-    "_decode_attention",
-    "_fp8_gemm",
-    "_experts_gemm",
-}
+GEMMS = {"_gemm", "_experts_gemm"}
+MULTIPLIERS = {"_shared_prefix", "_prefill_attention", "_decode_attention", *GEMMS}
 EVERY_MODELS = {
     *("_prefill_attention", "_decode_attention", "_merge_parts"),
     *("_rms_norm", "_rope_and_cache", "_sample"),
@@ -39,14 +34,16 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch)
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for model in MODELS:
         expected = EVERY_MODELS | (EXPERTS if "experts" in model else {"_activate"})
-        expected |= {"_fp8_gemm"} if "fp8" in model else set()
+        expected |= set() if model == "float32" else {"_gemm"}
         expected |= set() if model in ("odd-sizes", "wide-heads") else {"_shared_prefix"}
         assert {report["kernel"] for report in reports if report["model"] == model} >= expected
+        narrow = {r["kernel"] for r in reports if r["model"] == model and r["fp8"]}
+        assert narrow == (expected & GEMMS if "fp8" in model and card.fp8_format else set())
     for report in reports:
         assert report["lds"] <= card.lds_bytes, report
         assert report["threads"] <= 1024, report
         if report["kernel"] in MULTIPLIERS and report["model"] != "float32":
             assert report["matrix"] == [card.matrix_instructions], report
-        if report["kernel"].endswith("_gemm"):
-            assert report["fp8"] == ("fp8" in report["model"] and bool(card.fp8_format)), report
+        if report["kernel"] in GEMMS:
+            assert report["fp8"] == report["fp8_inputs"], report
             assert report["spills"] == 0, report

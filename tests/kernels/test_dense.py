@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, kernel, nan_cache, randn
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.interface import HeadNorm, RopeParams
 from vllm_rocm.kernels.reference import dense
+from vllm_rocm.kernels.triton.gemm import linear
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -42,3 +44,13 @@ def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with
     assert_close(query, expected[0], dtype)
     assert torch.equal(written, expected[1])
     assert_close(kv, expected[2], dtype)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k", "splits"), [(17, 100, 72, 1), (64, 64, 512, 2), (40, 130, 392, 3)]
+)
+def test_the_gemm_takes_ragged_edges_and_splits(dtype, tokens, n, k, splits):
+    x, weight = randn(tokens, k, dtype=dtype), randn(n, k, dtype=dtype, seed=1)
+    bias = randn(n, dtype=dtype, seed=2) * k**0.5
+    out = linear(x, weight, bias, tiles=GemmTiles(32, 64, 64, 4, 2, splits))
+    assert_close(out, x.double() @ weight.double().T + bias, dtype)

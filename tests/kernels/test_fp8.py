@@ -15,7 +15,7 @@ from vllm_rocm.kernels.interface import RopeParams
 from vllm_rocm.kernels.padding import empty_weight
 from vllm_rocm.kernels.reference import dense
 from vllm_rocm.kernels.triton.fp8 import narrow, widen
-from vllm_rocm.kernels.triton.fp8_gemm import fp8_linear
+from vllm_rocm.kernels.triton.gemm import linear as fp8_linear
 from vllm_rocm.platforms.binding import REFERENCES
 
 ALL_BYTES = torch.arange(256, dtype=torch.uint8, device=DEVICE)

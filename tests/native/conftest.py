@@ -50,4 +50,5 @@ def verdicts(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("VLLM_ROCM_STRICT_KERNELS", "0")
     monkeypatch.setenv(GEMM, "0")
+    monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "0")
     return tmp_path

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import wraps
 
 import pytest
 import torch
@@ -9,16 +10,19 @@ import torch
 from tests.support.engines import (
     DEVICE,
     greedy,
+    logits_of,
     random_prompts,
     record_logits,
     tokens_of,
     worker_of,
 )
 from tests.support.native_engine import ATTENTION, GEMM, PROMPTS, half, spoil_attention
+from tests.support.tiny_models import write_model
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
-from vllm_rocm.platforms import native
+from vllm_rocm.kernels.triton import gemm
+from vllm_rocm.platforms import dispatch, native
 from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -50,6 +54,44 @@ def test_a_flag_changes_the_kernel_that_runs_and_the_logits_only_by_rounding(
         for prompts in (PROMPTS[:1], random_prompts(*[3] * 6)):
             tokens_of(llm, prompts, greedy(4, allowed_token_ids=[7]))
         assert entry_points & set(launches) == (entry_points if value == "1" else set())
+    off, on = (torch.cat(steps) for steps in logits)
+    assert (off - on).norm() / off.norm() < 4e-3
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("qwen2", None), ("llama", "fp8")])
+def test_one_token_runs_folded_gemms_and_the_logits_change_only_by_rounding(
+    tmp_path, monkeypatch, launches, family, quantization
+):
+    model, logits = write_model(tmp_path, family, hidden_size=48, intermediate_size=48), []
+    monkeypatch.setenv(ATTENTION, "0")
+    monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "0")
+    monkeypatch.setattr(dispatch, "weight_layout", lambda device, use, env: use)  # not widened
+    for value in "01":
+        monkeypatch.setenv(GEMM, "0")
+        monkeypatch.setenv("VLLM_ROCM_FOLDED_GEMM", value)
+        llm = half(model, enforce_eager=True, quantization=quantization)
+        launches.clear()
+        logits.append(logits_of(llm, 3))
+        # The prompt's last feed-forward block, and then two GEMMs in each layer of two steps.
+        assert launches.count("skinny_folded") == int(value) * (1 + 2 * 2 * 2)
+        assert ("skinny_fp8_stream" in launches) == (value == "1" and quantization == "fp8")
+    assert (logits[0] - logits[1]).norm() / logits[0].norm() < 4e-3
+
+
+def test_the_triton_gemm_serves_17_to_64_tokens_if_its_flag_allows(model, monkeypatch):
+    sizes, logits, linear = [], [], gemm.linear
+    counted = wraps(linear)(lambda x, *a, **k: sizes.append(len(x)) or linear(x, *a, **k))
+    monkeypatch.setattr(gemm, "linear", counted)
+    for flag in (ATTENTION, GEMM):
+        monkeypatch.setenv(flag, "0")
+    for value in "01":
+        monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", value)
+        llm = half(model, enforce_eager=True)
+        logits.append(record_logits(worker_of(llm)))
+        sizes.clear()
+        for prompt in random_prompts(16, 17, 64, 65):
+            tokens_of(llm, [prompt], greedy(1))
+        assert set(sizes) == ({17, 64} if value == "1" else set())
     off, on = (torch.cat(steps) for steps in logits)
     assert (off - on).norm() / off.norm() < 4e-3
 

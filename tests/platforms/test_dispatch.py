@@ -28,6 +28,7 @@ TRITON_FLAGS = {
 
 def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
     use = KernelUse(shape, block_size, weights={(6144, inputs)}, rms_norm=True, gated=True)
+    use.foldable = use.weights
     sites = dispatch.sites(rocm.for_arch(arch), use, envs.read(environ))
     return dispatch.summary({site: site.default for site in sites})
 
@@ -36,7 +37,8 @@ def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
     "arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1151", "gfx1201"]
 )
 def test_amd_cards_get_the_native_kernels_and_triton_for_the_rest(arch):
-    native = {"decode_attention": "native", "linear": "native_matrix+native_stream+torch"}
+    native = dict.fromkeys(["decode_attention", "folded_linear"], "native")
+    native["linear"] = "native_matrix+native_stream+torch+triton"
     assert (
         names(arch) == dict.fromkeys([*TRITON_FLAGS.values(), "shared_prefix"], "triton") | native
     )
@@ -47,8 +49,16 @@ def test_forcing_never_picks_a_kernel_that_the_card_lacks():
         [*TRITON_FLAGS, "VLLM_ROCM_CUSTOM_PAGED_ATTN", "VLLM_ROCM_USE_SKINNY_GEMM"], "1"
     )
     assert set(names("gfx906", **forced).values()) == {"torch"}
-    assert set(names("gfx908", **forced).values()) == {"torch", "triton"}
+    assert set(names("gfx908", **forced).values()) == {"torch+triton", "triton"}
     assert set(names("gfx1030", **forced).values()) == {"torch", "native_stream+torch"}
+
+
+@pytest.mark.parametrize(
+    "flag", ["VLLM_USE_ROCM_SKINNY_GEMM", "VLLM_ROCM_TRITON_NORM", "VLLM_ROCM_TRITON_ACTIVATION"]
+)
+def test_switching_off_a_kernel_switches_off_the_gemm_that_includes_it(flag):
+    assert "folded_linear" not in names("gfx942", **{flag: "0"})
+    assert "folded_linear" in names("gfx942", VLLM_ROCM_FOLDED_GEMM="1", **{flag: "0"})
 
 
 def test_old_and_new_names_of_a_flag_must_agree():

@@ -80,10 +80,15 @@ def launch_everything(device, hf, options, large_cache):
 def _warm_up(config, needs, chosen, large_cache):
     device, shape, cpu = config.device, config.model.shape, torch.device("cpu")
     bound = binding.bind_all(chosen, device, needs.use, config.env)
+    on_triton = [site for site, name in chosen.items() if name != "torch"]
     kernels = replace(
         bound,
         sample=lambda *arguments: bound.sample(*arguments).zero_(),  # nothing is really run
-        linear=lambda x, weight, bias: x.new_empty(len(x), len(weight)),
+        linear=lambda x, weight, bias: (
+            bound.linear(x, weight, bias)
+            if any(site.covers("linear", len(x), weight.shape) for site in on_triton)
+            else x.new_empty(len(x), len(weight))
+        ),
     )
     ctx = LayerContext(kernels, needs.use, Group(), cpu, needs.is_fp8)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
@@ -129,6 +134,7 @@ if __name__ == "__main__":
             "threads": kernel.metadata.num_warps * card.wave_width,
             "spills": int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1]),
             "matrix": sorted(set(re.findall(r"\bv_(mfma|wmma)_", code))),
+            "fp8_inputs": "fp8" in kernel.src.signature.get("x_ptr", ""),
             "fp8": bool(re.search(r"\bv_(mfma|wmma)_\w*(fp8_fp8|f8f6f4)", code)),
         }
         print(json.dumps(report), flush=True)

@@ -75,11 +75,19 @@ class Residents:
             family.received = None
         return family.received is None
 
-    def add_drafts(self, seq: Sequence, count: int) -> None:
-        """Right after its `run`."""
-        self.plan.drafting.append(len(self.plan.tickets) - 1)
-        seq.computed += count
-        seq.pending += count
+    def decode(self, seq: Sequence, drafts: int) -> None:
+        """`run` for one token past the prompt, which is nearly every call. Drafts may follow it."""
+        assert seq.ticket is not None
+        plan = self.plan
+        if drafts:
+            plan.drafting.append(len(plan.tickets))
+        plan.tickets.append(seq.ticket)
+        plan.slots.append(seq.slot)
+        plan.num_new.append(1)
+        plan.max_lens.append(seq.computed + 1)
+        plan.samples.append(True)
+        seq.computed += 1 + drafts
+        seq.pending += 1 + drafts
 
     def run_beams(self, beams: list[Sequence], step: BeamStep) -> None:
         """Put the last token of each in the plan."""

@@ -159,27 +159,29 @@ class Scheduler:
                 continue
             if seq.family.received is not None and not residents.load(seq):
                 continue
-            length = len(seq.tokens) + seq.pending
-            if length >= seq.request.max_len:
+            length, request = len(seq.tokens) + seq.pending, seq.request
+            if length >= request.max_len:
                 continue  # its last token is on its way
-            if length <= len(seq.blocks) * block_size or self._make_room(
+            if length > len(seq.blocks) * block_size and not self._make_room(
                 seq, partial(residents.grow, seq, length)
             ):
-                drafts = self._num_drafts and self._drafts_for(seq, length, budget)
-                budget -= self._run(seq, budget) + drafts
-                if drafts:
-                    residents.add_drafts(seq, drafts)
+                continue
+            if not length == seq.computed + 1 > len(request.prompt):
+                budget -= self._run(seq, budget)
+                continue
+            drafts = self._num_drafts and self._drafts_for(seq, length, budget)
+            residents.decode(seq, drafts)
+            budget -= 1 + drafts
         return 0 if self._short and self.running else budget, promised
 
     def _drafts_for(self, seq: Sequence, length: int, budget: int) -> int:
         """All or none. They take only blocks that are free, and never preempt."""
         count, speculation = self._num_drafts, self.config.speculation
         assert speculation is not None
-        decodes = length == seq.computed + 1 > len(seq.request.prompt)
         fits = count < budget and length + count <= self.config.max_model_len
         all_could = self.config.max_num_batched_tokens // (count + 1)  # so drafts starve nobody
         is_cheap = len(self.running) <= min(all_could, speculation.disable_by_batch_size)
-        if not (decodes and fits and is_cheap and seq.backoff.is_due()):
+        if not (fits and is_cheap and seq.backoff.is_due()):
             return 0
         has_room = length + count <= len(seq.blocks) * self.config.block_size
         return count if has_room or self._residents.grow(seq, length + count) else 0
@@ -296,24 +298,26 @@ class Scheduler:
         if seq.grammar is not None and self._grammar_broke(seq):
             return
         seq.pending -= 1
-        request, reason, scores = seq.request, None, result.scores.get(ticket)
-        accepted, drafted = len(tokens) - 1, result.drafted.get(ticket)
-        if drafted is not None:
+        request, own, reason = seq.request, seq.tokens, None
+        scores = result.scores.get(ticket) if result.scores else None
+        update = Update(request.request_id, seq.index, tokens, scores, seq.family)
+        if ticket in result.drafted:
+            update.drafted, update.accepted = result.drafted[ticket], len(tokens) - 1
             seq.pending -= self._num_drafts
-            seq.computed -= self._num_drafts - accepted
-            seq.backoff.record(accepted * self._draft_worth)
-        for count, token in enumerate(tokens, 1):
-            seq.tokens.append(token)
+            seq.computed -= self._num_drafts - update.accepted
+            seq.backoff.record(update.accepted * self._draft_worth)
+        before = len(own)
+        for token in tokens:
+            own.append(token)
             stopped = token in request.stop_token_ids
-            if stopped or len(seq.tokens) >= request.max_len:
-                tokens, scores = tokens[:count], scores and scores[:count]
-                reason = "stop" if stopped else "length"
+            if stopped or len(own) >= request.max_len:
+                update.tokens, update.scores = own[before:], scores and scores[: len(own) - before]
+                update.finish_reason = reason = "stop" if stopped else "length"
                 break
             if seq.grammar is not None:
                 seq.grammar.advance(token)
-        self.kv.publish(seq)
-        update = Update(request.request_id, seq.index, tokens, scores, seq.family, reason)
-        update.drafted, update.accepted = drafted or 0, accepted
+        if len(own) // self.config.block_size > seq.num_published:
+            self.kv.publish(seq)
         self._updates.append(update)
         if reason is not None:
             self.abort(request.request_id, seq.index)

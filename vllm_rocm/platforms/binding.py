@@ -114,7 +114,7 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
     from vllm_rocm.kernels.triton.decode_attention import decode_attention
     from vllm_rocm.kernels.triton.early import EARLY
     from vllm_rocm.kernels.triton.experts import experts
-    from vllm_rocm.kernels.triton.fp8_gemm import fp8_linear
+    from vllm_rocm.kernels.triton.gemm import linear
     from vllm_rocm.kernels.triton.norm import rms_norm
     from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
     from vllm_rocm.kernels.triton.rope import rope_and_cache
@@ -132,6 +132,9 @@ def _triton_kernels(device: DeviceSpec, env: Env) -> dict[str, Kernel]:
         triton.knobs.propagate_env = exporting
     kernels: tuple[Kernel, ...] = (
         *(rms_norm, rope_and_cache, prefill_attention, decode_attention, silu_and_mul, sample),
-        *(quantize, fp8_linear, route, experts, shared_prefix),
+        *(quantize, linear, route, experts, shared_prefix),
     )
-    return {kernel.__name__: kernel for kernel in kernels} | {"fp8_experts": experts}
+    return {kernel.__name__: kernel for kernel in kernels} | {
+        "fp8_experts": experts,
+        "fp8_linear": linear,
+    }

@@ -15,6 +15,7 @@ from vllm_rocm.platforms.site import MATRIX, NATIVE, ONEDNN, SCALED_MM, STREAM, 
 
 # Each ends a range of tokens that has a kernel of its own.
 _SKINNY_ENDS = (1, 2, 4, 8, 16)
+_MIDDLE_ENDS = (16, 32, 64)  # past these, the vendor's library has no rival
 _FP8_ENDS = (1, 4, 16, 32, 64, 128, 256, 512, 1024)
 _DECODE_ENDS = (16,)
 _TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
@@ -128,6 +129,10 @@ class _Rules:
                 )
                 if self._rank(*skinny):
                     yield Site("linear", self._rank(*skinny, (TORCH, True, None)), rows, weight)
+            middle = (TRITON, self._triton and dtype != "float32", env.triton_gemm)
+            for rows in _ranges(_MIDDLE_ENDS)[1:-1] if self._rank(middle) else ():
+                rivals = self._rank(middle, (TORCH, True, None))
+                yield self._with_launch_shapes(Site("linear", rivals, rows, weight))
 
     def fp8_gemms(self) -> Iterator[Site]:
         env, multiplies = self.env, self._multiplies_fp8

@@ -33,6 +33,6 @@ def _gemm(site: Site, use: KernelUse) -> Gemm | None:
         tokens = -(-2 * site.typical_rows * experts.top_k // experts.count)
         weight = (2 * experts.inner, use.shape.hidden_size)
         return Gemm.of(use.shape, tokens, weight, fp8=fp8, may_split=False)
-    if fp8 and site.weight:
-        return Gemm.of(use.shape, site.typical_rows, site.weight, fp8=True, may_split=True)
+    if site.weight and site.operation != "folded_linear":
+        return Gemm.of(use.shape, site.typical_rows, site.weight, fp8=fp8, may_split=True)
     return None

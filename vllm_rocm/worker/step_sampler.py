@@ -121,6 +121,10 @@ def _result(
 ) -> StepResult:
     """From what each row gave. The rows of the drafting sequences come first."""
     result, width = StepResult({}, []), num_drafts + 1
+    if not (scores or verdicts or NO_TOKEN in tokens):  # the usual step, at a third of the cost
+        pairs = zip(tickets, tokens, strict=True)
+        result.tokens = {ticket: [token] for ticket, token in pairs if ticket is not None}
+        return result
     runs = [(at * width, 1 + accepted) for at, (_, accepted) in enumerate(verdicts)]
     runs += [(row, 1) for row in range(len(verdicts) * width, len(tickets))]
     for at, (row, count) in enumerate(runs):

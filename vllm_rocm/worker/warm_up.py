@@ -6,7 +6,7 @@ import numpy as np
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
-from vllm_rocm.platforms.site import Site
+from vllm_rocm.platforms.site import TRITON, Site
 from vllm_rocm.worker.model_runner import ModelRunner
 
 _PLAIN = Sampling(temperature=1.0, top_p=0.9)
@@ -31,7 +31,7 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site])
             _step(runner, [1] * sequences, _EVERY_RULE, drafting=True)
     runner.warm_up_sharing(limits.max_num_seqs)
     # Triton's GEMMs have a launch shape for each range of sizes.
-    starts = {site.rows[0] for site in sites if site.operation != "linear"}
+    starts = {site.rows[0] for site in sites if TRITON in site.rivals}
     for tokens in sorted(tokens for tokens in {1, *starts} if tokens <= most):
         _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
 

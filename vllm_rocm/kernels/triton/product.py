@@ -1,4 +1,4 @@
-"""The inner loop of the FP8 GEMM and of the experts' GEMMs: one tile of x times weight^T.
+"""The inner loop of the dense GEMM and of the experts' GEMMs: one tile of x times weight^T.
 
 Both operands may be 16-bit, both FP8, or the weight alone FP8 and widened on its way.
 """

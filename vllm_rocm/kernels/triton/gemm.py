@@ -1,13 +1,13 @@
-"""x times an FP8 weight. Where the tiles are too few to fill the card, k is split as well."""
+"""x times a weight. Where the tiles are too few to fill the card, k is split as well."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
+from vllm_rocm.kernels.fp8 import BLOCK, Matrix, parts_of
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
+from vllm_rocm.kernels.triton.early import wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
 from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
 
@@ -15,7 +15,7 @@ _BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weigh
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _fp8_gemm(
+def _gemm(
     out_ptr: tl.tensor,  # [tokens, splits, n]
     bias_ptr: tl.tensor,
     tokens: int,
@@ -54,16 +54,16 @@ def _fp8_gemm(
     tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=real)
 
 
-def fp8_linear(x: Matrix, weight: Scaled, bias: Tensor | None, *, tiles: GemmTiles) -> Tensor:
+def linear(x: Matrix, weight: Matrix, bias: Tensor | None, *, tiles: GemmTiles) -> Tensor:
     tokens, (n, k) = x.shape[0], weight.shape
     split_depth = -(-k // (BLOCK * tiles.splits)) * BLOCK
     splits = -(-k // split_depth)
-    out = parts = weight.scales.new_empty(tokens, n, dtype=x.dtype)
+    out = parts = parts_of(x)[0].new_empty(tokens, n, dtype=x.dtype)
     if splits > 1:
         parts = out.new_empty(tokens, splits, n, dtype=torch.float32)
     grid = (-(-tokens // tiles.tokens) * -(-n // tiles.outputs), splits)
     arguments = product_arguments(x, weight, tiles)
-    _fp8_gemm[grid](parts, bias, tokens, split_depth, **arguments, **EARLY)
+    _gemm[grid](parts, bias, tokens, split_depth, **arguments)
     if splits > 1:
         weighted_sum(parts, None, out)
     return out
