@@ -10,10 +10,11 @@ import argparse
 from collections import Counter
 
 import race
+import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from vllm_rocm import LLM
+import vllm_rocm
 
 LONG_GAP_NS = 20_000
 
@@ -53,7 +54,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=race.WORKLOADS)
     parser.add_argument("--lines", type=int, default=20)
     args = parser.parse_args()
-    llm = LLM("todo")
+    if not torch.cuda.is_available():
+        parser.error("it needs a GPU")
+    llm = race.load(vllm_rocm, race.folder_of(args.model))
     for workload in args.workloads:
         race.run("vllm_rocm", llm, workload, 0, 4)
         account(llm, workload, args.lines)

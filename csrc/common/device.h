@@ -35,7 +35,7 @@ struct BFloat16 {};
 
 #if defined(__HIP_PLATFORM_AMD__)
 
-constexpr bool kTakesFnuz = true;
+constexpr bool kReadsFnuz = true;
 
 template <typename T>
 DEVICE T shuffle_xor(T value, int mask) {
@@ -87,7 +87,7 @@ DEVICE uint16_t narrow(BFloat16, float x) {
 
 #else
 
-constexpr bool kTakesFnuz = false;  // `small_fp8` would read its largest number as NaN
+constexpr bool kReadsFnuz = false;  // `small_fp8` would read its largest number as NaN
 
 template <typename T>
 DEVICE T shuffle_xor(T value, int mask) {

@@ -10,13 +10,14 @@ constexpr int kBlock = 128;  // of FP8 numbers that share a scale
 
 template <typename Args>
 bool takes_scales(const Args& a) {
-  const bool format = a.format == kFp8Fn || (a.format == kFp8Fnuz && kTakesFnuz);
-  return format && (a.block_rows == 1 || a.block_rows == kBlock) &&
+  return is_fp8(a.format) && (a.block_rows == 1 || a.block_rows == kBlock) &&
          (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
 }
 
 // What a byte is worth beside the same byte in e4m3fn, as which it is widened.
 DEVICE float byte_value(int32_t format) { return format == kFp8Fnuz ? 0.5f : 1.0f; }
+
+inline bool small_fp8_reads(int32_t format) { return format == kFp8Fn || kReadsFnuz; }
 
 DEVICE float small_fp8_unit(int32_t format) { return kSmallFp8 * byte_value(format); }
 

@@ -128,7 +128,8 @@ bool takes(const FoldedArgs& a) {
   const bool aligned = is_aligned(a.x) && is_aligned(a.residual) && is_aligned(a.norm_weight) &&
                        is_aligned(a.stream) && is_aligned(a.weight);
   const bool stream = !a.residual || (a.stream && a.stream != a.residual && a.stream != a.x);
-  const bool weight = a.weight_scales ? takes_scales(a) : a.format == a.dtype;
+  const bool weight =
+      a.weight_scales ? takes_scales(a) && small_fp8_reads(a.format) : a.format == a.dtype;
   return sizes && aligned && stream && weight && a.norm_weight && is_16_bit(a.dtype);
 }
 

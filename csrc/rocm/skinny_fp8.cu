@@ -183,7 +183,7 @@ auto matrix_for(const Fp8GemmArgs& a) {
 }  // namespace
 
 EXPORT int vllm_rocm_skinny_fp8_stream(const Fp8GemmArgs* a, cudaStream_t stream) {
-  if (!takes(*a, 1)) return kBadShape;
+  if (!takes(*a, 1) || !small_fp8_reads(a->format)) return kBadShape;
   const auto kernel = a->dtype == kHalf ? stream_for<Half>(*a) : stream_for<BFloat16>(*a);
   const int threads = useful_threads(a->k / kPerChunk, kStreamThreads);
   return launch_early(kernel, workgroups(*a, kStreamRows), threads, stream, *a);

@@ -20,7 +20,7 @@ def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     assert not with_residual or torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize("size", [100, 1024, 2500])
+@pytest.mark.parametrize("size", [100, 4096, 9000])
 def test_silu_and_mul_matches_its_reference(dtype, size):
     x = randn(3, 2 * size, dtype=dtype) * 8
     assert_close(kernel("silu_and_mul", "triton")(x, None), dense.silu_and_mul(x, None), dtype)

@@ -62,7 +62,7 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("cache_dtype", "fill"), [(None, 6), (None, 3), ("float8_e4m3fn", 2)])
-def test_the_native_kernel_takes_in_the_results_with_4_2_or_1_waves(target, cache_dtype, fill):
+def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, cache_dtype, fill):
     case = sharing_case("bfloat16", 6, 64, cache_dtype, True, fill, device=device_of(target))
     case.run_prefixes(REFERENCES.shared_prefix)
     decode = partial(decode_attention, library=library_for(target))

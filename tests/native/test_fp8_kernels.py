@@ -78,6 +78,10 @@ def test_every_finite_byte_is_widened_exactly(target, dtype, format):
     weight = Scaled(values, x.new_ones(16, 1).float(), x.dtype)
     run = partial(fp8_linear, weight=weight, bias=None, library=library_for(target))
     assert torch.equal(run(x, entry_point="skinny_fp8_matrix").T.float(), values.float())
+    if target == "gpu" and format == FNUZ and not torch.version.hip:
+        with pytest.raises(NativeError, match="does not take"):  # NVIDIA's converter misreads it
+            run(x[:1], entry_point="skinny_fp8_stream")
+        return
     rows = [run(token[None], entry_point="skinny_fp8_stream") for token in x]
     assert torch.equal(torch.cat(rows).T.float(), values.float())
 

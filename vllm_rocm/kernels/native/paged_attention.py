@@ -60,4 +60,4 @@ def decode_attention(
 def _waves(batch: PagedBatch) -> int:
     """What a shared prefix leaves is short. Many small workgroups then hide each other's waits."""
     rows, fill = batch.num_decodes, len(batch.parts) - batch.num_decodes
-    return 4 if batch.shared is None or rows < 1.5 * fill else 2 if rows < 3 * fill else 1
+    return 4 if batch.shared is None or rows < 1.5 * fill else 2

@@ -11,7 +11,7 @@ from vllm_rocm.kernels import fp8 as formats
 from vllm_rocm.kernels.fp8 import Matrix, Scaled
 
 _SMALLEST_PEAK = tl.constexpr(formats.SMALLEST_PEAK)
-_COLUMNS = 1024
+_COLUMNS = 4096
 
 
 @triton.jit
