@@ -241,7 +241,7 @@ class Env:
     rocm_archs: tuple[str, ...] | None = _variable(
         "PYTORCH_ROCM_ARCH",
         parse=_archs,
-        doc="The targets that installing builds for. Unset: the cards present, or else every target.",
+        doc="The targets that installing builds for. Unset: the cards present, or else all.",
     )
     rocm_path: Path | None = _variable(
         "ROCM_PATH", parse=_path, doc="Where `bin/hipcc` is. Unset: the PATH, then `/opt/rocm`."
