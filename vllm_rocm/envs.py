@@ -133,7 +133,8 @@ class Env:
     )
     early_launch: Switch = _switch(
         "VLLM_ROCM_EARLY_LAUNCH",
-        doc="On NVIDIA cards from the H100 on, a kernel starts before the last one has ended.",
+        doc="On NVIDIA cards from the H100 on, a kernel starts before the last one has ended. "
+        "It holds for all engines of a process.",
     )
     graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
     overlap: Switch = _switch(

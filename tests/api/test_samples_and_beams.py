@@ -16,7 +16,11 @@ from tests.support.engines import (
 )
 from tests.support.tiny_models import EOS, edit_weights, write_model
 from vllm_rocm import SamplingParams
-from vllm_rocm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
+from vllm_rocm.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    StructuredOutputsParams,
+)
 
 PROMPT = random_prompts(100)[0]
 
@@ -235,3 +239,16 @@ def test_logits_that_are_not_finite_fail_a_search(tmp_path):
     llm = start(tmp_path)
     (beam,) = llm.beam_search([[4]], BeamSearchParams(2, 5, allowed_token_ids=[5, 6]))[0].sequences
     assert (beam.finish_reason, beam.cum_logprob) == ("error", -math.inf)
+
+
+def test_the_nan_of_a_slot_that_no_beam_was_found_for_fails_nothing(tmp_path, monkeypatch):
+    def keep_only_abc(tensors):
+        table = tensors["model.embed_tokens.weight"]
+        table[[token for token in range(len(table)) if token not in (0, 34, 35, 36)]] = torch.nan
+
+    edit_weights(write_model(tmp_path), keep_only_abc)
+    monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
+    grammar = StructuredOutputsParams(regex="(A|CA)ABABAB|BZ|CZ")
+    params = BeamSearchParams(3, 6, structured_outputs=grammar, allowed_token_ids=[34, 35, 36])
+    (output,) = start(tmp_path).beam_search([[0]], params)
+    assert sorted(beam.text for beam in output.sequences) == ["AABABA", "CAABAB"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from functools import wraps
 
 import pytest
@@ -19,10 +20,11 @@ from tests.support.engines import (
 from tests.support.native_engine import ATTENTION, GEMM, PROMPTS, half, spoil_attention
 from tests.support.tiny_models import write_model
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.kernels.native import skinny_folded
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.kernels.triton import gemm
-from vllm_rocm.platforms import dispatch, native
+from vllm_rocm.platforms import cpu, dispatch, native
 from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -76,6 +78,57 @@ def test_one_token_runs_folded_gemms_and_the_logits_change_only_by_rounding(
         assert launches.count("skinny_folded") == int(value) * (1 + 2 * 2 * 2)
         assert ("skinny_fp8_stream" in launches) == (value == "1" and quantization == "fp8")
     assert (logits[0] - logits[1]).norm() / logits[0].norm() < 4e-3
+
+
+def test_a_lone_token_of_an_fp8_model_is_quantized_only_if_the_flag_asks(
+    model, monkeypatch, launches
+):
+    for flag in (ATTENTION, GEMM):
+        monkeypatch.setenv(flag, "0")
+    monkeypatch.setenv("VLLM_ROCM_FOLDED_GEMM", "1")
+    monkeypatch.setattr(dispatch, "weight_layout", lambda device, use, env: use)  # not widened
+    if DEVICE == "cpu":
+        card = replace(cpu.describe(True), fp8_format="e4m3fnuz")
+        monkeypatch.setattr(cpu, "describe", lambda _: card)
+    logits = {}
+    for value in ("0", "", "1"):
+        monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", value)
+        llm = half(model, enforce_eager=True, quantization="fp8")
+        assert bool(worker_of(llm).runner.model.layers[0][3].down.input_fp8) == (value != "0")
+        steps = record_logits(worker_of(llm))
+        launches.clear()
+        tokens_of(llm, [[5]], greedy(4, allowed_token_ids=[7]))
+        assert ("skinny_folded" in launches) == (value != "1")
+        logits[value] = torch.cat(steps)
+    assert torch.equal(logits[""], logits["0"])
+    assert not torch.equal(logits["1"], logits["0"])
+
+
+def test_a_tuning_file_that_lacks_the_folded_gemm_still_pins_the_others(
+    model, tmp_path, monkeypatch
+):
+    first = worker_of(half(model))
+    assert first.chosen["folded_linear"] == "native"
+    chosen = {str(s): "torch" for s in first.by_site if s.rows[0] < 17 and "fold" not in str(s)}
+    (pin := tmp_path / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
+    monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
+    monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "1")
+    after = worker_of(half(model)).chosen
+    assert (after["linear"], after["folded_linear"]) == ("torch", "torch")
+
+
+def test_the_doctor_sees_a_wrong_residual_stream(model, monkeypatch, capsys):
+    def wrong(x, weight, bias, norm, gated, *, library, right=skinny_folded.folded_linear):
+        out = right(x, weight, bias, norm, gated, library=library)
+        if norm.residual is not None and bias is None:  # the first-start check gives a bias
+            norm.stream.neg_()
+        return out
+
+    monkeypatch.setattr(skinny_folded, "folded_linear", wrong)
+    options = ["--model", str(model), "--dtype", "half", "--prompt", "the fox", "--json"]
+    assert main(["doctor", *options]) == 1
+    parted = json.loads(capsys.readouterr().out)["comparison"]["first_beyond_tolerance"]
+    assert parted["operation"] == "folded_linear"
 
 
 def test_the_triton_gemm_serves_17_to_64_tokens_if_its_flag_allows(model, monkeypatch):

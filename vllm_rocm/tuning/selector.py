@@ -116,7 +116,7 @@ class Selector:
             for name, verdict in self.verdicts_at(site).items()
             if verdict.status == OK and (site.operation, name) not in dropped
         }
-        if (pinned := self._pinned.get(str(site))) in (*sound, TORCH):
+        if (pinned := self._pin(site)) in (*sound, TORCH):
             return pinned
         if pinned is not None:
             warn_once(f"The pinned kernel {pinned} cannot serve {site} here")
@@ -130,6 +130,16 @@ class Selector:
             if fastest != default and times[default] >= CLEARLY_FASTER * times[fastest]
             else default
         )
+
+    def _pin(self, site: Site) -> str | None:
+        """A file that pins a weight's GEMMs may lack some sites. Those must not override it."""
+        if str(site) in self._pinned or site.weight is None:
+            return self._pinned.get(str(site))
+        takes_over = site.operation == "folded_linear" or (
+            site.operation == "linear" and TRITON in site.rivals
+        )
+        of_weight = "linear {}x{} ".format(*site.weight)
+        return TORCH if takes_over and any(of_weight in name for name in self._pinned) else None
 
     def _dropped(self) -> dict[tuple[str, str], tuple[Site, Verdict]]:
         """By operation and kernel. One that is wrong at any size is trusted at none."""

@@ -82,7 +82,9 @@ def _choose(
     tokens, logprobs = (
         torch.cat(each).view(len(before), 1, -1) for each in zip(*found, strict=True)
     )
-    totals = logprobs + before.repeat_interleave(offered, dim=1)[:, None]
+    before = before.repeat_interleave(offered, dim=1)[:, None]
+    # A slot that no beam was found for has run on any token, and may hold NaN.
+    totals = (logprobs + before).masked_fill_(before == -math.inf, -math.inf)
     ends = (tokens[..., None] == upload(np.array(ending, np.int64), device)).any(dim=-1)
     totals = totals.masked_fill(torch.cat([ends, ~ends], dim=1), -math.inf)
     best = totals.topk(min(width, totals.shape[2]))

@@ -99,6 +99,8 @@ class _Witness:
         copies = [
             a.clone() if i in changed and a is not None else a for i, a in enumerate(arguments)
         ]
+        if operation == "folded_linear" and (norm := arguments[3]):
+            copies[3] = replace(norm, stream=norm.stream.clone())
         expected = _results(operation, getattr(REFERENCES, operation)(*copies), copies)
         returned = kernel(*arguments)
         error = max(map(relative_error, _results(operation, returned, list(arguments)), expected))
@@ -121,6 +123,8 @@ def _results(operation: str, returned: Any, arguments: list[Any]) -> list[Matrix
     if operation == "rope_and_cache":
         qkv, cache = arguments[0], arguments[2]
         return [qkv[:, : -2 * cache.shape[2]], cache.float().transpose(2, 3).flatten(0, 2)]
+    if operation == "folded_linear" and arguments[3]:
+        return [returned, arguments[3].stream]
     if operation == "route":
         return [returned[1]]  # the experts could differ by rounding only where the weights tie
     outputs = [returned, *(arguments[index] for index in _CHANGED_IN_PLACE.get(operation, ()))]

@@ -1,6 +1,6 @@
 """Steps of made-up sequences that reach the peak of memory and every variant of every kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _EVERY_RULE = Sampling(
 )
 
 
-def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site]) -> None:
+def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Collection[Site]) -> None:
     """Call it before any request: the slots' block tables must still point at the scratch block."""
     longest, most = runner.tables.max_len, limits.max_num_batched_tokens
     _step(runner, _lengths(most, limits.max_num_seqs, longest), _EVERY_RULE)
@@ -32,8 +32,12 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Iterable[Site])
     runner.warm_up_sharing(limits.max_num_seqs)
     # Triton's GEMMs have a launch shape for each range of sizes.
     starts = {site.rows[0] for site in sites if TRITON in site.rivals}
+    head = runner.model.head.weight
+    most_scored = max((site.rows[1] for site in sites if site.operation == "linear"), default=0)
     for tokens in sorted(tokens for tokens in {1, *starts} if tokens <= most):
         _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
+        if limits.max_num_seqs < tokens <= most_scored:  # a prompt's scores take more rows
+            runner.model.logits(head.new_zeros(tokens, head.shape[1]))
 
 
 def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:
