@@ -19,7 +19,9 @@ def launch_shapes(site: Site, device: DeviceSpec, use: KernelUse, *, search: boo
         others = tiles.searched_tiles(site.operation, device, use.shape) if search else []
         found = [tiles.default_tiles(site.operation, device, use.shape), *others]
     elif gemm := _gemm(site, use):
-        found = gemm_tiles.proposals(device, gemm)[: None if device.is_gpu else 1]
+        # Each takes seconds to compile, and `linear` has a good rival already.
+        all_proposals = device.is_gpu and (search or site.operation != "linear")
+        found = gemm_tiles.proposals(device, gemm)[: None if all_proposals else 1]
         found = [*found, *(gemm_tiles.variations(device, gemm) if search else [])]
     else:
         return {}

@@ -14,10 +14,11 @@ from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
 _BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weights in the cache
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["biased", "tokens"])
 def _gemm(
     out_ptr: tl.tensor,  # [tokens, splits, n]
     bias_ptr: tl.tensor,
+    biased: int,  # outputs: all or none. As a constant, it would double what is compiled.
     tokens: int,
     split_depth: int,
     x_ptr: tl.tensor,
@@ -46,9 +47,8 @@ def _gemm(
         start, tl.minimum(start + split_depth, k), k, x_scales_stride, weight_stride,
         FORM, FORM.block_rows >= OUTPUTS,
     )  # fmt: skip
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + output, mask=output < tl.where(split == 0, n, 0), other=0.0)
-        out += bias.to(tl.float32)[None, :]
+    bias = tl.load(bias_ptr + output, mask=output < tl.where(split == 0, biased, 0), other=0.0)
+    out += bias.to(tl.float32)[None, :]
     at = ((token.to(tl.int64) * tl.num_programs(1) + split) * n)[:, None] + output[None, :]
     real = (token < tokens)[:, None] & (output < n)[None, :]
     tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=real)
@@ -63,7 +63,8 @@ def linear(x: Matrix, weight: Matrix, bias: Tensor | None, *, tiles: GemmTiles) 
         parts = out.new_empty(tokens, splits, n, dtype=torch.float32)
     grid = (-(-tokens // tiles.tokens) * -(-n // tiles.outputs), splits)
     arguments = product_arguments(x, weight, tiles)
-    _gemm[grid](parts, bias, tokens, split_depth, **arguments)
+    biases = (out, 0) if bias is None else (bias, n)
+    _gemm[grid](parts, *biases, tokens, split_depth, **arguments)
     if splits > 1:
         weighted_sum(parts, None, out)
     return out
