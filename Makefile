@@ -15,10 +15,10 @@ run: $(READY)
 	$(BIN)/python examples/offline_chat.py
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not other_targets"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not targets"
 
 test-targets: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 -m other_targets
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m targets
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/install

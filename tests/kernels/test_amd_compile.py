@@ -11,11 +11,8 @@ from tests.support.compile_triton import MODELS
 from tests.support.native import CHECKOUT
 from vllm_rocm.platforms.rocm import CARDS
 
-TARGETS = [
-    pytest.param(arch, marks=[] if arch == "gfx942" else pytest.mark.other_targets)
-    for arch, card in CARDS.items()
-    if card.runs_triton
-]
+pytestmark = pytest.mark.targets
+TARGETS = [arch for arch, card in CARDS.items() if card.runs_triton]
 GEMMS = {"_gemm", "_experts_gemm"}
 MULTIPLIERS = {"_shared_prefix", "_prefill_attention", "_decode_attention", *GEMMS}
 EVERY_MODELS = {

@@ -15,7 +15,7 @@ from vllm_rocm import envs
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.platforms import native, rocm
 
-pytestmark = pytest.mark.xdist_group("amd_build")
+pytestmark = [pytest.mark.targets, pytest.mark.xdist_group("amd_build")]
 
 INSTRUCTIONS = {
     "mfma": {"Half": r"v_mfma_f32_16x16x16_?f16", "BFloat16": r"v_mfma_f32_16x16x16_?bf16"},
