@@ -34,7 +34,7 @@ SECTIONS = {
         "differences.md#server",
         "differences.md#options-without-effect-or-refused",
     ],
-    "run-batch": ["server.md#batch-files", "server.md#flags"],
+    "run-batch": ["batch.md#batch-files", "server.md#flags"],
     "bench": [],
     "bench throughput": ["cli.md#bench-throughput-and-bench-latency"],
     "bench latency": ["cli.md#bench-throughput-and-bench-latency"],

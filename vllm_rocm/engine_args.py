@@ -150,7 +150,11 @@ class EngineArgs:
         None, json_object, "Values that replace those sampling defaults."
     )
     chat_template: str | None = _option(None, str, "A Jinja chat template, or a file with one.")
-    seed: int = _option(0, int, "Seeds the requests that have no seed of their own.")
+    seed: int | None = _option(
+        None,
+        int,
+        "Seeds the requests that have none. Default: 0 offline, and random for a server or a batch.",
+    )
     max_model_len: int | None = _option(
         None, size, "The most tokens of prompt and output together. Default, or -1: the model's."
     )
@@ -235,7 +239,8 @@ class EngineArgs:
             elif parse is str and name != "hf_token":
                 checks.text(name, value)
         self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
-        self.seed = checks.integer("seed", self.seed)
+        if self.seed is not None:
+            self.seed = checks.integer("seed", self.seed)
         if (share := self.gpu_memory_utilization) is not None:
             checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)
         if self.rope_theta is not None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import pickle
+import secrets
 import socket
 import subprocess
 import threading
@@ -37,7 +38,9 @@ class EngineDeadError(RuntimeError):
 class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Returns once the engine is ready."""
-        args = replace(engine_args)
+        # Replicas and restarts of a service must not repeat each other's samples.
+        seed = secrets.randbits(64) if engine_args.seed is None else engine_args.seed
+        args = replace(engine_args, seed=seed)
         if callable(args.hf_overrides):
             raise ValueError("hf_overrides must be a dict here: the engine is another process")
         ours, theirs = socket.socketpair()

@@ -34,7 +34,7 @@ class RequestBuilder:
         self._model, self._tokenizer, self._cache_tokens = config.model, tokenizer, cache_tokens
         self._by_priority = config.args.scheduling_policy == "priority"
         self._vocab_size = config.model.shape.vocab_size
-        self._seeds = random.Random(config.args.seed)
+        self._seeds = random.Random(config.args.seed or 0)
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
         self._grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     engine_args = shared_flags.engine_args(args)
-    llm, rng = LLM.from_engine_args(engine_args), random.Random(engine_args.seed)
+    llm, rng = LLM.from_engine_args(engine_args), random.Random(engine_args.seed or 0)
     vocab_size = llm.llm_engine.model_config.shape.vocab_size
 
     def time_one_batch() -> float:

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _requests(args: argparse.Namespace, config: EngineConfig) -> list[BenchRequest]:
-    rng = random.Random(config.args.seed)
+    rng = random.Random(config.args.seed or 0)
     if args.dataset_name == "sharegpt" and not args.dataset_path:
         raise ValueError("--dataset-name sharegpt needs --dataset-path")
     if args.dataset_path and args.dataset_name != "random":

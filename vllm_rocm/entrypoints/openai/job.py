@@ -1,12 +1,14 @@
 """One request to generate: its checks, its turn on the engine, and its reply."""
 
 import asyncio
+import copy
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
+from random import Random
 from typing import Any, ClassVar
 
 from vllm_rocm import checks
@@ -75,8 +77,16 @@ class Job(ABC):
             self.prompts[0]["kv_transfer_params"] = self._transfer
         self.params = SamplingParams(**options)
 
-    def running(self) -> AbstractAsyncContextManager[list[OutputStream]]:
-        return self._service.running(self.id, self.prompts, self.params, self.priority)
+    def running(
+        self, seeds: Random | None = None
+    ) -> AbstractAsyncContextManager[list[OutputStream]]:
+        """If the request has no seed, each prompt draws one from `seeds`, or else the engine's."""
+        settings = [self.params for _ in self.prompts]
+        if seeds is not None and self.params.seed is None:
+            settings = [copy.copy(each) for each in settings]
+            for each in settings:
+                each.seed = seeds.getrandbits(64)
+        return self._service.running(self.id, self.prompts, settings, self.priority)
 
     @abstractmethod
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:

@@ -66,10 +66,10 @@ class Service:
 
     @asynccontextmanager
     async def running(
-        self, name: str, prompts: list[Json], params: SamplingParams, priority: int
+        self, name: str, prompts: list[Json], settings: list[SamplingParams], priority: int
     ) -> AsyncIterator[list[OutputStream]]:
         """Raises unless the engine takes all the prompts. Leaving aborts what has not ended."""
-        count = len(prompts) * (params.best_of or params.n)
+        count = sum(each.best_of or each.n for each in settings)
         most = self.options.max_queued_sequences
         if most is not None and self._open_sequences + count > most:
             message = f"This request has {count} sequences, {self._open_sequences} are open"
@@ -81,7 +81,7 @@ class Service:
                     await stack.enter_async_context(
                         self.engine._opened(prompt, params, f"{name}-{index}", priority)
                     )
-                    for index, prompt in enumerate(prompts)
+                    for index, (prompt, params) in enumerate(zip(prompts, settings, strict=True))
                 ]
                 for stream in streams:
                     await stream.accepted

@@ -1,0 +1,33 @@
+"""JSON bodies, from requests and into responses."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from vllm_rocm.entrypoints.openai import protocol
+from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES, ApiError, Json
+
+_SMALL_BODY_BYTES = 2**16
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(protocol.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status)
+
+
+async def read_body(request: Request) -> Json:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    if len(data) <= _SMALL_BODY_BYTES:
+        return protocol.loads(bytes(data))
+    return await asyncio.to_thread(protocol.loads, bytes(data))
