@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Send a server of your own mixed requests: a tenth of them bad, and a tenth leaving early."""
+"""Send a server of your own mixed requests: a tenth of them bad, and a tenth leaving early.
+
+With --heavy, start a server instead, and measure what each heavy request costs it and its others.
+"""
 
 import argparse
 import asyncio
@@ -86,4 +89,11 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--pids", type=int, nargs="*", default=[], help="Whose memory to watch.")
-    print(json.dumps(soak(**vars(parser.parse_args()))))
+    parser.add_argument("--heavy", nargs="*", metavar="WORD", help="Only cases with these words.")
+    options = vars(parser.parse_args())
+    if (words := options.pop("heavy")) is None:
+        print(json.dumps(soak(**options)))
+    else:
+        import heavy_requests
+
+        heavy_requests.main(words)

@@ -153,7 +153,7 @@ class EngineArgs:
     seed: int | None = _option(
         None,
         int,
-        "Seeds the requests that have none. Default: 0 offline, and random for a server or a batch.",
+        "Seeds the requests that have none. Default: 0, but random for a server or batch.",
     )
     max_model_len: int | None = _option(
         None, size, "The most tokens of prompt and output together. Default, or -1: the model's."
@@ -215,6 +215,13 @@ class EngineArgs:
     )
     kv_transfer_config: Mapping[str, Any] | None = _option(
         None, json_object, "A role in a fleet with prefill and decode apart: see fleet.md."
+    )
+    reasoning_parser: str | None = _option(
+        None,
+        str,
+        "The model thinks in think tags: a constraint holds after them, and chat sets them apart.",
+        "deepseek_r1",
+        "qwen3",
     )
 
     def __post_init__(self) -> None:

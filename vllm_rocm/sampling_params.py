@@ -20,9 +20,10 @@ __all__ = [
 ]
 
 MAX_SAMPLES = 16384
-MAX_STOP_STRINGS = 1024
+MAX_STOP_STRINGS, MAX_STOP_CHARACTERS = 1024, 2**15
 MAX_BEAM_STOP_TOKENS = 256
-MAX_BAD_WORDS = 4096
+MAX_BAD_WORDS, MAX_BAD_WORDS_CHARACTERS = 4096, 2**17
+MAX_TOKEN_IDS = 2**19  # in a list of them, which is more than any vocabulary
 _LARGEST = 1e30  # products of it stay clear of NaN in float32
 
 _IGNORED = ("skip_clone", "flat_logprobs", "extra_args", "stream_interval")
@@ -31,9 +32,8 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": (),
     "logits_processors": ([],),
     "truncate_prompt_tokens": (),
-    "thinking_token_budget": (),
+    "thinking_token_budget": (-1,),
     "repetition_detection": (),
-    "spaces_between_special_tokens": (True,),
     "watermarking": (False,),
 }
 
@@ -80,6 +80,7 @@ class SamplingParams:
     best_of: int | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
+    spaces_between_special_tokens: bool = True  # no space is ever added, as with vLLM's tokenizers
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -142,6 +143,7 @@ class SamplingParams:
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise checks.invalid("logit_bias", "a dict from token id to bias", self.logit_bias)
+            _check_size("logit_bias", len(self.logit_bias), "entries", MAX_TOKEN_IDS)
             self.logit_bias = {
                 _bias_token(token): checks.number("a logit_bias value", bias, -math.inf, _LARGEST)
                 for token, bias in self.logit_bias.items()
@@ -150,7 +152,9 @@ class SamplingParams:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise ValueError("allowed_token_ids must not be empty; use None to allow all")
-        self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS)
+        self.bad_words = _strings(
+            "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORDS_CHARACTERS
+        )
 
     def _check_ending(self) -> None:
         if self.max_tokens is not None:
@@ -160,7 +164,7 @@ class SamplingParams:
         given = self.stop_token_ids
         self.stop_token_ids = [] if given is None else _token_ids("stop_token_ids", given)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        self.stop = _strings("stop", stop, MAX_STOP_STRINGS)
+        self.stop = _strings("stop", stop, MAX_STOP_STRINGS, MAX_STOP_CHARACTERS)
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
 
@@ -201,14 +205,28 @@ def _bias_token(token: Any) -> int:
 
 
 def _token_ids(name: str, ids: Any) -> list[int]:
-    label = f"a token id in {name}"
-    return list(dict.fromkeys(checks.integer(label, each, 0) for each in checks.items(name, ids)))
+    label, listed = f"a token id in {name}", checks.items(name, ids)
+    _check_size(name, len(listed), "entries", MAX_TOKEN_IDS)
+    return list(dict.fromkeys(checks.integer(label, each, 0) for each in listed))
 
 
-def _strings(name: str, values: Any, limit: int) -> list[str]:
+def _strings(name: str, values: Any, most: int, most_characters: int) -> list[str]:
     strings = [] if values is None else checks.items(name, values)
-    if len(strings) > limit:
-        raise ValueError(f"{name} has {len(strings)} entries; the limit is {limit}")
+    _check_size(name, len(strings), "entries", most)
     if not all(checks.text(f"each entry of {name}", string) for string in strings):
         raise ValueError(f"{name} must not hold an empty string")
+    _check_size(name, sum(map(len, strings)), "characters in all", most_characters)
     return strings
+
+
+def _check_size(name: str, size: int, unit: str, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has {size} {unit}; the limit is {limit}")
+
+
+def checked_copy(params: Any) -> SamplingParams:
+    """The caller may have set a field since it was made, and may yet set another."""
+    if not isinstance(params, SamplingParams):
+        raise checks.invalid("sampling_params", "a SamplingParams", params)
+    (own := copy.copy(params)).__post_init__()
+    return own

@@ -21,7 +21,7 @@ class StructuredOutputsParams:
     grammar: str | None = None  # GBNF or Lark
     json_object: bool | None = None
     disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool = False  # has no effect: they always are
     whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Where a sequence stands in its grammar, and which tokens may follow. llguidance does the work."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,25 +8,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class Endings:
+    """EOS and stop tokens end only a complete output. Midway, a stop token is just text.
+
+    Beams end on the device, which cannot tell the two apart, so there it is banned midway.
+    """
+
+    def __init__(
+        self, vocab_size: int, eos_ids: Collection[int], stop_ids: Collection[int], *, beams: bool
+    ) -> None:
+        self.ids = frozenset((*eos_ids, *stop_ids))
+        self.allowed_at_the_end = _mask_of(self.ids, vocab_size)
+        self.possible_midway = ~_mask_of(self.ids if beams else eos_ids, vocab_size)
+
+
+def _mask_of(tokens: Collection[int], vocab_size: int) -> NDArray[np.int32]:
+    flags = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    flags[list(tokens)] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)
+
+
 @dataclass
 class Grammar:
     _matcher: Any  # an LLMatcher
     _threads: Any  # the LLExecutor that all of an engine's grammars share
-    _vocab_size: int
-    _eos_ids: Sequence[int]
-    _tokens_before_eos: int = 0
+    _endings: Endings
+    _tokens_before_end: int  # what is left of min_tokens
 
-    def copy(self, min_tokens: int | None = None) -> "Grammar":
-        """EOS waits for `min_tokens`, unless the grammar allows nothing else."""
-        wait = self._tokens_before_eos if min_tokens is None else min_tokens
-        return replace(self, _matcher=self._matcher.deep_copy(), _tokens_before_eos=wait)
+    def copy(self) -> "Grammar":
+        return replace(self, _matcher=self._matcher.deep_copy())
+
+    @property
+    def may_end(self) -> bool:
+        """It waits for `min_tokens`, unless the grammar allows nothing else."""
+        matcher, has_waited = self._matcher, self._tokens_before_end <= 0
+        return bool(matcher.is_stopped() or (has_waited and matcher.is_accepting()))
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._tokens_before_eos -= 1
+        self._tokens_before_end -= 1
 
     def after(self, token: int) -> "Grammar | None":
         """A copy that has taken the token, if that is allowed."""
+        if token in self._endings.ids and self.may_end:
+            return self.copy()  # nothing that follows is kept
         if token < 0 or self._matcher.is_stopped() or not self._matcher.validate_tokens([token]):
             return None
         (following := self.copy()).advance(token)
@@ -61,13 +86,14 @@ class Grammar:
     @staticmethod
     def masks(grammars: Sequence["Grammar"]) -> NDArray[np.int32]:
         """A bit for each token, made on several threads."""
-        bits = np.empty((len(grammars), -(-grammars[0]._vocab_size // 32)), np.int32)
+        bits = np.empty((len(grammars), len(grammars[0]._endings.possible_midway)), np.int32)
         rows = [(grammar._matcher, row) for row, grammar in enumerate(grammars)]
         grammars[0]._threads.unsafe_compute_mask_ptr(
             rows, bits.ctypes.data, bits.strides[0], len(bits)
         )
-        for row, grammar in zip(bits.view(np.uint8), grammars, strict=True):
-            if grammar._tokens_before_eos > 0 and not grammar._matcher.is_stopped():
-                for token in grammar._eos_ids:
-                    row[token // 8] &= 0xFF ^ 1 << token % 8
+        for row, grammar in zip(bits, grammars, strict=True):
+            if grammar.may_end:
+                row |= grammar._endings.allowed_at_the_end
+            else:
+                row &= grammar._endings.possible_midway
         return bits

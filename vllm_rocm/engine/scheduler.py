@@ -309,7 +309,7 @@ class Scheduler:
         before = len(own)
         for token in tokens:
             own.append(token)
-            stopped = token in request.stop_token_ids
+            stopped = token in request.stop_token_ids and (not seq.grammar or seq.grammar.may_end)
             if stopped or len(own) >= request.max_len:
                 update.tokens, update.scores = own[before:], scores and scores[: len(own) - before]
                 update.finish_reason = reason = "stop" if stopped else "length"

@@ -9,30 +9,29 @@ import subprocess
 import threading
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.engine_messages import EngineDeadError as EngineDeadError
+from vllm_rocm.entrypoints.engine_messages import Order, Router
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
-from vllm_rocm.entrypoints.output_stream import OutputStream
+from vllm_rocm.entrypoints.output_stream import OutputStream, joined, scores_in
 from vllm_rocm.executor import child
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
-from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
-from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams, checked_copy
+from vllm_rocm.text.encoding import encode_within
+from vllm_rocm.text.tokenizer import load_tokenizer
+from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
-_QUICK_ENTRIES = 256
-
-
-class EngineDeadError(RuntimeError):
-    pass
+_QUICK_SCORES = 4096  # that are turned into objects without leaving the event loop
 
 
 class AsyncLLMEngine:
@@ -65,8 +64,10 @@ class AsyncLLMEngine:
         if kind == "failed" or trouble:
             raise ValueError(facts[0] if kind == "failed" else trouble)
         self.max_model_len, self.max_num_seqs, self.sampling_defaults = facts
-        self._router, self._serial = _Router(), itertools.count()
+        self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
+        self._router, self._serial = Router(), itertools.count()
         self._names: dict[str, str] = {}  # by the caller's id, which may be used again at once
+        self._sender = ThreadPoolExecutor(1)  # a large message waits for the engine to read it
         threading.Thread(target=self._router.run, args=(messages,), daemon=True).start()
 
     @classmethod
@@ -84,65 +85,99 @@ class AsyncLLMEngine:
     ) -> AsyncIterator[RequestOutput]:
         """Closing or cancelling the generator aborts the request."""
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
-        async with self._opened(prompt, sampling_params, request_id, priority) as stream:
-            await stream.accepted
+        arrival = time.time()
+        order = await asyncio.to_thread(self._order, prompt, sampling_params, arrival, priority)
+        so_far: dict[int, CompletionOutput] = {}
+        prompt_logprobs = None
+        async with self._opened([checks.text("request_id", request_id)], order) as (stream,):
             async for output in stream:
+                await self._describe_scores(output, order.params)
+                if order.params.output_kind is RequestOutputKind.CUMULATIVE:
+                    for each in output.outputs:
+                        before = so_far.get(each.index)
+                        so_far[each.index] = joined([before, each]) if before else each
+                    output.outputs = [replace(so_far[index]) for index in sorted(so_far)]
+                    output.prompt_logprobs = prompt_logprobs = (
+                        output.prompt_logprobs or prompt_logprobs
+                    )
                 yield output
 
-    @asynccontextmanager
-    async def _opened(
-        self, prompt: Any, params: SamplingParams, request_id: str, priority: int
-    ) -> AsyncIterator[OutputStream]:
-        if not isinstance(params, SamplingParams):
-            raise checks.invalid("sampling_params", "a SamplingParams", params)
-        arrival, prompt = time.time(), await self._tokenized(prompt)
-        if checks.text("request_id", request_id) in self._names:
-            raise ValueError(f"The request id {request_id!r} is already in use")
-        stream = OutputStream(request_id, prompt.pop("prompt", None), params)
-        if params.output_kind is RequestOutputKind.CUMULATIVE:
-            params = replace(params, output_kind=RequestOutputKind.DELTA)
-        try:  # packed on its own, so that one which cannot be unpacked fails alone
-            packed = encoded(prompt, params, arrival, priority)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ValueError(f"The request cannot be sent to the engine: {error}") from None
-        name = self._names[request_id] = f"{request_id}#{next(self._serial)}"
-        self._router.streams[name] = stream
-        try:
-            await self.check_health()
-            self._channel.send("add", name, packed, _is_slow_to_check(params))
-            yield stream
-        finally:
-            if stream.accepted.done() and not stream.accepted.cancelled():
-                stream.accepted.exception()  # so that asyncio does not report it as unseen
-            stream.accepted.cancel()
-            if self._names.get(request_id) == name:
-                self._drop(request_id)
-
-    async def _tokenized(self, prompt: Any) -> dict[str, Any]:
-        """Here, on a thread: in the engine's process a long text would hold up every request."""
+    def _order(self, prompt: Any, params: Any, arrival: float, priority: int) -> Order:
+        """Here, on a thread: in the engine's process this would hold up every request."""
+        params = checked_copy(params)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        if prompt.get("prompt_token_ids") is not None:
-            return dict(prompt)
-        text = checks.text("prompt", prompt.get("prompt"))
-        ids = await asyncio.to_thread(
-            encode, await self.get_tokenizer(), text, add_special_tokens=True
-        )
-        return {**prompt, "prompt_token_ids": ids}
+        if (ids := prompt.get("prompt_token_ids")) is None:
+            text, most = checks.text("prompt", prompt.get("prompt")), self.max_model_len
+            ids = encode_within(self._given_tokenizer(), text, most, add_special_tokens=True)
+        tokenized = {**prompt, "prompt_token_ids": checks.items("prompt_token_ids", ids)}
+        return Order([tokenized], params, arrival, priority)
 
-    def _drop(self, request_id: str) -> OutputStream:
-        name = self._names.pop(request_id)
-        if not (stream := self._router.streams.pop(name)).output.finished:
-            self._channel.send("abort", name)
-        return stream
+    async def _describe_scores(self, output: RequestOutput, params: SamplingParams) -> None:
+        vocabulary = self.vocabulary if params.detokenize else None
+        scored: list[tuple[list[int], Any]] = [(o.token_ids, o.logprobs) for o in output.outputs]
+        scored.append((output.prompt_token_ids, output.prompt_logprobs))
+
+        def describe() -> None:
+            for tokens, scores in scored:
+                for at, score in enumerate(scores or ()):
+                    scores[at] = score and logprobs_at(tokens[at], score, vocabulary)
+
+        if sum(scores_in(scores) for _, scores in scored) > _QUICK_SCORES:
+            await asyncio.to_thread(describe)
+        else:
+            describe()
+
+    @asynccontextmanager
+    async def _opened(self, ids: list[str], order: Order) -> AsyncIterator[list[OutputStream]]:
+        """Raises unless the engine takes all the prompts. Leaving aborts what has not ended."""
+        if taken := self._names.keys() & ids:
+            raise ValueError(f"The request id {min(taken)!r} is already in use")
+        try:  # packed on its own, so that one which cannot be unpacked fails alone
+            packed = encoded(order.for_the_engine())
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ValueError(f"The request cannot be sent to the engine: {error}") from None
+        names, streams = [f"{each}#{next(self._serial)}" for each in ids], []
+        for request_id, prompt in zip(ids, order.prompts, strict=True):
+            text, tokens = prompt.get("prompt"), prompt["prompt_token_ids"]
+            output = RequestOutput(request_id, text, tokens, None, [], finished=False)
+            streams.append(OutputStream(output, order.params))
+        self._names.update(zip(ids, names, strict=True))
+        self._router.streams.update(zip(names, streams, strict=True))
+        try:
+            await self.check_health()
+            self._send("add", names, packed, order.is_slow_to_check)
+            for stream in streams:
+                await stream.accepted
+            yield streams
+        finally:
+            for stream in streams:
+                if not stream.accepted.cancel() and not stream.accepted.cancelled():
+                    stream.accepted.exception()  # so that asyncio does not report it as unseen
+            own = zip(ids, names, strict=True)
+            self._drop([each for each, name in own if self._names.get(each) == name])
+
+    def _send(self, *message: Any) -> None:
+        self._sender.submit(self._channel.send, *message)
+
+    def _drop(self, request_ids: list[str]) -> list[OutputStream]:
+        """Returns the streams that had not ended."""
+        names = map(self._names.pop, request_ids)
+        streams = {name: self._router.streams.pop(name) for name in names}
+        if unfinished := [name for name in streams if not streams[name].output.finished]:
+            self._send("abort", unfinished)
+        return [streams[name] for name in unfinished]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its generator ends with the finish reason `abort`. Unknown ids are passed over."""
-        for each in [request_id] if isinstance(request_id, str) else list(request_id):
-            if each in self._names and not (stream := self._drop(each)).output.finished:
-                stream.abort()
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        for stream in self._drop(list(ids & self._names.keys())):
+            stream.abort()
 
     async def get_tokenizer(self) -> Any:
+        return self._given_tokenizer()
+
+    def _given_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise ValueError("With skip_tokenizer_init there is no tokenizer")
         return self.tokenizer
@@ -158,7 +193,7 @@ class AsyncLLMEngine:
         self._router.calls[call] = answer
         try:
             await self.check_health()
-            self._channel.send("call", call, method)
+            self._send("call", call, method)
             return await asyncio.wrap_future(answer)
         finally:
             del self._router.calls[call]
@@ -174,74 +209,6 @@ class AsyncLLMEngine:
     def shutdown(self) -> None:
         """Open requests raise `EngineDeadError`. Dropping the engine does the same."""
         self._stop()
-
-
-def _is_slow_to_check(params: SamplingParams) -> bool:
-    lists = (params.allowed_token_ids, params.logit_bias, params.stop_token_ids, params.stop)
-    is_long = sum(len(each or ()) for each in lists) > _QUICK_ENTRIES
-    has_grammar = params.structured_outputs or params.guided_decoding
-    return bool(has_grammar or params.bad_words or is_long)
-
-
-class _Router:
-    """Hands the engine's messages to the event loops that wait for them."""
-
-    def __init__(self) -> None:
-        self.streams: dict[str, OutputStream] = {}
-        self.calls: dict[int, Future[Any]] = {}
-        self.died: Future[None] = Future()
-        self._cause = ""
-
-    def error(self) -> EngineDeadError:
-        return EngineDeadError(f"The engine has stopped{self._cause}")
-
-    def run(self, messages: Iterable[tuple[Any, ...]]) -> None:
-        try:
-            for kind, first, second in messages:
-                if kind == "news":
-                    self._deliver(_judge, first)
-                    self._deliver(_extend, second)
-                elif kind == "died":
-                    self._cause = f": {first}"
-                elif (answer := self.calls.get(first)) and answer.set_running_or_notify_cancel():
-                    answer.set_result(second)
-        finally:
-            self.died.set_result(None)
-            self._deliver(_judge, [(name, self.error()) for name in list(self.streams)])
-            for answer in list(self.calls.values()):
-                if not answer.done() and answer.set_running_or_notify_cancel():
-                    answer.set_exception(self.error())
-
-    def _deliver(self, apply: Callable[..., None], entries: list[tuple[Any, ...]]) -> None:
-        by_loop = defaultdict(list)
-        for name, *rest in entries:
-            if stream := self.streams.get(name):
-                by_loop[stream.loop].append((stream, *rest))
-        for loop, work in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_apply_all, apply, work)
-
-
-def _apply_all(apply: Callable[..., None], work: list[tuple[Any, ...]]) -> None:
-    for stream, *rest in work:
-        if not stream.output.finished:
-            apply(stream, *rest)
-
-
-def _judge(stream: OutputStream, verdict: list[int] | Exception) -> None:
-    if isinstance(verdict, Exception):
-        stream.fail(verdict)
-    elif not stream.accepted.done():
-        stream.output.prompt_token_ids = verdict
-        stream.accepted.set_result(None)
-
-
-def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, about: Any) -> None:
-    output = stream.output
-    output.prompt_logprobs = scores or output.prompt_logprobs
-    output.num_cached_tokens, output.kv_transfer_params = about
-    output.metrics, output.finished = metrics, metrics is not None
-    stream.take([CompletionOutput(*delta) for delta in deltas])
 
 
 def _stop(channel: Channel, process: subprocess.Popen[bytes]) -> None:

@@ -1,15 +1,19 @@
 """The process behind an `AsyncLLMEngine`. It ends when its channel closes, whatever it is doing."""
 
 import gc
+import itertools
 import os
 import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.entrypoints.engine_messages import Order
 from vllm_rocm.entrypoints.llm_engine import LLMEngine, Prepared
 from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
@@ -29,9 +33,9 @@ class EngineLoop:
         self._checkers = ThreadPoolExecutor(_THREADS_A_LANE)
         peers = engine._exchange.peers if engine._exchange else ()
         self._pullers = {peer: ThreadPoolExecutor(_THREADS_A_LANE) for peer in peers}
-        self._being_checked: set[str] = set()
+        self._being_checked: dict[str, Future[Any]] = {}
         self._held: dict[str, Prepared] = {}  # checked, and not yet taken in
-        self._verdicts: list[tuple[str, list[int] | ValueError]] = []
+        self._verdicts: list[tuple[str, ValueError | None]] = []
 
     def run(self) -> None:
         engine, env, steps = self._engine, self._engine._config.env, 0
@@ -70,45 +74,62 @@ class EngineLoop:
             self._channel.send("news", self._verdicts, list(map(_packed, outputs)))
             self._verdicts = []
 
-    def _on_add(self, name: str, packed: bytes, is_slow: bool) -> None:
-        def prepare() -> Prepared:
-            return self._engine._prepare(name, *pickle.loads(packed))
+    def _on_add(self, names: list[str], packed: bytes, is_slow: bool) -> None:
+        def prepare() -> list[Prepared]:
+            order: Order = pickle.loads(packed)[0]
+            engine, seeds = self._engine, order.seeds or [None for _ in names]
+            settings = engine._builder.settings(order.params, order.form, raw_scores=True)
+            order.prompts.reverse()  # each is let go once the engine has its own copy
+            return [
+                engine._prepare(
+                    name, order.prompts.pop(), settings, order.arrival, order.priority, seed
+                )
+                for name, seed in zip(names, seeds, strict=True)
+            ]
 
         if is_slow:
-            self._hand_to(self._checkers, name, prepare)
+            self._hand_to(self._checkers, names, prepare)
         else:
-            self._hold(name, prepare)
+            self._hold(names, prepare)
 
     def _hand_to(
-        self, threads: ThreadPoolExecutor, name: str, work: Callable[[], Prepared]
+        self, threads: ThreadPoolExecutor, names: list[str], work: Callable[[], list[Prepared]]
     ) -> None:
-        self._being_checked.add(name)
-        threads.submit(work).add_done_callback(
-            lambda done: self._inbox.put(("checked", name, done))
-        )
+        self._being_checked |= dict.fromkeys(names, future := threads.submit(work))
+        future.add_done_callback(lambda done: self._inbox.put(("checked", names, done)))
 
-    def _on_checked(self, name: str, done: Future[Any]) -> None:
-        if name in self._being_checked:
-            self._being_checked.remove(name)
-            self._hold(name, done.result)
+    def _on_checked(self, names: list[str], done: Future[Any]) -> None:
+        if wanted := [name for name in names if self._being_checked.pop(name, None)]:
+            self._hold(wanted, done.result)
 
-    def _hold(self, name: str, prepare: Callable[[], Prepared]) -> None:
+    def _hold(self, names: list[str], prepare: Callable[[], list[Prepared]]) -> None:
         try:
-            if (prepared := prepare()).source is not None:
-                threads = self._pullers.get(prepared.source, self._checkers)  # those refuse it
-                return self._hand_to(threads, name, prepared.with_kv)
-            self._held[name] = prepared
-            self._verdicts.append((name, prepared.request.prompt))
+            found = {each.request.request_id: each for each in prepare()}
         except Exception as error:  # whatever is wrong with one request must not end the others
-            self._verdicts.append((name, ValueError(str(error))))
+            self._verdicts += zip(names, itertools.repeat(ValueError(str(error))))
+            return
+        for name in names:
+            if (source := found[name].source) is not None:
+                threads = self._pullers.get(source, self._checkers)  # those refuse it
+                self._hand_to(threads, [name], partial(_with_kv, found[name]))
+            else:
+                self._held[name] = found[name]
+                self._verdicts.append((name, None))
 
-    def _on_abort(self, name: str) -> None:
-        self._being_checked.discard(name)
-        self._held.pop(name, None)
-        self._engine.abort_request(name)
+    def _on_abort(self, names: list[str]) -> None:
+        """The prompts of one order are aborted together."""
+        for name in names:
+            if work := self._being_checked.pop(name, None):
+                work.cancel()
+            self._held.pop(name, None)
+        self._engine.abort_request(names)
 
     def _on_call(self, call: int, method: str) -> None:
         self._channel.send("answer", call, getattr(self._engine, method)())
+
+
+def _with_kv(prepared: Prepared) -> list[Prepared]:
+    return [prepared.with_kv()]
 
 
 def _packed(output: RequestOutput) -> tuple[Any, ...]:
@@ -125,6 +146,8 @@ def main(descriptor: int) -> None:
     try:
         engine = LLMEngine(*inbox.get())
         model, limits = engine.model_config, engine._config.scheduler
+        with suppress(Exception):  # a request that needs a grammar is told what went wrong
+            engine._builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
         gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
         channel.send(
             "ready", model.max_model_len, limits.max_num_seqs, dict(model.sampling_defaults)

@@ -1,6 +1,5 @@
 """The offline API."""
 
-import copy
 import itertools
 import math
 import numbers
@@ -17,10 +16,16 @@ from vllm_rocm.entrypoints.collector import no_full_collections
 from vllm_rocm.entrypoints.interrupts import watching_for_interrupts
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
 from vllm_rocm.entrypoints.progress import Progress
+from vllm_rocm.entrypoints.request_builder import Settings
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from vllm_rocm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from vllm_rocm.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    checked_copy,
+)
 from vllm_rocm.text import chat
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -80,10 +85,12 @@ class LLM:
         with self._one_call, no_full_collections(), watching_for_interrupts():
             unused = (name for name in self._request_ids if name not in self.llm_engine._open)
             ids = list(itertools.islice(unused, len(batch)))
+            made: dict[int, Settings] = {}  # once for all the prompts that share their params
             try:
-                for index, request in enumerate(zip(ids, batch, settings, priorities, strict=True)):
+                for index, (name, params) in enumerate(zip(ids, settings, strict=True)):
                     try:
-                        self._add(*request)
+                        own = made[id(params)] = made.get(id(params)) or self._settings(params)
+                        self.llm_engine._add(name, batch[index], own, None, priorities[index])
                     except ValueError as error:
                         where = f"Prompt {index}: " if len(batch) > 1 else ""
                         raise ValueError(f"{where}{error}") from None
@@ -92,11 +99,10 @@ class LLM:
                 self.llm_engine.abort_request(ids)
                 raise
 
-    def _add(self, request_id: str, prompt: Any, params: Any, priority: int) -> None:
-        if isinstance(params, SamplingParams):
-            params = copy.copy(params)
-            params.output_kind = RequestOutputKind.FINAL_ONLY
-        self.llm_engine.add_request(request_id, prompt, params, priority=priority)
+    def _settings(self, given: Any) -> Settings:
+        params = checked_copy(given)
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        return self.llm_engine._builder.settings(params)
 
     def _run(
         self,

@@ -14,7 +14,7 @@ from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints import kv_exchange
 from vllm_rocm.entrypoints.interrupts import uninterrupted
 from vllm_rocm.entrypoints.kv_exchange import KVExchange
-from vllm_rocm.entrypoints.request_builder import RequestBuilder
+from vllm_rocm.entrypoints.request_builder import RequestBuilder, Settings
 from vllm_rocm.entrypoints.stats import Stats
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.kv_transfer_config import KVTransfer
@@ -22,10 +22,9 @@ from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestMetrics, RequestOutput
 from vllm_rocm.plan import BlockData
-from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.sampling_params import SamplingParams, checked_copy
 from vllm_rocm.text.open_request import OpenRequest
 from vllm_rocm.text.tokenizer import load_tokenizer
-from vllm_rocm.text.vocabulary import Vocabulary
 
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
     "lora_request": (),
@@ -59,14 +58,13 @@ class LLMEngine:
         args = replace(engine_args)
         config = startup.first_config(args)
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
-        self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)
         self._config, executor = startup.start_workers(config)
         self.model_config = self._config.model
         self._core = EngineCore(self._config.scheduler, executor)
         self._scheduler = self._core.scheduler
-        self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
+        self._builder = RequestBuilder(self._config, self._tokenizer)
         self._stats = Stats(self._scheduler, args.served_model_name or args.model)
         self._exchange = None
         if args.kv_transfer_config is not None:
@@ -95,25 +93,32 @@ class LLMEngine:
     ) -> str:
         """Queue a request, or raise ValueError and change nothing."""
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
+        given = params or sampling_params  # the second is the older spelling
+        settings = self._builder.settings(checked_copy(given))
+        self._add(request_id, prompt, settings, arrival_time, priority)
+        return request_id
+
+    def _add(
+        self, request_id: str, prompt: Any, settings: Settings, arrival: float | None, priority: int
+    ) -> None:
         if checks.text("request_id", request_id) in self._open:
             raise ValueError(f"The request id {request_id!r} is already in use")
-        given = params or sampling_params  # the second is the older spelling
-        self._submit(self._prepare(request_id, prompt, given, arrival_time, priority).with_kv())
-        return request_id
+        self._submit(self._prepare(request_id, prompt, settings, arrival, priority).with_kv())
 
     def _prepare(
         self,
         request_id: str,
-        prompt: PromptType,
-        params: SamplingParams | None,
+        prompt: Any,
+        settings: Settings,
         arrival_time: float | None,
         priority: int,
+        seed: int | None = None,
     ) -> Prepared:
         """The slow half of adding a request. Another thread may do it while steps run."""
         if arrival_time is None:
             arrival_time = time.time()
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
-        request, text, params = self._builder.build(request_id, prompt, params, priority)
+        request, text = self._builder.build(request_id, prompt, settings, priority, seed)
         metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
         given = prompt.get("kv_transfer_params") if isinstance(prompt, Mapping) else None
         transfer, source, pull = kv_exchange.read_params(given), None, None
@@ -124,14 +129,7 @@ class LLMEngine:
                 name = transfer.get("remote_request_id")
                 pull = partial(exchange.pull, request, source, name, time.monotonic())
         state = OpenRequest(
-            request_id,
-            text,
-            request.prompt[:],
-            params,
-            metrics,
-            self._tokenizer,
-            self._vocabulary,
-            self._stats.no_drafts,
+            request_id, text, request.prompt[:], settings.style, metrics, self._stats.no_drafts
         )
         return Prepared(request, state, source, pull)
 

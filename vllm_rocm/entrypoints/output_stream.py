@@ -2,37 +2,41 @@
 
 import asyncio
 from dataclasses import replace
+from typing import Any
 
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 
 
 class OutputStream:
-    """What its reader has yet to take is joined into one output, so a slow one stalls nothing."""
+    """Gives what is new since the last read as one output, so a slow reader stalls nothing.
 
-    def __init__(self, request_id: str, prompt: str | None, params: SamplingParams) -> None:
-        self.loop = asyncio.get_running_loop()
+    In `logprobs` and `prompt_logprobs`, each position is a raw `TokenScore`.
+    """
+
+    def __init__(self, output: RequestOutput, params: SamplingParams) -> None:
+        self.loop, self.output = asyncio.get_running_loop(), output
         self.accepted: asyncio.Future[None] = self.loop.create_future()
-        self.output = RequestOutput(request_id, prompt, [], None, [], finished=False)
-        self._count, self._cumulative = params.n, params.output_kind is not RequestOutputKind.DELTA
+        self.finished: asyncio.Future[None] = self.loop.create_future()  # read or not
+        self._count, self._whole = params.n, params.output_kind is RequestOutputKind.FINAL_ONLY
         self._fresh, self._done = asyncio.Event(), False
-        self._completions: dict[int, CompletionOutput] = {}
+        self._unread: dict[int, list[CompletionOutput]] = {}
         self._ended: set[int] = set()
         self._error: Exception | None = None
 
     def take(self, deltas: list[CompletionOutput]) -> None:
         for delta in deltas:
-            if (before := self._completions.get(delta.index)) is not None:
-                delta.text, delta.token_ids = (
-                    before.text + delta.text,
-                    before.token_ids + delta.token_ids,
-                )
-                if before.logprobs is not None:
-                    delta.logprobs = before.logprobs + (delta.logprobs or [])
-            self._completions[delta.index] = delta
+            unread = self._unread.setdefault(delta.index, [])
+            unread.append(delta)
+            # Like a binary counter: few objects stay, and no token is copied often.
+            while len(unread) > 1 and len(unread[-2].token_ids) <= len(unread[-1].token_ids):
+                unread[-2:] = [joined(unread[-2:])]
             if delta.finish_reason is not None:
                 self._ended.add(delta.index)
-        self._fresh.set()
+        if self.output.finished:
+            self.finished.set_result(None)
+        if self.output.finished or not self._whole:
+            self._fresh.set()
 
     def fail(self, error: Exception) -> None:
         self._error = error
@@ -41,12 +45,12 @@ class OutputStream:
         self._fresh.set()
 
     def abort(self) -> None:
+        self.output.finished = True
         self.take([
             CompletionOutput(index, "", [], finish_reason="abort")
             for index in range(self._count)
             if index not in self._ended
         ])  # fmt: skip
-        self.output.finished = True
         if not self.accepted.done():
             self.accepted.set_result(None)
 
@@ -60,8 +64,24 @@ class OutputStream:
         self._fresh.clear()
         if self._error is not None and not self.output.finished:
             raise self._error
-        completions = [self._completions[index] for index in sorted(self._completions)]
+        completions = [joined(self._unread[index]) for index in sorted(self._unread)]
         shown, self._done = replace(self.output, outputs=completions), self.output.finished
-        if not self._cumulative:
-            self._completions, self.output.prompt_logprobs = {}, None
+        self._unread, self.output.prompt_logprobs = {}, None
         return shown
+
+
+def scores_in(places: Any) -> int:
+    """Of raw log-probabilities, or None."""
+    return len(places) * (1 + len(places[-1].top_tokens)) if places and places[-1] else 0
+
+
+def joined(deltas: list[CompletionOutput]) -> CompletionOutput:
+    if len(deltas) == 1:
+        return deltas[0]
+    whole = replace(deltas[-1], text="".join(each.text for each in deltas), token_ids=[])
+    whole.logprobs = None if deltas[0].logprobs is None else []
+    for each in deltas:
+        whole.token_ids += each.token_ids
+        if whole.logprobs is not None:
+            whole.logprobs += each.logprobs or []
+    return whole

@@ -1,26 +1,17 @@
 """One sequence's output as it grows: tokens, text, and why it ended."""
 
-from typing import Any
-
 from vllm_rocm.logprobs import SampleLogprobs
 from vllm_rocm.outputs import CompletionOutput, SpecDecodeMetrics
 from vllm_rocm.plan import TokenScore
-from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.sampling_params import RequestOutputKind
 from vllm_rocm.text.detokenizer import Detokenizer
+from vllm_rocm.text.output_style import OutputStyle
 from vllm_rocm.text.stop_strings import StopScanner
-from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
 
 class Completion:
-    def __init__(
-        self,
-        index: int,
-        tokenizer: Any,
-        vocabulary: Vocabulary | None,
-        prompt: list[int],
-        params: SamplingParams,
-    ) -> None:
-        self._index, self._vocabulary = index, vocabulary
+    def __init__(self, index: int, prompt: list[int], style: OutputStyle) -> None:
+        self._index, self._style, params = index, style, style.params
         self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
         self._total = 0.0 if params.chooses or params.logprobs is not None else None
         self.token_ids: list[int] = []
@@ -30,15 +21,13 @@ class Completion:
         self._params = params
         self._pieces: list[str] = []  # of text, joined only when it is shown
         self._reported = 0  # tokens that earlier deltas held
-        self._tokenizer = tokenizer
-        # The detokenizer would read a run of these again and again, waiting for some text.
-        self._skipped = vocabulary.special if vocabulary and params.skip_special_tokens else ()
         self._detokenizer = self._scanner = None
-        if tokenizer is not None and params.detokenize:
-            backend = tokenizer.backend_tokenizer
-            self._detokenizer = Detokenizer(backend, prompt, params.skip_special_tokens)
-        if params.stop:
-            self._scanner = StopScanner(list(params.stop), params.include_stop_str_in_output)
+        if style.tokenizer is not None and params.detokenize:
+            self._detokenizer = Detokenizer(
+                style.tokenizer.backend_tokenizer, prompt, style.skipped
+            )
+        if style.stops:
+            self._scanner = StopScanner(style.stops, params.include_stop_str_in_output)
 
     def extend(
         self,
@@ -57,9 +46,7 @@ class Completion:
         elif finish_reason is not None and not self.token_ids:  # as a beam's output comes
             self._pieces.append(detokenizer.whole(shown))
         else:
-            for token in shown:
-                if token not in self._skipped:
-                    self._pieces.append(detokenizer.step(token))
+            self._pieces += map(detokenizer.step, shown)
             if finish_reason is not None:
                 self._pieces.append(detokenizer.flush())
         self.token_ids += tokens
@@ -67,7 +54,7 @@ class Completion:
             for token, score in zip(tokens, scores, strict=False):
                 self._total += score.logprob
                 if self._logprobs is not None:
-                    self._logprobs.append(logprobs_at(token, score, self._vocabulary))
+                    self._logprobs.append(self._style.place(token, score))
         if finish_reason is not None and self.finish_reason is None:
             self.finish_reason, self._stop_reason = finish_reason, error
             if finish_reason == "stop":
@@ -78,7 +65,7 @@ class Completion:
         assert self._detokenizer is not None
         assert self._scanner is not None
         for count, token in enumerate(shown, 1):
-            if token not in self._skipped and self._stops(self._detokenizer.step(token), count):
+            if self._stops(self._detokenizer.step(token), count):
                 return count
         if is_last and not self._stops(self._detokenizer.flush(), total):
             self._pieces.append(self._scanner.flush())
@@ -95,7 +82,7 @@ class Completion:
         return stop is not None
 
     def _is_eos(self, token: int) -> bool:
-        if (eos := getattr(self._tokenizer, "eos_token_id", None)) is None:
+        if (eos := getattr(self._style.tokenizer, "eos_token_id", None)) is None:
             return token not in (self._params.stop_token_ids or ())
         return bool(token == eos)
 

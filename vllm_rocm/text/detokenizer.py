@@ -1,5 +1,7 @@
 """Turns tokens into text as they arrive, never showing half a character."""
 
+from collections.abc import Container
+
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -8,20 +10,22 @@ _CONTEXT_TOKENS = 8  # of the prompt. They decide whether the output starts with
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
-        self._start(prompt[-_CONTEXT_TOKENS:])
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skipped: Container[int]) -> None:
+        self._tokenizer, self._skipped = tokenizer, skipped
+        self._start([token for token in prompt[-_CONTEXT_TOKENS:] if token not in skipped])
 
     def _start(self, context: list[int]) -> None:
         # A context that starts inside a character can spoil the bytes that follow it.
         while context and _BROKEN in self._decode(context):
             context = context[1:]
-        self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip)
+        self._stream = DecodeStream(ids=context, skip_special_tokens=False)
         self._shown = context  # the tokens of the last piece
         self._held: list[int] = []
 
     def step(self, token: int) -> str:
         """The text that this token completes."""
+        if token in self._skipped:
+            return ""
         self._held.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
@@ -36,6 +40,7 @@ class Detokenizer:
 
     def whole(self, tokens: list[int]) -> str:
         """The text of an entire output, in place of `step` and `flush`."""
+        tokens = [token for token in tokens if token not in self._skipped]
         shown, text = self._decode(self._shown), self._decode(self._shown + tokens)
         if text.startswith(shown) and _BROKEN not in text:
             return text[len(shown) :]
@@ -52,4 +57,4 @@ class Detokenizer:
         return ""
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))

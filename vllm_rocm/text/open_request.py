@@ -5,9 +5,9 @@ from typing import Any
 from vllm_rocm.engine.sequence import Update
 from vllm_rocm.logprobs import PromptLogprobs
 from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput, SpecDecodeMetrics
-from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.sampling_params import RequestOutputKind
 from vllm_rocm.text.completion import Completion
-from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
+from vllm_rocm.text.output_style import OutputStyle
 
 
 class OpenRequest:
@@ -16,19 +16,16 @@ class OpenRequest:
         request_id: str,
         prompt: str | None,
         prompt_token_ids: list[int],
-        params: SamplingParams,
+        style: OutputStyle,
         metrics: RequestMetrics,
-        tokenizer: Any,
-        vocabulary: Vocabulary | None,
         no_drafts: SpecDecodeMetrics | None = None,
     ) -> None:
         self.request_id, self.prompt_token_ids, self.metrics = request_id, prompt_token_ids, metrics
         self.finish_reason: str | None = None
-        self._prompt, self._params, self._tokenizer = prompt, params, tokenizer
-        self._vocabulary = vocabulary if params.detokenize else None
+        self._prompt, self._style, self._params = prompt, style, style.params
         self._completions: dict[int, Completion] = {}
         self._with_news: set[int] = set()
-        self._unfinished = params.best_of or params.n
+        self._unfinished = self._params.best_of or self._params.n
         self._prompt_logprobs: PromptLogprobs | None = None
         self._reported, self._no_drafts = False, no_drafts
         self.kv_transfer_params: dict[str, Any] | None = None
@@ -36,10 +33,10 @@ class OpenRequest:
 
     def take(self, update: Update) -> tuple[int, bool]:
         """Returns how many tokens it kept, and whether that output has now ended."""
-        family, params = update.family, self._params
+        family = update.family
         if (completion := self._completions.get(update.index)) is None:
             completion = self._completions[update.index] = Completion(
-                update.index, self._tokenizer, self._vocabulary, self.prompt_token_ids, params
+                update.index, self.prompt_token_ids, self._style
             )
             completion.drafts = self._no_drafts
             self._num_cached_tokens = family.num_cached_tokens
@@ -48,7 +45,7 @@ class OpenRequest:
             return 0, False  # a stop string ended it, and the engine had gone on
         if self._prompt_logprobs is None and family.prompt_scores is not None and update.tokens:
             scored = zip(self.prompt_token_ids[1:], family.prompt_scores, strict=True)
-            self._prompt_logprobs = [None, *(logprobs_at(*s, self._vocabulary) for s in scored)]
+            self._prompt_logprobs = [None, *(self._style.place(*s) for s in scored)]
         self.metrics.num_preemptions = family.num_preemptions
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)

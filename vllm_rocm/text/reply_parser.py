@@ -1,41 +1,59 @@
 """The base of the parsers that cut a reply, as it streams, into reasoning, content and calls.
 
-Each is a generator that reads a character at a time and pauses when there is none. So what it
-finds cannot depend on how the text was cut into pieces.
+Each is a generator that pauses when the text runs out. So what it finds cannot depend on how the
+text was cut into pieces. It never goes back, so its time is linear.
 """
 
+import functools
+import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Literal, TypeVar
 
-Kind = Literal["reasoning", "content", "name", "arguments"]  # a name begins a call
+# A name begins a call. `unclosed` is the rest of a thought that never ended, from a call's marker.
+Kind = Literal["reasoning", "unclosed", "content", "name", "arguments"]
 Event = tuple[Kind, str]
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
-WHITESPACE = " \t\r\n"
+WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
 class ReplyParser(ABC):
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
+        self._held: list[str] = []  # read, but neither passed on nor dropped
         self._events: list[Event] = []
         self._reading = self._read()
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
-        self._text += text
-        self._ended = last
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
         next(self._reading, None)
         events, self._events = self._events, []
-        return events
+        joined: list[Event] = []
+        for kind, run in itertools.groupby(events, lambda event: event[0]):
+            texts = [text for _, text in run]
+            joined += [(kind, each) for each in (texts if kind == "name" else ["".join(texts)])]
+        return joined
 
     @abstractmethod
     def _read(self) -> Reading[None]: ...
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if self._events and self._events[-1][0] == kind != "name":
-            self._events[-1] = (kind, self._events[-1][1] + text)
-        elif text:
+        if text:
             self._events.append((kind, text))
+
+    def _pass_on(self, kind: Kind) -> None:
+        self._emit(kind, "".join(self._held))
+        self._held.clear()
+
+    def _advance(self, count: int, streams: Kind | None = None) -> None:
+        """Holds that many characters. With `streams`, they also go out at once."""
+        if piece := self._text[self._at : self._at + count]:
+            self._held.append(piece)
+            self._at += count
+            if streams:
+                self._emit(streams, piece)
 
     def _peek(self, ahead: int = 0) -> Reading[str]:
         """Empty at the end of the reply."""
@@ -43,50 +61,59 @@ class ReplyParser(ABC):
             yield
         return self._text[self._at + ahead : self._at + ahead + 1]
 
-    def _take(self, word: str) -> Reading[bool]:
-        """Passes over the word if it comes next. It waits only while it still could."""
-        for ahead, letter in enumerate(word):
-            if (yield from self._peek(ahead)) != letter:
-                return False
-        self._at += len(word)
-        return True
+    def _sees(self, *words: str) -> Reading[str]:
+        """The one that comes next, if any does. It waits only while one still could."""
+        for word in words:
+            for ahead, letter in enumerate(word):
+                if (yield from self._peek(ahead)) != letter:
+                    break
+            else:
+                return word
+        return ""
 
-    def _skip(self, letters: str) -> Reading[None]:
-        while (letter := (yield from self._peek())) and letter in letters:
-            self._at += 1
+    def _take(self, *words: str) -> Reading[str]:
+        self._advance(len(word := (yield from self._sees(*words))))
+        return word
 
-    def _copy_until(self, marker: str | None, kind: Kind) -> Reading[bool]:
-        """Returns whether the marker came. With None, it copies all the rest."""
-        while marker is None or not (yield from self._take(marker)):
-            if not (letter := (yield from self._peek())):
-                return False
-            self._emit(kind, letter)
-            self._at += 1
-        return True
+    def _take_run(self, letters: re.Pattern[str], streams: Kind | None = None) -> Reading[str]:
+        """`letters` matches any number of characters of one class."""
+        start = len(self._held)
+        while True:
+            run = letters.match(self._text, self._at)
+            self._advance(run.end() - self._at if run else 0, streams)
+            if self._at < len(self._text) or self._ended:
+                return "".join(self._held[start:])
+            yield
+
+    def _take_until(self, *markers: str, streams: Kind | None = None) -> Reading[str]:
+        """Stops before the first marker and returns it, or else takes all the rest."""
+        while True:
+            yield from self._take_run(_all_but_the_starts_of(markers), streams)
+            if (marker := (yield from self._sees(*markers))) or not (yield from self._peek()):
+                return marker
+            self._advance(1, streams)
+
+    def _copy_until(self, kind: Kind, *markers: str) -> Reading[str]:
+        """Passes on what is held, and all before the first marker."""
+        self._pass_on(kind)
+        marker = yield from self._take_until(*markers, streams=kind)
+        self._held.clear()
+        return marker
 
 
-class ReasoningParser(ReplyParser):
-    """For models that think between <think> and </think> before they answer."""
+@functools.cache
+def _all_but_the_starts_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    starts = re.escape("".join(marker[0] for marker in markers))
+    return re.compile(f"[^{starts}]*" if starts else ".*", re.DOTALL)
 
-    NAMES = ("deepseek_r1", "qwen3")
 
-    def __init__(self, name: str, prompt: str, begun: str | None = None) -> None:
-        """`begun` is the text of the message that the reply continues."""
+class Without(ReplyParser):
+    """Copies text of one kind, less these words."""
+
+    def __init__(self, kind: Kind, words: tuple[str, ...]) -> None:
         super().__init__()
-        # A template may have opened the tag, or closed it. R1 thinks if it has done neither.
-        ending, thinks = prompt.rstrip(), name == "deepseek_r1"
-        self._inside = ending.endswith("<think>") or (thinks and not ending.endswith("</think>"))
-        self._mid_thought = False
-        if begun:
-            self._inside = self._mid_thought = begun.rfind("<think>") > begun.rfind("</think>")
+        self._kind, self._words = kind, words
 
     def _read(self) -> Reading[None]:
-        leading = "" if self._mid_thought else WHITESPACE
-        yield from self._skip(leading)
-        if (yield from self._take("<think>")) or self._inside:
-            yield from self._skip(leading)
-            yield from self._copy_until("</think>", "reasoning")
-            yield from self._skip(WHITESPACE)
-        else:
-            self._at = 0
-        yield from self._copy_until(None, "content")
+        while word := (yield from self._copy_until(self._kind, *self._words)):
+            self._at += len(word)

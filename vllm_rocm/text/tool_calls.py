@@ -2,87 +2,142 @@
 
 import json
 import re
+from collections.abc import Collection
+from typing import ClassVar
 
-from vllm_rocm.text.reply_parser import WHITESPACE, Reading, ReplyParser
+from vllm_rocm.text.reply_form import CallFrame
+from vllm_rocm.text.reply_parser import WHITESPACE, Kind, Reading, ReplyParser
 
-_NAME_LETTER = re.compile(r"[\w.-]")
+_NAME = re.compile(r"[\w.-]*")
+_BEFORE_A_KEY, _BEFORE_A_VALUE = re.compile(r"[\s,]*"), re.compile(r"[\s:]*")
+_BETWEEN_CALLS, _AFTER_CALLS = re.compile(r"[\s,;]*"), re.compile(r"[\s\]]*")
+_IN_A_STRING, _BETWEEN_STRINGS = re.compile(r'[^"\\]*'), re.compile(r'[^"\[\]{}]*')
+_BARE_VALUE = re.compile(r"[^,\]}]*")
 
 
-class _JsonCalls(ReplyParser):
+class CallParser(ReplyParser):
     """What is not a call stays content, up to the point at which a call's name has gone out."""
 
-    def _calls(self, separators: str) -> Reading[bool]:
-        """One object after another. Returns whether there was one."""
-        found = False
+    STARTS: ClassVar[tuple[str, ...]] = ()  # how a call can begin
+    OPENERS: ClassVar[tuple[str, ...]] = ()  # those that mean nothing else
+    MARKERS: ClassVar[tuple[str, ...]] = ()  # what a tokenizer may hold as special tokens
+    FRAME: ClassVar[CallFrame]
+
+    def __init__(self, tools: Collection[str], *, amid_prose: bool = True) -> None:
+        """Without `amid_prose`, a reply that does not begin with a call has none."""
+        super().__init__()
+        self._tools, self._amid_prose = tools, amid_prose
+        self._after_prose = False
+
+    def _read(self) -> Reading[None]:
+        yield from self._take_run(WHITESPACE)
         while True:
-            before = self._at
-            yield from self._skip(WHITESPACE + separators)
-            after_separators = self._at
-            if not (yield from self._call()):
-                self._at = after_separators if found else before
+            if (yield from self._sees(*self.STARTS)) and (yield from self._calls()):
+                yield from self._take_run(WHITESPACE)
+                self._held.clear()
+                continue
+            self._after_prose = True
+            if not (yield from self._copy_until("content", *self.STARTS * self._amid_prose)):
+                return
+
+    def _calls(self) -> Reading[bool]:
+        """Takes one of `STARTS`, and returns whether calls followed."""
+        return (yield from self._objects())
+
+    def _objects(self, *, marked: bool = True) -> Reading[bool]:
+        """One after another, or a list of them."""
+        found = False
+        yield from self._take_run(WHITESPACE)
+        listed = yield from self._take("[")
+        yield from self._take_run(WHITESPACE)
+        while (yield from self._take("{")):
+            if not (yield from self._members(marked=marked)):
+                if found:
+                    self._pass_on("content")
                 return found
             found = True
+            yield from self._take_run(_BETWEEN_CALLS)
+            self._held.clear()
+        if listed and found:
+            yield from self._take_run(_AFTER_CALLS)
+        return found
 
-    def _call(self) -> Reading[bool]:
-        start, name, arguments, has_more = self._at, None, None, False
-        opened = yield from self._take("{")
-        while opened:
-            yield from self._skip(WHITESPACE + ",")
-            if (yield from self._peek()) != '"':
-                break
-            key = _string((yield from self._value()))
-            yield from self._skip(WHITESPACE + ":")
-            if key == "name" and name is None:
-                if not (name := _string((yield from self._value()))):
+    def _members(self, *, marked: bool, wrapped: bool = False) -> Reading[bool]:
+        """Of an object that has opened. Unless a marker came before it, it may be just JSON."""
+        start, name, arguments, has_more = len(self._held) - 1, None, None, False
+        while key := (yield from self._key()):
+            if key == "function" and not (name or wrapped) and (yield from self._take("{")):
+                if called := (yield from self._members(marked=marked, wrapped=True)):
+                    while (yield from self._key()):
+                        yield from self._value()
+                    yield from self._take("}")
+                return called
+            if key in ("name", "function") and name is None:
+                name = _string((yield from self._value()))
+                # Unmarked JSON amid prose is a call only if it names one of the tools.
+                is_stray = not marked and (self._after_prose or not self._amid_prose)
+                if not name or (is_stray and name not in self._tools):
                     return False
-                if self._is_sure_at_the_name or arguments is not None:
+                if marked or arguments is not None:
                     self._emit("name", name)
                     self._emit("arguments", arguments or "")
             elif key in ("arguments", "parameters") and arguments is None:
-                if name is not None and not self._is_sure_at_the_name:
+                if name is not None and not marked:
                     self._emit("name", name)
-                arguments = yield from self._arguments(streams=name is not None)
+                arguments = yield from self._arguments("arguments" if name else None)
             else:
                 has_more |= key not in ("id", "type")
                 yield from self._value()
-        if name is None or (arguments is None and not self._is_sure_at_the_name):
+        if name is None or (arguments is None and not marked):
             return False
         # {} would run a tool without the arguments that the model meant to give, or had begun to.
         if (yield from self._take("}")) and arguments is None:
-            self._emit("arguments", self._text[start : self._at] if has_more else "{}")
+            self._emit("arguments", "".join(self._held[start:]) if has_more else "{}")
         return True
 
-    _is_sure_at_the_name = True  # that this is a call, since a marker came before it
+    def _key(self) -> Reading[str | None]:
+        yield from self._take_run(_BEFORE_A_KEY)
+        if (yield from self._peek()) != '"':
+            return None
+        key = yield from self._value()
+        yield from self._take_run(_BEFORE_A_VALUE)
+        return _string(key) or key
 
-    def _arguments(self, *, streams: bool) -> Reading[str]:
+    def _arguments(self, streams: Kind | None) -> Reading[str]:
         if (yield from self._peek()) == "{":
-            return (yield from self._value(streams=streams))
+            return (yield from self._value(streams))
         text = yield from self._value()
         if text.strip() in ("null", '""'):
             text = "{}"
         text = _string(text) or text  # some models quote them
         if streams:
-            self._emit("arguments", text)
+            self._emit(streams, text)
         return text
 
-    def _value(self, *, streams: bool = False) -> Reading[str]:
+    def _value(self, streams: Kind | None = None) -> Reading[str]:
         """The text of one JSON value, or as much of it as there is."""
-        start, depth, in_string, escaped = self._at, 0, False, False
+        if (yield from self._peek()) not in ('"', "{", "["):
+            return (yield from self._take_run(_BARE_VALUE, streams))
+        start, depth, in_string = len(self._held), 0, False
         while letter := (yield from self._peek()):
-            if not (depth or in_string) and letter in ",}]":
-                break
-            self._at += 1
-            if streams:
-                self._emit("arguments", letter)
-            if escaped or (in_string and letter == "\\"):
-                escaped = not escaped
-                continue
+            self._advance(1, streams)
+            if letter == "\\" and (yield from self._peek()):
+                self._advance(1, streams)
             in_string ^= letter == '"'
-            if not in_string:
-                depth += (letter in "{[") - (letter in "}]")
-                if not depth and letter in '"}]':
-                    break
-        return self._text[start : self._at]
+            depth += (letter in "{[") - (letter in "}]")
+            if not (depth or in_string):
+                break
+            yield from self._take_run(_IN_A_STRING if in_string else _BETWEEN_STRINGS, streams)
+        return "".join(self._held[start:])
+
+    def _bare_call(self, name: str) -> Reading[bool]:
+        """Its name stands outside the JSON, which is the arguments alone."""
+        yield from self._take_run(WHITESPACE)
+        if not name or (yield from self._peek()) != "{":
+            return False
+        self._emit("name", name)
+        yield from self._value("arguments")
+        return True
 
 
 def _string(text: str) -> str | None:
@@ -93,74 +148,75 @@ def _string(text: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-class Hermes(_JsonCalls):
+class Hermes(CallParser):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>"""
 
-    def _read(self) -> Reading[None]:
-        while (yield from self._copy_until("<tool_call>", "content")):
-            if (yield from self._calls("")):
-                yield from self._take("</tool_call>")
-                yield from self._skip(WHITESPACE)
-            else:
-                self._emit("content", "<tool_call>")
+    STARTS = OPENERS = ("<tool_call>",)
+    MARKERS = (*OPENERS, "</tool_call>")
+    FRAME = CallFrame(("<tool_call>",), "</tool_call>", "arguments")
+
+    def _calls(self) -> Reading[bool]:
+        yield from self._take("<tool_call>")
+        if found := (yield from self._objects()):
+            yield from self._take("</tool_call>")
+        return found
 
 
-class Llama3Json(_JsonCalls):
-    """The reply is {"name": ..., "parameters": ...}, or several with semicolons between."""
+class Llama3Json(CallParser):
+    """{"name": ..., "parameters": ...}, tagged or not, or <function=name>{...}</function>"""
 
-    _is_sure_at_the_name = False  # an answer in JSON may have a name too
+    MARKERS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
+    OPENERS = (*MARKERS[:2], "<function=")
+    STARTS = (*OPENERS, "{", "[")
+    FRAME = CallFrame(("", "<|python_tag|>"), "", "parameters")
 
-    def _read(self) -> Reading[None]:
-        yield from self._skip(WHITESPACE)
-        yield from self._take("<|python_tag|>")
-        if not (yield from self._calls(";,")):
-            self._at = 0
-        yield from self._copy_until(None, "content")
+    def _calls(self) -> Reading[bool]:
+        yield from self._take(*self.MARKERS[:2])
+        if (yield from self._take("<function=")):
+            name = yield from self._take_run(_NAME)
+            found = bool((yield from self._take(">"))) and (yield from self._bare_call(name))
+        else:
+            found = yield from self._objects(marked=False)  # an answer in JSON may have a name too
+        if found:
+            yield from self._take_run(WHITESPACE)
+            yield from self._take("</function>", "<|python_end|>")
+        return found
 
 
-class Mistral(_JsonCalls):
+class Mistral(CallParser):
     """[TOOL_CALLS] and a list of calls or, in later models, name[ARGS]{...} for each."""
 
-    def _read(self) -> Reading[None]:
-        while (yield from self._copy_until("[TOOL_CALLS]", "content")):
-            if (yield from self._calls("[,")):
-                yield from self._skip(WHITESPACE + "]")
-            elif not (yield from self._bare_call()):
-                self._emit("content", "[TOOL_CALLS]")
+    STARTS = OPENERS = ("[TOOL_CALLS]",)
+    MARKERS = (*OPENERS, "[CALL_ID]", "[ARGS]")
+    FRAME = CallFrame(("[TOOL_CALLS]",), "", "arguments", listed=True)
 
-    def _bare_call(self) -> Reading[bool]:
-        start = self._at
-        while _NAME_LETTER.match((yield from self._peek())):
-            self._at += 1
-        name = self._text[start : self._at]
+    def _calls(self) -> Reading[bool]:
+        yield from self._take("[TOOL_CALLS]")
+        yield from self._take_run(WHITESPACE)
+        if not (name := (yield from self._take_run(_NAME))):
+            return not (yield from self._sees(*self.STARTS)) and (yield from self._objects())
+        if (yield from self._take("[CALL_ID]")):
+            yield from self._take_run(_NAME)
         yield from self._take("[ARGS]")
-        if not name or (yield from self._peek()) != "{":
-            self._at = start
-            return False
-        self._emit("name", name)
-        yield from self._value(streams=True)
-        return True
+        return (yield from self._bare_call(name))
 
 
-class RequiredCalls(_JsonCalls):
+class RequiredCalls(CallParser):
     """The list of calls that a grammar enforces."""
 
-    def _read(self) -> Reading[None]:
-        yield from self._calls("[,")
+    STARTS, FRAME = ("[",), CallFrame(("",), "", "arguments", listed=True)
 
 
-class NamedCall(ReplyParser):
-    """The whole reply is the arguments, as a grammar enforces."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._emit("name", name)
+class NamedCall(CallParser):
+    """The whole reply is the arguments of the only tool, as a grammar enforces."""
 
     def _read(self) -> Reading[None]:
-        yield from self._copy_until(None, "arguments")
+        if (yield from self._peek()):  # the reply may end while the model still thinks
+            self._emit("name", *self._tools)
+            yield from self._copy_until("arguments")
 
 
-TOOL_PARSERS: dict[str, type[ReplyParser]] = {
+TOOL_PARSERS: dict[str, type[CallParser]] = {
     "hermes": Hermes,
     "llama3_json": Llama3Json,
     "mistral": Mistral,

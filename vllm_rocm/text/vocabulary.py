@@ -19,6 +19,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._texts: dict[int, str] = {}
+        self.bytes_of = functools.cache(self._bytes_of)
 
     @functools.cached_property
     def _decoder(self) -> str:
@@ -33,7 +34,11 @@ class Vocabulary:
     def special(self) -> set[int]:
         return {i for i, each in self._backend.get_added_tokens_decoder().items() if each.special}
 
-    def bytes_of(self, token: int) -> bytes:
+    def special_among(self, texts: tuple[str, ...]) -> dict[str, int]:
+        ids = {text: self._backend.token_to_id(text) for text in texts}
+        return {text: token for text, token in ids.items() if token in self.special}
+
+    def _bytes_of(self, token: int) -> bytes:
         """What it adds to a text. That may be part of a character, or begin with a space."""
         piece: str = self._backend.id_to_token(token) or ""  # a model may have spare ids
         if token in self._added:

@@ -53,4 +53,4 @@ async def _run(service: Service, fields: Json) -> str:
         raise ValueError("A batch cannot stream")
     job = await service.read(_JOBS[fields["url"]], body)
     async with job.running() as streams:
-        return await job.response(streams)
+        return "".join(await job.response(streams))

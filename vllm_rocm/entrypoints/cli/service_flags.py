@@ -8,7 +8,6 @@ from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.openai.service import Service, ServiceOptions
 from vllm_rocm.text import chat
-from vllm_rocm.text.reply_parser import ReasoningParser
 from vllm_rocm.text.tool_calls import TOOL_PARSERS
 
 
@@ -19,7 +18,6 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--response-role", default="assistant")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
     parser.add_argument("--tool-call-parser", choices=TOOL_PARSERS)
-    parser.add_argument("--reasoning-parser", choices=ReasoningParser.NAMES)
 
 
 def take_replicas(args: argparse.Namespace) -> int:

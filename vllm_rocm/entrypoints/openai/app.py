@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect
 
 from vllm_rocm.entrypoints.async_engine import EngineDeadError
 from vllm_rocm.entrypoints.openai import guards, prometheus, tokenization
-from vllm_rocm.entrypoints.openai.bodies import error_response, json_response, read_body
+from vllm_rocm.entrypoints.openai.bodies import error_response, json_response, read_bytes
 from vllm_rocm.entrypoints.openai.chat import ChatJob
 from vllm_rocm.entrypoints.openai.completions import CompletionJob
-from vllm_rocm.entrypoints.openai.generation import Generation
+from vllm_rocm.entrypoints.openai.generation import Answer, Generation
 from vllm_rocm.entrypoints.openai.protocol import ApiError
 from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.version import __version__
@@ -22,16 +22,16 @@ from vllm_rocm.version import __version__
 def build_app(service: Service, keys: Sequence[str], cors: Mapping[str, Any]) -> FastAPI:
     app, engine = FastAPI(openapi_url=None), service.engine
 
-    def post(path: str, answer: Callable[[Any], Response], reader: Callable[..., Any]) -> None:
+    def post(path: str, reply: Callable[..., Response], reader: Callable[..., Any]) -> None:
         async def route(request: Request) -> Response:
-            return answer(await service.read(reader, await read_body(request)))
+            return reply(service, reader, await read_bytes(request))
 
         app.add_route(path, route, methods=["POST"])
 
     post("/v1/completions", Generation, CompletionJob)
     post("/v1/chat/completions", Generation, ChatJob)
-    post("/tokenize", json_response, tokenization.tokenize)
-    post("/detokenize", json_response, tokenization.detokenize)
+    post("/tokenize", Answer, tokenization.tokenize)
+    post("/detokenize", Answer, tokenization.detokenize)
 
     def card(name: str) -> dict[str, Any]:
         about = {"created": service.started, "max_model_len": engine.max_model_len}

@@ -1,14 +1,10 @@
 """JSON bodies, from requests and into responses."""
 
-import asyncio
-
 from starlette.requests import Request
 from starlette.responses import Response
 
 from vllm_rocm.entrypoints.openai import protocol
 from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES, ApiError, Json
-
-_SMALL_BODY_BYTES = 2**16
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -19,7 +15,7 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body, error.status)
 
 
-async def read_body(request: Request) -> Json:
+async def read_bytes(request: Request) -> bytes:
     too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -28,6 +24,4 @@ async def read_body(request: Request) -> Json:
         data += piece
         if len(data) > MAX_BODY_BYTES:
             raise too_large
-    if len(data) <= _SMALL_BODY_BYTES:
-        return protocol.loads(bytes(data))
-    return await asyncio.to_thread(protocol.loads, bytes(data))
+    return bytes(data)

@@ -6,19 +6,21 @@ import string
 from collections.abc import Iterator
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.openai.job import Job, prompt_logprobs
-from vllm_rocm.entrypoints.openai.protocol import Json, finite, flag, without_nulls
+from vllm_rocm.entrypoints.openai.job import Job
+from vllm_rocm.entrypoints.openai.protocol import Json, flag, without_nulls
 from vllm_rocm.entrypoints.openai.sampling import sampling_options
 from vllm_rocm.entrypoints.openai.service import Service
-from vllm_rocm.entrypoints.openai.tools import ToolUse, read_tool_use
-from vllm_rocm.logprobs import Logprob
-from vllm_rocm.outputs import CompletionOutput, RequestOutput
-from vllm_rocm.sampling_params import StructuredOutputsParams
-from vllm_rocm.text import chat
-from vllm_rocm.text.reply_parser import Event, ReasoningParser, ReplyParser
+from vllm_rocm.entrypoints.openai.tools import read_tool_use
+from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.text import chat, reasoning
+from vllm_rocm.text.encoding import too_long
+from vllm_rocm.text.reasoning import ReasoningParser, Thought
+from vllm_rocm.text.reply_form import ReplyForm
+from vllm_rocm.text.reply_reader import ReplyReader
 
 
-def chat_prompt(service: Service, body: Json, tools: list[Json] | None) -> Json:
+def chat_prompt(service: Service, body: Json, tools: list[Json] | None, most: int) -> Json:
+    """`most` is a number of tokens, as for `Service.tokenized`."""
     variables = without_nulls("chat_template_kwargs", body.get("chat_template_kwargs", {}))
     # A template is a program, and the other arguments are not the template's.
     arguments = inspect.signature(service.tokenizer.apply_chat_template).parameters
@@ -32,60 +34,86 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None) -> Json:
         "documents": body.get("documents"),
         **({"reasoning_effort": body["reasoning_effort"]} if "reasoning_effort" in body else {}),
     }
-    template, messages = service.options.chat_template, body.get("messages")
-    text = chat.render(service.tokenizer, messages, template, options | variables)
-    special = flag(body, "add_special_tokens")
-    return chat.tokenized(service.tokenizer, service.check_length(text), special=special)
+    if len(messages := checks.items("messages", body.get("messages"))) > most:
+        raise ValueError(f"{too_long(most)} {len(messages)} messages")
+    text = chat.render(
+        service.tokenizer, messages, service.options.chat_template, options | variables
+    )
+    return service.tokenized(text, special=flag(body, "add_special_tokens"), most=most)
 
 
 class ChatJob(Job):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    LACKING_FIELDS = ("echo", "functions", "function_call")
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
-        if refused := [name for name in ("echo", "functions", "function_call") if body.get(name)]:
-            raise ValueError(f"Chat does not support {' or '.join(refused)}")
         if self.streams and "prompt_logprobs" in body:
             raise ValueError("A streamed chat has no place for prompt_logprobs")
-        self._tool_use = use = read_tool_use(body, service.options.tool_parser)
-        self._replies: dict[int, _Reply] = {}
         options = {"max_tokens": None} | sampling_options(body, service.engine.sampling_defaults)
         if flag(body, "logprobs"):
             options["logprobs"] = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0)
         elif body.get("top_logprobs"):
             raise ValueError("top_logprobs needs logprobs to be true")
-        if use.schema is not None:
-            options["structured_outputs"] = StructuredOutputsParams(json=use.schema)
-        # A grammar holds from the first token on, so there is no thinking to find.
-        self._reasoning = (
-            None if options["structured_outputs"] else service.options.reasoning_parser
-        )
-        if self._reasoning or (use.parser and use.schema is None):
-            options["skip_special_tokens"] = False  # the markers may be special tokens
+        use = read_tool_use(body, service.options.tool_parser, options["structured_outputs"])
+        options["structured_outputs"], self._tool_use = use.constraint, use
+        prompt = chat_prompt(service, body, use.tools, service.engine.max_model_len)
+        self._thought = self._thought_after(prompt["prompt"], body)
+        self._markers = use.parser.MARKERS if use.parser else ()
+        if self._thought != "over":
+            self._markers += (reasoning.OPEN, reasoning.CLOSE)
         max_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
-        self._settle([chat_prompt(service, body, use.tools)], options, max_tokens)
-        self._begun = None  # the text of the message that the reply continues
-        if flag(body, "continue_final_message"):
-            self._begun = chat.normalized(body["messages"][-1])["content"]
+        self._settle(
+            [prompt], options, max_tokens, ReplyForm(self._thought, use.calls, self._markers)
+        )
+        self._shows_reasoning = flag(body, "include_reasoning", default=True)
+        self._messages: dict[int, MessageWriter] = {}
+        if self._returns_ids:
+            self._once["prompt_token_ids"] = prompt["prompt_token_ids"]
+        if flag(body, "return_prompt_text"):
+            self._once["prompt_text"] = prompt["prompt"]
+
+    def _thought_after(self, prompt: str, body: Json) -> Thought:
+        if (parser := self._service.options.reasoning_parser) is None:
+            return "over"
+        continues = flag(body, "continue_final_message")
+        begun = chat.normalized(body["messages"][-1])["content"] if continues else None
+        thought = reasoning.thought_after(prompt, begun)
+        # R1 thinks even where no tag opens. Under a grammar, it must write the tag if it wants to.
+        is_free = not (self._tool_use.constraint or self._tool_use.calls)
+        return (
+            "opened" if thought == "possible" and parser == "deepseek_r1" and is_free else thought
+        )
+
+    def _new_message(self) -> "MessageWriter":
+        calls, vocabulary = self._tool_use.new_parser(), self._service.vocabulary
+        assert vocabulary is not None
+        openers = calls.OPENERS if calls else ()
+        thinking = None if self._thought == "over" else ReasoningParser(self._thought, openers)
+        hidden = vocabulary.special_among(self._markers) if self.params.skip_special_tokens else ()
+        reader = ReplyReader(thinking, calls, tuple(hidden))
+        return MessageWriter(reader, self._tool_use.only_one, self._shows_reasoning)
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         role = self._service.options.response_role
+        if scores := output.prompt_logprobs:
+            self._once["prompt_logprobs"] = self._scores.of_a_prompt(
+                output.prompt_token_ids, scores
+            )
         for each in output.outputs:
             base: Json = {"index": each.index, "logprobs": None, "finish_reason": None}
-            if (reply := self._replies.get(each.index)) is None:
-                thinking = (
-                    ReasoningParser(self._reasoning, output.prompt or "", self._begun)
-                    if self._reasoning
-                    else None
-                )
-                reply = self._replies[each.index] = _Reply(thinking, self._tool_use)
+            if (message := self._messages.get(each.index)) is None:
+                message = self._messages[each.index] = self._new_message()
                 if self.streams:
                     yield base | {"delta": {"role": role, "content": ""}}
-            delta = reply.delta(each.text, last=each.finish_reason is not None)
-            if each.logprobs is not None:
-                base["logprobs"] = {"content": self._logprobs(each)}
+            delta = message.delta(each.text, last=each.finish_reason is not None)
+            if (count := self.params.logprobs) is not None:
+                entries = self._scores.for_chat(each.token_ids, each.logprobs or [], count)
+                base["logprobs"] = {"content": entries}
+            if self._returns_ids:
+                base["token_ids"] = each.token_ids
             if each.finish_reason is not None:
-                called = reply.calls and each.finish_reason == "stop"
+                called = message.calls and each.finish_reason == "stop"
                 base["finish_reason"] = (
                     self._tool_use.finish_reason if called else each.finish_reason
                 )
@@ -93,54 +121,33 @@ class ChatJob(Job):
             if not self.streams:
                 for call in delta.get("tool_calls", []):
                     del call["index"]
-                content = None if reply.calls else ""
-                self._head |= prompt_logprobs(output)
+                content = None if message.calls else ""
                 yield base | {"message": {"role": role, "content": content, **delta}}
-            elif delta or each.finish_reason or each.logprobs:
+            elif delta or each.finish_reason or each.logprobs or self._returns_ids:
                 yield base | {"delta": delta}
 
-    def _logprobs(self, output: CompletionOutput) -> list[Json]:
-        vocabulary, count = self._service.vocabulary, self.params.logprobs
-        assert vocabulary is not None
 
-        def entry(token: int, score: Logprob) -> Json:
-            text, data = vocabulary.unique_text_of(token), list(vocabulary.bytes_of(token))
-            return {"token": text, "logprob": finite(score.logprob), "bytes": data}
-
-        def likeliest(place: dict[int, Logprob]) -> list[Json]:
-            ranked = sorted(place.items(), key=lambda item: -item[1].logprob)
-            return [entry(*item) for item in ranked[:count]]
-
-        return [
-            entry(token, place[token]) | {"top_logprobs": likeliest(place)}
-            for token, place in zip(output.token_ids, output.logprobs or [], strict=True)
-        ]
-
-
-class _Reply:
+class MessageWriter:
     """One choice's text, as the fields of a message."""
 
-    def __init__(self, thinking: ReplyParser | None, use: ToolUse) -> None:
-        self._thinking, self._tools = thinking, use.parser() if use.parser else None
-        self._only_one, self.calls = use.only_one, 0
+    def __init__(self, reader: ReplyReader, only_one: bool, shows_reasoning: bool) -> None:
+        self._reader, self._only_one, self._shows_reasoning = reader, only_one, shows_reasoning
+        self.calls = 0
 
     def delta(self, text: str, *, last: bool) -> Json:
-        events: list[Event] = [("content", text)] if text else []
-        if self._thinking is not None:
-            events = self._thinking.feed(text, last=last)
-        if self._tools is not None:
-            content = "".join(piece for kind, piece in events if kind == "content")
-            events = [e for e in events if e[0] != "content"] + self._tools.feed(content, last=last)
-        delta: Json = {}
-        for kind, piece in events:
+        texts: dict[str, list[str]] = {}
+        calls: list[Json] = []
+        for kind, piece in self._reader.feed(text, last=last):
             self.calls += kind == "name"
-            if kind in ("content", "reasoning"):
-                delta[kind] = delta.get(kind, "") + piece
-            elif self.calls == 1 or not self._only_one:
-                self._add_to_call(delta.setdefault("tool_calls", []), kind, piece)
+            if kind in ("name", "arguments"):
+                if self.calls == 1 or not self._only_one:
+                    self._add_to_call(calls, kind, piece)
+            elif kind == "content" or self._shows_reasoning:
+                texts.setdefault(kind, []).append(piece)
+        delta: Json = {kind: "".join(pieces) for kind, pieces in texts.items()}
         if "reasoning" in delta:
             delta["reasoning_content"] = delta["reasoning"]  # the older name
-        return delta
+        return delta | {"tool_calls": calls} if calls else delta
 
     def _add_to_call(self, calls: list[Json], kind: str, piece: str) -> None:
         if kind == "name" or not calls:

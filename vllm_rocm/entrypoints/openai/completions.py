@@ -1,28 +1,37 @@
 """/v1/completions"""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.openai.job import Job, prompt_logprobs
-from vllm_rocm.entrypoints.openai.protocol import MAX_PROMPTS, Json, finite, flag
+from vllm_rocm.entrypoints.openai.job import Job
+from vllm_rocm.entrypoints.openai.long_lists import LongList
+from vllm_rocm.entrypoints.openai.protocol import MAX_PROMPT_TOKENS, MAX_PROMPTS, Json, flag
 from vllm_rocm.entrypoints.openai.sampling import sampling_options
 from vllm_rocm.entrypoints.openai.service import Service
-from vllm_rocm.logprobs import Logprob, PromptLogprobs
 from vllm_rocm.outputs import RequestOutput
-from vllm_rocm.text.tokenizer import encode
+from vllm_rocm.text.reply_form import ReplyForm
+
+
+class _Opening(NamedTuple):
+    """What each choice of one prompt begins with."""
+
+    prompt_index: int
+    text: str
+    logprobs: dict[str, LongList]
+    fields: Json
 
 
 class CompletionJob(Job):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    LACKING_FIELDS = ("suffix",)
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
-        if body.get("suffix"):
-            raise ValueError("suffix is not supported")
         self._echo, self._asks_prompt_logprobs = flag(body, "echo"), "prompt_logprobs" in body
+        self._repeats_prompt |= self._echo
         self._offsets: dict[int, int] = {}  # by choice, of those that have begun
-        self._prompt_places: PromptLogprobs = []
+        self._opening = _Opening(-1, "", {}, {})
         options = {"max_tokens": 16} | sampling_options(body, service.engine.sampling_defaults)
         options["logprobs"], max_tokens = body.get("logprobs"), body.get("max_tokens")
         if options["logprobs"] is False:  # chat's spelling
@@ -31,47 +40,61 @@ class CompletionJob(Job):
             options.setdefault("prompt_logprobs", options["logprobs"])
         if self._echo and max_tokens == 0:  # the prompt alone: one token is made, and not shown
             self._shows_tokens, max_tokens = False, 1
-        special = flag(body, "add_special_tokens", default=True)
-        prompts = [self._prompt(each, special) for each in _prompts(body.get("prompt"))]
-        self._settle(prompts, options, max_tokens)
+        self._settle(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
 
-    def _prompt(self, given: Any, special: bool) -> Json:
-        if not isinstance(given, str):
-            return {"prompt_token_ids": checks.items("prompt", given)}
-        text = self._service.check_length(checks.text("prompt", given))
-        ids = encode(self._service.tokenizer, text, add_special_tokens=special)
-        return {"prompt": text, "prompt_token_ids": ids}
+    def _prompts(self, body: Json) -> Iterator[Json]:
+        special, count = flag(body, "add_special_tokens", default=True), 0
+        most = max(MAX_PROMPT_TOKENS, self._service.engine.max_model_len)
+        for given in _listed(body.get("prompt")):
+            if isinstance(given, str):
+                prompt = self._service.tokenized(checks.text("prompt", given), special=special)
+            else:
+                prompt = {"prompt_token_ids": checks.items("prompt", given)}
+            if (count := count + len(prompt["prompt_token_ids"])) > most:
+                raise ValueError(f"The prompts of one request may have {most} tokens in all")
+            yield prompt
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
-        # They come once, and a stream's later choices need them too.
-        self._prompt_places = output.prompt_logprobs or self._prompt_places
+        if self._opening.prompt_index != prompt_index:
+            self._opening = self._opening_of(prompt_index, output)
         for each in output.outputs:
             index, shown = prompt_index * self.params.n + each.index, self._shows_tokens
             text, tokens = (each.text, each.token_ids) if shown else ("", [])
-            places: PromptLogprobs = [*(each.logprobs or [])[: len(tokens)]]
-            is_first = index not in self._offsets
-            self._offsets.setdefault(index, 0)
-            echoed = ""
-            if is_first and self._echo:
-                echoed = self._echoed(output)
-                text, tokens = echoed + text, output.prompt_token_ids + tokens
-                places = [*self._prompt_places, *places]
-            logprobs = None
+            opening = _Opening(-1, "", {}, {}) if index in self._offsets else self._opening
+            self._offsets.setdefault(index, len(opening.text))
+            choice = {
+                "index": index,
+                "text": opening.text + text,
+                "logprobs": None,
+                "finish_reason": each.finish_reason if shown else "length",
+                "stop_reason": each.stop_reason if shown else None,
+                **opening.fields,
+            }
+            if self._returns_ids:
+                choice["token_ids"] = tokens
             if self.params.logprobs is not None:
-                echoes = len(output.prompt_token_ids) if is_first and self._echo else 0
-                offsets = self._prompt_offsets(echoed, tokens[:echoes])
-                self._offsets[index] += len(echoed)
-                offsets += self._output_offsets(index, tokens[echoes:])
-                logprobs = self._logprobs(tokens, places) | {"text_offset": offsets}
-            if text or each.finish_reason or (logprobs and tokens):
-                yield {
-                    "index": index,
-                    "text": text,
-                    "logprobs": logprobs,
-                    "finish_reason": each.finish_reason if shown else "length",
-                    "stop_reason": each.stop_reason if shown else None,
-                    **(prompt_logprobs(output) if self._asks_prompt_logprobs else {}),
+                own = self._scores.for_completions(tokens, (each.logprobs or [])[: len(tokens)])
+                own["text_offset"] = LongList.of(self._output_offsets(index, tokens))
+                choice["logprobs"] = own | {
+                    k: head + own[k] for k, head in opening.logprobs.items()
                 }
+            shows_each_token = self._returns_ids or self.params.logprobs is not None
+            if choice["text"] or each.finish_reason or opening.fields or shows_each_token:
+                yield choice
+
+    def _opening_of(self, prompt_index: int, output: RequestOutput) -> _Opening:
+        tokens, scores, text = output.prompt_token_ids, output.prompt_logprobs, ""
+        logprobs, fields = {}, {}
+        if self._echo:
+            text = self._echoed(output)
+        if self._echo and self.params.logprobs is not None:
+            logprobs = self._scores.for_completions(tokens, scores)
+            logprobs["text_offset"] = LongList.of(self._prompt_offsets(text, tokens))
+        if self._asks_prompt_logprobs:
+            fields["prompt_logprobs"] = self._scores.of_a_prompt(tokens, scores)
+        if self._returns_ids:
+            fields["prompt_token_ids"] = LongList.of(tokens)
+        return _Opening(prompt_index, text, logprobs, fields)
 
     def _echoed(self, output: RequestOutput) -> str:
         if output.prompt is not None or self._service.vocabulary is None:
@@ -100,23 +123,8 @@ class CompletionJob(Job):
                 self._offsets[index] += vocabulary.characters_in(token)
         return offsets
 
-    def _logprobs(self, tokens: list[int], places: Sequence[dict[int, Logprob] | None]) -> Json:
-        vocabulary = self._service.vocabulary
-        spell = vocabulary.unique_text_of if vocabulary else "token_id:{}".format
-        return {
-            "tokens": list(map(spell, tokens)),
-            "token_logprobs": [
-                place and finite(place[token].logprob)
-                for token, place in zip(tokens, places, strict=True)
-            ],
-            "top_logprobs": [
-                place and {spell(token): finite(each.logprob) for token, each in place.items()}
-                for place in places
-            ],
-        }
 
-
-def _prompts(given: Any) -> list[Any]:
+def _listed(given: Any) -> list[Any]:
     """A text, token ids, or a list of either."""
     prompts = [given] if isinstance(given, str) else checks.items("prompt", given)
     if not prompts or not isinstance(prompts[0], str | list):

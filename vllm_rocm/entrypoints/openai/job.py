@@ -1,31 +1,36 @@
 """One request to generate: its checks, its turn on the engine, and its reply."""
 
 import asyncio
-import copy
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
+from dataclasses import replace
+from functools import partial
 from random import Random
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.openai.protocol import (
-    ApiError,
-    Json,
-    dumps,
-    finite,
-    flag,
-    with_member,
-    without_nulls,
-)
+from vllm_rocm.entrypoints.engine_messages import Order
+from vllm_rocm.entrypoints.openai.long_lists import LongList, Pieces, pieces_of
+from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, flag, without_nulls
+from vllm_rocm.entrypoints.openai.scores import ScoreWording
 from vllm_rocm.entrypoints.openai.service import Service
-from vllm_rocm.entrypoints.output_stream import OutputStream
-from vllm_rocm.logprobs import Logprob
+from vllm_rocm.entrypoints.output_stream import OutputStream, scores_in
+from vllm_rocm.entrypoints.request_builder import checked_salt
 from vllm_rocm.outputs import RequestOutput, SpecDecodeMetrics
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.encoding import too_long
+from vllm_rocm.text.reply_form import ReplyForm
+
+# They would change the reply. Those that SamplingParams has, it refuses itself.
+_LACKING_FIELDS = (
+    *("prompt_embeds", "return_weight_versions", "return_token_offsets"),
+    *("audio", "web_search_options"),
+)
+_MAX_ID_CHARACTERS = 256
+_QUICK_ITEMS = 4096  # tokens, scores and characters that are worded without leaving the event loop
 
 
 class Job(ABC):
@@ -34,113 +39,129 @@ class Job(ABC):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    prompts: list[Json]
+    LACKING_FIELDS: ClassVar[tuple[str, ...]]
     params: SamplingParams
+    _order: Order
 
     def __init__(self, service: Service, body: Json) -> None:
-        self._service, self.id = service, f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
+        lacking = (*self.LACKING_FIELDS, *_LACKING_FIELDS)
+        if refused := [name for name in lacking if body.get(name)]:
+            raise ValueError(f"This route does not support {' or '.join(refused)}")
+        self._service, self._name, self._arrival = service, uuid.uuid4().hex, time.time()
+        shown_id = checks.text("request_id", body.get("request_id") or self._name)
+        if len(shown_id) > _MAX_ID_CHARACTERS:
+            raise checks.invalid("request_id", f"{_MAX_ID_CHARACTERS} characters or less", shown_id)
         self._head = {
-            "id": self.id,
-            "created": int(time.time()),
+            "id": f"{self.ID_PREFIX}-{shown_id}",
+            "created": int(self._arrival),
             "model": service.check_model(body),
         }
-        self.streams, self.priority = (
-            flag(body, "stream"),
-            checks.integer("priority", body.get("priority", 0)),
-        )
-        self._salt, self._transfer = body.get("cache_salt"), body.get("kv_transfer_params")
-        self._tail: Json = {}
+        self.streams, self._returns_ids = flag(body, "stream"), flag(body, "return_token_ids")
+        self._priority = checks.integer("priority", body.get("priority", 0))
+        self._salt = checked_salt(body.get("cache_salt"))
+        self._transfer = body.get("kv_transfer_params")
+        self._scores = ScoreWording(service.vocabulary, flag(body, "return_tokens_as_token_ids"))
+        self._once: Json = {}  # for the whole response, or a stream's first chunk
+        self._tail: Json = {}  # for the whole response, or a stream's chunk of usage
         self._drafts: dict[tuple[int, int], tuple[int, ...]] = {}  # by prompt and sample
         self._usage_options = without_nulls("stream_options", body.get("stream_options", {}))
-        self._counts: dict[str, tuple[int, int, int]] = {}  # prompt, cached and generated tokens
-        self._shows_tokens = True
+        self._prompt_tokens = self._cached_tokens = self._made_tokens = 0
+        self._shows_tokens, self._repeats_prompt = True, self._returns_ids
         for name in ("include_usage", "continuous_usage_stats"):
             flag(self._usage_options, name)
 
-    def _settle(self, prompts: list[Json], options: Json, max_tokens: Any) -> None:
+    def _settle(
+        self, prompts: list[Json], options: Json, max_tokens: object, form: ReplyForm
+    ) -> None:
         """`max_tokens` is the caller's, which must fit. A default just ends with the context."""
-        limit, longest = (
-            self._service.engine.max_model_len,
-            max(len(p["prompt_token_ids"]) for p in prompts),
-        )
-        if max_tokens is not None:
-            options = options | {"max_tokens": checks.integer("max_tokens", max_tokens, 1)}
-        if longest + (max_tokens or 1) > limit:
+        limit = self._service.engine.max_model_len
+        longest = max(len(each["prompt_token_ids"]) for each in prompts)
+        needed = None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1)
+        if longest + (needed or 1) > limit:
             raise ApiError(
                 400,
-                f"This model's maximum context length is {limit} tokens, but the prompt has "
-                f"{longest} and the output needs {max_tokens or 'at least 1'}",
-                "max_tokens" if max_tokens and longest < limit else "prompt",
+                f"{too_long(limit)} {longest} and the output needs {needed or 'at least 1'}",
+                "max_tokens" if needed and longest < limit else "prompt",
             )
-        self.prompts = [prompt | {"cache_salt": self._salt} for prompt in prompts]
+        prompts = [prompt | {"cache_salt": self._salt} for prompt in prompts]
         if len(prompts) == 1:  # they name the KV of one prompt
-            self.prompts[0]["kv_transfer_params"] = self._transfer
+            prompts[0]["kv_transfer_params"] = self._transfer
+        options = options | {"max_tokens": needed or options["max_tokens"]}
         self.params = SamplingParams(**options)
+        self._order = Order(prompts, self.params, self._arrival, self._priority, form)
 
     def running(
         self, seeds: Random | None = None
     ) -> AbstractAsyncContextManager[list[OutputStream]]:
         """If the request has no seed, each prompt draws one from `seeds`, or else the engine's."""
-        settings = [self.params for _ in self.prompts]
-        if seeds is not None and self.params.seed is None:
-            settings = [copy.copy(each) for each in settings]
-            for each in settings:
-                each.seed = seeds.getrandbits(64)
-        return self._service.running(self.id, self.prompts, settings, self.priority)
+        own = [None if seeds is None else seeds.getrandbits(64) for _ in self._order.prompts]
+        return self._service.running(self._name, replace(self._order, seeds=own))
 
     @abstractmethod
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         """For a whole response or, if it streams, one for each chunk."""
 
-    async def response(self, streams: list[OutputStream]) -> str:
-        """As JSON text. Log-probabilities can make it long, so streams get their turns."""
-        choices: dict[int, str] = {}
-        async for index, output in self._outputs(streams):
-            if self.params.logprobs is None and self.params.prompt_logprobs is None:
-                choices |= self._choice_texts(index, output)
-            else:
-                choices |= await asyncio.to_thread(self._choice_texts, index, output)
-        rest = self._head | {"object": self.OBJECT} | self._summary()
-        return with_member(rest, "choices", f"[{','.join(choices[i] for i in sorted(choices))}]")
+    async def response(self, streams: list[OutputStream]) -> Pieces:
+        choices: dict[int, Pieces] = {}
+        async for some in self._worded(streams, lambda choice: choice):
+            choices.update(some)
+        in_order = LongList([choices[index] for index in sorted(choices)])
+        whole = self._head | {"object": self.OBJECT, "choices": in_order}
+        return pieces_of(whole | self._once | self._summary())
 
-    def _choice_texts(self, prompt_index: int, output: RequestOutput) -> dict[int, str]:
-        return {choice["index"]: dumps(choice) for choice in self._choices(prompt_index, output)}
-
-    async def chunks(self, streams: list[OutputStream]) -> AsyncIterator[list[Json]]:
+    async def chunks(self, streams: list[OutputStream]) -> AsyncIterator[list[Pieces]]:
         """Those that are ready together come together."""
-        head, wants_usage = (
-            self._head | {"object": self.CHUNK_OBJECT},
-            self._usage_options.get("include_usage"),
-        )
+        head = self._head | {"object": self.CHUNK_OBJECT}
+        wants_usage = self._usage_options.get("include_usage")
         always = wants_usage and self._usage_options.get("continuous_usage_stats")
-        async for index, output in self._outputs(streams):
-            usage = {"usage": self._usage() if always else None} if wants_usage else {}
-            yield [
-                {**head, "choices": [choice], **usage} for choice in self._choices(index, output)
-            ]
-        if wants_usage:
-            yield [head | {"choices": []} | self._summary()]
 
-    async def _outputs(
-        self, streams: list[OutputStream]
-    ) -> AsyncIterator[tuple[int, RequestOutput]]:
+        def chunk(choice: Json) -> Json:
+            usage = {"usage": self._usage() if always else None} if wants_usage else {}
+            once, self._once = self._once, {}
+            return {**head, "choices": [choice], **usage, **once}
+
+        async for some in self._worded(streams, chunk):
+            yield [pieces for _, pieces in some]
+        if wants_usage:
+            yield [pieces_of(head | {"choices": []} | self._summary())]
+
+    async def _worded(
+        self, streams: list[OutputStream], wrap: Callable[[Json], Json]
+    ) -> AsyncIterator[list[tuple[int, Pieces]]]:
+        """Choices with their indices. Long ones are made on a thread, and only as they are read."""
         # One prompt after the other: the later ones' outputs wait, joined, in their streams.
         for index, stream in enumerate(streams):
+            is_first = True
             async for output in stream:
-                for each in output.outputs:
-                    if each.finish_reason == "error":
-                        raise ApiError(400, str(each.stop_reason))  # asking again would not help
-                    if each.spec_decode_metrics is not None:
-                        self._drafts[index, each.index] = (
-                            each.spec_decode_metrics.acceptance_histogram
-                        )
-                if output.kv_transfer_params is not None:
-                    self._tail["kv_transfer_params"] = output.kv_transfer_params
-                made = self._counts.get(output.request_id, (0, 0, 0))[2]
-                made += sum(len(each.token_ids) for each in output.outputs) * self._shows_tokens
-                counts = (len(output.prompt_token_ids), output.num_cached_tokens, made)
-                self._counts[output.request_id] = counts
-                yield index, output
+                self._count(index, output, is_first)
+                made = ((c["index"], pieces_of(wrap(c))) for c in self._choices(index, output))
+                if self._items_in(output, is_first) > _QUICK_ITEMS:
+                    while choice := await self._service.write(partial(next, made, None)):
+                        yield [choice]
+                elif ready := list(made):
+                    yield ready
+                is_first = False
+            await asyncio.sleep(0)  # the next may be ready too, and so would never wait
+
+    def _items_in(self, output: RequestOutput, is_first: bool) -> int:
+        """A prompt's part is made with its first output. Later choices share that text."""
+        count = len(output.prompt_token_ids) * (is_first and self._repeats_prompt)
+        for scores in (output.prompt_logprobs, *(each.logprobs for each in output.outputs)):
+            count += scores_in(scores)
+        return count + sum(len(each.text) + len(each.token_ids) for each in output.outputs)
+
+    def _count(self, index: int, output: RequestOutput, is_first: bool) -> None:
+        for each in output.outputs:
+            if each.finish_reason == "error":
+                raise ApiError(400, str(each.stop_reason))  # asking again would not help
+            if each.spec_decode_metrics is not None:
+                self._drafts[index, each.index] = each.spec_decode_metrics.acceptance_histogram
+            self._made_tokens += len(each.token_ids) * self._shows_tokens
+        if output.kv_transfer_params is not None:
+            self._tail["kv_transfer_params"] = output.kv_transfer_params
+        if is_first:
+            self._prompt_tokens += len(output.prompt_token_ids)
+            self._cached_tokens += output.num_cached_tokens
 
     def _summary(self) -> Json:
         if self._drafts:
@@ -149,21 +170,9 @@ class Job(ABC):
         return {"usage": self._usage(), **self._tail}
 
     def _usage(self) -> Json:
-        prompt, cached, made = map(sum, zip(*self._counts.values(), strict=True))
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._made_tokens,
+            "total_tokens": self._prompt_tokens + self._made_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
-
-
-def prompt_logprobs(output: RequestOutput) -> Json:
-    """vLLM's own field."""
-    if output.prompt_logprobs is None:
-        return {}
-
-    def plain(place: dict[int, Logprob]) -> dict[int, Json]:
-        return {token: asdict(p) | {"logprob": finite(p.logprob)} for token, p in place.items()}
-
-    return {"prompt_logprobs": [None if p is None else plain(p) for p in output.prompt_logprobs]}

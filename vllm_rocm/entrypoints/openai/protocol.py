@@ -1,6 +1,7 @@
 """What every route shares: limits, errors, and JSON in and out."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from vllm_rocm import checks
@@ -8,8 +9,10 @@ from vllm_rocm.entrypoints.async_engine import EngineDeadError
 
 MAX_BODY_BYTES = 2**24
 MAX_NESTING = 100
+MAX_SEPARATORS = 2**21  # commas and opening brackets: each may stand for an object in memory
 MAX_CHOICES = 128  # n, best_of and the beam width
 MAX_PROMPTS = 2048
+MAX_PROMPT_TOKENS = 2**20  # of all a request's prompts together, unless the context is longer
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
@@ -38,8 +41,8 @@ class ApiError(Exception):
         }
 
 
-def dumps(content: Any) -> str:
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))
+def dumps(content: Any, default: Callable[[Any], Any] | None = None) -> str:
+    return json.dumps(content, allow_nan=False, separators=(",", ":"), default=default)
 
 
 def with_member(content: Json, name: str, text: str) -> str:
@@ -51,11 +54,15 @@ def loads(data: bytes | str) -> Json:
     """An object, without the fields that are null."""
     too_deep = ValueError(f"The JSON is nested more than {MAX_NESTING} deep")
     try:
-        content = json.loads(data.decode("utf-8-sig") if isinstance(data, bytes) else data)
-    except RecursionError:
-        raise too_deep from None
+        text = data.decode("utf-8-sig") if isinstance(data, bytes) else data
     except UnicodeDecodeError as error:
         raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
+    if sum(map(text.count, ",[{")) > MAX_SEPARATORS:
+        raise ValueError(f"The JSON has more than {MAX_SEPARATORS} commas and opening brackets")
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
     except ValueError as error:
         raise ValueError(f"This is not valid JSON: {error}") from None
     body = body_of("The body", content)

@@ -12,9 +12,10 @@ _PASSED_ON = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("min_tokens", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("allowed_token_ids", "prompt_logprobs", "use_beam_search", "early_stopping"),
-    *("skip_reading_prefix_cache", "detokenize"),
+    *("skip_reading_prefix_cache", "detokenize", "spaces_between_special_tokens"),
     # These would change the result, so SamplingParams refuses them by name.
     *("truncate_prompt_tokens", "logits_processors", "logprob_token_ids", "thinking_token_budget"),
+    *("repetition_detection", "watermarking"),
 )
 _GUIDED = ("json", "regex", "choice", "grammar")
 

@@ -3,21 +3,22 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
-from vllm_rocm.entrypoints.openai.protocol import (
-    ApiError,
-    Json,
-)
+from vllm_rocm.entrypoints.engine_messages import Order
+from vllm_rocm.entrypoints.openai import protocol
+from vllm_rocm.entrypoints.openai.protocol import ApiError, Json
 from vllm_rocm.entrypoints.output_stream import OutputStream
-from vllm_rocm.sampling_params import SamplingParams
-from vllm_rocm.text.vocabulary import Vocabulary
+from vllm_rocm.text.encoding import encode_within
 
 Made = TypeVar("Made")
+_SMALL_BODY_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class ServiceOptions:
 class Service:
     def __init__(self, engine: AsyncLLMEngine, options: ServiceOptions) -> None:
         self.engine, self.options, self.started = engine, options, int(time.time())
-        self.vocabulary = None if engine.tokenizer is None else Vocabulary(engine.tokenizer)
+        self.vocabulary = engine.vocabulary
         self._open_sequences = 0
-        longest = 0 if engine.tokenizer is None else max(map(len, engine.tokenizer.get_vocab()))
-        self._most_characters = engine.max_model_len * longest
+        # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
+        self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     @property
     def tokenizer(self) -> Any:
@@ -51,40 +52,46 @@ class Service:
             raise ApiError(404, message, "model")
         return name
 
-    def check_length(self, text: str) -> str:
-        """Refuses, before the work of tokenizing, what cannot fit even in the longest tokens."""
-        if 0 < self._most_characters < len(text):
-            raise ValueError(
-                f"The prompt has {len(text)} characters, which cannot fit in this model's "
-                f"{self.engine.max_model_len} tokens"
-            )
-        return text
+    def tokenized(self, text: str, *, special: bool, most: int | None = None) -> Json:
+        """A prompt. It is refused early if it is far beyond `most` tokens, or else the context."""
+        most = most or self.engine.max_model_len
+        ids = encode_within(self.tokenizer, text, most, add_special_tokens=special)
+        return {"prompt": text, "prompt_token_ids": ids}
 
-    async def read(self, reader: Callable[["Service", Json], Made], body: Json) -> Made:
+    async def read(self, reader: Callable[["Service", Json], Made], body: Json | bytes) -> Made:
         """On a thread, since a template or a long text would hold up the streams."""
-        return await asyncio.to_thread(reader, self, body)
+
+        def read() -> Made:
+            return reader(self, protocol.loads(body) if isinstance(body, bytes) else body)
+
+        is_large = isinstance(body, bytes) and len(body) > _SMALL_BODY_BYTES
+        threads = self._large_bodies if is_large else None
+        return await asyncio.get_running_loop().run_in_executor(threads, read)
+
+    async def write(self, writer: Callable[[], Made]) -> Made:
+        """A long part of a reply, on a thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._long_replies, writer)
 
     @asynccontextmanager
-    async def running(
-        self, name: str, prompts: list[Json], settings: list[SamplingParams], priority: int
-    ) -> AsyncIterator[list[OutputStream]]:
-        """Raises unless the engine takes all the prompts. Leaving aborts what has not ended."""
-        count = sum(each.best_of or each.n for each in settings)
-        most = self.options.max_queued_sequences
+    async def running(self, name: str, order: Order) -> AsyncIterator[list[OutputStream]]:
+        """A prompt counts against the limit until the engine has finished it, read or not."""
+        each, most = order.params.best_of or order.params.n, self.options.max_queued_sequences
+        unfinished = set(range(len(order.prompts)))
+        count = each * len(unfinished)
         if most is not None and self._open_sequences + count > most:
             message = f"This request has {count} sequences, {self._open_sequences} are open"
             raise ApiError(400 if count > most else 429, f"{message}, and the limit is {most}")
+
+        def release(indices: list[int], _: object = None) -> None:
+            self._open_sequences -= each * len(unfinished.intersection(indices))
+            unfinished.difference_update(indices)
+
         self._open_sequences += count
         try:
-            async with AsyncExitStack() as stack:
-                streams = [
-                    await stack.enter_async_context(
-                        self.engine._opened(prompt, params, f"{name}-{index}", priority)
-                    )
-                    for index, (prompt, params) in enumerate(zip(prompts, settings, strict=True))
-                ]
-                for stream in streams:
-                    await stream.accepted
+            ids = [f"{name}-{index}" for index in range(len(order.prompts))]
+            async with self.engine._opened(ids, order) as streams:
+                for index, stream in enumerate(streams):
+                    stream.finished.add_done_callback(partial(release, [index]))
                 yield streams
         finally:
-            self._open_sequences -= count
+            release(list(unfinished))

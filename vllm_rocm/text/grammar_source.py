@@ -1,0 +1,138 @@
+"""Spells a request's constraint in llguidance's terms: the answer, and any thought and calls."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from vllm_rocm.structured_outputs import StructuredOutputsParams
+from vllm_rocm.text import json_schemas, reasoning
+from vllm_rocm.text.reply_form import Calls, ReplyForm
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+# Matching takes the square of the number of parts that may be empty. Each has one of these.
+MAX_REGEX_OPERATORS, _OPERATORS = 4096, "(?*{"
+# Room for any layout, but not for a model that writes blanks until its tokens run out.
+_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,32}"
+
+
+def described(params: StructuredOutputsParams | None, form: ReplyForm) -> str:
+    """All that the subgrammars follow from, as JSON."""
+    fields = {} if params is None else vars(params)
+    if fields.get("json") is not None and not isinstance(fields["json"], str):
+        fields = fields | {"json": json.dumps(dict(fields["json"]), ensure_ascii=False)}
+    calls = form.calls and [form.calls.frame.arguments_key, form.calls.schemas]
+    for name, given in (*fields.items(), ("tools", calls)):
+        size = len(given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
+        if size > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(
+                f"{name} has {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
+            )
+    if fields.get("regex"):
+        _check_regex(fields["regex"])
+    return json.dumps([fields, calls], ensure_ascii=False)
+
+
+def subgrammars(description: str) -> str:
+    """Each under its name, as the members of a JSON list."""
+    fields, calls = json.loads(description)
+    spacing: dict[str, Any] = {"whitespace_pattern": _WHITESPACE}
+    if (pattern := fields.get("whitespace_pattern")) is not None:
+        spacing = {"whitespace_pattern": _check_regex(pattern)}
+    elif fields.get("disable_any_whitespace"):
+        spacing = {"whitespace_flexible": False}
+    named = {"answer": _answer(fields, spacing)} if fields else {}
+    key, schemas = calls or ("", {})
+    if None in schemas.values():
+        call = {"name": {"enum": list(schemas)}, key: {"type": "object"}}
+        whole = {"type": "object", "properties": call, "required": list(call)}
+        named["call"] = _json(whole, spacing)
+    else:
+        named |= {f"t{at}": _json(each, spacing) for at, each in enumerate(schemas.values())}
+    return json.dumps([{"name": name, **each} for name, each in named.items()])[1:-1]
+
+
+def source(parts: str, form: ReplyForm, special_id: Callable[[str], int | None]) -> str:
+    """`parts` are the `subgrammars`. A marker is one special token, if it has an id, or text."""
+    if form.thought == "over" and form.calls is None:
+        return f'{{"grammars": [{parts}]}}'
+
+    def marker(text: str) -> str:
+        token = special_id(text) if text else None
+        return json.dumps(text) if token is None else f"(<[{token}]> | {json.dumps(text)})"
+
+    closing = special_id(reasoning.CLOSE)
+    thought = "" if form.thought == "over" else "thought GAP?"
+    if form.thought == "possible":
+        thought = f"({marker(reasoning.OPEN)} {thought})?"
+    answers = ["@answer"] * parts.startswith('{"name": "answer"') + ["calls"] * bool(form.calls)
+    rules = [
+        f"start: {thought} ({' | '.join(answers)})",
+        "thought: spelt_out" + ("" if closing is None else f" | TEXT <[{closing}]>"),
+        f"spelt_out[lazy]: TEXT {json.dumps(reasoning.CLOSE)}",
+        r"TEXT: /(.|\n)*/",
+        r"GAP: /[ \n]{1,4}/",
+        f"BLANK: /{_WHITESPACE}/",
+        *(_call_rules(form.calls, marker) if form.calls else ()),
+    ]
+    top = json.dumps({"lark_grammar": "\n".join(rules)})
+    return f'{{"grammars": [{top}, {parts}]}}'
+
+
+def _call_rules(calls: Calls, marker: Callable[[str], str]) -> list[str]:
+    def several(rule: str, separator: str) -> str:
+        return rule if calls.only_one else f"{rule} ({separator} {rule})*"
+
+    frame = calls.frame
+    opener = " | ".join(f"{marker(each)} BLANK?" if each else '""' for each in frame.openers)
+    if frame.listed:
+        members = several("call", 'BLANK? "," BLANK?')
+        whole = f'({opener}) "[" BLANK? {members} BLANK? "]"'
+    elif frame.closer:
+        whole = several(f"({opener}) call BLANK? {marker(frame.closer)}", "BLANK?")
+    else:
+        whole = several(f"({opener}) call", "/; ?/")
+    if None in calls.schemas.values():
+        return [f"calls: {whole}", "call: @call"]
+    # Each tool's schema is a subgrammar of its own, so that its references stay within it.
+    quoted = (json.dumps(json.dumps(name, ensure_ascii=False)) for name in calls.schemas)
+    tools = " | ".join(f"{name} between @t{at}" for at, name in enumerate(quoted))
+    return [
+        f"calls: {whole}",
+        rf'call: "{{" BLANK? "\"name\":" BLANK? ({tools}) BLANK? "}}"',
+        rf'between: "," BLANK? "\"{frame.arguments_key}\":" BLANK?',
+    ]
+
+
+def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
+    from llguidance import grammar_from
+
+    if fields["choice"] is not None:  # as one lexeme: the parser is slow at many alternatives
+        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in fields["choice"])
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
+    if fields["regex"] is not None:
+        return dict(json.loads(grammar_from("regex", fields["regex"]))["grammars"][0])
+    if fields["grammar"] is not None:
+        return {"lark_grammar": grammar_from("grammar", fields["grammar"])}
+    schema = {"type": "object"} if fields["json_object"] else json.loads(fields["json"])
+    return _json(schema, spacing)
+
+
+def _json(schema: Any, spacing: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    for each in json_schemas.subschemas(schema):
+        for pattern in (each.get("pattern"), *(each.get("patternProperties") or ())):
+            _check_regex(str(pattern))
+    json_schemas.tighten(schema)
+    own = schema.get("x-guidance", {})
+    options = own if "whitespace_flexible" in own else spacing | own
+    return {"json_schema": schema | {"x-guidance": options}}
+
+
+def _check_regex(regex: str) -> str:
+    if (count := sum(map(regex.count, _OPERATORS))) > MAX_REGEX_OPERATORS:
+        raise ValueError(
+            f"a regex has {count} of the characters {' '.join(_OPERATORS)}, "
+            f"and the limit is {MAX_REGEX_OPERATORS}"
+        )
+    return regex

@@ -1,0 +1,106 @@
+"""Builds matchers, and first tries a large grammar in a process that has limits.
+
+llguidance's own limits act only between operations, and one operation can take gigabytes. Where
+memory runs out, it aborts the process.
+"""
+
+import os
+import random
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.executor import child
+from vllm_rocm.text import grammar_source
+from vllm_rocm.text.reply_form import ReplyForm
+
+MAX_BYTES = 200 * 2**20
+# Of a processor, so that other work plays no part.
+MAX_SECONDS_TO_READ, MAX_SECONDS_TO_COMPILE, MAX_SECONDS_A_STEP = 1.5, 5.0, 0.4
+_STACK_BYTES = 2**27  # llguidance recurses along a grammar's rules
+_STACK_SIZE_LOCK = threading.Lock()
+_MOST_ALTERNATIVES = 2**15  # that the parser may follow at once
+_WALK_BYTES, _WALK_SECONDS = 2048, 0.1
+
+
+def build_matcher(vocabulary: Any, source: str) -> Any:
+    from llguidance import LLMatcher, LLParserLimits
+
+    def build() -> Any:
+        limits = LLParserLimits(
+            max_items_in_row=_MOST_ALTERNATIVES,
+            step_max_items=4 * _MOST_ALTERNATIVES,
+            verbose_errors=False,
+        )
+        matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # a grammar that matches nothing fails only here
+        return matcher
+
+    return _with_a_deep_stack(build)
+
+
+def tried_subgrammars(description: str, form: ReplyForm) -> str:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = child.spawn(__name__, [theirs.fileno()])
+    channel = Channel(ours)
+    channel.send(description, form)
+    answer = channel.receive()
+    child.reap([process])
+    if answer is None:
+        raise ValueError(
+            f"it is too complex. A grammar may take {MAX_BYTES >> 20} MiB, "
+            f"{MAX_SECONDS_TO_READ:g} s to read, {MAX_SECONDS_TO_COMPILE:g} s to compile, "
+            f"and {MAX_SECONDS_A_STEP:g} s for a token"
+        )
+    if isinstance(answer[0], Exception):
+        raise answer[0]
+    return str(answer[0])
+
+
+def main(descriptor: int) -> None:
+    from llguidance import LLTokenizer
+
+    channel = Channel(descriptor)
+    description, form = next(channel.messages())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort is an answer here, not news for the log
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES + _STACK_BYTES,) * 2)
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_TO_READ)  # its signal ends the process
+    try:
+        parts = grammar_source.subgrammars(description)
+    except (ValueError, TypeError, RecursionError) as error:
+        return channel.send(error)
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_TO_COMPILE)
+    source = grammar_source.source(parts, ReplyForm(calls=form.calls), lambda _: None)
+    _walk(build_matcher(LLTokenizer("byte"), source))
+    channel.send(parts)
+
+
+def _walk(matcher: Any) -> None:
+    """The costly part may lie some way into the text."""
+    rng, until = random.Random(0), time.process_time() + _WALK_SECONDS
+    for _ in range(_WALK_BYTES):
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_A_STEP)
+        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+        if not allowed or time.process_time() > until:
+            break
+        matcher.consume_token(rng.choice(allowed))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _with_a_deep_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
