@@ -8,11 +8,13 @@ import pytest
 from tests.support.fake_executor import (
     VOCAB_SIZE,
     FakeExecutor,
+    block_data,
     digests,
     expected_beams,
     expected_output,
 )
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine import scheduler
 from vllm_rocm.engine.beam_search import BeamSettings
 from vllm_rocm.engine.core import EngineCore
 from vllm_rocm.engine.sequence import Family, Request
@@ -27,10 +29,11 @@ class Harness:
         self.scheduler, self.requests = self.core.scheduler, {}
         self.tokens, self.ended, self.cut = defaultdict(list), set(), set()
 
-    def add(self, name, prompt, new_tokens, **options):
+    def add(self, name, prompt, new_tokens, received=False, **options):
         sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
         self.requests[name] = Request(name, prompt, len(prompt) + new_tokens, sampling, **options)
-        self.scheduler.add(self.requests[name])
+        data = block_data(prompt, self.scheduler.config.block_size)
+        self.scheduler.add(self.requests[name], data if received and len(data) else None)
 
     def step(self):
         for update in self.core.step():
@@ -71,11 +74,15 @@ class Harness:
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_one(seed):
+def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_one(
+    seed, monkeypatch
+):
+    """In half of the runs the cache is tight. Some requests take KV from elsewhere."""
+    monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 2**25 if seed % 3 else 16)
     rng = random.Random(seed)
     chunked, block_size, seqs = rng.random() < 0.8, rng.choice([1, 2, 4]), rng.randint(1, 8)
     harness = Harness(
-        blocks=rng.randint(30, 120) // block_size,
+        blocks=rng.randint(*(20, 32) if seed % 2 else (32, 120)) // block_size,
         seqs=seqs,
         budget=rng.randint(seqs, 24) if chunked else 50,
         block_size=block_size,
@@ -87,14 +94,16 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
     for index in range(15):
         prompt = rng.choice(stems)[: rng.randint(1, 14)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
         beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+        scored = {"prompt_logprobs": 0 if rng.random() < 0.3 else None}
+        forks = rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}])
         harness.add(
             str(index),
             prompt,
             rng.randint(1, 14),
             stop_token_ids=frozenset([0] if rng.random() < 0.5 else []),
             priority=rng.randint(0, 2),
-            prompt_logprobs=0 if rng.random() < 0.3 else None,
-            **rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}]),
+            **forks,
+            **scored if "beams" in forks or rng.random() < 0.5 else {"received": True},
         )
         for _ in range(rng.randint(0, 8)):
             harness.step()
@@ -151,6 +160,16 @@ def test_a_search_that_outgrows_the_cache_fails_alone():
     harness.add("plain", [4], 5)
     harness.finish()
     assert harness.cut == {"beams"}
+
+
+def test_the_copies_of_a_search_that_leaves_spare_the_kv_that_the_next_request_receives():
+    harness = Harness(blocks=4)
+    harness.add("beams", [3] * 5, 9, beams=BeamSettings(6))
+    harness.add("moved", [2] * 13, 2, received=True)
+    harness.finish()
+    (plan,) = [plan for plan in harness.device.plans if plan.block_loads]
+    assert plan.releases
+    assert not plan.block_copies
 
 
 def test_a_search_ends_once_no_live_beam_can_reach_the_finished_ones():

@@ -113,6 +113,10 @@ class FakeExecutor:
             assert first <= len(self.slots[slot].blocks)
             assert all(SCRATCH_BLOCK < block <= self.num_blocks for block in blocks)
             self.slots[slot].blocks[first : first + len(blocks)] = blocks
+        held = {block for seq in self.slots.values() for block in seq.blocks}
+        filled = [*plan.block_copies, *(b for blocks, _ in plan.block_loads for b in blocks)]
+        assert held.issuperset(filled), "a block is written for a sequence that has left"
+        assert len(set(filled)) == len(filled), "a block is filled twice"
         for blocks, data in plan.block_loads:
             places = itertools.product(blocks, range(self.config.block_size))
             self.cache |= dict(zip(places, data.flatten().tolist(), strict=True))

@@ -130,19 +130,21 @@ class Residents:
         assert seq.ticket is not None
         del self.by_ticket[seq.ticket]
         del self.running[bisect.bisect_left(self.running, seq.rank, key=_RANK)]
-        plan = self.plan
-        if seq.family.received is not None:
-            plan.block_loads[:] = [
-                load for load in plan.block_loads if load[0][0] not in seq.blocks
-            ]
+        self._withdraw(seq)
         self.kv.release(seq)
         self.free_slots.append(seq.slot)
-        plan.releases.append(seq.slot)
-        # Only these can leave while the plan holds changes to them.
-        if seq.family.search or seq.family.received is not None:
-            plan.admissions[:] = [new for new in plan.admissions if new.slot != seq.slot]
-            plan.new_blocks[:] = [new for new in plan.new_blocks if new[0] != seq.slot]
+        self.plan.releases.append(seq.slot)
         seq.ticket, seq.computed, seq.pending = None, 0, 0
+
+    def _withdraw(self, seq: Sequence) -> None:
+        """Drop what this plan prepares for it, since the same plan may hand its blocks on."""
+        plan = self.plan
+        plan.admissions = [new for new in plan.admissions if new.slot != seq.slot]
+        plan.new_blocks = [new for new in plan.new_blocks if new[0] != seq.slot]
+        if plan.block_loads or plan.block_copies:
+            own = set(seq.blocks)  # a block that is being filled has no other holder
+            plan.block_loads = [load for load in plan.block_loads if own.isdisjoint(load[0])]
+            plan.block_copies = {to: of for to, of in plan.block_copies.items() if to not in own}
 
     def _copy(self, source: int, target: int) -> None:
         copies = self.plan.block_copies
