@@ -1,7 +1,7 @@
 """Settings with every default resolved. They are fixed before anything starts."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_rocm.device_spec import DeviceSpec
@@ -92,6 +92,15 @@ class EngineConfig:
     model: ModelConfig
     scheduler: SchedulerConfig
     draft: "EngineConfig | None" = None  # of a draft model
+
+    def fitted_to(self, num_blocks: int) -> "EngineConfig":
+        """With a context that the KV cache holds. Workers refuse a longer one if it was given."""
+        length = min(self.model.max_model_len, num_blocks * self.scheduler.block_size)
+        return replace(
+            self,
+            model=replace(self.model, max_model_len=length),
+            scheduler=replace(self.scheduler, max_model_len=length),
+        )
 
 
 def scheduler_config(

@@ -148,14 +148,21 @@ def test_limits_that_cannot_be_met_fail_at_start(tiny):
         start(tiny, enable_chunked_prefill=False, max_num_batched_tokens=64)
 
 
-def test_a_request_that_can_never_fit_does_not_block_the_queue(tiny):
-    llm = start(tiny, num_gpu_blocks_override=4)
+@pytest.mark.parametrize("drafts", [None, "ngram", "model"])
+def test_the_context_is_what_the_cache_holds_and_a_reply_may_fill_it(tiny, llm, drafts):
+    method = {"model": str(tiny)} if drafts == "model" else {"method": drafts}
+    speculation = drafts and method | {"num_speculative_tokens": 3}
+    small = start(tiny, num_gpu_blocks_override=4, speculative_config=speculation)
+    assert small.llm_engine.model_config.max_model_len == 64
     too_long, growing, short = random_prompts(100, 50, 5)
-    with pytest.raises(ValueError, match="100 tokens, but the KV cache holds 64"):
-        complete(llm, too_long, greedy())
-    outputs = llm.generate([growing, short], [greedy(100), greedy(5)], use_tqdm=False)
-    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
-    assert "outgrew the KV cache" in outputs[0].outputs[0].stop_reason
+    with pytest.raises(ValueError, match="max_model_len is 64"):
+        complete(small, too_long, greedy())
+    options = {"n": 3, "seed": 1, "ignore_eos": True}
+    filling = SamplingParams(max_tokens=None, **options)
+    outputs = small.generate([growing, short], [filling, greedy(5)], use_tqdm=False)
+    expected = llm.generate([growing], SamplingParams(max_tokens=14, **options), use_tqdm=False)
+    assert [o.token_ids for o in outputs[0].outputs] == [o.token_ids for o in expected[0].outputs]
+    assert [o.finish_reason for output in outputs for o in output.outputs] == ["length"] * 4
 
 
 def test_a_refused_call_leaves_nothing_behind(llm):

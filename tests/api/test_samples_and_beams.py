@@ -58,6 +58,15 @@ def assert_beams(output, prompt, expected):
     assert totals == pytest.approx([total for _, total in expected], abs=1e-3)
 
 
+def test_a_search_that_outgrows_the_cache_ends_as_one_with_a_lower_limit(tiny):
+    llm = start(tiny, num_gpu_blocks_override=10)  # the prompt's 6 full blocks, and one a beam
+    params = BeamSearchParams(4, 50, ignore_eos=True)
+    (output,) = llm.beam_search([{"prompt_token_ids": PROMPT}], params)
+    params.max_tokens = 7 * 16 + 1 - len(PROMPT)
+    assert_beams(output, PROMPT, plain_beam_search(load_oracle(tiny), PROMPT, params))
+    assert [beam.finish_reason for beam in output.sequences] == ["length"] * 4
+
+
 def test_beams_equal_a_plain_search_and_the_penalty_counts_only_the_output(ending):
     llm, oracle, reasons = start(ending), load_oracle(ending), []
     for params in (

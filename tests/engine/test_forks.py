@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -31,7 +32,9 @@ class Harness:
 
     def add(self, name, prompt, new_tokens, received=False, **options):
         sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
-        self.requests[name] = Request(name, prompt, len(prompt) + new_tokens, sampling, **options)
+        capacity = self.device.num_blocks * self.scheduler.config.block_size
+        max_len = min(len(prompt) + new_tokens, capacity)
+        self.requests[name] = Request(name, prompt, max_len, sampling, **options)
         data = block_data(prompt, self.scheduler.config.block_size)
         self.scheduler.add(self.requests[name], data if received and len(data) else None)
 
@@ -42,12 +45,21 @@ class Harness:
             self.tokens[key] += update.tokens
             if update.finish_reason:
                 self.ended.add(key)
-            if update.error:
-                assert "outgrew" in update.error
-                self.cut.add(update.request_id if request.beams else key)
-            elif request.prompt_logprobs is not None:
+            assert update.error is None
+            if search := update.family.search:
+                self._expect_no_more_than(request, len(request.prompt) + search._max_tokens)
+            if request.prompt_logprobs is not None:
                 scores = [score.logprob for score in update.family.prompt_scores]
                 assert scores == digests(request.prompt)[:-1]
+
+    def _expect_no_more_than(self, request, max_len):
+        """A search may end early only if its beams could fill the cache."""
+        if max_len < request.max_len:
+            size = self.scheduler.config.block_size
+            shared = len(request.prompt) // size
+            own = -(-max_len // size) - shared
+            assert shared + own * request.beams.width > self.device.num_blocks
+            self.requests[request.request_id] = replace(request, max_len=max_len)
 
     def abort(self, name, index=None):
         self.scheduler.abort(name, index)
@@ -151,15 +163,16 @@ def test_a_preempted_search_comes_back_with_the_same_beams():
     harness.add("beams", [1, 2, 3] * 3, 16, beams=BeamSettings(3))
     harness.finish()
     assert harness.scheduler.num_preemptions > 0
-    assert not harness.cut
+    assert harness.requests["beams"].max_len == 25
 
 
-def test_a_search_that_outgrows_the_cache_fails_alone():
-    harness = Harness(blocks=4)
-    harness.add("beams", [1] * 5, 9, beams=BeamSettings(6))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_search_that_outgrows_the_cache_ends_with_its_best_beams_so_far(overlap):
+    harness = Harness(blocks=7, overlap=overlap)
+    harness.add("beams", [1] * 5, 20, beams=BeamSettings(6))
     harness.add("plain", [4], 5)
     harness.finish()
-    assert harness.cut == {"beams"}
+    assert [len(harness.tokens["beams", index]) for index in range(6)] == [4] * 6
 
 
 def test_the_copies_of_a_search_that_leaves_spare_the_kv_that_the_next_request_receives():

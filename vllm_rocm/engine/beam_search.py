@@ -48,6 +48,11 @@ class BeamSearch:
         best_total = max(path.total for path in live)
         return self._cost(best_total, kindest) >= self._cost(worst.total, worst.length)
 
+    def cut_short(self, live: list[Path]) -> None:
+        """End it as if its limit had been the length that these have reached."""
+        self._max_tokens = live[0].length
+        self.record([], live)
+
     def results(self) -> Iterator[tuple[list[int], list[TokenScore], str]]:
         """The tokens and scores of each finished path, and why it ended."""
         known: dict[Path, TokenScore] = {}  # paths have most of their steps in common

@@ -23,7 +23,6 @@ class KVManager:
     def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
-        self.capacity = num_blocks * block_size  # in tokens
         self._prefix_caching = prefix_caching
 
     def cached_start(self, seq: Sequence) -> Start:

@@ -218,7 +218,9 @@ class Scheduler:
             if seq.pending:
                 return False  # sit out one step: that token may end it, or another may free blocks
             if seq.family.search and self.num_running == 1:
-                self._end_in_error(seq, self._outgrown())
+                # One sequence always fits in the cache, but its beams together may not.
+                seq.family.search.cut_short([beam.path for beam in seq.family.members.values()])
+                self._finish_search(seq.family)
             else:
                 self._preempt(self.running[-1])
             if seq.ticket is None:
@@ -232,9 +234,7 @@ class Scheduler:
             search = seq.family.search
             if not seq.is_live:
                 continue
-            if len(seq.tokens) > self.kv.capacity:
-                self._end_in_error(seq, self._outgrown())
-            elif (start := self._start_of(seq)) is None:
+            if (start := self._start_of(seq)) is None:
                 passed.append(entry)
                 promised += 1
             elif not self._admit(seq, start, budget, promised, now):
@@ -357,9 +357,6 @@ class Scheduler:
         request_id, index = seq.request.request_id, None if seq.family.search else seq.index
         self._updates.append(Update(request_id, index or 0, [], None, seq.family, "error", error))
         self.abort(request_id, index)
-
-    def _outgrown(self) -> str:
-        return f"The request outgrew the KV cache, which holds {self.kv.capacity} tokens."
 
     def _preempt(self, seq: Sequence) -> None:
         """Sampling is stateless, so a token that is still on its way can be made again."""

@@ -17,7 +17,7 @@ class Request:
 
     request_id: str
     prompt: list[int]
-    max_len: int  # of prompt and output together
+    max_len: int  # of prompt and output together. The cache holds at least so many tokens.
     sampling: Sampling = field(default_factory=Sampling)
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0

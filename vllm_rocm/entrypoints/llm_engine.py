@@ -62,11 +62,12 @@ class LLMEngine:
         self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)
-        self._config, executor = startup.start_workers(config)
+        started, executor = startup.start_workers(config)
+        self._config = started.fitted_to(executor.num_blocks)
         self.model_config = self._config.model
         self._core = EngineCore(self._config.scheduler, executor)
         self._scheduler = self._core.scheduler
-        self._builder = RequestBuilder(self._config, self._tokenizer, self._scheduler.kv.capacity)
+        self._builder = RequestBuilder(self._config, self._tokenizer)
         self._stats = Stats(self._scheduler, args.served_model_name or args.model)
         self._exchange = None
         if args.kv_transfer_config is not None:

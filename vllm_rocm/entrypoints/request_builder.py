@@ -30,8 +30,8 @@ _MAX_BAD_WORD_CHARACTERS = 2048
 
 
 class RequestBuilder:
-    def __init__(self, config: EngineConfig, tokenizer: Any, cache_tokens: int) -> None:
-        self._model, self._tokenizer, self._cache_tokens = config.model, tokenizer, cache_tokens
+    def __init__(self, config: EngineConfig, tokenizer: Any) -> None:
+        self._model, self._tokenizer = config.model, tokenizer
         self._by_priority = config.args.scheduling_policy == "priority"
         self._vocab_size = config.model.shape.vocab_size
         self._seeds = random.Random(config.args.seed or 0)
@@ -116,10 +116,6 @@ class RequestBuilder:
             raise ValueError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room for output: "
                 f"max_model_len is {self._model.max_model_len}"
-            )
-        if len(tokens) > self._cache_tokens:
-            raise ValueError(
-                f"The prompt has {len(tokens)} tokens, but the KV cache holds {self._cache_tokens}"
             )
         return text, tokens, "" if salt is None else checks.text("cache_salt", salt)
 
