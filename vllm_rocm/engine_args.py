@@ -156,7 +156,10 @@ class EngineArgs:
         "Seeds the requests that have none. Default: 0 offline, and random for a server or a batch.",
     )
     max_model_len: int | None = _option(
-        None, size, "The most tokens of prompt and output together. Default, or -1: the model's."
+        None,
+        size,
+        "The most tokens of prompt and output together. Default, or -1: the model's, or what the "
+        "KV cache holds if that is less.",
     )
     max_num_seqs: int | None = _option(
         None, size, "Sequences in a step. Default: 1024 on a GPU of 70 GiB, else 256."

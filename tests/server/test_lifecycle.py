@@ -98,12 +98,13 @@ class Unreadable:
 def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
     overrides = {"max_position_embeddings": 100000}
     args = AsyncEngineArgs(
-        tiny, dtype="float32", num_gpu_blocks_override=8000, hf_overrides=overrides
+        tiny, dtype="float32", num_gpu_blocks_override=6000, hf_overrides=overrides
     )
     engine, expected = (
         AsyncLLMEngine.from_engine_args(args),
         complete(llm, "the", greedy(9, logprobs=1)),
     )
+    assert engine.max_model_len == 6000 * 16  # what the server advertises is what the cache holds
 
     async def all_of(outputs):
         return [output async for output in outputs]

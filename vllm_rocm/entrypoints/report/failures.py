@@ -8,7 +8,7 @@ _ERROR = re.compile(r"\b\w*(?:Error|Exception): .*")
 # Both engines' words for a max_model_len that the KV cache cannot hold. Our warning goes on with
 # a full stop, and our refusal with a colon.
 _CONTEXT = re.compile(r"fewer than max_model_len \(\d+\):|KV cache is needed|stored in KV cache")
-_MEMORY = re.compile(r"(?i)out of memory|can't allocate memory|outgrew the KV|but the KV cache")
+_MEMORY = re.compile(r"(?i)out of memory|can't allocate memory")
 
 
 def context_is_too_long(log: str) -> bool:
