@@ -1,70 +1,84 @@
 """Biases, bans and penalties, applied on the device from its own table of tokens.
 
-They keep no state of their own, so they are right under overlap and after preemption. Bans add
--inf rather than overwrite, so that a NaN from the model still reaches the sampler.
+They keep no state of their own, so they are right under overlap and after preemption. Sequences
+with the same rules share their tables, and a table is padded only to others of like size.
 """
 
-import math
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vllm_rocm.plan import Plan, Sampling
+from vllm_rocm.plan import Plan
+from vllm_rocm.worker.rule_tables import Effect, Outputs, RuleTable, bans, rule_tables
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Rows
+from vllm_rocm.worker.step_layout import Ints, Rows
 from vllm_rocm.worker.transfer import upload
 
-_ALWAYS = 2**31 - 1
-_ANY_TOKEN = -2
 _NO_PENALTIES = (0.0, 0.0, 1.0)
-_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 128, 2**21  # bound the scratch memory
+_ROWS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**20  # bound the scratch memory
+_FEW_ENTRIES, _FEW_TOKENS = 64, 2048  # padding to so many costs less than further launches
 
 
 @dataclass(frozen=True)
 class _Rules:
-    """One sequence's, made once at its admission."""
-
-    biases: NDArray[np.int32]  # [n, (token, until, amount's bits)]: while the output is shorter
-    bans: NDArray[np.int32]  # [n, longest], each bad sequence filled on the left with _ANY_TOKEN
-    forbidden: Tensor | None  # bool [vocabulary]
+    tables: list[RuleTable]
     penalties: tuple[float, float, float]  # presence, frequency, repetition
 
 
-@dataclass(frozen=True)
-class _BatchRules:
-    """The same tables with the row in front. They last as long as the sequences keep their rows."""
+class _Stack(NamedTuple):
+    """The distinct tables of one effect and of like size."""
 
-    biases: Tensor | None
-    bans: Tensor | None
-    limited: Tensor | None  # the rows that have
-    forbidden: list[Tensor]  # these masks
-    penalties: Tensor | None
-    penalized: list[int]
+    effect: Effect
+    tables: Tensor  # [tables, fields, entries]
+    users: Tensor  # [rows, (row, its table)]
+    cost: int
+
+
+class _BatchRules(NamedTuple):
+    """They last as long as the sequences keep their rows."""
+
+    stacks: list[_Stack]
+    reach: int
+    penalized: list[int]  # rows
+    penalties: Tensor  # [rows, (row, presence, frequency, repetition)]
 
 
 class LogitRules:
     def __init__(self, tables: SlotTables, vocab_size: int) -> None:
         self._tables, self._vocab_size, self._device = tables, vocab_size, tables.tokens.device
         clear = torch.arange(256)[:, None] >> torch.arange(8) & 1 == 0
-        self._bans_by_octet = _bans(clear).to(self._device)
+        self._bans_by_octet = bans(clear).to(self._device)
         self._by_slot: dict[int, _Rules] = {}
+        self._in_use: WeakValueDictionary[tuple[object, ...], _Rules] = WeakValueDictionary()
         self._batch: tuple[bytes, _BatchRules | None] = (b"", None)
 
     def update(self, plan: Plan) -> None:
         for slot in plan.releases:
             self._by_slot.pop(slot, None)
-        previous, rules = None, None
+        # Samples name the very same tuples, which need not be read again for each.
+        by_identity: dict[tuple[object, ...], _Rules] = {}
         for new in plan.admissions:
             self._by_slot.pop(new.slot, None)
-            self._batch = (b"", None)
-            if new.sampling is not previous:  # warm-up admits a whole batch of one
-                previous, rules = new.sampling, self._compile(new.sampling)
-            if rules is not None:
-                self._by_slot[new.slot] = rules
+            self._batch, s = (b"", None), new.sampling
+            lists = (s.logit_bias, s.allowed_token_ids, s.bad_sequences, s.ending_token_ids)
+            penalties = (s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
+            if not any(lists) and penalties == _NO_PENALTIES:
+                continue
+            identity = (*map(id, lists), s.min_tokens, penalties)
+            if identity not in by_identity:
+                content = (*lists, s.min_tokens, penalties)
+                by_identity[identity] = self._in_use.get(content) or self._in_use.setdefault(
+                    content, _Rules(rule_tables(s, self._vocab_size), penalties)
+                )
+            self._by_slot[new.slot] = by_identity[identity]
 
     def apply(
         self, logits: Tensor, rows: Rows, slots: Tensor, lens: Tensor, *, keep: bool
@@ -77,24 +91,11 @@ class LogitRules:
         if (rules := self._batch[1]) is None:
             return logits
         logits, prompt_lens = logits.to(torch.float32, copy=keep), self._tables.prompt_lens[slots]
-        if rules.limited is not None:
-            for at in range(0, len(rules.forbidden), _ROWS_AT_ONCE):
-                some = slice(at, at + _ROWS_AT_ONCE)
-                logits[rules.limited[some]] += _bans(torch.stack(rules.forbidden[some]))
-        if rules.biases is not None:
-            row, token, until, bits = rules.biases.unbind(dim=1)
-            active = (lens - prompt_lens)[row] < until
-            _add(logits, row, token, bits.view(torch.float32).where(active, 0.0))
-        if rules.bans is not None:
-            row, lead, token = rules.bans[:, 0], rules.bans[:, 1:-1], rules.bans[:, -1]
-            position = lens[row, None] + torch.arange(-lead.shape[1], 0, device=self._device)
-            recent = self._tables.tokens[slots[row, None], position.clamp(min=0)]
-            matches = (recent == lead) & (position >= prompt_lens[row, None])
-            _add(logits, row, token, _bans((matches | (lead == _ANY_TOKEN)).all(dim=1)))
-        if rules.penalties is not None:
-            longest = int(rows.max_lens[rules.penalized].max())
-            at_once = max(1, min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // longest))
-            for part in rules.penalties.split(at_once):
+        if rules.stacks:
+            self._apply_tables(logits, rules, slots, lens, prompt_lens)
+        for run, longest in _runs_of_like_length(rows.max_lens[rules.penalized]):
+            at_once = max(1, min(_ROWS_AT_ONCE, 2 * _ENTRIES_AT_ONCE // longest))
+            for part in rules.penalties[run].split(at_once):
                 row = part[:, 0].long()
                 history = self._tables.tokens[slots[row], :longest]
                 _penalize(logits, row, history, prompt_lens[row], lens[row], part[:, 1:])
@@ -107,62 +108,58 @@ class LogitRules:
         bans = self._bans_by_octet.to(logits.dtype)[upload(octets, self._device).int()]
         return logits + bans.flatten(1)[:, : logits.shape[1]]
 
-    def _compile(self, s: Sampling) -> _Rules | None:
-        entries = [(token, _ALWAYS, bias) for token, bias in s.logit_bias]
-        entries += [(token, s.min_tokens, -math.inf) for token in s.ending_token_ids]
-        penalties = (s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
-        if not (entries or s.bad_sequences or s.allowed_token_ids or penalties != _NO_PENALTIES):
-            return None
-        biases = np.array(entries, "i4,i4,f4").view(np.int32).reshape(-1, 3)
-        longest = max(map(len, s.bad_sequences), default=1)
-        padded = [(_ANY_TOKEN,) * (longest - len(bad)) + bad for bad in s.bad_sequences]
-        forbidden = None
-        if s.allowed_token_ids:
-            mask = np.ones(self._vocab_size, np.bool_)
-            mask[np.array(s.allowed_token_ids)] = False
-            forbidden = upload(mask, self._device)
-        return _Rules(biases, np.array(padded, np.int32).reshape(-1, longest), forbidden, penalties)
+    def _apply_tables(
+        self, logits: Tensor, rules: _BatchRules, slots: Tensor, lens: Tensor, prompt_lens: Tensor
+    ) -> None:
+        counts, latest = (lens - prompt_lens).clamp_(min=0), None
+        if rules.reach:
+            places = lens[:, None] - torch.arange(rules.reach, device=self._device)
+            latest = self._tables.tokens[slots[:, None], places.clamp(min=0)]
+            latest.masked_fill_(places < prompt_lens[:, None], -1)
+        for effect, tables, users, cost in rules.stacks:
+            for some in users.split(max(1, _ENTRIES_AT_ONCE // cost)):
+                row, own = some.unbind(dim=1)
+                outputs = Outputs(row, counts[row], None if latest is None else latest[row])
+                effect(logits, outputs, tables if len(tables) == 1 else tables[own])
 
     def _gather(self, rows: Rows) -> _BatchRules | None:
         found = map(self._by_slot.get, rows.slots.tolist())
         if not (ruled := {row: rules for row, rules in enumerate(found) if rules}):
             return None
-        masks = {row: r.forbidden for row, r in ruled.items() if r.forbidden is not None}
-        penalties = [
-            (row, *r.penalties) for row, r in ruled.items() if r.penalties != _NO_PENALTIES
-        ]
-        return _BatchRules(
-            biases=self._upload(_joined({row: r.biases for row, r in ruled.items()})),
-            bans=self._upload(_joined({row: r.bans for row, r in ruled.items()})),
-            limited=self._upload(np.array(list(masks))),
-            forbidden=list(masks.values()),
-            penalties=self._upload(np.array(penalties, np.float32)),
-            penalized=[int(entry[0]) for entry in penalties],
+        alike: dict[tuple[Effect, int], dict[int, RuleTable]] = defaultdict(dict)
+        for row, rules in ruled.items():
+            for table in rules.tables:
+                alike[table.effect, _size_class(table.values.shape[1], _FEW_ENTRIES)][row] = table
+        penalties = {row: r.penalties for row, r in ruled.items() if r.penalties != _NO_PENALTIES}
+        listed = np.array([(row, *amounts) for row, amounts in penalties.items()], np.float32)
+        stacks = [self._stack(by_row) for by_row in alike.values()]
+        reach = max((table.reach for r in ruled.values() for table in r.tables), default=0)
+        return _BatchRules(stacks, reach, list(penalties), upload(listed, self._device))
+
+    def _stack(self, by_row: dict[int, RuleTable]) -> _Stack:
+        places = {table: at for at, table in enumerate(dict.fromkeys(by_row.values()))}
+        widest = max(places, key=lambda table: table.values.shape[1])
+        padded = np.zeros((len(places), *widest.values.shape), np.int32)
+        for table, at in places.items():
+            padded[at, :, : table.values.shape[1]] = table.values
+        users = np.array([(row, places[table]) for row, table in by_row.items()])
+        return _Stack(
+            widest.effect, upload(padded, self._device), upload(users, self._device), widest.cost
         )
 
-    def _upload(self, table: NDArray[Any]) -> Tensor | None:
-        return upload(table, self._device) if len(table) else None
+
+def _size_class(size: int, few: int) -> int:
+    """Sizes of one class are all few, or within a factor of 4."""
+    return ((size // few).bit_length() + 1) // 2
 
 
-def _joined(tables: dict[int, NDArray[np.int32]]) -> NDArray[np.int32]:
-    """One under the other, flush right, with each entry's row in the first column."""
-    width = 1 + max(table.shape[1] for table in tables.values())
-    joined, at = np.full((sum(map(len, tables.values())), width), _ANY_TOKEN, np.int32), 0
-    for row, table in tables.items():
-        if len(table):
-            joined[at : at + len(table), 0] = row
-            joined[at : at + len(table), -table.shape[1] :] = table
-            at += len(table)
-    return joined
-
-
-def _bans(banned: Tensor) -> Tensor:
-    return torch.zeros_like(banned, dtype=torch.float32).masked_fill_(banned, -math.inf)
-
-
-def _add(logits: Tensor, row: Tensor, token: Tensor, amount: Tensor) -> None:
-    flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
-    flat.index_add_(0, row.long() * logits.stride(0) + token, amount)
+def _runs_of_like_length(lens: Ints) -> Iterator[tuple[slice, int]]:
+    """Each with its longest. Rows come sorted by length, so there are few."""
+    first = 0
+    for _, group in itertools.groupby(lens.tolist(), lambda n: _size_class(n, _FEW_TOKENS)):
+        run = list(group)
+        yield slice(first, first + len(run)), max(run)
+        first += len(run)
 
 
 def _penalize(
