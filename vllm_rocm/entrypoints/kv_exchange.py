@@ -23,7 +23,7 @@ from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Counter, Gauge, Metric
 from vllm_rocm.plan import BlockData
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 _PULLS = ("received", "failed", "late", "mismatched", "expired", "unknown_peer", "no_room")
 _OFFERS = ("sent", "expired", "mismatched", "no_room")
 
