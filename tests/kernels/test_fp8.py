@@ -99,14 +99,41 @@ def test_activations_are_quantized_alone_and_after_norm_and_silu(
 
 @pytest.mark.parametrize("name", ["torch", "triton"])
 @pytest.mark.parametrize("cache_dtype", FP8_CACHES)
-def test_an_fp8_cache_is_written_with_its_scales_and_saturates(name, cache_dtype):
+def test_an_fp8_cache_is_written_with_its_scales(name, cache_dtype):
     qkv, cache = randn(2, 3, 16, dtype="float16"), nan_cache(1, 1, 16, 16, cache_dtype)
-    qkv[0, 1, 0] = -3000
+    qkv[0, 1, 0] = -torch.finfo(cache.dtype).max * 2**-5
     places, params = torch.tensor([3, 9], device=DEVICE), RopeParams(cache_scales=(2**-5, 2**-3))
     kernel("rope_and_cache", name)(qkv, None, cache, places, params)
     for half, head, scale in zip(cache.float(), (1, 2), params.cache_scales, strict=True):
         expected = formats.narrow(qkv[:, head].float() / scale, cache.dtype).float()
         assert torch.equal(half[0, 0, places], expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
+def test_a_key_or_value_that_does_not_fit_makes_that_heads_whole_key_nan(name, cache_dtype):
+    """With 7 heads of each kind, some keys and their values fall to different programs."""
+    qkv, cache = randn(7, 21, 24, dtype="float16"), nan_cache(1, 7, 16, 24, cache_dtype)
+    limit, expected = torch.finfo(cache.dtype).max, torch.zeros(7, 7, 24, dtype=torch.bool)
+    qkv[6, 0, 0] = 3000  # a query is not cached
+    for token, head in enumerate([7, 13, 8, 14, 20, 19]):
+        too_large = (limit + 1) * (2 if head < 14 else 4)
+        qkv[token, head, 23 - 4 * token] = [too_large, -math.inf, math.nan][token % 3]
+        expected[head % 7, token] = True
+    places, params = torch.arange(7, device=DEVICE), RopeParams(cache_scales=(2.0, 4.0))
+    kernel("rope_and_cache", name)(qkv, None, cache, places, params)
+    assert torch.equal(cache.float()[0, 0, :, :7].isnan().cpu(), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_quantizing_hides_no_activation_that_is_not_finite(name, power_of_two):
+    x = randn(3, 256, dtype="float16")
+    x[0, 5], x[1, 200], x[2, 0] = math.inf, math.nan, 65504
+    quantized = kernel("quantize", name)(x, fp8_config(power_of_two=power_of_two))
+    assert quantized.widened().isfinite().all(dim=1).tolist() == [False, False, True]
 
 
 def operands(dtype, fp8, tokens, n, k, block_rows=128, padded=False):

@@ -222,28 +222,6 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny):
     assert 1e-3 < relative_error(logits_of(narrow, 3), logits_of(plain, 3)) < 0.2
 
 
-@pytest.mark.parametrize("name", ["{}_scale", "{}_proj.output_scale", "kv_scale"])
-def test_the_checkpoints_cache_scales_keep_large_values_from_clipping(name, tmp_path):
-    def enlarge_values(tensors):
-        for layer in (f"model.layers.{index}.self_attn" for index in (0, 1)):
-            tensors[f"{layer}.v_proj.weight"] *= 1024
-            tensors[f"{layer}.o_proj.weight"] /= 1024
-
-    def add_scales(tensors):
-        for layer in (f"model.layers.{index}.self_attn" for index in (0, 1)):
-            for letter, scale in (("k", 0.03), ("v", 20.0)):
-                tensors[f"{layer}.{name.format(letter)}"] = torch.tensor(scale)
-
-    edit_weights(write_model(tmp_path), enlarge_values)
-    expected = truth(tmp_path)
-    assert relative_error(first_logits(tmp_path, kv_cache_dtype="fp8"), expected) > 0.4
-    edit_weights(tmp_path, add_scales)
-    assert relative_error(first_logits(tmp_path, kv_cache_dtype="fp8"), expected) < 0.2
-    assert relative_error(first_logits(tmp_path), expected) < 1e-4
-    attention = load_as("gfx942", tmp_path, kv_cache_dtype="fp8").layers[0][1]
-    assert attention._params.cache_scales[1] == attention._rope.cache_scales[1] == 40
-
-
 def test_the_doctor_plans_fp8_for_a_card_and_follows_a_prompt(blockwise, capsys, monkeypatch):
     assert main(["doctor", str(blockwise[0]), "--arch", "gfx942", "--kv-cache-dtype", "fp8"]) == 0
     printed = capsys.readouterr().out

@@ -8,6 +8,7 @@ from tests.support.draft_head import write_model_with_head
 from tests.support.engines import (
     PROMPT,
     SMOL,
+    cache_scales,
     first_logits,
     greedy,
     metric,
@@ -19,7 +20,7 @@ from tests.support.engines import (
 from tests.support.families import MODELS
 from tests.support.fp8_models import write_fp8_model
 from tests.support.ranks import EIGHT_HEADS, ranks_of, start_on
-from tests.support.tiny_models import write_model
+from tests.support.tiny_models import edit_weights, write_model
 from vllm_rocm import SamplingParams
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -124,3 +125,13 @@ def test_smollm2_on_three_ranks():
     texts = ["The capital of France is", "def fibonacci(n):"]
     many = start(SMOL, tensor_parallel_size=3)
     assert tokens_of(many, texts, greedy(16)) == tokens_of(start(SMOL), texts, greedy(16))
+
+
+def test_an_fp8_cache_has_the_same_scales_at_any_split(ranks, tmp_path):
+    def enlarge_the_last_head(tensors):
+        tensors["model.layers.1.self_attn.v_proj.weight"][-1] *= 1024
+
+    edit_weights(write_model(tmp_path, **EIGHT_HEADS), enlarge_the_last_head)
+    expected = cache_scales(worker_of(start(tmp_path, kv_cache_dtype="fp8")))
+    many = start_on(ranks, tmp_path, kv_cache_dtype="fp8")
+    assert ranks_of(many).ask_all(commands.fp8_cache_scales) == [expected] * len(ranks._devices)

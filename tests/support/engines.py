@@ -41,6 +41,11 @@ def worker_of(llm):
     return llm.llm_engine._core.executor.worker
 
 
+def cache_scales(worker):
+    """Of each layer of a Llama."""
+    return [layer[1]._params.cache_scales for layer in worker.runner.model.layers]
+
+
 def record_logits(worker):
     """A list that gains the logits of every later step."""
     model, seen = worker.runner.model, []

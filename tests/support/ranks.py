@@ -3,7 +3,7 @@
 import time
 from unittest import mock
 
-from tests.support.engines import record_logits, start
+from tests.support.engines import cache_scales, record_logits, start
 from vllm_rocm.entrypoints import startup
 from vllm_rocm.executor.multi_rank import MultiRankExecutor
 
@@ -32,6 +32,10 @@ def kept_logits(rank):
 
 def weight_bytes(rank):
     return rank.state.executor.worker.weight_bytes
+
+
+def fp8_cache_scales(rank):
+    return cache_scales(rank.state.executor.worker)
 
 
 def custom_launches(rank):

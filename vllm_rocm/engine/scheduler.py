@@ -17,7 +17,8 @@ from vllm_rocm.plan import BlockData, Plan, StepResult, TokenMasks
 
 NOT_FINITE = (
     "The logits are not finite, or the request's rules leave no token. "
-    "If the model overflows in float16, try bfloat16."
+    "If the model overflows in float16, try bfloat16. "
+    'If its keys or values overflow a narrower KV cache, try kv_cache_dtype="auto".'
 )
 
 _LOADED_BYTES_A_STEP = 2**25  # of received KV; copying more would hold up the running requests

@@ -1,9 +1,13 @@
 """Self-attention over the paged cache, with its projections."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.interface import Angles, AttentionParams, HeadNorm, RopeParams, Rotation
+from vllm_rocm.layers.cache_scales import Norm, bounds, fitted
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.matrices import Projection
@@ -52,6 +56,20 @@ class SelfAttention:
         self._params = AttentionParams(scale or size**-0.5, window or 0, slopes, cache_scales)
         use.windows.add(self._params.window)
         use.rotation, use.alibi, use.head_norm = rotation, alibi, norm is not None
+        self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
+        if use.shape.cache_format:  # this runs before the projections change their form
+            ctx.after_loading.append(partial(self._fit_cache_scales, ctx))
+
+    def _fit_cache_scales(self, ctx: LayerContext) -> None:
+        shape, stored = ctx.use.shape, self._rope.cache_scales
+        own = bounds(self.qkv, shape.num_kv_heads * self._size, self.input_norm, self._rope.norm)
+        of_all = map(max, zip(*ctx.group.exchange(own), strict=True))
+        dtype = getattr(torch, shape.cache_dtype)
+        key, value = (fitted(*each, dtype) for each in zip(stored, of_all, strict=True))
+        if self.input_norm is None:  # the bounds are then a guess, and must not cost any room
+            key, value = max(key, stored[0]), max(value, stored[1])
+        self._rope = replace(self._rope, cache_scales=(key, value))
+        self._params = replace(self._params, cache_scales=(key, value))
 
     def __call__(
         self,

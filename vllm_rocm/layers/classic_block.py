@@ -21,6 +21,10 @@ class ClassicBlock:
     # Whether a norm serves only the branch, the residual stream before it, or the stream after it.
     norms: Literal["branch", "before", "after"] = "branch"
 
+    def __post_init__(self) -> None:
+        if self.norms != "after":
+            self.attention.input_norm = self.first_norm
+
     def __call__(self, x: Tensor, step: StepInput, cache: Tensor) -> Tensor:
         attend = partial(self.attention, angles=None, step=step, cache=cache)
         for norm, branch in ((self.first_norm, attend), (self.second_norm, self.mlp)):

@@ -42,9 +42,12 @@ class Llama(Model):
             (hf.num_attention_heads, hf.num_key_value_heads),
             self.attention_options(hf, index),
         )
+        first_norm = RMSNorm(ctx, f"{name}.input_layernorm", hf.rms_norm_eps)
+        attention = SelfAttention(ctx, f"{name}.self_attn", *heads, **options)
+        attention.input_norm = first_norm
         return (
-            RMSNorm(ctx, f"{name}.input_layernorm", hf.rms_norm_eps),
-            SelfAttention(ctx, f"{name}.self_attn", *heads, **options),
+            first_norm,
+            attention,
             RMSNorm(ctx, f"{name}.post_attention_layernorm", hf.rms_norm_eps),
             mlp(),
         )

@@ -34,7 +34,7 @@ class OPT(Model):
         if width != hidden:
             self.project_in = Linear(ctx, Projection(f"{root}.project_in", hidden, width))
             self.project_out = Linear(ctx, Projection(f"{root}.project_out", width, hidden))
-        self.layers = []
+        self.layers: list[ClassicBlock] = []
         for index in range(hf.num_hidden_layers):
             name = f"{root}.layers.{index}"
             attention = SelfAttention(
@@ -56,6 +56,8 @@ class OPT(Model):
                 ),
                 "branch" if hf.do_layer_norm_before else "after",
             )
+            if self.layers and not hf.do_layer_norm_before:
+                attention.input_norm = self.layers[-1].second_norm
             self.layers.append(block)
         if hf.do_layer_norm_before and not hf._remove_final_layer_norm:
             self.norm = norm(f"{root}.final_layer_norm")

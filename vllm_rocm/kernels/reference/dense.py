@@ -70,6 +70,9 @@ def rope_and_cache(
 
     qkv is [tokens, query, key and value heads, size], and a place is an int64: block * block size
     + offset. With no angles, nothing is rotated.
+
+    If a head's key or value does not fit in an FP8 cache, that whole key becomes NaN. Attention
+    looks for NaN there, so the request fails rather than go on with clipped numbers.
     """
     kv_heads, block_size = cache.shape[2:4]
     heads = qkv.shape[1] - 2 * kv_heads
@@ -84,10 +87,13 @@ def rope_and_cache(
         x = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
     qkv[:, :heads] = x[:, :heads]
     blocks, offsets = places // block_size, places % block_size
-    new = (x[:, heads:], qkv[:, heads + kv_heads :])
-    for half, rows, scale in zip(formats.as_bytes(cache), new, params.cache_scales, strict=True):
-        if cache.itemsize == 1:
-            rows = formats.narrow(rows.float() / scale, cache.dtype)
+    key, value = x[:, heads:], qkv[:, heads + kv_heads :]
+    if cache.itemsize == 1:
+        key, value = key / params.cache_scales[0], value.float() / params.cache_scales[1]
+        fits = key.abs().maximum(value.abs()) <= torch.finfo(cache.dtype).max
+        key = key.where(fits.all(dim=-1, keepdim=True), torch.nan)
+        key, value = formats.narrow(key, cache.dtype), formats.narrow(value, cache.dtype)
+    for half, rows in zip(formats.as_bytes(cache), (key, value), strict=True):
         half[blocks, :, offsets] = formats.as_bytes(rows.to(cache.dtype))
 
 

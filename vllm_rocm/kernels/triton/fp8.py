@@ -22,6 +22,12 @@ def widen(byte: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_range(x: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
+    """NaN is not."""
+    return tl.abs(x) <= (240.0 if FNUZ else 448.0)
+
+
+@triton.jit
 def narrow(x: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
     """float32 to the int8 that holds the nearest FP8, ties to even."""
     bias: tl.constexpr = 8 if FNUZ else 7

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import Angles, RopeParams
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
-from vllm_rocm.kernels.triton.fp8 import narrow
+from vllm_rocm.kernels.triton.fp8 import in_range, narrow
 
 _HEADS_PER_PROGRAM = 16
 
@@ -51,6 +51,11 @@ def _rope_and_cache(
         cos = tl.load(cos_ptr + token * HALF + dim, mask=dim < HALF)
         sin = tl.load(sin_ptr + token * HALF + dim, mask=dim < HALF)
     place = tl.load(places_ptr + token)
+    if cache_ptr.dtype.element_ty == tl.int8:  # a key answers for its head's value too
+        is_key = ~is_query & ~is_value
+        partner = source + KV_HEADS * (2 * HALF)
+        value_first = tl.load(partner + first_at, mask=inside & is_key, other=0.0).to(tl.float32)
+        value_second = tl.load(partner + second_at, mask=inside & is_key, other=0.0).to(tl.float32)
 
     first, second = raw_first, raw_second
     if query_weight_ptr is not None:
@@ -65,7 +70,12 @@ def _rope_and_cache(
     tl.store(source + second_at, second, mask=inside & is_query)
     if cache_ptr.dtype.element_ty == tl.int8:
         inverse = tl.where(is_value, 1 / value_scale, 1 / key_scale)
-        first, second = narrow(first * inverse, FNUZ), narrow(second * inverse, FNUZ)
+        first, second = first * inverse, second * inverse
+        fits = in_range(first, FNUZ) & in_range(value_first * (1 / value_scale), FNUZ)
+        fits &= in_range(second, FNUZ) & in_range(value_second * (1 / value_scale), FNUZ)
+        spoilt = tl.max((inside & is_key & ~fits).to(tl.int32), 1)[:, None] > 0
+        first = narrow(tl.where(spoilt, float("nan"), first), FNUZ)
+        second = narrow(tl.where(spoilt, float("nan"), second), FNUZ)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     row = (place // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + place % BLOCK_SIZE
     target = cache_ptr + (is_value.to(tl.int64) * values_offset + row * (2 * HALF))
