@@ -132,6 +132,7 @@ def test_an_fp8_cache_has_the_same_scales_at_any_split(ranks, tmp_path):
         tensors["model.layers.1.self_attn.v_proj.weight"][-1] *= 1024
 
     edit_weights(write_model(tmp_path, **EIGHT_HEADS), enlarge_the_last_head)
-    expected = cache_scales(worker_of(start(tmp_path, kv_cache_dtype="fp8")))
+    one = start(tmp_path, kv_cache_dtype="fp8")
+    expected = cache_scales(worker_of(one))
     many = start_on(ranks, tmp_path, kv_cache_dtype="fp8")
     assert ranks_of(many).ask_all(commands.fp8_cache_scales) == [expected] * len(ranks._devices)
