@@ -2,17 +2,20 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
 from tests.support.fake_executor import (
     VOCAB_SIZE,
     FakeExecutor,
+    block_data,
     digests,
     expected_beams,
     expected_output,
 )
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.engine import scheduler
 from vllm_rocm.engine.beam_search import BeamSettings
 from vllm_rocm.engine.core import EngineCore
 from vllm_rocm.engine.sequence import Family, Request
@@ -27,10 +30,13 @@ class Harness:
         self.scheduler, self.requests = self.core.scheduler, {}
         self.tokens, self.ended, self.cut = defaultdict(list), set(), set()
 
-    def add(self, name, prompt, new_tokens, **options):
+    def add(self, name, prompt, new_tokens, received=False, **options):
         sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
-        self.requests[name] = Request(name, prompt, len(prompt) + new_tokens, sampling, **options)
-        self.scheduler.add(self.requests[name])
+        capacity = self.device.num_blocks * self.scheduler.config.block_size
+        max_len = min(len(prompt) + new_tokens, capacity)
+        self.requests[name] = Request(name, prompt, max_len, sampling, **options)
+        data = block_data(prompt, self.scheduler.config.block_size)
+        self.scheduler.add(self.requests[name], data if received and len(data) else None)
 
     def step(self):
         for update in self.core.step():
@@ -39,12 +45,21 @@ class Harness:
             self.tokens[key] += update.tokens
             if update.finish_reason:
                 self.ended.add(key)
-            if update.error:
-                assert "outgrew" in update.error
-                self.cut.add(update.request_id if request.beams else key)
-            elif request.prompt_logprobs is not None:
+            assert update.error is None
+            if search := update.family.search:
+                self._expect_no_more_than(request, len(request.prompt) + search._max_tokens)
+            if request.prompt_logprobs is not None:
                 scores = [score.logprob for score in update.family.prompt_scores]
                 assert scores == digests(request.prompt)[:-1]
+
+    def _expect_no_more_than(self, request, max_len):
+        """A search may end early only if its beams could fill the cache."""
+        if max_len < request.max_len:
+            size = self.scheduler.config.block_size
+            shared = len(request.prompt) // size
+            own = -(-max_len // size) - shared
+            assert shared + own * request.beams.width > self.device.num_blocks
+            self.requests[request.request_id] = replace(request, max_len=max_len)
 
     def abort(self, name, index=None):
         self.scheduler.abort(name, index)
@@ -71,11 +86,15 @@ class Harness:
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_one(seed):
+def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_one(
+    seed, monkeypatch
+):
+    """In half of the runs the cache is tight. Some requests take KV from elsewhere."""
+    monkeypatch.setattr(scheduler, "_LOADED_BYTES_A_STEP", 2**25 if seed % 3 else 16)
     rng = random.Random(seed)
     chunked, block_size, seqs = rng.random() < 0.8, rng.choice([1, 2, 4]), rng.randint(1, 8)
     harness = Harness(
-        blocks=rng.randint(30, 120) // block_size,
+        blocks=rng.randint(*(20, 32) if seed % 2 else (32, 120)) // block_size,
         seqs=seqs,
         budget=rng.randint(seqs, 24) if chunked else 50,
         block_size=block_size,
@@ -87,14 +106,16 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
     for index in range(15):
         prompt = rng.choice(stems)[: rng.randint(1, 14)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
         beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+        scored = {"prompt_logprobs": 0 if rng.random() < 0.3 else None}
+        forks = rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}])
         harness.add(
             str(index),
             prompt,
             rng.randint(1, 14),
             stop_token_ids=frozenset([0] if rng.random() < 0.5 else []),
             priority=rng.randint(0, 2),
-            prompt_logprobs=0 if rng.random() < 0.3 else None,
-            **rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}]),
+            **forks,
+            **scored if "beams" in forks or rng.random() < 0.5 else {"received": True},
         )
         for _ in range(rng.randint(0, 8)):
             harness.step()
@@ -142,15 +163,26 @@ def test_a_preempted_search_comes_back_with_the_same_beams():
     harness.add("beams", [1, 2, 3] * 3, 16, beams=BeamSettings(3))
     harness.finish()
     assert harness.scheduler.num_preemptions > 0
-    assert not harness.cut
+    assert harness.requests["beams"].max_len == 25
 
 
-def test_a_search_that_outgrows_the_cache_fails_alone():
-    harness = Harness(blocks=4)
-    harness.add("beams", [1] * 5, 9, beams=BeamSettings(6))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_search_that_outgrows_the_cache_ends_with_its_best_beams_so_far(overlap):
+    harness = Harness(blocks=7, overlap=overlap)
+    harness.add("beams", [1] * 5, 20, beams=BeamSettings(6))
     harness.add("plain", [4], 5)
     harness.finish()
-    assert harness.cut == {"beams"}
+    assert [len(harness.tokens["beams", index]) for index in range(6)] == [4] * 6
+
+
+def test_the_copies_of_a_search_that_leaves_spare_the_kv_that_the_next_request_receives():
+    harness = Harness(blocks=4)
+    harness.add("beams", [3] * 5, 9, beams=BeamSettings(6))
+    harness.add("moved", [2] * 13, 2, received=True)
+    harness.finish()
+    (plan,) = [plan for plan in harness.device.plans if plan.block_loads]
+    assert plan.releases
+    assert not plan.block_copies
 
 
 def test_a_search_ends_once_no_live_beam_can_reach_the_finished_ones():

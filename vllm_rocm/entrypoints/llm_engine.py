@@ -60,7 +60,8 @@ class LLMEngine:
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)
-        self._config, executor = startup.start_workers(config)
+        started, executor = startup.start_workers(config)
+        self._config = started.fitted_to(executor.num_blocks)
         self.model_config = self._config.model
         self._core = EngineCore(self._config.scheduler, executor)
         self._scheduler = self._core.scheduler
