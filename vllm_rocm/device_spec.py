@@ -21,6 +21,7 @@ class DeviceSpec:
     runs_triton: bool = False
     runs_onednn: bool = False
     launches_early: bool = False  # a kernel can start before the last one has ended
+    shares_host_memory: bool = False  # an integrated GPU, whose allocations the host loses
 
     @property
     def is_gpu(self) -> bool:

@@ -127,6 +127,7 @@ def test_a_rocm_torch_is_told_apart_and_the_card_describes_itself(monkeypatch):
         total_memory=2**38,
         multi_processor_count=304,
         warp_size=64,
+        is_integrated=0,
     )
     monkeypatch.setattr(torch, "__version__", "2.10.0a0+git1234567")
     monkeypatch.setattr(torch.version, "hip", "7.2.4")

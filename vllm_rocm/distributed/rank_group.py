@@ -2,7 +2,6 @@
 
 import socket
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from vllm_rocm.distributed.rendezvous import Rendezvous
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.native.all_reduce import CHUNK_BYTES, RANK_COUNTS, AllReduce
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import native
+from vllm_rocm.platforms import host_memory, native
 
 
 class RankGroup(Group):
@@ -88,7 +87,7 @@ class RankGroup(Group):
         if self.size not in RANK_COUNTS:
             raise Unsuited(f"it takes {', '.join(map(str, RANK_COUNTS))} ranks")
         # Containers may share a host's name, and a boot's id does not tell them apart either.
-        host = socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text()
+        host = socket.gethostname(), host_memory.identity()
         views = self.exchange((host, envs.visibility()))
         if any(view != views[0] for view in views):
             raise Unsuited("the ranks do not all see the same GPUs of one host")

@@ -92,6 +92,9 @@ def _add_custom_all_reduce(rank: Rank, config: EngineConfig) -> None:
 def _start(rank: Rank, config: EngineConfig) -> int:
     from vllm_rocm.executor.in_process import InProcessExecutor
 
+    # The config has rank 0's device, and this host's firmware may be set otherwise.
+    device = replace(config.device, shares_host_memory=rank.device.shares_host_memory)
+    config = replace(config, device=device)
     rank.state = RankState(InProcessExecutor(config, rank.group))
     gc.freeze()  # a full collection on one rank would hold up all
     return int(rank.state.executor.num_blocks)

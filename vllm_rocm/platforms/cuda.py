@@ -26,4 +26,5 @@ def describe(properties: Any) -> DeviceSpec:
         runs_native=capability >= 80,
         runs_triton=capability >= 80,
         launches_early=capability >= 90,
+        shares_host_memory=bool(properties.is_integrated),
     )

@@ -1,11 +1,13 @@
 """AMD cards."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vllm_rocm.device_spec import DeviceSpec
 
 _KIB, _GIB = 2**10, 2**30
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSpec:
@@ -32,7 +34,9 @@ CARDS = {
         ),
         _card("gfx1030", "RX 6900 XT", 16, 80, has_bfloat16=False, runs_triton=False),
         _card("gfx1100", "RX 7900 XTX", 24, 96, matrix_instructions="wmma"),
-        _card("gfx1151", "Radeon 8060S", 96, 40, matrix_instructions="wmma"),
+        _card(
+            "gfx1151", "Radeon 8060S", 96, 40, matrix_instructions="wmma", shares_host_memory=True
+        ),
         _card(
             "gfx1201",
             "Radeon AI PRO R9700",
@@ -72,4 +76,19 @@ def describe(properties: Any) -> DeviceSpec:
         memory_bytes=properties.total_memory,
         compute_units=units * 2 if properties.warp_size == 32 else units,  # RDNA counts pairs
         wave_width=properties.warp_size,
+        shares_host_memory=bool(properties.is_integrated) and not _has_own_memory(properties),
     )
+
+
+def _has_own_memory(apu: Any) -> bool:
+    """The firmware sets memory aside for a Ryzen's GPU, which the host never sees. The driver
+    allocates from that unless it may borrow more from the host. An MI300A always borrows.
+    """
+    folder = (
+        _PCI_DEVICES / f"{apu.pci_domain_id:04x}:{apu.pci_bus_id:02x}:{apu.pci_device_id:02x}.0"
+    )
+    try:
+        own, lent = (int((folder / f"mem_info_{p}_total").read_text()) for p in ("vram", "gtt"))
+    except OSError:
+        return False
+    return own >= lent and not apu.gcnArchName.startswith("gfx94")

@@ -1,62 +1,137 @@
 """How many KV blocks there are."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from vllm_rocm.config import EngineConfig
+from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.logger import logger
 from vllm_rocm.models.survey import Survey
+from vllm_rocm.platforms import host_memory
+from vllm_rocm.platforms.host_memory import HostMemory
 
 GIB = 2**30
-DEFAULT_UTILIZATION = 0.9
+_DEFAULT_UTILIZATION = 0.9
+# Where the GPU's memory is the host's.
+_LEAST_HOST_RESERVE, _HOST_RESERVE_SHARE = 2 * GIB, 1 / 16
+_DEFAULT_CACHE_SHARE = 1 / 4
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """What one rank finds."""
+
+    free: int
+    total: int
+    # If the memory is the host's: what the host can spare. The driver's `free` knows nothing of
+    # other programs there, and taking too much ends in swapping or a kill, not in an error.
+    spare: int | None
+
+    @staticmethod
+    def now(device: DeviceSpec, ranks_on_host: int = 1) -> "GpuMemory":
+        spare = _spare(host_memory.read()) // ranks_on_host if device.shares_host_memory else None
+        return GpuMemory(*torch.cuda.mem_get_info(), spare)
+
+    @staticmethod
+    def expected(device: DeviceSpec, *, present: bool) -> "GpuMemory":
+        """With nothing else on the card. One that is not present has an idle host of its size."""
+        size, spare = device.memory_bytes, None
+        if device.shares_host_memory:
+            spare = _spare(host_memory.read() if present else HostMemory(size, size))
+        return GpuMemory(size, size, spare)
+
+    @property
+    def usable(self) -> int:
+        return self.free if self.spare is None else min(self.free, self.spare)
+
+    def allowed(self, config: EngineConfig) -> int:
+        return min(int(self.total * _utilization(config)), self.usable)
+
+    def for_cache(self, config: EngineConfig, taken: int, token_bytes: int) -> int:
+        """Once all else has `taken` its part. By default it does not fill the host's memory."""
+        left, args = self.allowed(config) - taken, config.args
+        if self.spare is None or args.gpu_memory_utilization:
+            return left
+        context = -(-config.model.max_model_len // args.block_size) * args.block_size
+        asked = context * token_bytes if args.max_model_len else 0
+        return min(left, max(asked, int(self.spare * _DEFAULT_CACHE_SHARE)))
+
+
+def _spare(host: HostMemory) -> int:
+    return max(0, host.available - max(_LEAST_HOST_RESERVE, int(host.total * _HOST_RESERVE_SHARE)))
+
+
+def _utilization(config: EngineConfig) -> float:
+    return config.args.gpu_memory_utilization or _DEFAULT_UTILIZATION
+
+
+def asked_cache_tokens(config: EngineConfig, token_bytes: int) -> int:
+    """0 unless an option gives the cache an exact size."""
+    by_blocks = (config.args.num_gpu_blocks_override or 0) * config.scheduler.block_size
+    return by_blocks or (config.args.kv_cache_memory_bytes or 0) // token_bytes
 
 
 class GpuBudget:
     """Made before anything loads. It counts what the driver counts, libraries' memory too."""
 
-    def __init__(self, utilization: float | None, weight_bytes: int) -> None:
+    def __init__(
+        self, config: EngineConfig, weight_bytes: int, token_bytes: int, ranks_on_host: int
+    ) -> None:
         torch.cuda.empty_cache()
-        self._free_at_start, self._total = torch.cuda.mem_get_info()
-        self._utilization = utilization
-        if weight_bytes >= self._free_at_start:
+        self._config, self._token_bytes, self._ranks_on_host = config, token_bytes, ranks_on_host
+        start = self._start = GpuMemory.now(config.device, ranks_on_host)
+        if weight_bytes >= start.free:
             raise ValueError(
                 f"The weights take {weight_bytes / GIB:.1f} GiB, but only "
-                f"{self._free_at_start / GIB:.1f} GiB of the GPU are free. `vllm-rocm doctor` "
+                f"{start.free / GIB:.1f} GiB of the GPU are free. `vllm-rocm doctor` "
                 "names the tensor_parallel_size that fits."
+            )
+        cache_bytes = asked_cache_tokens(config, token_bytes) * token_bytes
+        if start.spare is not None and weight_bytes + cache_bytes >= start.spare:
+            raise ValueError(
+                f"The weights{' and the KV cache' if cache_bytes else ''} take "
+                f"{(weight_bytes + cache_bytes) / GIB:.1f} GiB. This GPU uses the host's memory, "
+                f"of which only {start.spare / GIB:.1f} GiB can be spared. Stop other programs, "
+                "or raise the memory limit of the container or job."
             )
 
     def left_for_cache(self, run_largest_step: Callable[[], None]) -> int:
-        share = self._utilization or DEFAULT_UTILIZATION
-        allowed = int(self._total * share)
-        # The slack is for this process's own context, which was there before the first reading.
-        if allowed - self._free_at_start > 0.02 * self._total:
-            message = (
-                f"gpu_memory_utilization={share} means {allowed / GIB:.1f} GiB, "
-                f"but only {self._free_at_start / GIB:.1f} GiB of the GPU were free"
-            )
-            if self._utilization is not None:
-                raise ValueError(f"{message}. Lower it, or stop what else uses the GPU.")
-            logger.warning("%s. Using those.", message)
+        config, start = self._config, self._start
+        self._check_utilization()
         torch.cuda.empty_cache()
         idle = torch.cuda.memory_reserved()
         run_largest_step()
         scratch = torch.cuda.memory_reserved() - idle
-        used = self._free_at_start - torch.cuda.mem_get_info()[0]
+        now = GpuMemory.now(config.device, self._ranks_on_host)
         # For graphs, kernels that load later, and the fragments that steps of other sizes leave.
-        margin = min(GIB // 2, self._total // 50) + scratch // 4
-        return min(allowed, self._free_at_start) - used - margin
+        margin = min(GIB // 2, start.total // 50) + scratch // 4
+        left = start.for_cache(config, start.free - now.free + margin, self._token_bytes)
+        return min(left, now.usable - margin)  # the host's programs may have grown meanwhile
+
+    def _check_utilization(self) -> None:
+        start, share = self._start, _utilization(self._config)
+        wanted, is_given = int(start.total * share), self._config.args.gpu_memory_utilization
+        message = f"gpu_memory_utilization={share} means {wanted / GIB:.1f} GiB, but only "
+        # The slack is for this process's own context, which was there before the first reading.
+        if wanted - start.free > 0.02 * start.total:
+            message += f"{start.free / GIB:.1f} GiB of the GPU were free"
+            if is_given:
+                raise ValueError(f"{message}. Lower it, or stop what else uses the GPU.")
+            logger.warning("%s. Using those.", message)
+        elif is_given and start.spare is not None and wanted > start.spare:
+            spare = f"{start.spare / GIB:.1f} GiB"
+            logger.warning("%s%s of the host's memory can be spared. Using those.", message, spare)
 
 
 def most_blocks(config: EngineConfig, needs: Survey) -> int:
     """A number that the cache will not exceed, known before anything is loaded."""
+    token_bytes = needs.use.shape.kv_bytes_per_token
 
     def unused() -> int:
-        free, total = torch.cuda.mem_get_info()
-        share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
-        return min(int(total * share), free) - needs.weight_bytes
+        return GpuMemory.now(config.device).for_cache(config, needs.weight_bytes, token_bytes)
 
-    token_bytes = needs.use.shape.kv_bytes_per_token
     blocks = max(1, _blocks(config, token_bytes, unused)[0])
     size = blocks * config.scheduler.block_size * token_bytes
     if size > (total := config.device.memory_bytes):
@@ -77,7 +152,7 @@ def count_blocks(config: EngineConfig, bytes_per_token: int, measure: Callable[[
         message = f"The KV cache holds {tokens} tokens, fewer than max_model_len ({wanted})"
         if config.args.max_model_len:
             raise ValueError(f"{message}: lower that, or {remedy}")
-        logger.warning("%s. Longer requests will fail; for them, %s.", message, remedy)
+        logger.warning("%s, so the context is cut to that many. For more, %s.", message, remedy)
     return blocks
 
 

@@ -7,7 +7,7 @@ import torch
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import dispatch
+from vllm_rocm.platforms import dispatch, host_memory
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
@@ -28,8 +28,11 @@ class Worker:
         main, draft = ModelOnRank(config), config.draft and ModelOnRank(config.draft)
         models = [main, draft] if draft else [main]
         self.weight_bytes = sum(each.needs.weight_bytes for each in models)
-        share = config.args.gpu_memory_utilization
-        budget = GpuBudget(share, self.weight_bytes) if spec.is_gpu else None
+        token_bytes = sum(each.needs.kv_bytes_per_token for each in models)
+        budget = None
+        if spec.is_gpu:
+            neighbours = group.exchange(host := host_memory.identity()).count(host)
+            budget = GpuBudget(config, self.weight_bytes, token_bytes, neighbours)
 
         most = min(group.exchange(most_blocks(config, main.needs)))
         main.load(group, most, wrap)
@@ -62,7 +65,6 @@ class Worker:
             assert budget is not None
             return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
-        token_bytes = sum(each.needs.kv_bytes_per_token for each in models)
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
         self.runner = runner_with(self.num_blocks)

@@ -21,7 +21,7 @@ from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 from vllm_rocm.worker.divergence import compare_with_references
 from vllm_rocm.worker.loading import selector_for
-from vllm_rocm.worker.memory import DEFAULT_UTILIZATION, GIB
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens
 
 Report = dict[str, Any]
 _LLAMA_8B = {
@@ -64,7 +64,9 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
         report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
         report |= _defaults(config) if arch else kernels(config, search=False)
         if named and config.device.is_gpu:
-            report["fit"] = _fit(config) | {"smallest_tensor_parallel_size": _fewest_ranks(config)}
+            memory = GpuMemory.expected(config.device, present=arch is None)
+            report["fit"] = _fit(config, memory)
+            report["fit"]["smallest_tensor_parallel_size"] = _fewest_ranks(config, memory)
         if prompt is not None:
             report["comparison"] = _compare(config, prompt)
     except (ValueError, OSError, RuntimeError) as error:
@@ -99,22 +101,21 @@ def _defaults(config: EngineConfig) -> Report:
     return {"kernels": rows}
 
 
-def _fit(config: EngineConfig) -> Report:
+def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
     """An estimate. A real start measures the working memory."""
     needs, limits, shape = survey(config), config.scheduler, config.model.shape
     per_token = (3 * needs.use.mlp_size + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
     logits = 6 * limits.max_num_seqs * shape.vocab_size
     working = GIB + (EXPERTS_SCRATCH_BYTES if needs.use.experts else 0)
     working += per_token * limits.max_num_batched_tokens + logits
-    share = config.args.gpu_memory_utilization or DEFAULT_UTILIZATION
-    allowed = int(config.device.memory_bytes * share)
+    allowed = memory.allowed(config)
     models = [needs, survey(config.draft)] if config.draft else [needs]
     weights = sum(each.weight_bytes for each in models)
     token_bytes = sum(each.kv_bytes_per_token for each in models)
-    room = max(0, allowed - weights - working) // token_bytes
-    asked = (config.args.num_gpu_blocks_override or 0) * limits.block_size
-    asked = asked or (config.args.kv_cache_memory_bytes or 0) // token_bytes
-    tokens = min(room, asked or room)
+    asked, taken = asked_cache_tokens(config, token_bytes), weights + working
+    room = allowed - taken if asked else memory.for_cache(config, taken, token_bytes)
+    tokens = max(0, room) // token_bytes
+    tokens = min(tokens, asked or tokens)
     return {
         "allowed_bytes": allowed,
         "weight_bytes": weights,
@@ -125,9 +126,9 @@ def _fit(config: EngineConfig) -> Report:
     }
 
 
-def _fewest_ranks(config: EngineConfig) -> int | None:
+def _fewest_ranks(config: EngineConfig, memory: GpuMemory) -> int | None:
     splits = possible_splits(config, config.args.enable_expert_parallel)
-    return next((size for size, split in splits.items() if _fit(split)["fits"]), None)
+    return next((size for size, split in splits.items() if _fit(split, memory)["fits"]), None)
 
 
 def _compare(config: EngineConfig, prompt: str) -> Report:

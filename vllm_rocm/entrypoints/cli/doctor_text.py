@@ -50,8 +50,10 @@ def _device(device: dict[str, Any]) -> str:
     name = f"{device['name']} ({device['arch']})"
     if device["platform"] == "cpu":
         return name
+    shared = " of the host's" if device.get("shares_host_memory") else ""
     return (
-        f"{name}: {device['memory_bytes'] / _GIB:.0f} GiB, {device['compute_units']} units, "
+        f"{name}: {device['memory_bytes'] / _GIB:.0f} GiB{shared}, "
+        f"{device['compute_units']} units, "
         f"wave {device['wave_width']}, {device['lds_bytes'] // 1024} KiB LDS, matrix instructions "
         f"{device['matrix_instructions'] or 'none'}, FP8 {device['fp8_format'] or 'none'}"
     )
