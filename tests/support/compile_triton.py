@@ -34,26 +34,24 @@ from vllm_rocm.worker.warm_up import warm_up
 _RUN = JITFunction.run
 
 
-def _model(family, heads=32, kv_heads=8, size=128, large_cache=True, options=None, **config):
+def _model(family, heads=32, kv_heads=8, size=128, options=None, **config):
     architecture = next(
         a for a in FAMILIES if a.lower().startswith(family.replace("_moe", "moefor"))
     )
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     base = {"hidden_size": 4096, "intermediate_size": 4096, "vocab_size": 128256}
     names = {"architectures": [architecture], "model_type": family, "num_hidden_layers": 2}
-    return base | sizes | names | config, {"dtype": "bfloat16", **(options or {})}, large_cache
+    return base | sizes | names | config, {"dtype": "bfloat16", **(options or {})}
 
 
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
 _BY_CHANNEL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-# Between them they reach every branch of kernels/tiles.py and gemm_tiles.py. A cache past 2 GiB
-# loses Triton's `tt.pointer_range` attribute, and with it AMD's buffer loads.
+# Between them they reach every branch of kernels/tiles.py and gemm_tiles.py.
 MODELS = {
     "llama-8b": _model("llama"),
-    "small-cache": _model("llama", large_cache=False),
     "odd-sizes": _model(
-        "mistral", 9, 3, 80, False, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
+        "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
     ),
     "wide-heads": _model("qwen3", 64, 1, 256),
     "float32": _model("llama", options={"dtype": "float32"}),
@@ -63,7 +61,7 @@ MODELS = {
 }
 
 
-def launch_everything(device, hf, options, large_cache):
+def launch_everything(device, hf, options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(hf))
         limits = {"max_num_seqs": 4, "max_num_batched_tokens": 1100, "max_model_len": 512}
@@ -74,10 +72,10 @@ def launch_everything(device, hf, options, large_cache):
     triton_ones = {site: [n for n in site.rivals if n.startswith("triton")] for site in sites}
     for choice in (0, -1):  # a first start tries up to two launch shapes
         chosen = {site: (names or ["torch"])[choice] for site, names in triton_ones.items()}
-        _warm_up(config, needs, chosen, large_cache)
+        _warm_up(config, needs, chosen)
 
 
-def _warm_up(config, needs, chosen, large_cache):
+def _warm_up(config, needs, chosen):
     device, shape, cpu = config.device, config.model.shape, torch.device("cpu")
     bound = binding.bind_all(chosen, device, needs.use, config.env)
     on_triton = [site for site, name in chosen.items() if name != "torch"]
@@ -92,8 +90,7 @@ def _warm_up(config, needs, chosen, large_cache):
     )
     ctx = LayerContext(kernels, needs.use, Group(), cpu, needs.is_fp8)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
-    blocks = 2**31 // (shape.kv_bytes_per_token // 2 * 16) + 1 if large_cache else 1
-    size = (2, 2, blocks, shape.num_kv_heads, 16, shape.head_size)
+    size = (2, 2, 1, shape.num_kv_heads, 16, shape.head_size)
     cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
     tables, shares = SlotTables(4, 512, 16, cpu), dispatch.can_share_prefixes(chosen)
     finder = PrefixFinder(tables, needs.use, forced=False) if shares else None

@@ -10,6 +10,7 @@ from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, PART_FIELDS
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _PART_FIELDS = tl.constexpr(PART_FIELDS)
 
@@ -141,12 +142,12 @@ def decode_attention(
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
     _decode_attention[(num_parts * kv_heads,)](
         query,
-        fp8.as_bytes(cache),
+        of_any_size(fp8.as_bytes(cache)),
         out,
         partial,
         log_total,
         *(batch.shared.results(query) if batch.shared else (None, None)),
-        batch.block_table,
+        of_any_size(batch.block_table),
         batch.seq_lens,
         batch.parts,
         params.alibi_slopes,

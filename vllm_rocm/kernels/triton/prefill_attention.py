@@ -12,6 +12,7 @@ from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.pointers import of_any_size
 
 
 @triton.jit
@@ -117,9 +118,9 @@ def prefill_attention(
     num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
     _prefill_attention[num_tiles, kv_heads](
         query,
-        fp8.as_bytes(cache),
+        of_any_size(fp8.as_bytes(cache)),
         out,
-        batch.block_table,
+        of_any_size(batch.block_table),
         batch.slots,
         batch.seq_lens,
         batch.query_starts,

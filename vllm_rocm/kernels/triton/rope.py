@@ -8,6 +8,7 @@ from vllm_rocm.kernels import fp8
 from vllm_rocm.kernels.interface import Angles, RopeParams
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import narrow
+from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _HEADS_PER_PROGRAM = 16
 
@@ -91,7 +92,7 @@ def rope_and_cache(
     _rope_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
         qkv,
         *(angles or (None, None)),
-        fp8.as_bytes(cache),
+        of_any_size(fp8.as_bytes(cache)),
         places,
         *weights,
         *params.cache_scales,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels import interface
 from vllm_rocm.kernels.interface import Setting
+from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _BLOCK = 8192
 _INF = tl.constexpr(float("inf"))
@@ -173,7 +174,7 @@ def sample(logits: Tensor, settings: Tensor, slots: Tensor, positions: Tensor) -
     block = min(_BLOCK, 1 << (vocab_size - 1).bit_length())
     _sample[(rows,)](
         logits,
-        settings,
+        of_any_size(settings),
         slots,
         positions,
         out,

@@ -10,6 +10,7 @@ from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.early import wait_for_inputs
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 
@@ -82,9 +83,9 @@ def shared_prefix(
     (_, heads, size), (kv_heads, block_size) = query.shape, cache.shape[2:4]
     _shared_prefix[(len(batch.shared.pieces) * kv_heads,)](
         query,
-        fp8.as_bytes(cache),
+        of_any_size(fp8.as_bytes(cache)),
         *batch.shared.results(query),
-        batch.block_table,
+        of_any_size(batch.block_table),
         batch.seq_lens,
         batch.shared.pieces,
         batch.shared.members,

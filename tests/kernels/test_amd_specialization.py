@@ -1,0 +1,41 @@
+"""On AMD, Triton has one binary for tensors under 2 GiB, and another for larger ones."""
+
+import pytest
+import torch
+from triton.backends.amd.compiler import HIPBackend
+from triton.runtime.jit import KernelInterface
+
+from tests.support.engines import DEVICE
+from vllm_rocm import envs
+from vllm_rocm.config import ModelShape
+from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.platforms import binding, cpu, rocm
+from vllm_rocm.platforms.site import Site
+from vllm_rocm.tuning.probes import Inputs, probe_for
+
+# The slot tables hold the last two.
+SIZED_AFTER_THE_CHECK = {"cache_ptr", "table_ptr", "settings_ptr"}
+USE = KernelUse(ModelShape("float16", 64, 64, 32, 2, 1, 64), 16, windows={0})
+
+
+@pytest.mark.parametrize(
+    "operation",
+    ["rope_and_cache", "prefill_attention", "decode_attention", "shared_prefix", "sample"],
+)
+def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypatch):
+    pointers = []
+
+    def launcher(kernel, grid):
+        def launch(*arguments, **options):
+            named = dict(zip(kernel.arg_names, arguments, strict=False))
+            pointers.extend(named[name] for name in SIZED_AFTER_THE_CHECK & set(named))
+
+        return launch
+
+    site, card = Site(operation), rocm.CARDS["gfx942"] if DEVICE == "cuda" else cpu.describe(True)
+    kernel = binding.bind(site, "triton", card, USE, envs.read())
+    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
+    probe_for(site, Inputs(card, USE, 128)).outputs(kernel)
+    layer_of_a_large_cache = torch.empty(32, 2**27, device="meta")[0]
+    checked = {HIPBackend.get_tensor_specialization(each, align=True) for each in pointers}
+    assert checked == {HIPBackend.get_tensor_specialization(layer_of_a_large_cache, align=True)}
