@@ -41,6 +41,7 @@ def diagnose(
     ended: Mapping[int, str],
     answers: Sequence[Whereabouts | None],
     waited: str,
+    on_gpus: bool,
 ) -> str:
     """`ended` says how ranks died, and `answers` has None for each rank that gave none."""
     for rank, ending in ended.items():
@@ -58,4 +59,5 @@ def diagnose(
     for rank, answer in found.items():
         if cause := answer.trouble or (rank in failures and failures[rank].summary):
             return f"{cause} (seen by rank {rank})"
-    return f"The ranks hang. {waited}\nRank {last} is at:\n{found[last].stack}"
+    advice = " If the GPUs talk over PCIe, try NCCL_P2P_DISABLE=1." if on_gpus else ""
+    return f"The ranks hang. {waited}{advice}\nRank {last} is at:\n{found[last].stack}"

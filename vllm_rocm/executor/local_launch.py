@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.distributed.rendezvous import Seat
 from vllm_rocm.executor import child
+from vllm_rocm.platforms import rocm
 
 
 def spawn_rank(
@@ -14,7 +15,9 @@ def spawn_rank(
 ) -> subprocess.Popen[bytes]:
     """On the rank's own host. It sees every GPU that this process sees, its peers' among them."""
     places = [(seat.address, seat.device) for seat in seats]
-    defaults = {}
+    defaults = {"NCCL_RAS_ENABLE": "0"}  # RCCL's health service would listen on port 28028
+    if len(seats) > 1:
+        defaults |= rocm.RANK_DEFAULTS
     if len({address for address, _ in places}) == 1:
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if places.count(places[rank]) > 1:  # RCCL only lets ranks share a card if they seem far apart

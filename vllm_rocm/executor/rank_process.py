@@ -6,13 +6,14 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vllm_rocm import logger
+from vllm_rocm import envs, logger
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.distributed.rendezvous import CollectiveError, Rendezvous, Seat
 from vllm_rocm.envs import Env
 from vllm_rocm.executor import child
 from vllm_rocm.executor.diagnosis import Failure, Whereabouts
+from vllm_rocm.platforms import rocm
 
 if TYPE_CHECKING:
     from vllm_rocm.distributed.rank_group import RankGroup
@@ -50,6 +51,7 @@ class Rank:
         from vllm_rocm.distributed.rank_group import RankGroup
 
         if self.seat.size > 1:
+            envs.change(envs.with_defaults(rocm.rccl_defaults(self.device)))
             self.group = RankGroup(Rendezvous(self.commands, self.seat), self.device, self.env)
 
     def whereabouts(self) -> Whereabouts:

@@ -36,12 +36,13 @@ class Ranks:
         self._failures: dict[int, Failure] = {}
         self._poller, self._rank_of = select.poll(), {}
         self.starting = True
+        self._devices: list[DeviceSpec] = []
         for rank, channel in enumerate(launch.commands):
             channel.limit_waits(self._seconds)
             self._poller.register(channel, select.POLLIN)
             self._rank_of[channel.fileno()] = rank
             channel.send((Answering.ALL, Rank.sit_down, launch.seats, rank, env))
-        self._devices: list[DeviceSpec] = self._answers(len(launch.seats), env.ready_timeout)
+        self._devices = self._answers(len(launch.seats), env.ready_timeout)
 
     def join(self) -> DeviceSpec:
         """Connects the ranks to each other, and returns what all of their devices are."""
@@ -141,7 +142,8 @@ class Ranks:
         if waited != self._seconds:
             limit = "VLLM_ENGINE_READY_TIMEOUT_S"
         patience = f"Nothing came for {waited:g} s ({limit})." if waited else ""
-        self._error = diagnose(self._failures, {r: endings[r] for r in dead}, answers, patience)
+        ended, on_gpus = {r: endings[r] for r in dead}, any(each.is_gpu for each in self._devices)
+        self._error = diagnose(self._failures, ended, answers, patience, on_gpus)
         if self.starting and (
             refusals := [f.refusal for f in self._failures.values() if f.refusal]
         ):

@@ -75,5 +75,8 @@ def gpus_for(ranks: int, env: Env) -> int:
     if env.target_device == "cpu" or not (total or env.target_device):
         return 0
     if total < ranks:
-        raise ValueError(f"This needs {ranks} GPUs, but the Ray cluster has {total}")
+        raise ValueError(
+            f"This needs {ranks} GPUs, but the Ray cluster has {total}. Ray counts AMD GPUs only "
+            "if amdsmi is installed, so give `ray start` --num-gpus."
+        )
     return ranks

@@ -56,6 +56,15 @@ _FAMILIES = {
 _SAME_FAMILY = {arch: head for head, others in _FAMILIES.items() for arch in others.split()}
 KNOWN_ARCHS = sorted({*CARDS, *_SAME_FAMILY, "gfx908"})
 
+# For the ranks of a group. The runtime reads it as it starts, before the card is known. Without it
+# RCCL refuses an MI300X or MI355X with older firmware, and is slow on an MI250X.
+RANK_DEFAULTS = {"HSA_NO_SCRATCH_RECLAIM": "1"}
+
+
+def rccl_defaults(device: DeviceSpec) -> dict[str, str]:
+    """From ROCm 7.2 on, RCCL picks a protocol for small messages that deadlocks on RDNA 4."""
+    return {"NCCL_PROTO": "Simple"} if device.arch.startswith("gfx120") else {}
+
 
 def for_arch(arch_name: str) -> DeviceSpec:
     """An unknown target gets no native kernels, and Triton if that passes its check."""
