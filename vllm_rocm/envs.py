@@ -129,7 +129,8 @@ class Env:
     )
     custom_all_reduce: Switch = _switch(
         "VLLM_ROCM_CUSTOM_ALL_REDUCE",
-        doc="The native all-reduce, up to 32 MiB. Unset: at the sizes where it beats RCCL.",
+        doc="The native all-reduce, up to 32 MiB. Unset: at the sizes where it beats RCCL, and "
+        "on AMD only over xGMI.",
     )
     early_launch: Switch = _switch(
         "VLLM_ROCM_EARLY_LAUNCH",
@@ -150,7 +151,8 @@ class Env:
         "VLLM_ROCM_STRICT_KERNELS",
         parse=_boolean,
         default=False,
-        doc="A kernel that fails its check, or does not build, is an error instead of a warning.",
+        doc="A kernel or graph that fails its check, or a kernel that does not build, is an error "
+        "instead of a warning.",
     )
     tuning_file: Path | None = _variable(
         "VLLM_ROCM_TUNING_FILE",
@@ -245,7 +247,9 @@ class Env:
         doc="The targets that installing builds for. Unset: the cards present, or else all.",
     )
     rocm_path: Path | None = _variable(
-        "ROCM_PATH", parse=_path, doc="Where `bin/hipcc` is. Unset: the PATH, then `/opt/rocm`."
+        "ROCM_PATH",
+        parse=_path,
+        doc="Where `bin/hipcc` is. Unset: AMD's wheels, the PATH, then `/opt/rocm`.",
     )
     cuda_home: Path | None = _variable(
         "CUDA_HOME",
@@ -281,7 +285,7 @@ def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 def for_other_hosts() -> dict[str, str]:
     """What a process that Ray starts for this one should inherit."""
     own = ("VLLM_HOST_IP", "VLLM_API_KEY", "VLLM_ROCM_KV_TRANSFER_SECRET")
-    prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_")
+    prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_", "HSA_NO_SCRATCH_RECLAIM")
     return {n: value for n, value in os.environ.items() if n.startswith(prefixes) and n not in own}
 
 

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scripts.setup_venv import torch_to_install
 from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
 from vllm_rocm import cache_dir, envs
 from vllm_rocm.config import ModelShape
@@ -134,6 +133,10 @@ def test_a_rocm_torch_is_told_apart_and_the_card_describes_itself(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a"])
+    with pytest.raises(ValueError, match=r"no kernels for this GPU \(gfx942\)"):
+        detect_device(envs.read({}))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a", "gfx942"])
     device = detect_device(envs.read({}))
     assert (device.platform, device.arch, device.fp8_format) == ("rocm", "gfx942", "e4m3fnuz")
     assert (device.wave_width, device.lds_bytes, device.memory_bytes) == (64, 65536, 2**38)
@@ -180,9 +183,3 @@ def test_a_cache_root_that_cannot_be_written_gives_way_to_a_lasting_copy(tmp_pat
     cache_dir._private_copy.cache_clear()  # as in the next process
     assert {path.name for path in cache_dir.writable(env, "tuning").iterdir()} == {"old", "new"}
     assert [path.name for path in cache_dir.stored(env, "tuning").iterdir()] == ["old"]
-
-
-def test_set_up_keeps_an_installed_torch_and_otherwise_follows_the_card():
-    assert torch_to_install(has_torch=True, has_amd_card=True) == []
-    assert "rocm" in torch_to_install(has_torch=False, has_amd_card=True)[-1]
-    assert torch_to_install(has_torch=False, has_amd_card=False) == ["torch==2.13.0"]

@@ -34,6 +34,8 @@ def detect_device(env: Env) -> DeviceSpec:
     else:
         properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         device = (rocm if platform == "rocm" else cuda).describe(properties)
+    if platform == "rocm":
+        diagnosis.require_torch_kernels(device.arch)
     if device.runs_triton and find_spec("triton") is None:
         warn_once("Triton is not installed, so its kernels give way to the slower references")
         return replace(device, runs_triton=False)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import shutil
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def toolchain(env: Env) -> Toolchain | None:
     if torch.version.hip:
         return Toolchain(
             runtime=f"hip{torch.version.hip.split('.')[0]}",
-            compiler=_find_compiler("hipcc", env.rocm_path, Path("/opt/rocm")),
+            compiler=_find_compiler("hipcc", env.rocm_path, _sdk_wheel(), Path("/opt/rocm")),
             # torch bundles a HIP runtime, and a second one would not know torch's streams.
             flags=(*_FLAGS, "-fPIC", "-fvisibility=hidden", "-no-hip-rt"),
             target_flag="--offload-arch={arch}",
@@ -34,7 +35,7 @@ def toolchain(env: Env) -> Toolchain | None:
     if torch.version.cuda:
         return Toolchain(
             runtime=f"cuda{torch.version.cuda.split('.')[0]}",
-            compiler=_find_compiler("nvcc", env.cuda_home, Path("/usr/local/cuda")),
+            compiler=_find_compiler("nvcc", env.cuda_home, None, Path("/usr/local/cuda")),
             flags=(*_FLAGS, "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"),
             target_flag="-gencode=arch=compute_{number},code=sm_{number}",
             hipify=False,
@@ -42,8 +43,16 @@ def toolchain(env: Env) -> Toolchain | None:
     return None
 
 
-def _find_compiler(name: str, chosen_root: Path | None, usual_root: Path) -> Path | None:
-    places = [str(chosen_root / "bin")] if chosen_root else [None, str(usual_root / "bin")]
+def _sdk_wheel() -> Path | None:
+    """AMD's torch wheels bring a ROCm of their own, with the compiler that suits it."""
+    spec = find_spec("_rocm_sdk_core")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _find_compiler(name: str, chosen: Path | None, wheel: Path | None, usual: Path) -> Path | None:
+    """By their roots. The PATH comes between the last two, and only the chosen one is final."""
+    roots = [chosen] if chosen else [wheel, None, usual]
+    places = [root and root / "bin" for root in roots]
     found = next(filter(None, (shutil.which(name, path=place) for place in places)), None)
     return Path(found).absolute() if found else None
 
