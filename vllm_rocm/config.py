@@ -93,6 +93,10 @@ class EngineConfig:
     scheduler: SchedulerConfig
     draft: "EngineConfig | None" = None  # of a draft model
 
+    @property
+    def wants_graphs(self) -> bool:
+        return self.device.is_gpu and self.env.graphs is not False and not self.args.enforce_eager
+
 
 def scheduler_config(
     args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int

@@ -4,6 +4,7 @@
 import argparse
 import csv
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import sweep
@@ -49,7 +50,7 @@ def main() -> None:
     devices = args.device_ids or list(range(torch.cuda.device_count()))
     if len(devices) < 2 or not torch.cuda.is_available():
         parser.error("This needs at least two GPUs")
-    ranks = Ranks(LocalLaunch(devices), envs.read())
+    ranks = Ranks(LocalLaunch(devices), replace(envs.read(), custom_all_reduce=True))
     print(f"{len(devices)} ranks on {ranks.join().name}, {args.dtype}")
     if reason := ranks.ask_all(connect, args.dtype)[0]:
         sys.exit(f"The custom all-reduce is unusable: {reason}")

@@ -92,7 +92,7 @@ def assert_alike(llm, plain, params, prompts=PROMPTS):
 @pytest.mark.gpu
 def test_drafts_are_made_and_verified_in_graphs_with_no_wait_for_the_device(drafting):
     runner = worker_of(drafting).runner
-    graphs = [runner.graphs, getattr(runner.verifier.proposer, "graphs", runner.graphs)]
+    graphs = [runner.graphs, runner.verifier.proposer.graphs or runner.graphs]
     before, drafts = [each.replays for each in graphs], metric(drafting, "spec_decode_num_drafts")
     torch.cuda.set_sync_debug_mode("error")
     try:

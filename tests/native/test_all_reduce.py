@@ -2,16 +2,20 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.native import emulated_code, load_copy
+from vllm_rocm import envs
 from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.native.all_reduce import AllReduce, Link, link_to
 from vllm_rocm.kernels.native.library import NativeError
+from vllm_rocm.platforms import dispatch, rocm
 
 CPU = torch.device("cpu")
 
@@ -128,7 +132,7 @@ def test_ranks_pass_the_check_at_start_together_or_fall_back_together(fault, rea
 
         try:
             kernel = custom.connect(
-                group, load, CPU, [0, 1, 2, 8 if own_fault == "far apart" else 3]
+                group, load, CPU, [0, 1, 2, 8 if own_fault == "far apart" else 3], over_pcie=True
             )
             spoilt = mock.Mock(side_effect=lambda *a: kernel(*a) + 1, trouble=kernel.trouble)
             custom.check(
@@ -138,6 +142,24 @@ def test_ranks_pass_the_check_at_start_together_or_fall_back_together(fault, rea
             return str(error)
 
     assert on_all([load_copy(emulated_code("gfx942")) for _ in range(4)], start) == [reason] * 4
+
+
+@pytest.mark.parametrize(
+    ("platform", "flag", "peer", "connects"),
+    [("rocm", "", 1, True), ("rocm", "", 8, False), ("rocm", "1", 8, True), ("cuda", "", 8, True)],
+)
+def test_two_amd_cards_need_xgmi_unless_the_flag_forces_it(platform, flag, peer, connects):
+    board, barrier = [None] * 2, threading.Barrier(2, timeout=120)
+    card = replace(rocm.CARDS["gfx1201"], platform=platform)
+    allowed = dispatch.may_reduce_over_pcie(card, envs.read({"VLLM_ROCM_CUSTOM_ALL_REDUCE": flag}))
+
+    def start(rank, library):
+        group = ThreadGroup(rank, board, barrier)
+        with suppress(custom.Unsuited):
+            return custom.connect(group, lambda: library, CPU, [0, peer], over_pcie=allowed)
+
+    ends = on_all([load_copy(emulated_code("gfx942")) for _ in range(2)], start)
+    assert [end is not None for end in ends] == [connects] * 2
 
 
 def test_sizes_beyond_those_that_it_won_go_to_the_library():

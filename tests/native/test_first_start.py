@@ -88,7 +88,7 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
     use = KernelUse(ModelShape("float16", 1, 64, 1, 1, 1, 64), 16, windows={0})
     probe = probe_for(Site("decode_attention"), Inputs(card, use, 128))
     expected = probe.outputs(REFERENCES.decode_attention)
-    assert judge(kernel, probe, expected, card, 0, nullcontext()).status == "wrong"
+    assert judge(kernel, probe, expected, card, 0, nullcontext, nullcontext).status == "wrong"
 
 
 def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
@@ -97,7 +97,9 @@ def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
 
     monkeypatch.setattr(trial, "microseconds", refuse)
     probe = Probe(lambda kernel: [torch.ones(1, 1)], lambda kernel: ([], 0), 0.0)
-    verdict = judge(None, probe, probe.outputs(None), cpu.describe(False), 5, nullcontext())
+    verdict = judge(
+        None, probe, probe.outputs(None), cpu.describe(False), 5, nullcontext, nullcontext
+    )
     assert (verdict.status, verdict.microseconds) == ("ok", None)
 
 

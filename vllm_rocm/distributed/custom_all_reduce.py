@@ -50,11 +50,18 @@ class CustomAllReduce:
 
 
 def connect(
-    group: Group, library: Callable[[], Library], device: torch.device, peers: Sequence[int]
+    group: Group,
+    library: Callable[[], Library],
+    device: torch.device,
+    peers: Sequence[int],
+    *,
+    over_pcie: bool,
 ) -> AllReduce:
-    """`peers` are the devices of all ranks, as this one numbers them."""
+    """`peers` are the devices of all ranks, as this one numbers them. Only a pair can do
+    without a direct link, and only with `over_pcie`.
+    """
     links = _together(group, lambda: min(link_to(peer, library(), device) for peer in peers))
-    if min(links) < (Link.REACHABLE if group.size == 2 else Link.DIRECT):
+    if min(links) < (Link.REACHABLE if over_pcie and group.size == 2 else Link.DIRECT):
         raise Unsuited("the GPUs are not all linked directly")
     made: list[AllReduce] = []
 

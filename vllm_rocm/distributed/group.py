@@ -29,3 +29,7 @@ class Group:
         """Every rank's value. It is slow and has no time limit of its own, so it suits start-up."""
         assert self.size == 1
         return [value]
+
+    def first_of(self, trouble: str | None) -> str | None:
+        """The same answer on every rank, so that they go on together or fall back together."""
+        return next(filter(None, self.exchange(trouble)), None)

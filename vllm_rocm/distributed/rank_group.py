@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm import envs
+from vllm_rocm.config import EngineConfig
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.custom_all_reduce import CustomAllReduce, Unsuited, Unusable
@@ -17,7 +18,8 @@ from vllm_rocm.distributed.rendezvous import Rendezvous
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.native.all_reduce import CHUNK_BYTES, RANK_COUNTS, AllReduce
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import host_memory, native
+from vllm_rocm.platforms import dispatch, host_memory, native
+from vllm_rocm.tuning.risks import ALL_REDUCE, GRAPHS, NATIVE_LIBRARY, Risks
 
 
 class RankGroup(Group):
@@ -58,18 +60,21 @@ class RankGroup(Group):
         """With the collectives that have run on the device. Any thread may ask, at no wait."""
         return (self.custom and self.custom.kernel.trouble()) or self.library.trouble()
 
-    def add_custom_all_reduce(self, dtype: torch.dtype, *, graph: bool) -> None:
+    def add_custom_all_reduce(self, config: EngineConfig) -> None:
         """If it is allowed, suits the machine, and passes its check on every rank."""
-        env = self._env
+        env, dtype = self._env, getattr(torch, config.model.shape.dtype)
         if env.custom_all_reduce is False or env.reference_kernels or not self._spec.runs_native:
             return
+        risks = Risks(config)
+        crashes, forced = risks.crashes(), bool(env.custom_all_reduce)
+        graph = not self.first_of(crashes.get(GRAPHS)) and config.wants_graphs
         try:
-            kernel, like = (
-                self.checked_kernel(dtype),
-                torch.empty(0, dtype=dtype, device=self.device),
-            )
-            forced = bool(env.custom_all_reduce)
-            ways = custom.fastest_ways(self, kernel, like, graph=graph, forced=forced)
+            if crash := self.first_of(crashes.get(ALL_REDUCE) or crashes.get(NATIVE_LIBRARY)):
+                raise Unusable(crash)
+            with risks.taking(ALL_REDUCE):
+                kernel = self.checked_kernel(dtype)
+                like = torch.empty(0, dtype=dtype, device=self.device)
+                ways = custom.fastest_ways(self, kernel, like, graph=graph, forced=forced)
         except Unusable as reason:
             failed = not isinstance(reason, Unsuited)
             if failed and env.strict_kernels:
@@ -93,6 +98,7 @@ class RankGroup(Group):
             raise Unsuited("the ranks do not all see the same GPUs of one host")
         peers = self.exchange(self._rendezvous.seat.device)
         library = partial(native.load, self._spec, self._env)
-        kernel = custom.connect(self, library, self.device, peers)
+        over_pcie = dispatch.may_reduce_over_pcie(self._spec, self._env)
+        kernel = custom.connect(self, library, self.device, peers, over_pcie=over_pcie)
         custom.check(self, kernel, self.device, dtype)
         return kernel

@@ -82,11 +82,8 @@ class RankState:
 
 
 def _add_custom_all_reduce(rank: Rank, config: EngineConfig) -> None:
-    import torch
-
-    graph = config.env.graphs is not False and not config.args.enforce_eager
     if rank.group is not None:
-        rank.group.add_custom_all_reduce(getattr(torch, config.model.shape.dtype), graph=graph)
+        rank.group.add_custom_all_reduce(config)
 
 
 def _start(rank: Rank, config: EngineConfig) -> int:

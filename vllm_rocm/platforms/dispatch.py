@@ -42,6 +42,13 @@ def can_capture_graphs(device: DeviceSpec, chosen: dict[Site, str], env: Env) ->
     return device.is_gpu and env.graphs is not False and TORCH not in names
 
 
+def may_reduce_over_pcie(device: DeviceSpec, env: Env) -> bool:
+    """Between Radeons, a write over PCIe may linger in a buffer that RCCL flushes and we cannot.
+    A stale sum would be too rare for the check to see.
+    """
+    return device.platform != "rocm" or bool(env.custom_all_reduce)
+
+
 def can_share_prefixes(chosen: dict[Site, str]) -> bool:
     """The reference decoding could not take in the results."""
     used = summary(chosen)

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from vllm_rocm.tuning.verdicts import CRASHED, Verdict, VerdictFile
+
 _FATAL = "Fatal Python error"
 _ABANDONED_SECONDS = 24 * 3600  # a younger note may belong to a job that is still checking
 
@@ -34,13 +36,15 @@ def on_trial(verdict_file: Path, site: str, kernel: str) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def collect(verdict_file: Path) -> Iterator[tuple[str, str, str]]:
-    """The site, kernel and cause of each crash that has left a note. Each is given once."""
-    for path in verdict_file.parent.glob(f"{verdict_file.stem}.*.trial"):
+def record_crashes(file: VerdictFile) -> None:
+    """Turns the note of each crash into a verdict."""
+    for path in file.path.parent.glob(f"{file.path.stem}.*.trial"):
         with suppress(OSError):  # another job may be at the same note
             lines = path.read_text(errors="replace").splitlines()
-            cause = next((line for line in lines[2:] if line.startswith(_FATAL)), None)
-            if cause:
-                yield lines[0], lines[1], cause.removeprefix(f"{_FATAL}: ")
+            if cause := next((line for line in lines[2:] if line.startswith(_FATAL)), None):
+                detail = cause.removeprefix(f"{_FATAL}: ")
+                file.record(lines[0], lines[1], Verdict(CRASHED, detail=detail))
+                file.save({})  # at once: the next kernel may crash too
+                file.changed = True
             if cause or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
@@ -13,11 +14,12 @@ from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.logger import logger, warn_once
-from vllm_rocm.platforms import binding, detect, dispatch, native
+from vllm_rocm.platforms import binding, dispatch, native
 from vllm_rocm.platforms.launch_shapes import launch_shapes
 from vllm_rocm.platforms.site import NATIVE, ONEDNN, TORCH, TRITON, Site
 from vllm_rocm.tuning import crash_notes, verdicts
 from vllm_rocm.tuning.probes import Inputs, probe_for
+from vllm_rocm.tuning.risks import GRAPHS, NATIVE_LIBRARY, Risks
 from vllm_rocm.tuning.trial import judge
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, Verdict, VerdictFile
 
@@ -32,10 +34,11 @@ class KernelError(RuntimeError):
 class Selector:
     def __init__(self, config: EngineConfig, use: KernelUse, cache_blocks: int) -> None:
         device, env = config.device, config.env
-        library, self.native_trouble = _native_library(device, use, env)
+        self._risks = Risks(config)
+        library, self.native_trouble = _native_library(device, use, env, self._risks)
         self._device = replace(device, runs_native=False) if self.native_trouble else device
         self._use, self._env = use, env
-        self._can_time = device.is_gpu and env.graphs is not False and not config.args.enforce_eager
+        self._can_time = config.wants_graphs and GRAPHS not in self._risks.crashes()
         self._inputs = Inputs(device, use, cache_blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
         most = config.scheduler.max_num_batched_tokens
@@ -49,10 +52,7 @@ class Selector:
         """With `search`, time everything anew, for longer, and try other launch shapes too."""
         started = time.perf_counter()
         if self.file is not None:
-            for site_name, kernel, cause in crash_notes.collect(self.file.path):
-                self.file.record(site_name, kernel, Verdict(CRASHED, detail=cause))
-                self.file.save({})  # at once: the next kernel may crash too
-                self.file.changed = True
+            crash_notes.record_crashes(self.file)
         with torch.inference_mode():
             for site in filter(_on_trial, self.sites):
                 self._try_all(site, search)
@@ -88,8 +88,9 @@ class Selector:
         repeats = (_LONG_REPEATS if search else _QUICK_REPEATS) if self._can_time else 0
         for name in names:
             kernel = binding.bind(site, name, self._device, self._use, self._env)
-            note = crash_notes.on_trial(self.file.path, str(site), name)
-            verdict = judge(kernel, probe, expected, self._device, repeats, note)
+            note = partial(crash_notes.on_trial, self.file.path, str(site), name)
+            graphs_note = partial(self._risks.taking, GRAPHS)
+            verdict = judge(kernel, probe, expected, self._device, repeats, note, graphs_note)
             self.file.record(str(site), name, verdict)
             if verdict.status == CRASHED:
                 self.file.save({})
@@ -169,13 +170,16 @@ def _on_trial(site: Site) -> bool:
 
 
 def _native_library(
-    device: DeviceSpec, use: KernelUse, env: Env
+    device: DeviceSpec, use: KernelUse, env: Env, risks: Risks
 ) -> tuple[Library | None, str | None]:
     """If any site wants it: the library, or why it cannot be had."""
     rivals = (name for site in dispatch.sites(device, use, env) for name in site.rivals)
     try:
         if any(name.startswith(NATIVE) for name in rivals):
-            return native.load(device, env), None
+            if crash := risks.crashes().get(NATIVE_LIBRARY):
+                raise BuildError(crash)
+            with risks.taking(NATIVE_LIBRARY):  # loading it hands its code to the driver
+                return native.load(device, env), None
     except BuildError as error:
         if env.strict_kernels:
             raise
@@ -194,10 +198,7 @@ def _fingerprint(
     shape = use.shape
     layer_bytes = cache_blocks * use.block_size * shape.kv_bytes_per_token // shape.num_layers
     unordered = {name: sorted(getattr(use, name)) for name in ("weights", "foldable", "windows")}
-    return {
-        "device": f"{device.name}, {device.arch}, {device.compute_units} units",
-        "versions": detect.versions(),
-        "source": verdicts.kernel_source_hash(),
+    return verdicts.setup_fingerprint(device) | {
         "library": library and library.digest,  # another compiler may make other faults
         "model": asdict(use) | unordered | {"fp8_weights": sorted(use.fp8_weights.items())},
         "offset_bits": max(31, layer_bytes.bit_length()),

@@ -1,7 +1,7 @@
 """Runs one kernel against the reference, and times it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -14,6 +14,8 @@ from vllm_rocm.platforms.binding import Kernel
 from vllm_rocm.tuning.probes import Probe
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, WRONG, Verdict
 
+Note = Callable[[], AbstractContextManager[None]]
+
 
 def judge(
     kernel: Kernel,
@@ -21,16 +23,17 @@ def judge(
     expected: Sequence[Matrix],
     device: DeviceSpec,
     repeats: int,
-    on_trial: AbstractContextManager[None],
+    on_trial: Note,
+    graphs_on_trial: Note,
 ) -> Verdict:
     """With no `repeats` it is not timed. Only what happens within `on_trial` is held against it."""
     try:
-        with on_trial:
+        with on_trial():
             errors = list(map(relative_error, probe.outputs(kernel), expected))
     except (torch.OutOfMemoryError, MemoryError):
         raise  # that says nothing of the kernel
     except Exception as failure:  # compilers and drivers raise many kinds
-        return Verdict(FAILED if _still_works(device) else CRASHED, detail=_words(failure))
+        return Verdict(FAILED if still_works(device) else CRASHED, detail=words_of(failure))
     each = probe.tolerance
     tolerances = each if isinstance(each, Sequence) else [each] * len(errors)
     for error, tolerance in zip(errors, tolerances, strict=True):
@@ -42,19 +45,22 @@ def judge(
         return Verdict(OK, error)
     try:
         calls, moved = probe.timed(kernel)
-        took = microseconds(calls, repeats, graph=True)
+        with on_trial():  # eagerly first, so that a fault at these sizes is not blamed on graphs
+            microseconds(calls[:1], 1, graph=False)
+        with graphs_on_trial():
+            took = microseconds(calls, repeats, graph=True)
     except RuntimeError as failure:  # too little free memory, or a runtime that cannot capture
-        if not _still_works(device):
-            return Verdict(CRASHED, detail=_words(failure))
-        return Verdict(OK, error, detail=f"It could not be timed. {_words(failure)}")
+        if not still_works(device):
+            return Verdict(CRASHED, detail=words_of(failure))
+        return Verdict(OK, error, detail=f"It could not be timed. {words_of(failure)}")
     return Verdict(OK, error, round(took, 2), round(moved / took / 1e3, 1))
 
 
-def _words(failure: Exception) -> str:
+def words_of(failure: Exception) -> str:
     return f"{type(failure).__name__}: {str(failure).strip()[-500:]}"
 
 
-def _still_works(device: DeviceSpec) -> bool:
+def still_works(device: DeviceSpec) -> bool:
     """After a bad address, every later call to the GPU fails too. Other errors show only once."""
     for _ in range(2):
         try:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm import kernels
+from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.logger import logger, warn_once
+from vllm_rocm.platforms import detect
 
 FORMAT_VERSION = 1
 OK, WRONG, CRASHED, FAILED = "ok", "wrong", "crashed", "failed"
@@ -32,6 +34,15 @@ def kernel_source_hash() -> str:
     for path in sorted(Path(kernels.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
+
+
+def setup_fingerprint(device: DeviceSpec) -> dict[str, object]:
+    """What every verdict depends on."""
+    return {
+        "device": f"{device.name}, {device.arch}, {device.compute_units} units",
+        "versions": detect.versions(),
+        "source": kernel_source_hash(),
+    }
 
 
 class VerdictFile:

@@ -37,7 +37,7 @@ class DecodeGraphs(Generic[Output]):
         device: torch.device,
     ) -> None:
         self.replays = 0
-        self._sizes = {
+        self.sizes = {  # by whether they share prefixes
             sharing: sorted(rows for rows, shares in map(_key, layouts) if shares == sharing)
             for sharing in (False, True)
         }
@@ -51,7 +51,7 @@ class DecodeGraphs(Generic[Output]):
                 self._graphs[_key(layout)] = (values, graph, output)
 
     def size_for(self, rows: int, *, sharing: bool) -> int | None:
-        sizes = self._sizes[sharing]
+        sizes = self.sizes[sharing]
         index = bisect.bisect_left(sizes, rows)
         return sizes[index] if index < len(sizes) else None
 

@@ -17,6 +17,7 @@ from vllm_rocm.worker.beams import Beams
 from vllm_rocm.worker.cache_blocks import CacheBlocks
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
+from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -98,13 +99,25 @@ class ModelRunner:
         return sample(masks)
 
     @torch.inference_mode()
-    def capture_graphs(self, limits: SchedulerConfig) -> None:
+    def capture_graphs(self, limits: SchedulerConfig, *, for_drafts: bool) -> bool:
+        """Returns whether their replays are right."""
         layouts = [
             self._padding(size, sharing=sharing)
             for sharing in ([False, True] if self._finder else [False])
             for size in graph_sizes(limits, sharing=sharing)
         ]
         self.graphs = DecodeGraphs(self._run, layouts, self._device)
+        right = replays_are_right(
+            self.graphs, self._run, self.tables, self.kv_cache, self._fill, self.model.vocab_size
+        )
+        if self.verifier and for_drafts:
+            right &= self.verifier.proposer.capture_graphs(limits)
+        return right
+
+    def drop_graphs(self) -> None:
+        self.graphs = None
+        if self.verifier:
+            self.verifier.proposer.graphs = None
 
     @torch.inference_mode()
     def warm_up_sharing(self, max_num_seqs: int) -> None:

@@ -8,6 +8,7 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.logger import logger
 from vllm_rocm.platforms import dispatch, host_memory
+from vllm_rocm.tuning.risks import GRAPHS, Risks
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
@@ -69,10 +70,7 @@ class Worker:
         self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
         self.runner = runner_with(self.num_blocks)
         if main.has_graphs:
-            self.runner.capture_graphs(limits)
-            if self.runner.verifier and models[-1].has_graphs:
-                with torch.inference_mode():
-                    self.runner.verifier.proposer.capture_graphs(limits)
+            _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
             warm_up(self.runner, limits, [site for each in models for site in each.by_site])
@@ -91,6 +89,26 @@ class Worker:
         del self.runner
         if self._gpu is not None:
             torch.cuda.empty_cache()
+
+
+def _capture_graphs(
+    runner: ModelRunner, config: EngineConfig, group: Group, *, for_drafts: bool
+) -> None:
+    """All ranks keep their graphs, or none does: a graph and an eager step pad differently."""
+    risks = Risks(config)
+    trouble = group.first_of(risks.crashes().get(GRAPHS))
+    if trouble is None:
+        with risks.taking(GRAPHS):
+            right = runner.capture_graphs(config.scheduler, for_drafts=for_drafts)
+        differs = f"A replay on rank {group.rank} differs from the same step run eagerly."
+        trouble = group.first_of(None if right else differs)
+    if trouble is None:
+        return
+    if config.env.strict_kernels:
+        raise RuntimeError(f"Graphs are unusable. {trouble}")
+    runner.drop_graphs()
+    if group.rank == 0:
+        logger.warning("Graphs are off, so decoding is slower. %s", trouble)
 
 
 def _proposer(

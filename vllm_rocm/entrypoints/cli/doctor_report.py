@@ -19,6 +19,7 @@ from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
 from vllm_rocm.models.survey import possible_splits, survey
 from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
 from vllm_rocm.worker.loading import selector_for
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens
@@ -63,6 +64,8 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
         shape = config.model.shape
         report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
         report |= _defaults(config) if arch else kernels(config, search=False)
+        if config.device.is_gpu and not arch:
+            report["faults"] += Risks(config).crashes().values()
         if named and config.device.is_gpu:
             memory = GpuMemory.expected(config.device, present=arch is None)
             report["fit"] = _fit(config, memory)

@@ -11,6 +11,7 @@ from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.family import Model
 from vllm_rocm.worker.drafts.proposer import Proposer
+from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout
@@ -20,6 +21,7 @@ from vllm_rocm.worker.transfer import upload
 class _NeuralProposer(Proposer):
     """It runs on every step's rows too, so its cache covers whatever the model's does."""
 
+    cache: Tensor
     AHEAD = 0  # at a position it reads the token so far ahead
 
     def __init__(
@@ -33,7 +35,6 @@ class _NeuralProposer(Proposer):
     ) -> None:
         """`vocab` is the size of the verifying model's vocabulary."""
         self.cache, self._caches, self._device = cache, cache.unbind(), cache.device
-        self.graphs: DecodeGraphs[Tensor] | None = None
         self._model, self._sample, self._tables = model, kernels.sample, tables
         self._fill, self._vocab_size = fill, vocab
 
@@ -57,10 +58,13 @@ class _NeuralProposer(Proposer):
             tables.tokens[slot, position] = drafts[-1]
         return torch.stack(drafts, dim=1)
 
-    def capture_graphs(self, limits: SchedulerConfig) -> None:
+    def capture_graphs(self, limits: SchedulerConfig) -> bool:
         sizes, spare = graph_sizes(limits, sharing=False), self._tables.spare_slot
         layouts = [StepLayout.of(Rows.padding([1] * size, spare), self._fill) for size in sizes]
         self.graphs = DecodeGraphs(self._run_layout, layouts, self._device)
+        return replays_are_right(
+            self.graphs, self._run_layout, self._tables, self.cache, self._fill, self._vocab_size
+        )
 
     def _run(self, rows: Rows) -> Tensor:
         count = len(rows.slots)

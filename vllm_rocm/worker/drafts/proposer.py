@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.worker.graphs import DecodeGraphs
 from vllm_rocm.worker.step_layout import Ints, Rows
 
 
@@ -12,6 +13,7 @@ class Proposer(ABC):
     """It only queues device work. A bad draft costs time, and never changes a token."""
 
     cache: Tensor | None = None  # its own KV, in the same blocks as the model's
+    graphs: DecodeGraphs[Tensor] | None = None
 
     @abstractmethod
     def propose(self, slots: Ints, max_lens: Ints) -> Tensor:
@@ -20,5 +22,6 @@ class Proposer(ABC):
     def observe(self, rows: Rows, hidden: Tensor, accepted: Tensor | None) -> None:  # noqa: B027
         """Sees every step, once its tokens are in the table and before the slots move on."""
 
-    def capture_graphs(self, limits: SchedulerConfig) -> None:  # noqa: B027
-        pass
+    def capture_graphs(self, limits: SchedulerConfig) -> bool:
+        """Returns whether their replays are right."""
+        return True

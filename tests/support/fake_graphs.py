@@ -1,0 +1,45 @@
+"""Graphs that need no GPU, and that a test can spoil."""
+
+from contextlib import nullcontext
+from dataclasses import fields
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.engines import worker_of
+from vllm_rocm.platforms import dispatch
+from vllm_rocm.worker import graphs
+
+
+def has_graphs(llm):
+    return worker_of(llm).runner.graphs is not None
+
+
+def states_of(output):
+    return output if torch.is_tensor(output) else output.last_hidden
+
+
+def fake_graphs(monkeypatch, spoil=lambda output: None):
+    """A replay runs the step again, into the tensors of the capture, and then calls `spoil`."""
+
+    def tensors(output):
+        return (
+            [output]
+            if torch.is_tensor(output)
+            else [getattr(output, f.name) for f in fields(output)]
+        )
+
+    def capture(run, pool):
+        output = run()
+
+        def replay():
+            for kept, new in zip(tensors(output), tensors(run()), strict=True):
+                kept.copy_(new)
+            spoil(output)
+
+        return SimpleNamespace(replay=replay), output
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(graphs, "capture_stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(dispatch, "can_capture_graphs", lambda *_: True)

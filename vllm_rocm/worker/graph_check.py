@@ -1,0 +1,91 @@
+"""Compares replayed graphs with the same steps run eagerly.
+
+Some ROCm releases corrupt replays in one process and not in the next, so no verdict is kept.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error
+from vllm_rocm.plan import SCRATCH_BLOCK
+from vllm_rocm.worker.graphs import DecodeGraphs
+from vllm_rocm.worker.slot_tables import SlotTables
+from vllm_rocm.worker.step_layout import Rows, StepLayout
+from vllm_rocm.worker.step_sampler import Forward
+from vllm_rocm.worker.transfer import upload
+
+Output = TypeVar("Output", Forward, Tensor)
+_MOST_SEQUENCES = 4
+_MOST_STEPS = 2  # the second reads what the first wrote
+# Both run the same kernels, so the bits are usually equal. But the vendor's GEMM may add in another
+# order, and FP8 and the layers after it enlarge that. Garbage has an error of about 1.
+_TOLERANCE = 2 * FP8_TOLERANCE
+
+
+def replays_are_right(
+    graphs: DecodeGraphs[Output],
+    run: Callable[[StepLayout, Tensor], Output],
+    tables: SlotTables,
+    cache: Tensor,
+    fill: int,
+    vocab_size: int,
+) -> bool:
+    """Of the smallest graph and the largest. Call it before any request, on all ranks at once."""
+    steps = min(_MOST_STEPS, tables.block_size, tables.max_len)
+    first_block, device = SCRATCH_BLOCK + 1, cache.device
+
+    def outputs(size: int, *, replay: bool) -> list[Tensor]:
+        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.shape[2] - first_block)
+        slots, found = np.arange(count, dtype=np.int32), []
+        # Unlike the padding that was captured, so that a graph that reads stale inputs shows.
+        ids = np.arange(1, 1 + count * (steps + 1), dtype=np.int32).reshape(count, -1) % vocab_size
+        tokens, blocks = tables.tokens[:count, : steps + 1], tables.blocks[:count, 0]
+        computed, kv = tables.computed[:count], cache[:, :, : first_block + count].view(torch.uint8)
+        with _restored(tokens, blocks, computed, kv):
+            tokens.copy_(upload(ids, device))
+            blocks.copy_(upload(slots + first_block, device))
+            for step in range(steps):
+                computed.fill_(step)
+                ones = np.ones_like(slots)
+                rows = Rows(slots, ones, ones + step, slots, np.zeros_like(slots))
+                layout = StepLayout.of(rows.padded_to(size, tables.spare_slot), fill)
+                output = (
+                    graphs.replay(layout) if replay else run(layout, upload(layout.values, device))
+                )
+                found += [each[:count].float().clone() for each in _tensors(output)]
+        return found
+
+    # No early end: the other ranks would wait in their next collective.
+    verdicts = [
+        all(map(_agree, outputs(size, replay=True), outputs(size, replay=False)))
+        for size in sorted({graphs.sizes[False][0], graphs.sizes[False][-1]})
+    ]
+    graphs.replays = 0
+    return all(verdicts)
+
+
+def _tensors(output: Forward | Tensor) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output]
+    return [output.last_hidden, output.slots, output.seq_lens, output.token_slots]
+
+
+def _agree(replayed: Tensor, eager: Tensor) -> bool:
+    """A model that overflows does so either way, and that is no fault of the graph."""
+    finite = eager.isfinite()
+    if not torch.equal(finite, replayed.isfinite()):
+        return False
+    return relative_error(replayed[finite][None], eager[finite][None]) <= _TOLERANCE
+
+
+@contextmanager
+def _restored(*views: Tensor) -> Iterator[None]:
+    before = [view.clone() for view in views]
+    yield
+    for view, saved in zip(views, before, strict=True):
+        view.copy_(saved)
