@@ -166,7 +166,10 @@ class EngineArgs:
     )
     block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
     gpu_memory_utilization: float | None = _option(
-        None, float, "This engine's share of the GPU's memory. Default: 0.9, or what is free."
+        None,
+        float,
+        "This engine's share of the GPU's memory. Default: 0.9, or what is free, and less on a GPU "
+        "that uses the host's memory.",
     )
     kv_cache_memory_bytes: int | None = _option(None, size, "An exact size for the KV cache.")
     num_gpu_blocks_override: int | None = _option(None, size, "An exact number of KV blocks.")
