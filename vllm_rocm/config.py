@@ -102,6 +102,10 @@ class EngineConfig:
             scheduler=replace(self.scheduler, max_model_len=length),
         )
 
+    @property
+    def wants_graphs(self) -> bool:
+        return self.device.is_gpu and self.env.graphs is not False and not self.args.enforce_eager
+
 
 def scheduler_config(
     args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int

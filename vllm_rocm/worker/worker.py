@@ -7,7 +7,8 @@ import torch
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import dispatch
+from vllm_rocm.platforms import dispatch, host_memory
+from vllm_rocm.tuning.risks import GRAPHS, Risks
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
@@ -28,8 +29,11 @@ class Worker:
         main, draft = ModelOnRank(config), config.draft and ModelOnRank(config.draft)
         models = [main, draft] if draft else [main]
         self.weight_bytes = sum(each.needs.weight_bytes for each in models)
-        share = config.args.gpu_memory_utilization
-        budget = GpuBudget(share, self.weight_bytes) if spec.is_gpu else None
+        token_bytes = sum(each.needs.kv_bytes_per_token for each in models)
+        budget = None
+        if spec.is_gpu:
+            neighbours = group.exchange(host := host_memory.identity()).count(host)
+            budget = GpuBudget(config, self.weight_bytes, token_bytes, neighbours)
 
         most = min(group.exchange(most_blocks(config, main.needs)))
         main.load(group, most, wrap)
@@ -62,15 +66,11 @@ class Worker:
             assert budget is not None
             return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
 
-        token_bytes = sum(each.needs.kv_bytes_per_token for each in models)
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
         self.runner = runner_with(self.num_blocks)
         if main.has_graphs:
-            self.runner.capture_graphs(limits)
-            if self.runner.verifier and models[-1].has_graphs:
-                with torch.inference_mode():
-                    self.runner.verifier.proposer.capture_graphs(limits)
+            _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
             warm_up(self.runner, limits, [site for each in models for site in each.by_site])
@@ -89,6 +89,26 @@ class Worker:
         del self.runner
         if self._gpu is not None:
             torch.cuda.empty_cache()
+
+
+def _capture_graphs(
+    runner: ModelRunner, config: EngineConfig, group: Group, *, for_drafts: bool
+) -> None:
+    """All ranks keep their graphs, or none does: a graph and an eager step pad differently."""
+    risks = Risks(config)
+    trouble = group.first_of(risks.crashes().get(GRAPHS))
+    if trouble is None:
+        with risks.taking(GRAPHS):
+            right = runner.capture_graphs(config.scheduler, for_drafts=for_drafts)
+        differs = f"A replay on rank {group.rank} differs from the same step run eagerly."
+        trouble = group.first_of(None if right else differs)
+    if trouble is None:
+        return
+    if config.env.strict_kernels:
+        raise RuntimeError(f"Graphs are unusable. {trouble}")
+    runner.drop_graphs()
+    if group.rank == 0:
+        logger.warning("Graphs are off, so decoding is slower. %s", trouble)
 
 
 def _proposer(
