@@ -19,7 +19,7 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body, error.status)
 
 
-async def read_body(request: Request) -> Json:
+async def read_bytes(request: Request) -> bytes:
     too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -28,6 +28,10 @@ async def read_body(request: Request) -> Json:
         data += piece
         if len(data) > MAX_BODY_BYTES:
             raise too_large
-    if len(data) <= _SMALL_BODY_BYTES:
-        return protocol.loads(bytes(data))
-    return await asyncio.to_thread(protocol.loads, bytes(data))
+    return bytes(data)
+
+
+async def read_body(request: Request) -> Json:
+    if len(data := await read_bytes(request)) <= _SMALL_BODY_BYTES:
+        return protocol.loads(data)
+    return await asyncio.to_thread(protocol.loads, data)

@@ -1,6 +1,7 @@
 """Sends a job's reply, whole or as a stream of events."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 
 from starlette.responses import Response
@@ -17,12 +18,14 @@ _STREAM_HEADERS = [
 ]
 
 
-class Generation(Response):
-    """Sends its status only once the engine has taken the job, and ends it if the client leaves."""
+class Reply(Response, ABC):
+    """Its work ends if the client leaves. A failure is an error response, or a stream's event."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self._job, self._streaming = job, False
+    _streaming = False
+
+    @abstractmethod
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sets `_streaming` once a stream's status has been sent."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -36,6 +39,14 @@ class Generation(Response):
             await _send_events(send, [dumps(error.body), "[DONE]"], last=True)
         else:
             await error_response(error)(scope, receive, send)
+
+
+class Generation(Reply):
+    """Sends its status only once the engine has taken the job."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job = job
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._job.running() as streams:
