@@ -1,22 +1,25 @@
-"""Real servers behind the real vllm-router."""
+"""Real servers behind our router, and behind vllm-router."""
 
 import json
 import os
 import re
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import httpx
 import pytest
 
-from tests.support.engines import complete, greedy
+from tests.support.engines import complete, greedy, start
 from tests.support.native import CHECKOUT
 from tests.support.servers import (
     SECRET,
-    SMALL,
+    children_of,
     cutting_proxy,
     descendants,
     has_ended,
@@ -24,63 +27,219 @@ from tests.support.servers import (
     serving,
     wait_until,
 )
-from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm import EngineArgs, SamplingParams, checks
+from vllm_rocm.entrypoints.openai.fleet import fleet, seeded_apart
+from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES
 from vllm_rocm.platforms.visibility import CUDA, HIP, ROCR, narrowed
 
-pytest.importorskip("vllm_router")
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+SAMPLED = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
+LONG = ['--hf-overrides={"max_position_embeddings": 100000}', "--num-gpu-blocks-override=20000"]
+ENDLESS = {"prompt": "the", "max_tokens": 90000, "ignore_eos": True}
+MESSAGES = [{"role": "user", "content": "Q" * 70}]
+FOREIGN = ({"Origin": "https://else.example"}, {"Origin": "null"}, {"Host": "else.example"})
+
+
+def totals(server, name):
+    """For each replica."""
+    found = {}
+    for line in re.findall(rf"^vllm:{name}.*", server.http.get("/metrics").text, re.M):
+        engine = "".join(re.findall(r'engine="(\d+)"', line))
+        found[engine] = found.get(engine, 0) + float(line.split()[-1])
+    return [found[engine] for engine in sorted(found)]
+
+
+def text_of(server, prompt, settings):
+    """The prompt ends the body, so a short one has no beginning to follow, and takes turns."""
+    return server.post(TEXT, **settings, prompt=prompt)["choices"][0]["text"]
+
+
+def check_that_nobody_else_gets_in(server, verify=True):
+    family = [server.process.pid, *descendants(server.process.pid)]
+    assert {address for pid in family for address in listening(pid)} == {"127.0.0.1"}
+    replicas = re.findall(r"has its metrics at (\S+)/metrics", server.log.read_text())
+    assert len(replicas) == len(children_of(server.process.pid))
+    with httpx.Client(trust_env=False, verify=verify) as bare:
+        for route in (TEXT, CHAT, "/tokenize", "/detokenize", "/add_worker", "/workers"):
+            assert bare.post(server.url + route, json={"prompt": "a"}).status_code == 401
+        for url in (server.url, *replicas):
+            assert "vllm:prompt_tokens_total" in bare.get(f"{url}/metrics").text
+            for headers in FOREIGN:
+                assert bare.get(f"{url}/metrics", headers=headers).status_code == 403
+    for route in ("/add_worker", "/remove_worker", "/workers", "/flush_cache", "/list_workers"):
+        server.post(route, 404, url=server.url)
+    for url in replicas:
+        server.post(url + TEXT, 401, prompt="a")  # they do not even know the users' key
+
+
+def test_replicas_serve_as_one_server_does_under_a_key_and_tls(tiny, llm, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    trust = ssl.create_default_context(cafile=certificate)
+    flags = ["-dp=2", "--api-key=key", "--ssl-keyfile", key, "--ssl-certfile", certificate, *LONG]
+    with (
+        serving(tmp_path, tiny, *flags, "--shutdown-timeout=3", verify=trust) as server,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        assert text_of(server, "a", SAMPLED) != text_of(server, "a", SAMPLED)
+        assert totals(server, "request_success_total") == [1, 1]
+        check_that_nobody_else_gets_in(server, trust)
+
+        prompts = [letter * 70 for letter in "ABCDEFGHIJKLMNOP"]
+        texts = list(pool.map(lambda prompt: text_of(server, prompt, GREEDY), prompts))
+        assert texts == [complete(llm, prompt, greedy()).text for prompt in prompts]
+        assert min(totals(server, "request_success_total")) > 1
+        again = (server.post(TEXT, prompt=prompt + "?", **GREEDY) for prompt in prompts)
+        assert {each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in again} == {64}
+
+        assert server.post("/tokenize", prompt="a")["tokens"]
+        assert server.http.get(f"/v1/models/{tiny}").json()["id"] == str(tiny)
+        assert "128" in server.post(TEXT, 400, prompt="a", n=129, stream=True)["error"]["message"]
+        large = server.http.post(TEXT, content=iter([b" " * MAX_BODY_BYTES, b"{}"]))
+        assert large.status_code == 413
+        named = server.http.get("/version", headers={"X-Request-Id": "trace-17"})
+        assert named.headers["x-request-id"] == "trace-17"
+
+        for streams in (True, False):
+            body, address = json.dumps(ENDLESS | {"stream": streams}), httpx.URL(server.url)
+            plain = socket.create_connection((address.host, address.port))
+            with trust.wrap_socket(plain, server_hostname=address.host) as leaving:
+                head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key"
+                leaving.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+                wait_until(lambda: server.metric("num_requests_running"))
+            wait_until(lambda: not server.metric("num_requests_running"))
+
+        endless, family = (
+            pool.submit(server.post, TEXT, stream=True, **ENDLESS),
+            [server.process.pid],
+        )
+        wait_until(lambda: server.metric("num_requests_running"))
+        family += descendants(server.process.pid)
+        short = ENDLESS | {"max_tokens": 30, "stream": True}
+        with server.http.stream("POST", TEXT, json=short) as response:
+            for pid in family:  # as an init system does
+                os.kill(pid, signal.SIGTERM)
+            *_, last, _ = filter(None, response.iter_lines())
+        assert json.loads(last[6:])["choices"][0]["finish_reason"] == "length"
+        assert "shut down" in endless.result()[-1]["error"]["message"]
+        assert server.process.wait(60) == 0
+        assert all(map(has_ended, family))
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_seeded_replicas_differ_but_repeat_and_all_end_when_one_dies(tiny, tmp_path):
+    seeds = [each.seed for each in seeded_apart([EngineArgs(tiny, seed=7)] * 2)]
+    anew = [complete(start(tiny, seed=each), "a", SamplingParams(**SAMPLED)).text for each in seeds]
+    with (
+        serving(tmp_path, tiny, "-dp=2", "--seed=7", *LONG) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert [text_of(server, "a", SAMPLED) for _ in seeds] == anew
+        assert anew[0] != anew[1]
+
+        family = descendants(server.process.pid)
+        streams = [pool.submit(server.post, TEXT, stream=True, **ENDLESS) for _ in seeds]
+        wait_until(lambda: totals(server, "num_requests_running") == [1, 1])
+        os.kill(children_of(server.process.pid)[1], signal.SIGKILL)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert [each.result()[-1]["error"]["code"] for each in streams] == [503, 503]
+        assert server.process.wait(60) == 1
+        assert "error: Replica 1: It ended with signal 9" in server.log.read_text()
+        wait_until(lambda: all(map(has_ended, family)))
+
+
+def test_no_two_fleets_share_a_seed():
+    fleets = [seeded_apart([EngineArgs("model", seed=seed)] * 8) for seed in range(-4, 4)]
+    assert len({each.seed for engines in fleets for each in engines}) == 64
+
+
+def test_a_replica_that_cannot_start_ends_the_fleet_with_its_reason(tiny):
+    before, refuse = descendants(os.getpid()), partial(checks.integer, "The start")
+    with pytest.raises(RuntimeError, match="Replica 0: The start must be"):
+        fleet([EngineArgs(tiny)], refuse).__enter__()
+    assert descendants(os.getpid()).keys() <= before.keys()
+
+
+def test_the_example_gives_one_servers_tokens_from_pulled_kv_and_lets_nobody_else_in(
+    tiny, llm, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(CHECKOUT)
+    command = ["examples.prefill_and_decode"]
+    with serving(tmp_path, tiny, "--api-key=key", command=command) as server:
+        family = descendants(server.process.pid)
+        for letter in "ABCD":
+            assert text_of(server, letter * 70, GREEDY) == complete(llm, letter * 70, greedy()).text
+        chunks = server.post(CHAT, messages=MESSAGES, stream=True, **GREEDY)
+        expected = llm.chat(MESSAGES, greedy(), use_tqdm=False)[0].outputs[0].text
+        assert (
+            "".join(each["choices"][0]["delta"].get("content", "") for each in chunks) == expected
+        )
+        assert totals(server, 'kv_transfer_pulls_total.*"received"') == [0, 0, 5]
+        assert totals(server, 'kv_transfer_offers_total.*"sent"') == [3, 2, 0]
+        assert totals(server, "prompt_tokens_computed_total")[2] <= 5 * 16
+        assert totals(server, "kv_transfer_held_bytes") == [0, 0, 0]
+        assert "prompt" in server.post(TEXT, 400)["error"]["message"]
+        check_that_nobody_else_gets_in(server)
+    wait_until(lambda: all(map(has_ended, family)))  # though the router was killed
 
 
 @contextmanager
-def fleet(folder, *words):
-    """The process, a client of the router, and the servers' URLs."""
-    log = folder / "fleet.log"
-    with log.open("w") as output:
-        command = [sys.executable, *words, "--port=0", *SMALL]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
+def vllm_router(*flags):
+    """It takes no port 0."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        port, metrics = one.getsockname()[1], two.getsockname()[1]
+    own = f"--port {port} --prometheus-port {metrics} --worker-startup-check-interval 1"
+    process = subprocess.Popen(
+        [sys.executable, "-m", "vllm_router.launch_router", *own.split(), *flags]
+    )
 
-    def address():
-        assert process.poll() is None, log.read_text()
-        return re.search(r"The router listens on (\S+)", log.read_text())
+    def is_up():
+        assert process.poll() is None
+        with suppress(httpx.TransportError):
+            return http.get("/health").is_success
 
     try:
         with httpx.Client(
-            base_url=wait_until(address, 300)[1], timeout=120, trust_env=False
+            base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
         ) as http:
-            yield process, http, re.findall(r"Listening on (\S+)", log.read_text())
+            wait_until(is_up)
+            yield http
     finally:
-        family = descendants(process.pid)
         process.kill()
         process.wait()
-    wait_until(lambda: all(map(has_ended, family)))
 
 
-def totals(http, urls, name):
-    pages = (http.get(f"{url}/metrics").text for url in urls)
-    return sorted(sum(map(float, re.findall(rf"^vllm:{name}.* (\S+)$", p, re.M))) for p in pages)
-
-
-def test_the_example_gives_one_servers_tokens_and_decodes_from_pulled_kv(tiny, llm, tmp_path):
-    with fleet(tmp_path, CHECKOUT / "examples/prefill_and_decode.py", tiny) as (_, http, urls):
-        for letter in "ABCD":
-            prompt = letter * 70
-            answer = http.post(TEXT, json={"prompt": prompt, **GREEDY}).json()
-            assert answer["choices"][0]["text"] == complete(llm, prompt, greedy()).text
-        # The router reports the prefill server's cached tokens, so the decode server is asked.
-        decode = next(u for u in urls if totals(http, [u], "kv_transfer_pulls_total") == [4])
-        assert totals(http, [decode], "prompt_tokens_total") == [4 * 71]
-        assert totals(http, [decode], "prompt_tokens_computed_total") == [4 * 7]
-        messages = [{"role": "user", "content": "Q" * 70}]
-        lines = http.post(CHAT, json={"messages": messages, "stream": True, **GREEDY}).text
-        deltas = [
-            json.loads(each)["choices"][0]["delta"] for each in re.findall("data: ({.*)", lines)
-        ]
-        expected = llm.chat(messages, greedy(), use_tqdm=False)[0].outputs[0].text
-        assert "".join(each.get("content", "") for each in deltas) == expected
-        assert totals(http, urls, 'kv_transfer_pulls_total.*"received"') == [0, 0, 5]
-        assert sum(totals(http, urls, 'kv_transfer_offers_total.*"sent"')) == 5
-        assert totals(http, urls, "kv_transfer_held_bytes") == [0, 0, 0]
+def test_servers_started_by_hand_sample_apart_and_work_behind_vllm_router(
+    tiny, llm, tmp_path, monkeypatch
+):
+    pytest.importorskip("vllm_router")
+    monkeypatch.setenv("VLLM_ROCM_KV_TRANSFER_SECRET", SECRET)
+    (tmp_path / "decode").mkdir()
+    role = '--kv-transfer-config={"kv_role": "kv_producer", "kv_port": 0}'
+    with serving(tmp_path, tiny, role) as prefill:
+        peers = {"peers": re.findall(r"Offering KV on (\S+)", prefill.log.read_text())}
+        role = json.dumps({"kv_role": "kv_consumer", "kv_connector_extra_config": peers})
+        with serving(tmp_path / "decode", tiny, "--kv-transfer-config", role) as decode:
+            # The second start of a server does not repeat the first.
+            assert text_of(prefill, "a", SAMPLED) != text_of(decode, "a", SAMPLED)
+            apart = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
+            for flags in (
+                apart,
+                ["--policy=cache_aware", "--worker-urls", prefill.url, decode.url],
+            ):
+                with vllm_router(*flags) as http:
+                    body = {"prompt": "R" * 70, **GREEDY}
+                    answer = http.post(TEXT, json=body, headers={"Host": "llm.example"}).json()
+                assert answer["choices"][0]["text"] == complete(llm, "R" * 70, greedy()).text
+            assert totals(decode, 'kv_transfer_pulls_total.*"received"') == [1]
 
 
 def test_killing_the_prefill_server_in_a_transfer_loses_no_request(
@@ -110,7 +269,7 @@ def test_killing_the_prefill_server_in_a_transfer_loses_no_request(
                     answer = server.post(TEXT, prompt=prompt, kv_transfer_params=offer, **GREEDY)
                     assert answer["choices"][0]["text"] == complete(llm, prompt, greedy()).text
                 assert has_ended(source.engine_pid)
-                assert totals(server.http, [server.url], 'kv_transfer_pulls_total.*"failed"') == [2]
+                assert totals(server, 'kv_transfer_pulls_total.*"failed"') == [2]
                 assert (
                     server.metric("kv_cache_usage_perc")
                     == server.metric("kv_transfer_held_bytes")
@@ -124,33 +283,6 @@ def test_killing_the_prefill_server_in_a_transfer_loses_no_request(
                 assert (
                     server.metric("spec_decode_num_accepted_tokens_total") - before == accepted > 8
                 )
-
-
-def test_replicas_share_the_load_keep_prefixes_together_and_end_on_sigterm(tiny, llm, tmp_path):
-    command = ["-m", "vllm_rocm", "serve", tiny, "-dp", "2", "--api-key=key"]
-    with fleet(tmp_path, *command) as (process, http, urls), ThreadPoolExecutor(16) as pool:
-        assert http.post(TEXT, json={"prompt": "a"}).status_code == 401
-        http.headers["Authorization"] = "Bearer key"
-        family = descendants(process.pid)
-        assert {address for pid in family for address in listening(pid)} == {"127.0.0.1"}
-
-        def ask(prompt):
-            return http.post(TEXT, json={"prompt": prompt, **GREEDY}).json()
-
-        prompts = [letter * 70 for letter in "ABCDEFGHIJKLMNOP"]
-        texts = [answer["choices"][0]["text"] for answer in pool.map(ask, prompts)]
-        assert texts == [complete(llm, prompt, greedy()).text for prompt in prompts]
-        assert min(totals(http, urls, "request_success_total")) > 0
-        again = (ask(prompt + "?")["usage"]["prompt_tokens_details"] for prompt in prompts)
-        assert {each["cached_tokens"] for each in again} == {64}
-        process.terminate()
-        assert process.wait(60) == 0
-        assert all(map(has_ended, family))
-
-
-def test_a_key_is_refused_where_the_router_would_leave_routes_open(tiny, capsys):
-    assert main(["serve", str(tiny), "-dp", "2", "--api-key=key", "--host=0.0.0.0"]) == 1
-    assert "No key guards the router's own routes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from functools import partial
 
-from vllm_rocm import checks, envs
+from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
+from vllm_rocm.entrypoints.openai.service import Service
 
 # vLLM's other flags.
 _ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
@@ -30,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="Default: VLLM_ROCM_HOST, or else loopback.")
     add("--port", type=natural, default=8000, help="0 takes a free one.")
     add("--api-key", nargs="+", help="Any of these opens every route. Default: VLLM_API_KEY.")
-    for name in ("origins", "methods", "headers"):
+    pages = "The web pages that may use the server, as a JSON list. Default: those on localhost."
+    add("--allowed-origins", type=json_list, help=pages)
+    for name in ("methods", "headers"):
         add(f"--allowed-{name}", type=json_list, default=["*"], help="For CORS, as a JSON list.")
     add("--allow-credentials", action="store_true")
     for name in ("keyfile", "certfile", "ca-certs"):
@@ -41,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("critical", "error", "warning", "info", "debug", "trace")
     add("--uvicorn-log-level", choices=levels, default="info")
     add("--disable-uvicorn-access-log", action="store_true")
-    add("--listen-fd", type=natural, help=argparse.SUPPRESS)  # a bound socket, from a fleet
     for name in _ALWAYS_SO:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
     for name in (*IGNORED_FLAGS, *LACKING_FLAGS):
@@ -56,38 +59,26 @@ def json_list(value: str) -> list[str]:
     return names
 
 
-def run(args: argparse.Namespace) -> int:
-    from vllm_rocm.entrypoints.openai.serving import serve  # the offline API does without uvicorn
-
+def read(args: argparse.Namespace) -> tuple[EngineArgs, Callable[[EngineArgs], Service]]:
+    """The engine's options, and what starts a service with them or with a replica's."""
     given = {name: getattr(args, name) for name in (*IGNORED_FLAGS, *LACKING_FLAGS)}
     checks.known_options(given, (), IGNORED_FLAGS, LACKING_FLAGS)
-    replicas = service_flags.take_replicas(args)
     engine_args, options = service_flags.read(args)
+    return engine_args, partial(service_flags.start, options=options)
+
+
+def run(args: argparse.Namespace) -> int:
+    # The offline API does without uvicorn.
+    from vllm_rocm.entrypoints.openai.serving import one_engine, serve
+
+    replicas = service_flags.take_replicas(args)
+    engine_args, start = read(args)
     if replicas == 1:
-        serve(args, partial(service_flags.start, engine_args, options))
+        serve(args, one_engine(partial(start, engine_args)))
+    elif engine_args.kv_transfer_config:
+        raise ValueError("--data-parallel-size does not go with --kv-transfer-config")
     else:
-        _serve_replicas(args, replicas, engine_args)
+        from vllm_rocm.entrypoints.openai.fleet import fleet
+
+        serve(args, fleet([service_flags.for_replicas(engine_args)] * replicas, start))
     return 0
-
-
-def _serve_replicas(args: argparse.Namespace, replicas: int, engine_args: EngineArgs) -> None:
-    from vllm_rocm.entrypoints.openai.fleet import Fleet, gpu_shares, is_loopback
-
-    env = envs.read()
-    host = args.host or env.host
-    if args.ssl_certfile or engine_args.kv_transfer_config:
-        raise ValueError("--data-parallel-size takes neither TLS nor --kv-transfer-config")
-    if (args.api_key or env.api_key) and not is_loopback(host):
-        raise ValueError(
-            "No key guards the router's own routes, by which anybody could add a server that sees "
-            "every request. Keep it on loopback, behind a proxy that passes on only /v1."
-        )
-    service_flags.for_replicas(engine_args)
-    shares = gpu_shares(replicas, engine_args.tensor_parallel_size)
-    with Fleet(host, args.port, args.shutdown_timeout) as fleet:
-        words = [*args.words, "--data-parallel-size=1"]
-        urls = [fleet.add_server(words, share) for share in shares]
-        origins = [each for each in args.allowed_origins if each != "*"]
-        fleet.route(
-            ["--policy=cache_aware", "--worker-urls", *urls, "--cors-allowed-origins", *origins]
-        )

@@ -1,15 +1,14 @@
 """The routes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vllm_rocm.entrypoints.async_engine import EngineDeadError
-from vllm_rocm.entrypoints.openai import guards, prometheus, tokenization
+from vllm_rocm.entrypoints.openai import prometheus, tokenization
 from vllm_rocm.entrypoints.openai.bodies import error_response, json_response, read_body
 from vllm_rocm.entrypoints.openai.chat import ChatJob
 from vllm_rocm.entrypoints.openai.completions import CompletionJob
@@ -19,8 +18,8 @@ from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.version import __version__
 
 
-def build_app(service: Service, keys: Sequence[str], cors: Mapping[str, Any]) -> FastAPI:
-    app, engine = FastAPI(openapi_url=None), service.engine
+def build_app(service: Service) -> FastAPI:
+    app, engine = app_without_routes(), service.engine
 
     def post(path: str, answer: Callable[[Any], Response], reader: Callable[..., Any]) -> None:
         async def route(request: Request) -> Response:
@@ -61,6 +60,13 @@ def build_app(service: Service, keys: Sequence[str], cors: Mapping[str, Any]) ->
         text = prometheus.exposition(await engine.get_metrics())
         return Response(text, media_type=prometheus.MEDIA_TYPE)
 
+    return app
+
+
+def app_without_routes() -> FastAPI:
+    """It words every failure as OpenAI does."""
+    app = FastAPI(openapi_url=None)
+
     async def refuse(request: Request, failure: Exception) -> Response:
         if isinstance(failure, HTTPException):
             failure = ApiError(failure.status_code, failure.detail)
@@ -70,6 +76,4 @@ def build_app(service: Service, keys: Sequence[str], cors: Mapping[str, Any]) ->
 
     for kind in (ApiError, ValueError, EngineDeadError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(guards.Guard, keys=keys)
-    app.add_middleware(CORSMiddleware, expose_headers=["x-request-id"], **cors)  # the outer one
     return app

@@ -1,27 +1,64 @@
-"""Servers behind vllm-router, on one machine. If one of them ends, all do."""
+"""Starts replicas on this machine, and puts the router before them. If one of them ends, all do."""
 
-import ctypes
-import ipaddress
 import os
-import signal
+import secrets
 import socket
-import subprocess
-import sys
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
-from importlib.util import find_spec
-from types import TracebackType
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError, as_completed
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from random import Random
 
 from vllm_rocm import envs
-from vllm_rocm.entrypoints.openai.serving import bound, url_of
+from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.openai.router import Ask, Replica, balanced, build_router
+from vllm_rocm.entrypoints.openai.service import Service
+from vllm_rocm.entrypoints.openai.serving import Backend, url_of
 from vllm_rocm.executor import child
-from vllm_rocm.logger import logger
+from vllm_rocm.logger import configure, logger
 from vllm_rocm.platforms import detect
 
-_SET_PARENT_DEATH_SIGNAL = 1
-_POLL_SECONDS = 0.1
+_STOP_SECONDS = 10  # a replica gives its engine 5
 Changes = Mapping[str, str | None]  # to the environment
+
+
+@contextmanager
+def fleet(
+    engines: Sequence[EngineArgs],
+    start: Callable[[EngineArgs], Service],
+    dispatch: Callable[[Sequence[Replica]], Ask] = balanced,
+) -> Iterator[Backend]:
+    """A replica for each of `engines`. `dispatch` decides which of them a request goes to."""
+    configure(envs.read().logging_level)
+    shares, death = gpu_shares(len(engines), engines[0].tensor_parallel_size), Future[str]()
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(closing(_Child(index, partial(start, args), share, death)))
+            for index, (args, share) in enumerate(zip(seeded_apart(engines), shares, strict=True))
+        ]
+        for started in as_completed(each.ready for each in children):
+            if not started.result():
+                raise RuntimeError(death.result())
+        replicas = [each.replica for each in children]
+        for index, replica in enumerate(replicas):
+            logger.info("Replica %d has its metrics at %s/metrics", index, replica.url)
+        yield Backend(build_router(replicas, dispatch(replicas), death), death)
+        for each in children:
+            each.channel.send("stop")
+        child.reap([each.process for each in children], _STOP_SECONDS)
+
+
+def seeded_apart(engines: Sequence[EngineArgs]) -> list[EngineArgs]:
+    """Not seed + index, by which the fleets of seeds 1 and 2 would share most of theirs."""
+    return [
+        args  # its engine draws one
+        if args.seed is None
+        else replace(args, seed=Random(f"{args.seed}/{index}").getrandbits(63))
+        for index, args in enumerate(engines)
+    ]
 
 
 def gpu_shares(servers: int, ranks: int) -> list[Changes]:
@@ -35,82 +72,35 @@ def gpu_shares(servers: int, ranks: int) -> list[Changes]:
     return [detect.only_gpus(range(at, at + ranks)) for at in range(0, servers * ranks, ranks)]
 
 
-def free_port() -> int:
-    """On loopback, for a program that cannot take port 0."""
-    with closing(bound("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+class _Child:
+    """The process of a replica. The first of them to fail says why in `death`."""
 
-
-def is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, 0))
-
-
-class Fleet:
-    def __init__(self, host: str, port: int, grace: float) -> None:
-        """The router will listen there. After a signal, servers get `grace` seconds."""
-        if find_spec("vllm_router") is None:
-            raise ValueError("Several servers need the router: pip install vllm-router")
-        self._front = bound(host, port)  # holds the port while the models load
-        self._address, self._grace = (host, self._front.getsockname()[1]), grace
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._waiting_for: list[tuple[str, int]] = []
-        self._stopping = False
-
-    def __enter__(self) -> "Fleet":
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    def __init__(
+        self, index: int, start: Callable[[], Service], changes: Changes, death: Future[str]
     ) -> None:
-        self._front.close()
-        for process in self._processes.values():
-            process.terminate()
-        child.reap(list(self._processes.values()), self._grace + 5)
+        # Held here too: if the replica dies, nobody else can take its port and receive prompts.
+        self._listener = socket.socket(proto=socket.IPPROTO_TCP)
+        self._listener.bind(("127.0.0.1", 0))
+        self._listener.listen()
+        self.replica = Replica(url_of(*self._listener.getsockname()), secrets.token_hex(32))
+        ours, theirs = socket.socketpair()
+        with theirs, envs.changed(changes):
+            descriptors = [theirs.fileno(), self._listener.fileno()]
+            self.process = child.spawn("vllm_rocm.entrypoints.openai.replica_process", descriptors)
+        self.channel, self.ready = Channel(ours), Future[bool]()
+        self.channel.send(start, self.replica.key)
+        threading.Thread(target=self._watch, args=(index, death), daemon=True).start()
 
-    def add_server(self, words: Sequence[str], changes: Changes) -> str:
-        """`words` follow `vllm-rocm`. Returns its URL, which is on loopback."""
-        with closing(bound("127.0.0.1", 0)) as listener:
-            self._waiting_for.append(address := listener.getsockname())
-            name, descriptor = f"server at {url_of(*address)}", listener.fileno()
-            with envs.changed(changes):
-                self._start(name, ["vllm_rocm", *words, f"--listen-fd={descriptor}"], [descriptor])
-        return url_of(*address)
+    def _watch(self, index: int, death: Future[str]) -> None:
+        while (message := self.channel.receive()) == (None,):
+            self.ready.set_result(True)
+        cause = message[0] if message else f"It ended with {child.reap([self.process])[0]}"
+        with suppress(InvalidStateError):
+            death.set_result(f"Replica {index}: {cause}")
+        if not self.ready.done():
+            self.ready.set_result(False)
 
-    def route(self, flags: Sequence[str]) -> None:
-        """Until a signal comes."""
-        self._watch(self._waiting_for)
-        if self._stopping:
-            return
-        self._front.close()
-        (host, port), metrics = self._address, free_port()
-        own = f"--host {host} --port {port} --prometheus-port {metrics} --log-level warning"
-        own += " --worker-startup-check-interval 1"
-        self._start("router", ["vllm_router.launch_router", *own.split(), *flags], [])
-        self._watch([self._address])
-        logger.info("The router listens on %s and has metrics on %d", url_of(host, port), metrics)
-        if not is_loopback(host):
-            logger.warning("Anybody who reaches the router can add servers to it, and remove them")
-        self._watch(None)
-
-    def _start(self, name: str, words: Sequence[str], descriptors: Sequence[int]) -> None:
-        prctl = ctypes.CDLL(None).prctl
-        self._processes[name] = subprocess.Popen(
-            [sys.executable, "-m", *words],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            start_new_session=True,  # a second Ctrl-C would make a server drop its requests
-            preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
-        )
-
-    def _watch(self, addresses: list[tuple[str, int]] | None) -> None:
-        """Until they all take connections."""
-        while not self._stopping and addresses != []:
-            for name, process in self._processes.items():
-                if process.poll() is not None:
-                    raise RuntimeError(f"The {name} ended with {child.reap([process])[0]}")
-            if addresses:
-                with suppress(OSError), socket.create_connection(addresses[-1], 1):
-                    addresses.pop()
-            time.sleep(_POLL_SECONDS)
+    def close(self) -> None:
+        self.channel.close()
+        child.reap([self.process])
+        self._listener.close()

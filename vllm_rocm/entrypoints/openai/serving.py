@@ -1,18 +1,25 @@
-"""Runs the app on uvicorn until a signal comes or the engine dies."""
+"""Runs an app on uvicorn, behind the guard, until a signal comes or an engine dies."""
 
 import asyncio
 import gc
+import ipaddress
+import resource
 import signal
 import socket
 import ssl
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.openai.app import build_app
+from vllm_rocm.entrypoints.openai.guards import Access, Guard
 from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.kv_transfer_config import Address
 from vllm_rocm.logger import logger
@@ -20,25 +27,40 @@ from vllm_rocm.logger import logger
 _LAST_WORDS_SECONDS = 1.0  # for errors to reach their clients, and a probe to see health fail
 
 
-def serve(args: Namespace, start: Callable[[], Service]) -> None:
-    """What can fail quickly is tried before the model loads."""
+class Backend(NamedTuple):
+    app: ASGIApp
+    death: Future[str]  # why it can serve no more
+
+
+@contextmanager
+def one_engine(start: Callable[[], Service]) -> Iterator[Backend]:
+    service, death = start(), Future[str]()
+    messages = service.engine._router
+    messages.died.add_done_callback(lambda _: death.set_result(str(messages.error())))
+    try:
+        yield Backend(build_app(service), death)
+    finally:
+        service.engine.shutdown()
+
+
+def serve(args: Namespace, backend: AbstractContextManager[Backend]) -> None:
+    """What can fail quickly is tried before `backend` is entered, which loads the model."""
     env = envs.read()
-    host, keys = args.host or env.host, args.api_key or list(filter(None, [env.api_key]))
-    if not all(keys):
-        raise ValueError("--api-key must not be empty")
+    host = args.host or env.host
+    access = Access(
+        keys=args.api_key or list(filter(None, [env.api_key])),
+        origins=args.allowed_origins,
+        methods=args.allowed_methods,
+        headers=args.allowed_headers,
+        credentials=args.allow_credentials,
+    )
     _check_tls(args)
-    inherited = args.listen_fd is not None
-    listener = socket.socket(fileno=args.listen_fd) if inherited else bound(host, args.port)
-    with closing(listener):
-        service = start()
-        cors = {
-            "allow_origins": args.allowed_origins,
-            "allow_methods": args.allowed_methods,
-            "allow_headers": args.allowed_headers,
-            "allow_credentials": args.allow_credentials,
-        }
+    with closing(bound(host, args.port)) as listener, backend as (app, death):
+        address, port = listener.getsockname()[:2]
+        if ipaddress.ip_address(address).is_loopback:
+            access = replace(access, loopback_name=host)
         config = uvicorn.Config(
-            build_app(service, keys, cors),
+            Guard(app, access),
             log_level=args.uvicorn_log_level,
             access_log=not args.disable_uvicorn_access_log,
             ssl_keyfile=args.ssl_keyfile,
@@ -52,19 +74,26 @@ def serve(args: Namespace, start: Callable[[], Service]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         listener.listen(config.backlog)
-        logger.info(
-            "Listening on %s", url_of(*listener.getsockname()[:2], tls=bool(args.ssl_certfile))
-        )
-        gc.freeze()
-        try:
-            asyncio.run(_until_stopped(uvicorn.Server(config), listener, service))
-        finally:
-            service.engine.shutdown()
+        logger.info("Listening on %s", url_of(address, port, tls=bool(args.ssl_certfile)))
+        run(uvicorn.Server(config), listener, death)
+        if death.done():
+            raise RuntimeError(death.result())
 
 
-async def _until_stopped(server: uvicorn.Server, listener: socket.socket, service: Service) -> None:
+def run(server: uvicorn.Server, listener: socket.socket, death: Future[str]) -> None:
+    # A stream takes a descriptor, or two in a router, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()
+    asyncio.run(_until_stopped(server, listener, death))
+
+
+async def _until_stopped(
+    server: uvicorn.Server, listener: socket.socket, death: Future[str]
+) -> None:
     serving = asyncio.ensure_future(server.serve([listener]))
-    died = asyncio.shield(asyncio.wrap_future(service.engine._router.died))
+    died = asyncio.shield(asyncio.wrap_future(death))
     await asyncio.wait([serving, died], return_when=asyncio.FIRST_COMPLETED)
     if died.done():
         await asyncio.sleep(_LAST_WORDS_SECONDS)
@@ -72,8 +101,6 @@ async def _until_stopped(server: uvicorn.Server, listener: socket.socket, servic
     await serving
     if cut_short := server.server_state.tasks:
         await asyncio.wait(cut_short, timeout=_LAST_WORDS_SECONDS)
-    if died.done():
-        raise service.engine._router.error()
 
 
 def url_of(host: str, port: int, *, tls: bool = False) -> str:
