@@ -1,36 +1,71 @@
-"""Two prefill servers, one decode server and the router, on this machine. Ctrl-C ends them all.
+"""Two prefill servers and a decode server behind one address, on this machine. Ctrl-C ends them.
 
-    python examples/prefill_and_decode.py [MODEL] [--port 8000] [flags of `vllm-rocm serve`]
+    python examples/prefill_and_decode.py [MODEL] [flags of `vllm-rocm serve`]
 
-Each server takes a GPU, or a share of the CPU.
+Each server takes GPUs of its own, or a share of the CPU.
 """
 
-import argparse
 import json
 import secrets
+import socket
 import sys
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
-from vllm_rocm import logger
-from vllm_rocm.entrypoints.openai.fleet import Fleet, free_port, gpu_shares
+from vllm_rocm import envs
+from vllm_rocm.entrypoints.cli import serve, service_flags
+from vllm_rocm.entrypoints.cli.main import build_parser, with_dashes
+from vllm_rocm.entrypoints.openai import protocol, router, serving
+from vllm_rocm.entrypoints.openai.fleet import fleet
 
-parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--port", type=int, default=8000)
-args, flags = parser.parse_known_args()
-logger.configure("INFO")
+ONLY_PREFILL = {
+    "kv_transfer_params": {"do_remote_decode": True},
+    "max_tokens": 1,
+    "max_completion_tokens": 1,
+    "min_tokens": None,
+    "stream": False,
+    "stream_options": None,
+}
+
+
+def prefill_then_decode(replicas):
+    prefill, decode = router.balanced(replicas[:-1]), replicas[-1].ask
+
+    @asynccontextmanager
+    async def ask(method, path, data):
+        if path in router.PROMPT_FIELDS:
+            body = protocol.loads(data)
+            async with prefill(method, path, json.dumps(body | ONLY_PREFILL).encode()) as reply:
+                # Without an offer, the decode server computes the prompt, or says what is wrong.
+                offer = (await reply.json()).get("kv_transfer_params")
+            data = json.dumps(body | {"kv_transfer_params": offer}).encode()
+        async with decode(method, path, data) as reply:
+            yield reply
+
+    return ask
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+args = build_parser().parse_args(["serve", "--host=127.0.0.1", *map(with_dashes, sys.argv[1:])])
+if not (args.model or args.model_tag):
+    args.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ports = [free_port(), free_port()]
 peers = {"peers": [f"127.0.0.1:{port}" for port in ports]}
-roles = [("--prefill", {"kv_role": "kv_producer", "kv_port": port}) for port in ports]
-roles.append(("--decode", {"kv_role": "kv_consumer", "kv_connector_extra_config": peers}))
-secret = {"VLLM_ROCM_KV_TRANSFER_SECRET": secrets.token_hex(32)}
+roles = [{"kv_role": "kv_producer", "kv_port": port} for port in ports]
+roles.append({"kv_role": "kv_consumer", "kv_connector_extra_config": peers})
+envs.change({"VLLM_ROCM_KV_TRANSFER_SECRET": secrets.token_hex(32)})
 
 try:
-    with Fleet("127.0.0.1", args.port, grace=30) as fleet:
-        routes = ["--vllm-pd-disaggregation", "--policy=cache_aware"]
-        for (kind, role), gpus in zip(roles, gpu_shares(len(roles), 1), strict=True):
-            words = ["serve", args.model, *flags, "--kv-transfer-config", json.dumps(role)]
-            routes += [kind, fleet.add_server(words, {**gpus, **secret})]
-        fleet.route(routes)
+    engine_args, start = serve.read(args)
+    engine_args = service_flags.for_replicas(engine_args)
+    engines = [replace(engine_args, kv_transfer_config=role) for role in roles]
+    serving.serve(args, fleet(engines, start, prefill_then_decode))
 except (ValueError, OSError, RuntimeError) as error:
     sys.exit(str(error))
+except KeyboardInterrupt:
+    sys.exit(130)

@@ -40,7 +40,7 @@ SECTIONS = {
     "bench latency": ["cli.md#bench-throughput-and-bench-latency"],
     "bench serve": ["server.md#bench-serve"],
 }
-UNLISTED_FLAGS = {"-h", "--help", "--listen-fd"}  # the last is between a fleet and its servers
+UNLISTED_FLAGS = {"-h", "--help"}
 OTHER_PROGRAMS = ("docker ", "pip ", "pytest ", "python -m pytest ", "ray ", "vllm-router ")
 every_page = pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
 
@@ -104,7 +104,7 @@ def test_the_table_of_sampling_params_has_exactly_its_fields():
 
 
 def test_the_table_of_routes_has_exactly_the_servers():
-    routes = build_app(SimpleNamespace(engine=None), [], {}).routes
+    routes = build_app(SimpleNamespace(engine=None)).routes
     listed = re.findall(r"/[^`]+", docs.first_column(docs.read("server.md#routes")))
     assert set(listed) == {route.path.replace("{name:path}", "NAME") for route in routes}
 

@@ -175,7 +175,7 @@ def test_the_key_guards_every_route_but_health_and_metrics(server):
             for key in (b"", b"Bearer", b"Bearer ke", b"Basic key", b"Bearer \xe9"):
                 assert bare.post(route, headers={"Authorization": key}).status_code == 401
         assert bare.get("/version", headers={"Authorization": "bearer other"}).json()["version"]
-        for origin, status in (("https://app.example", 200), ("https://else.example", 400)):
+        for origin, status in (("https://app.example", 200), ("https://else.example", 403)):
             asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
             assert bare.options(CHAT, headers=asking).status_code == status
     assert server.http.get("/absent").json()["error"]["code"] == 404
@@ -200,7 +200,7 @@ def test_chat_without_a_limit_fills_the_context_under_the_servers_role(server):
 def send_and_never_read(server, **body):
     data, address = json.dumps(body).encode(), httpx.URL(server.url)
     connection = socket.create_connection((address.host, address.port))
-    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\n"
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n"
     head += f"Content-Length: {len(data)}"
     connection.sendall(head.encode() + b"\r\n\r\n" + data)
     return connection

@@ -76,7 +76,7 @@ class Server:
             return re.search(r"Listening on (\S+)", log.read_text())
 
         self.process, self.log, self.url = process, log, wait_until(address, 300)[1]
-        (self.engine_pid,) = children_of(process.pid)
+        self.engine_pid = children_of(process.pid)[0]  # of a fleet: its first replica
         self.http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"},

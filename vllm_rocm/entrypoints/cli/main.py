@@ -51,16 +51,15 @@ def _add(commands: Any, name: str, module: ModuleType, *, runs_engine: bool = Tr
     parser.set_defaults(run=module.run, parser=parser)
 
 
-def _with_dashes(word: str) -> str:
+def with_dashes(word: str) -> str:
     """vLLM takes --max_model_len too."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
 def main(argv: list[str] | None = None) -> int:
-    words = [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
+    words = [with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
     args, unknown = build_parser().parse_known_args(words)
-    args.words = words
     if unknown and "prompts" in args and not any(word.startswith("-") for word in unknown):
         args.prompts += unknown  # argparse leaves over the prompts that follow a flag
     elif unknown:
