@@ -1,7 +1,7 @@
 """The routes of a fleet, which pass requests on to its replicas.
 
 One process carries every replica's traffic, so it parses neither bodies nor replies. When it falls
-behind, a stream's events pass in fewer and larger pieces, and no replica waits for it.
+behind, a stream's events pass in fewer and larger pieces, which cost it less.
 """
 
 import asyncio

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -93,7 +93,7 @@ async def _until_stopped(
     server: uvicorn.Server, listener: socket.socket, death: Future[str]
 ) -> None:
     serving = asyncio.ensure_future(server.serve([listener]))
-    died = asyncio.shield(asyncio.wrap_future(death))
+    died: asyncio.Future[Any] = asyncio.shield(asyncio.wrap_future(death))
     await asyncio.wait([serving, died], return_when=asyncio.FIRST_COMPLETED)
     if died.done():
         await asyncio.sleep(_LAST_WORDS_SECONDS)
