@@ -1,11 +1,17 @@
 """Turns a conversation into a prompt, through its chat template."""
 
-import json
-from collections.abc import Mapping
+import re
+import reprlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.logger import warn_once
+from vllm_rocm.text.files import read_text
+from vllm_rocm.text.messages import fitted
+from vllm_rocm.text.messages import text_of as text_of
+from vllm_rocm.text.template_traits import MARK, Message, TemplateTraits, traits_of
 from vllm_rocm.text.tokenizer import encode
 
 
@@ -16,7 +22,7 @@ def read_template(template: str | None) -> str | None:
     if "{" not in checks.text("chat_template", template):
         if not Path(template).is_file():
             raise ValueError(f"chat_template is neither Jinja nor an existing file: {template!r}")
-        template = Path(template).read_text(encoding="utf-8-sig")
+        template = read_text(template)
     _check_syntax(template)
     return template
 
@@ -41,48 +47,62 @@ def tokenized(tokenizer: Any, text: str, *, special: bool = False) -> dict[str, 
 
 
 def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
-    conversation = [normalized(message) for message in checks.items("messages", messages)]
-    if not conversation:
-        raise ValueError("messages must not be empty")
     if not (template or tokenizer.chat_template):
         raise ValueError("This model has no chat template. Pass one as chat_template.")
-    try:
-        prompt = tokenizer.apply_chat_template(
-            conversation, chat_template=template, **{**options, "tokenize": False}
-        )
-    except Exception as error:  # templates are programs, and raise what they like
-        raise ValueError(f"The chat template refused the messages: {error}") from error
-    return checks.text("messages", prompt)
+    # A byte order mark also arrives inside tokenizer_config.json, and in text that a caller read.
+    source = tokenizer.get_chat_template(template, options.get("tools")).removeprefix("\ufeff")
+    traits = traits_of(tokenizer, source, bool(options.get("tools")))
+    conversation = fitted(messages, traits)
+    effort = options.get("reasoning_effort")
+    if effort is not None and options.get("enable_thinking") is None:
+        options = options | {"enable_thinking": effort != "none"}
+
+    def apply(conversation: list[Message]) -> Any:
+        try:
+            return tokenizer.apply_chat_template(
+                conversation, chat_template=source, **options | {"tokenize": False}
+            )
+        except Exception as error:  # templates are programs, and raise what they like
+            raise ValueError(f"The chat template refused the messages: {error}") from error
+
+    prompt = checks.text("messages", apply(conversation))
+    _refuse_lost_roles(conversation, traits, apply)
+    _warn_of_lost_tools(conversation, traits, options)
+    return prompt
 
 
-def normalized(message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise checks.invalid("A message", "a dict with a role and content", message)
-    if "content" not in message and message["role"] != "assistant":
-        raise checks.invalid("A message", "a dict with a role and content", message)
-    result = {key: value for key, value in message.items() if value is not None}
-    content = result.get("content", "")
-    if not isinstance(content, str):
-        content = "\n".join(_text_of(part) for part in checks.items("content", content))
-    if "tool_calls" in result:
-        result["tool_calls"] = [_call(c) for c in checks.items("tool_calls", result["tool_calls"])]
-    return result | {"content": content}
+def _refuse_lost_roles(
+    conversation: list[Message], traits: TemplateTraits, apply: Callable[[list[Message]], str]
+) -> None:
+    """A role that no probe showed may yet show in this conversation, so it is tried with marks."""
+    doubted = {
+        at: message["role"]
+        for at, message in enumerate(conversation)
+        if isinstance(content := message.get("content"), str)
+        and content
+        and not traits.forms(message["role"]).string
+    }
+    # A template that ignores the user's text too makes its prompt of something else.
+    if not doubted or not (traits.forms("user").string or traits.forms("user").first_part):
+        return
+    marked = [
+        message | {"content": f"{MARK}{at}."} if at in doubted else message
+        for at, message in enumerate(conversation)
+    ]
+    shown = set(re.findall(rf"{MARK}(\d+)\.", apply(marked)))
+    if lost := {*doubted.values()} - {role for at, role in doubted.items() if str(at) in shown}:
+        role = reprlib.repr(min(lost))
+        raise ValueError(f"The chat template would leave out the messages of the role {role}")
 
 
-def _text_of(part: Any) -> str:
-    if isinstance(part, Mapping):
-        checks.one_of("The type of a content part", part.get("type", "text"), ("text",))
-        part = part.get("text")
-    return checks.text("The text of a content part", part)
-
-
-def _call(call: Any) -> Any:
-    """OpenAI's arguments are a JSON string, and templates expect an object."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("arguments"), str)):
-        return call
-    try:
-        arguments = json.loads(function["arguments"] or "{}") or {}
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"The arguments of a tool call are not valid JSON: {error}") from None
-    return {**call, "function": {**function, "arguments": arguments}}
+def _warn_of_lost_tools(
+    conversation: list[Message], traits: TemplateTraits, options: dict[str, Any]
+) -> None:
+    """These are not refused, since a grammar can force calls out of any model."""
+    lost = [
+        name for name in ("tools", "documents") if options.get(name) and name not in traits.words
+    ]
+    if not traits.shows_calls and any("tool_calls" in message for message in conversation):
+        lost.append("tool_calls")
+    for name in lost:
+        warn_once(f"The chat template has no place for {name}, so the model does not see them")

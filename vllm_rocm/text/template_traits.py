@@ -1,0 +1,122 @@
+"""What a chat template can show, found by rendering small conversations with it."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any
+
+Message = dict[str, Any]
+
+INSTRUCTION_ROLES = ("system", "developer")
+MARK, _SECOND_MARK, _UNREAD = "Probe7Mark", "Probe8Mark", "Probe9Mark"
+_ARGUMENTS = f'{{"key":"{MARK}"}}'  # spaced as no template would write it
+_CALL_ID, _FUNCTION = "call12345", "probe_function"
+_USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "c"}}}
+_TOOL = {"name": _FUNCTION, "description": "d", "parameters": _SCHEMA}
+_OTHER_ROLE = "probe_role"
+
+
+@dataclass(frozen=True)
+class ContentForms:
+    """Those whose text the template shows, for one role."""
+
+    string: bool
+    first_part: bool
+    all_parts: bool
+    thinking_parts: bool
+    data: bool  # an object, as a tool may return
+
+
+class TemplateTraits:
+    def __init__(self, tokenizer: Any, source: str, has_tools: bool) -> None:
+        tools = [{"type": "function", "function": _TOOL}] if has_tools else None
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=source, tools=tools)
+        self.words = frozenset(re.findall(r"\w+", source))
+        self._literals = frozenset(re.findall(r"""(?<=["'])[\w-]+(?=["'])""", source))
+        self._forms: dict[str, ContentForms] = {}
+        self.knows_developer = "developer" in self._literals
+        first = _said("system", MARK)
+        # The roles that may follow a system message: at once, and after an exchange.
+        self.second_instructions, self.later_instructions = (
+            {
+                role
+                for role in INSTRUCTION_ROLES
+                if _shows_both(self._prompt(first, *between, _said(role, _SECOND_MARK), _USER))
+            }
+            for between in ((), (_USER, _ASSISTANT))
+        )
+        self.shows_calls, self.content_beside_calls = self._probe_calls()
+        prompt = self._prompt(_USER, self._call(_ARGUMENTS))
+        self.takes_argument_text = MARK in prompt  # perhaps as a quoted string
+        self.keeps_argument_text = _ARGUMENTS in prompt
+
+    def _probe_calls(self) -> tuple[bool, Message]:
+        """Whether it shows a call, and how it needs to be told that there is no content."""
+        blanks: list[Message] = [{}, {"content": ""}, {"content": None}]
+        for blank, arguments in product(blanks, ({"key": MARK}, _ARGUMENTS)):
+            if MARK in self._prompt(_USER, _calling(arguments) | blank):
+                return True, blank
+        return False, {"content": ""}
+
+    def _call(self, arguments: Any) -> Message:
+        return _calling(arguments) | self.content_beside_calls
+
+    def forms(self, role: str) -> ContentForms:
+        # Roles that it never names are all alike to it, so requests cannot grow this cache.
+        if role not in self._literals and role not in ("system", "user", "assistant", "tool"):
+            role = _OTHER_ROLE
+        if role not in self._forms:
+            self._forms[role] = self._probe_forms(role)
+        return self._forms[role]
+
+    def _probe_forms(self, role: str) -> ContentForms:
+        def shown(content: Any) -> str:
+            """Nothing, if the template only prints the list."""
+            prompt = self._prompt(*self._around(_said(role, content)))
+            return "" if _UNREAD in prompt else prompt
+
+        first, second = ({"type": "text", "text": m, "_": _UNREAD} for m in (MARK, _SECOND_MARK))
+        return ContentForms(
+            string=MARK in shown(MARK),
+            first_part=MARK in shown([first]),
+            all_parts=_shows_both(shown([first, second])),
+            thinking_parts=_shows_both(shown([{"type": "thinking", "thinking": MARK}, second])),
+            data=MARK in shown({"key": MARK}),
+        )
+
+    def _around(self, message: Message) -> list[Message]:
+        """Many templates insist on the usual order of roles."""
+        role = message["role"]
+        if role in INSTRUCTION_ROLES:
+            return [message, _USER]
+        if role in ("tool", "ipython", "function"):
+            call = self._call("{}" if self.keeps_argument_text else {})
+            return [_USER, call, message | {"tool_call_id": _CALL_ID, "name": _FUNCTION}]
+        return [message] if role == "user" else [_USER, message]
+
+    def _prompt(self, *messages: Message) -> str:
+        with suppress(Exception):  # templates are programs, and raise what they like
+            return str(self._apply(list(messages), tokenize=False))
+        return ""
+
+
+@lru_cache(maxsize=8)
+def traits_of(tokenizer: Any, source: str, has_tools: bool) -> TemplateTraits:
+    return TemplateTraits(tokenizer, source, has_tools)
+
+
+def _said(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _calling(arguments: Any) -> Message:
+    function = {"name": _FUNCTION, "arguments": arguments}
+    calls = [{"id": _CALL_ID, "type": "function", "function": function}]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def _shows_both(prompt: str) -> bool:
+    return MARK in prompt and _SECOND_MARK in prompt
