@@ -66,7 +66,7 @@ class ChatJob(Job):
         self._settle([chat_prompt(service, body, use.tools)], options, max_tokens)
         self._begun = None  # the text of the message that the reply continues
         if flag(body, "continue_final_message"):
-            self._begun = chat.normalized(body["messages"][-1])["content"]
+            self._begun = chat.text_of(body["messages"][-1])
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         role = self._service.options.response_role
