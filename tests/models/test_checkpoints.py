@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,11 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
+from tests.support.families import MODELS
 from tests.support.tiny_models import build_model, edit_json, edit_weights, write_model
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.startup import config_without_a_device
+from vllm_rocm.models.files import weight_files
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -173,7 +178,7 @@ def test_json_files_may_have_a_bom_and_crlf(tiny, folder):
     for name in ("config.json", "generation_config.json"):
         text = json.dumps(json.loads((folder / name).read_text()), indent=2)
         (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert torch.equal(first_logits(folder, tokenizer=tiny), first_logits(tiny))
+    assert torch.equal(first_logits(folder), first_logits(tiny))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -206,8 +211,142 @@ def test_loading_makes_no_second_copy_of_the_model(tiny, tmp_path, monkeypatch):
     assert 0.9 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.4
 
 
-def test_experts_may_be_stored_fused(tmp_path):
-    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    expected = first_logits(write_model(tmp_path, "qwen3_moe", **sizes))
-    save_file(build_model("qwen3_moe", **sizes).state_dict(), tmp_path / "model.safetensors")
+@pytest.mark.parametrize("family", ["qwen3-moe", "mixtral", "granite-moe", "ernie-moe"])
+def test_experts_may_be_stored_fused_as_transformers_holds_them(tmp_path, family):
+    model_type, sizes = MODELS[family]
+    expected = first_logits(write_model(tmp_path, model_type, **sizes))
+    save_file(build_model(model_type, **sizes).state_dict(), tmp_path / "model.safetensors")
     assert torch.equal(first_logits(tmp_path), expected)
+
+
+def test_saved_buffers_and_a_value_head_are_passed_over(tiny, folder):
+    rotary = [f"model.layers.0.self_attn.rotary_emb.{name}_cached" for name in ("cos", "sin")]
+    names = [*rotary, "model.rotary_emb.inv_freq", "model.position_ids", "v_head.summary.weight"]
+    edit_weights(folder, lambda t: t.update({name: torch.ones(2) for name in names}))
+    assert torch.equal(first_logits(folder), first_logits(tiny))
+
+
+def shards(*numbers, of=2):
+    return [f"model-{number:05}-of-{of:05}.safetensors" for number in numbers]
+
+
+def weights_among(folder, names):
+    for name in names:
+        (folder / name).touch()
+    return [path.name for path in weight_files(EngineArgs(folder))]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        (shards(1, 2), ["consolidated.safetensors", "pytorch_model.bin"]),
+        (["pytorch_model.bin"], ["consolidated.safetensors"]),
+        (["pytorch_model-00001-of-00001.bin"], ["training_args.bin"]),
+        (["a.safetensors", "b.safetensors"], ["adapter_model.safetensors", "._a.safetensors"]),
+        (["consolidated.safetensors"], []),
+    ],
+)
+def test_with_no_index_one_set_of_weights_is_chosen(tmp_path, chosen, others):
+    assert weights_among(tmp_path, chosen + others) == chosen
+
+
+@pytest.mark.parametrize("names", [shards(2), shards(1, 2) + shards(1, 2, 3, of=3)])
+def test_shards_that_are_not_one_whole_set_are_named(tmp_path, names):
+    with pytest.raises(ValueError, match=f"not one whole set: {names[0]}"):
+        weights_among(tmp_path, names)
+
+
+def test_the_config_may_name_the_weights(folder):
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert weights_among(folder, ["tuned.safetensors"]) == ["tuned.safetensors"]
+
+
+def test_weights_in_another_format_are_named(folder):
+    (folder / "model.safetensors").unlink()
+    save_file({"tok_embeddings.weight": torch.ones(1)}, folder / "consolidated.safetensors")
+    with pytest.raises(
+        ValueError, match=r"consolidated\.safetensors are not named as transformers"
+    ):
+        start(folder)
+
+
+@pytest.mark.parametrize("shard_of", [None, {}, [], {"a": 1}])
+def test_an_index_that_lists_nothing_is_named(tmp_path, shard_of):
+    index = {} if shard_of is None else {"weight_map": shard_of}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=r"index\.json needs a weight_map"):
+        weights_among(tmp_path, [])
+
+
+def config_of(folder, **options):
+    return config_without_a_device(EngineArgs(folder, **options))
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [
+        ("generation_config.json", "eos_token_id", "</s>"),
+        ("generation_config.json", "eos_token_id", [1, "2"]),
+        ("config.json", "eos_token_id", "1"),
+        ("config.json", "num_key_value_heads", 0),
+        ("config.json", "num_hidden_layers", 0),
+        ("config.json", "max_position_embeddings", -1),
+        ("config.json", "head_dim", -1),
+        ("config.json", "rope_parameters", {"rope_type": "default", "rope_theta": None}),
+        ("config.json", "architectures", "LlamaForCausalLM"),
+        ("config.json", "model_type", None),
+    ],
+)
+def test_a_bad_value_is_named_with_its_file(folder, file, name, value):
+    edit_json(folder / file, **{name: value})
+    with pytest.raises(
+        ValueError, match=rf"(?s)/{file} cannot be used.*{name.removesuffix('parameters')}"
+    ):
+        config_of(folder)
+
+
+def test_a_bad_sampling_default_gives_way_to_the_engines(folder):
+    edit_json(folder / "generation_config.json", temperature="0.7", top_p=0, top_k=5)
+    assert config_of(folder).model.sampling_defaults == {"top_k": 5}
+
+
+def test_a_broken_link_is_not_an_absent_file(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to("../blobs/lost")
+    with pytest.raises(ValueError, match=r"generation_config\.json is .* a broken link"):
+        config_of(folder)
+
+
+@pytest.mark.parametrize("names", [None, ["LLaMAForCausalLM"], ["LlamaModel"]])
+def test_the_model_type_tells_an_architecture_that_is_misspelt_or_missing(folder, names):
+    edit_json(folder / "config.json", architectures=names)
+    assert config_of(folder).model.architecture == "LlamaForCausalLM"
+
+
+OWN_CONFIG = """
+from transformers import PretrainedConfig
+
+class OwnConfig(PretrainedConfig):
+    model_type = "own"
+
+    def __init__(self, depth=1, **values):
+        super().__init__(**values)
+        self.depth = depth
+
+    @property
+    def num_hidden_layers(self):
+        return self.depth
+"""
+
+
+def test_a_config_class_of_the_models_own_runs_only_if_trusted(tiny, folder):
+    (folder / "own.py").write_text(OWN_CONFIG)
+    own = {"model_type": "own", "depth": 2, "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    edit_json(folder / "config.json", "num_hidden_layers", **own)
+    with pytest.raises(ValueError, match="Set trust_remote_code"):
+        config_of(folder)
+    assert torch.equal(first_logits(folder, trust_remote_code=True), first_logits(tiny))
+    drafts = {"model": str(folder), "num_speculative_tokens": 1}
+    config = config_of(folder, trust_remote_code=True, speculative_config=drafts)
+    assert config.draft.model.shape.num_layers == 2
+    assert b"transformers_modules" not in pickle.dumps(config)  # which other ranks cannot import

@@ -14,6 +14,7 @@ from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.models.hf_config import load_model_config
 from vllm_rocm.models.identity import model_digest as model_digest
+from vllm_rocm.models.repository import pinned
 from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
@@ -30,6 +31,7 @@ def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> Engine
         env = replace(env, custom_all_reduce=False)
     logger.configure(env.logging_level)
     device = device or detect_device(env)
+    args = pinned(args)
     model = load_model_config(args, device, env)
     limits = scheduler_config(args, env, device, model.max_model_len)
     config = EngineConfig(args, env, device, model, limits)
@@ -44,12 +46,14 @@ def _draft_config(target: EngineConfig) -> EngineConfig | None:
     args = EngineArgs(
         wanted.model,
         revision=wanted.revision,
+        trust_remote_code=target.args.trust_remote_code,
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
         **{name: getattr(target.args, name) for name in shared},
     )._with_absolute_paths()
     try:  # past its trained length it only guesses worse
         env = replace(target.env, allow_long_max_model_len=True)
+        args = pinned(args)
         model = load_model_config(args, target.device, env)
     except ValueError as error:
         raise ValueError(f"The draft model: {error}") from None

@@ -24,8 +24,9 @@ class Entry:
 
 
 class Checkpoint:
-    def __init__(self, tensors: Mapping[str, Stored], fp8: Fp8Config | None) -> None:
-        """With `fp8`, each FP8 tensor takes in its scales."""
+    def __init__(self, tensors: Mapping[str, Stored], fp8: Fp8Config | None, origin: str) -> None:
+        """With `fp8`, each FP8 tensor takes in its scales. `origin` names its files in errors."""
+        self.origin = origin
         self.entries = {name: Entry(stored) for name, stored in tensors.items()}
         for name, stored in tensors.items():
             if fp8 is None or stored.dtype != FP8_TYPE or name.endswith("_zero_point"):
@@ -54,6 +55,9 @@ class Checkpoint:
                 name if name.startswith(f"{but}.") else f"{base}.{name}": entry
                 for name, entry in self.entries.items()
             }
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        self.entries = {re.sub(pattern, replacement, name): e for name, e in self.entries.items()}
 
     def transpose(self, name: str) -> None:
         if self.entries[name].scales is not None:

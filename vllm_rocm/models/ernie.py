@@ -15,6 +15,7 @@ from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward, Llama
 
 
@@ -27,7 +28,7 @@ class Ernie(Llama):
 
 
 class ErnieMoe(Ernie):
-    SPARE = rf"{Llama.SPARE}|^model\.mtp_"  # the draft head, unless it is asked for
+    SPARE = r"^model\.mtp_"  # the draft head, unless it is asked for
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
@@ -41,6 +42,11 @@ class ErnieMoe(Ernie):
         ]
         joining = Projection("model.mtp_linear_proj.0", size, 2 * size)
         self._draft_input = Linear(ctx, joining, bias=hf.use_bias)
+
+    @staticmethod
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        checkpoint.rename(r"\.gate\.moe_statics\.", ".moe_statics.")
 
     def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
         """As in Baidu's loader, the model's last norm follows the head too."""

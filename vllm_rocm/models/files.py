@@ -1,24 +1,25 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds a model's config files and its one set of weights."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.hub import cached_file
-
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.models.repository import Repository
+
+_SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
+_FORMATS = {"auto": [_SAFETENSORS, _PICKLES], "safetensors": [_SAFETENSORS], "pt": [_PICKLES]}
+_SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
 
 
-def hub_options(args: EngineArgs) -> dict[str, Any]:
-    return {"revision": args.revision, "cache_dir": args.download_dir, "token": args.hf_token}
+def _repository(args: EngineArgs) -> Repository:
+    return Repository(args, args.model, args.revision, essential=("*.safetensors", "*.bin"))
 
 
 def find(args: EngineArgs, name: str) -> Path | None:
     """The file, downloaded if need be, or None if the model has none of that name."""
-    found = cached_file(
-        args.model, name, _raise_exceptions_for_missing_entries=False, **hub_options(args)
-    )
-    return Path(found) if found else None
+    return _repository(args).find(name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -32,22 +33,49 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(args: EngineArgs) -> list[Path]:
-    """An index decides, where there is one: some repositories hold the weights twice."""
-    safetensors, pickles = ("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "")
-    kinds = {"auto": [safetensors, pickles], "safetensors": [safetensors], "pt": [pickles]}
-    for name, others in kinds[args.load_format]:
-        if single := find(args, name):
-            return [single]
-        if index := find(args, f"{name}.index.json"):
-            return _shards(args, index)
-        if loose := others and sorted(Path(args.model).glob(others)):
-            return loose
-    names = " or ".join(name for name, _ in kinds[args.load_format])
-    raise ValueError(f"{args.model} has no weights: there is no {names}, whole or in shards")
+    """Some repositories hold the weights twice, so the names that transformers reads come first."""
+    files, wholes = _repository(args), _FORMATS[args.load_format]
+    config = files.find("config.json")
+    if config and (named := read_json(config).get("transformers_weights")):
+        return _expanded(files, *_listed_in(config, files, [str(named)]))
+    for whole in wholes:
+        for name in (whole, f"{whole}.index.json"):
+            if path := files.find(name):
+                return _expanded(files, path)
+        if shards := files.matching(whole.replace(".", "-*-of-*.")):
+            return _one_set(args, files, shards)
+    loose = files.matching("*.safetensors") if _SAFETENSORS in wholes else []
+    beside = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
+    if names := [name for name in loose if not name.startswith(beside)] or loose:
+        return _one_set(args, files, names)
+    raise ValueError(
+        f"{args.model} has no weights: there is no {' or '.join(wholes)}, whole or in shards"
+    )
 
 
-def _shards(args: EngineArgs, index: Path) -> list[Path]:
-    shards = {name: find(args, name) for name in sorted({*read_json(index)["weight_map"].values()})}
-    if lost := [name for name, path in shards.items() if path is None]:
-        raise ValueError(f"{args.model} lacks {', '.join(lost)}, which its index lists")
-    return [path for path in shards.values() if path]
+def _expanded(files: Repository, path: Path) -> list[Path]:
+    """The shards of an index, or else the file itself."""
+    if not path.name.endswith(".index.json"):
+        return [path]
+    shard_of = read_json(path).get("weight_map")
+    names = list(shard_of.values()) if isinstance(shard_of, dict) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{path} needs a weight_map that names the file of each tensor")
+    return _listed_in(path, files, sorted(set(names)))
+
+
+def _listed_in(lister: Path, files: Repository, names: list[str]) -> list[Path]:
+    found = {name: files.find(name) for name in names}
+    if lost := [name for name, path in found.items() if path is None]:
+        raise ValueError(f"{lister} lists {', '.join(lost)}, which the model lacks")
+    return [path for path in found.values() if path]
+
+
+def _one_set(args: EngineArgs, files: Repository, names: list[str]) -> list[Path]:
+    """With no index, only their names tell whether shards belong together."""
+    sets = [shard.groups() for name in names if (shard := _SHARD.fullmatch(name))]
+    if len(set(sets)) > 1 or (sets and len(sets) < int(sets[0][1])):
+        raise ValueError(
+            f"{args.model} has no index, and its shards are not one whole set: {', '.join(names)}"
+        )
+    return [path for name in names if (path := files.find(name))]

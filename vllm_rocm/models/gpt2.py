@@ -18,7 +18,7 @@ from vllm_rocm.models.family import Model
 class GPT2(Model):
     BASE = "transformer"
     EMBEDDING = "transformer.wte"
-    SPARE = r"\.attn\.(masked_)?bias$"  # the causal mask
+    SPARE = r"\.attn\.bias$"  # the causal mask
     LEARNS_POSITIONS = True
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:

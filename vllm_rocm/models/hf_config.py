@@ -1,23 +1,49 @@
 """Reads config.json and generation_config.json, and refuses what would run wrongly."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
-
-from transformers import AutoConfig
 
 from vllm_rocm import checks
 from vllm_rocm.config import ModelConfig, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.envs import Env
+from vllm_rocm.logger import warn_once
 from vllm_rocm.models import files
+from vllm_rocm.models.config_class import build_config
 from vllm_rocm.models.quantization import read_quantization
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.sampling_params import SamplingParams
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "intermediate_size",
+    "ffn_dim",
+    "word_embed_proj_dim",
+    "moe_intermediate_size",
+    "moe_num_experts",
+    "moe_layer_interval",
+    "decoder_sparse_step",
+)
+_OPTIONAL_SIZES = ("head_dim", "sliding_window", "n_inner", "num_local_experts")
+_LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index")
+_ROPE_NUMBERS = (
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
 _SAMPLING_DEFAULTS = (
     "temperature",
     "top_p",
@@ -81,79 +107,87 @@ def _has(hf: Any, name: str) -> bool:
 
 
 def _load_hf_config(args: EngineArgs) -> Any:
-    if args.model.startswith(("/", ".")) and not Path(args.model).is_dir():
-        raise ValueError(f"The model folder {args.model} does not exist")
     if (path := files.find(args, "config.json")) is None:
         raise ValueError(f"{args.model} has no config.json")
     values = files.read_json(path)
-    older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
-    newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
-    values = _overridden(values, {**older, **newer})
-    architecture = (values.get("architectures") or [None])[0]
-    if architecture not in FAMILIES:
-        raise ValueError(
-            f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}"
-        )
-    try:
-        # Built from the overridden values, so that transformers derives the rest from them.
-        hf = AutoConfig.for_model(**values)
-    except Exception as error:
-        raise ValueError(f"{path} is not a valid config: {error}") from error
+    with _naming(path):
+        hf = build_config(args, values)
     if callable(args.hf_overrides):
         hf = args.hf_overrides(hf)
-    if hf.num_attention_heads % _kv_heads(hf):
-        heads = f"{hf.num_attention_heads} attention heads"
-        raise ValueError(f"The config's {heads} cannot share {_kv_heads(hf)} KV heads")
-    checks.one_of("The config's rope_type", _rope(hf).get("rope_type"), ROPE_TYPES)
-    rotated = _rope(hf).get("partial_rotary_factor", 1.0)
-    checks.one_of("The config's partial_rotary_factor", rotated, (1.0,))
-    checks.one_of("The config's is_causal", getattr(hf, "is_causal", True), (True,))
+    with _naming(path):
+        _check(hf)
     return hf
 
 
-def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides may spell RoPE or the type one way and the file the other. They still win."""
-    merged = {**values, **overrides}
-    if "torch_dtype" in overrides:
-        merged["dtype"] = merged.pop("torch_dtype")
-    if "num_hidden_layers" in overrides and merged.get("layer_types"):
-        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
-    spellings = ("rope_scaling", "rope_parameters")
-    if not any(name in overrides for name in (*spellings, "rope_theta")):
-        return merged
-    stored: Any = next((values[name] for name in spellings if values.get(name)), {})
-    rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
-    theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
-    if theta := overrides.get("rope_theta", theta):
-        rope["rope_theta"] = theta
-    merged.pop("rope_scaling", None)
-    return merged | {"rope_parameters": rope}
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers has kinds of its own, and so may the model's code
+        raise ValueError(f"{path} cannot be used: {error}") from error
+
+
+def _check(hf: Any) -> None:
+    for name in _SIZES:
+        if _has(hf, hf.attribute_map.get(name, name)):
+            checks.integer(name, getattr(hf, name), 1)
+    for name in _OPTIONAL_SIZES:
+        checks.integer(name, getattr(hf, name, None) or 1, 1)
+    for name in _LAYER_INDICES:
+        checks.integer(name, getattr(hf, name, 0))
+    if hf.num_attention_heads % _kv_heads(hf):
+        heads = f"{hf.num_attention_heads} attention heads"
+        raise ValueError(f"Its {heads} cannot share {_kv_heads(hf)} KV heads")
+    rope = _rope(hf)
+    checks.one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
+    for name in _ROPE_NUMBERS:
+        derived = name == "factor" and rope["rope_type"] in ("default", "yarn")
+        if name in rope and not (derived and rope[name] is None):
+            checks.number(name, rope[name], 0, math.inf, above_low=True)
+    checks.one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+    checks.one_of("is_causal", getattr(hf, "is_causal", True), (True,))
 
 
 def _generation_config(args: EngineArgs) -> dict[str, Any]:
     if args.generation_config in ("auto", "vllm"):  # even `vllm` needs its EOS ids
         path = files.find(args, "generation_config.json")
-        return files.read_json(path) if path else {}
-    path = Path(args.generation_config, "generation_config.json")
-    if not path.is_file():
+    elif not (path := Path(args.generation_config, "generation_config.json")).is_file():
         raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
-    return files.read_json(path)
+    if path is None:
+        return {}
+    generation = files.read_json(path)
+    with _naming(path):
+        for token in _as_list(generation.get("eos_token_id")):
+            checks.integer("eos_token_id", token)
+    for name in _SAMPLING_DEFAULTS:
+        try:
+            SamplingParams(**_as_sampling_options({name: generation.get(name)}))
+        except ValueError as error:  # transformers loads such a file, and greedy runs work
+            warn_once(f"{path}: {error}. The engine's own default is used.")
+            del generation[name]
+    return generation
+
+
+def _as_sampling_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "max_tokens" if name == "max_new_tokens" else name: values[name]
+        for name in _SAMPLING_DEFAULTS
+        if values.get(name) is not None
+    }
 
 
 def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str, Any]:
     known = {} if args.generation_config == "vllm" else generation
     overrides = args.override_generation_config or {}
     wanted = {**known, **checks.known_options(overrides, _SAMPLING_DEFAULTS, (), {})}
-    defaults = {name: wanted[name] for name in _SAMPLING_DEFAULTS if wanted.get(name) is not None}
-    if "max_new_tokens" in defaults:
-        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    defaults = _as_sampling_options(wanted)
     if overrides:
         SamplingParams(**defaults)  # refuses a bad value now rather than at the first request
     return defaults
 
 
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids
+def _as_list(ids: Any) -> list[int]:
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:

@@ -22,7 +22,6 @@ Layer = tuple[RMSNorm, SelfAttention, RMSNorm, FeedForward]
 
 class Llama(Model):
     EMBEDDING = "model.embed_tokens"
-    SPARE = r"rotary_emb\.inv_freq$"  # they follow from the config
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)

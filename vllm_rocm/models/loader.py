@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,10 +19,16 @@ from vllm_rocm.models.checkpoint import Checkpoint, Entry
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.models.tensor_files import TensorFiles
+from vllm_rocm.models.upload import Uploader
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Activations get their scales at run time, and the cache's are looked up apart.
 _OTHER_SCALES = r"[._](input|output|[qkv]|kv)_scale$"
+# Buffers that follow from the config, and what training adds: TRL's value head, FP8 statistics.
+_LEFTOVERS = (
+    r"rotary_emb\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)v_head\."
+    r"|\.(position_ids|causal_mask|masked_bias|_extra_state)$"
+)
 _CACHE_SCALES = ("{0}_scale", "{0}_proj.{0}_scale", "attn.{0}_scale", "{0}_proj.output_scale")
 _DUMMY_RANGE = 1e-3  # vLLM's, so that both engines are timed on like numbers
 
@@ -32,7 +39,9 @@ def open_checkpoint(args: EngineArgs, config: ModelConfig) -> Checkpoint | None:
         return None
     family, quantization = FAMILIES[config.architecture], config.quantization
     fp8 = config.shape.fp8 if quantization and not quantization.on_load else None
-    checkpoint = Checkpoint(TensorFiles(files.weight_files(args)).tensors, fp8)
+    paths = files.weight_files(args)
+    origin = f"{paths[0]} and {len(paths) - 1} more" if paths[1:] else str(paths[0])
+    checkpoint = Checkpoint(TensorFiles(paths).tensors, fp8, origin)
     checkpoint.add_prefix(family.BASE, but=family.HEAD)
     family.rearrange(checkpoint, config.hf_config)
     return checkpoint
@@ -54,16 +63,24 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     model = family(ctx, hf, tied)
     if tied and has_head and not has_embedding:
         ctx.weights[head] = ctx.weights.pop(embedding)
-    spare = checkpoint.matching(f"{family.SPARE}|{_OTHER_SCALES}|^{re.escape(head)}$")
+    spare = checkpoint.matching(f"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(head)}$")
     points = checkpoint.matching("_zero_point$")
     spare += [name for name in points if not checkpoint.entries[name].values.read().float().any()]
     if faults := list(_faults(checkpoint.entries, ctx.weights, {*spare, *ctx.foreign})):
+        if ctx.weights.keys().isdisjoint(checkpoint.entries.keys() - {head}):
+            raise ValueError(
+                f"The tensors in {checkpoint.origin} are not named as transformers names those of "
+                f"{config.architecture}. Convert the checkpoint to transformers' format."
+            )
         more = [f"and {len(faults) - 10} more"] if len(faults) > 10 else []
         listed = "".join(f"\n  {fault}" for fault in faults[:10] + more)
-        raise ValueError(f"The checkpoint does not match its config:{listed}")
+        raise ValueError(
+            f"The checkpoint in {checkpoint.origin} does not match its config:{listed}"
+        )
+    uploader = Uploader(ctx.device)
     for name, entry in checkpoint.entries.items():
         if name in ctx.weights:
-            _fill(ctx.weights[name], entry, config.shape.fp8)
+            _fill(ctx.weights[name], entry, config.shape.fp8, uploader)
     return model
 
 
@@ -81,20 +98,20 @@ def _faults(
     yield from (f"{name} is unexpected" for name in entries if name not in known)
 
 
-def _fill(weight: Weight, entry: Entry, fp8: Fp8Config | None) -> None:
+def _fill(weight: Weight, entry: Entry, fp8: Fp8Config | None, uploader: Uploader) -> None:
     target, values = weight.target, entry.values.read()
     if isinstance(target, Tensor):
         if entry.scales is not None:  # a head or router, or part of a layer that is not all FP8
             values = Scaled(values, entry.scales(), target.dtype).widened()
-        target.copy_(values[weight.index])
+        uploader.copy(target, values[weight.index])
         return
     assert fp8 is not None
-    (rows, columns), device = weight.index, target.values.device
+    rows, columns = weight.index
     if entry.scales is None:  # only the blocks that this rank has a part of
         around = [
             slice(s.start // BLOCK * BLOCK, -(-s.stop // BLOCK) * BLOCK) for s in weight.index
         ]
-        blocks = formats.quantize_blocks(values[tuple(around)].to(device), BLOCK, fp8)
+        blocks = formats.quantize_blocks(uploader.moved(values[tuple(around)]), BLOCK, fp8)
         values, scales = blocks.values, blocks.scales.repeat_interleave(BLOCK, dim=0)
         rows, columns = (
             slice(own.start - wider.start, own.stop - wider.start)
@@ -103,13 +120,11 @@ def _fill(weight: Weight, entry: Entry, fp8: Fp8Config | None) -> None:
     else:
         scales = entry.scales()
     groups = slice(columns.start // BLOCK, -(-columns.stop // BLOCK)) if fp8.blockwise else slice(1)
-    share = Scaled(
-        values[rows, columns].to(device), scales[rows, groups][:: target.block_rows], target.dtype
-    )
+    share = Scaled(values[rows, columns], scales[rows, groups][:: target.block_rows], target.dtype)
     if share.values.dtype != target.values.dtype:
-        share = formats.to_fnuz(share)
-    target.values.copy_(share.values)
-    target.scales.copy_(share.scales)
+        share = formats.to_fnuz(replace(share, values=uploader.moved(share.values)))
+    uploader.copy(target.values, share.values)
+    uploader.copy(target.scales, share.scales.expand_as(target.scales))
 
 
 def _cache_scales(checkpoint: Checkpoint, cache_format: str, attention: str) -> tuple[float, float]:
