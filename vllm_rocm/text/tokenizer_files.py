@@ -1,0 +1,109 @@
+"""Loads a tokenizer from its files."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.models.files import read_json
+from vllm_rocm.models.repository import Repository
+from vllm_rocm.text.files import read_text
+
+_SETTINGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_WHOLE = "tokenizer.json"
+_PARTS = ("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "tokenizer.model.*")
+_FOR_OWN_CODE = ("*.py", "*.tiktoken", *_PARTS)
+# The rest of config.json does not concern the tokenizer, and hf_overrides may be mending it.
+_FROM_CONFIG = ("model_type", "tokenizer_class", "transformers_version")
+
+
+def load_tokenizer(args: EngineArgs) -> Any:
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
+    try:
+        repository = Repository(args, name, revision, essential=(_WHOLE, *_PARTS))
+        files = repository.fetch(*_SETTINGS, _WHOLE)
+        settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
+        own_code = args.trust_remote_code and "auto_map" in settings
+        if own_code or _WHOLE not in files:
+            files |= repository.fetch(*(_FOR_OWN_CODE if own_code else _PARTS))
+        if not own_code and not repository.matching(_WHOLE, *_PARTS):
+            raise ValueError("there is no tokenizer.json, tokenizer.model or vocab.json")
+        with tempfile.TemporaryDirectory() as folder:
+            _copy_as_utf8(files, Path(folder))
+            try:
+                tokenizer = _load(Path(folder), settings, own_code)
+            except Exception as error:  # transformers does not say which file it was reading
+                for path in files.values():
+                    _check(path)
+                cause = str(error).replace(folder, name)
+                raise ValueError(f"{cause} (from {', '.join(files)})") from error
+    except (ValueError, OSError) as error:
+        raise ValueError(
+            f"The tokenizer of {name} did not load: {error}\n"
+            "Name another with `tokenizer`, or use `skip_tokenizer_init` and token ids."
+        ) from error
+    tokenizer.name_or_path = name
+    # A file keeps the settings of the training run that saved it.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
+    """transformers would take a byte order mark for text."""
+    for name, path in files.items():
+        (copy := folder / name).parent.mkdir(exist_ok=True)
+        if name == "config.json":
+            config = read_json(path)
+            if "tokenizer.model" in files and config.get("model_type") in ("mistral", "mixtral"):
+                config["model_type"] = "llama"  # else transformers 5.17 loses the leading space
+            copy.write_text(json.dumps({key: config[key] for key in _FROM_CONFIG if key in config}))
+        elif name.endswith((".json", ".jinja", ".txt")):
+            copy.write_text(read_text(str(path)).replace("\r\n", "\n"), encoding="utf-8")
+        else:
+            shutil.copyfile(path, copy)
+
+
+def _load(folder: Path, settings: dict[str, Any], own_code: bool) -> Any:
+    """A family's class rebuilds the rules of tokenizer.json in its own way, and loses some."""
+    from transformers import AutoTokenizer, TokenizersBackend  # takes seconds
+
+    is_whole, special = (folder / _WHOLE).is_file(), {}
+    # Files such as GPT-2's leave it to the class to name the special tokens.
+    if own_code or not is_whole or not settings.keys() >= {"bos_token", "eos_token"}:
+        by_class = AutoTokenizer.from_pretrained(folder, trust_remote_code=own_code)
+        if not is_whole or (own_code and isinstance(by_class, TokenizersBackend)):
+            return _usable(by_class)
+        special = by_class.special_tokens_map
+    return _usable(TokenizersBackend.from_pretrained(folder, **special))
+
+
+def _usable(tokenizer: Any) -> Any:
+    # Some families make up an empty tokenizer when a file is missing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no vocabulary")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library")
+    return tokenizer
+
+
+def _check(path: Path) -> None:
+    if path.suffix == ".json":
+        read_json(path)
+    elif path.name == "tokenizer.model":
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            SentencePieceProcessor(model_file=str(path))
+        except (RuntimeError, OSError):
+            raise ValueError(f"{path} is damaged, or is not a SentencePiece model") from None
