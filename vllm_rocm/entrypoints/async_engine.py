@@ -24,6 +24,7 @@ from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.executor import child
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
+from vllm_rocm.models.repository import pinned
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
@@ -40,7 +41,7 @@ class AsyncLLMEngine:
         """Returns once the engine is ready."""
         # Replicas and restarts of a service must not repeat each other's samples.
         seed = secrets.randbits(64) if engine_args.seed is None else engine_args.seed
-        args = replace(engine_args, seed=seed)
+        args = pinned(replace(engine_args, seed=seed))
         if callable(args.hf_overrides):
             raise ValueError("hf_overrides must be a dict here: the engine is another process")
         ours, theirs = socket.socketpair()

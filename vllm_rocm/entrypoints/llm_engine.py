@@ -58,7 +58,7 @@ class LLMEngine:
 
         args = replace(engine_args)
         config = startup.first_config(args)
-        self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
+        self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(config.args)
         self._vocabulary = None if self._tokenizer is None else Vocabulary(self._tokenizer)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)

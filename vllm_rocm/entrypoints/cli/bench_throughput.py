@@ -81,12 +81,13 @@ def _time_transformers(
     import torch
     from transformers import AutoModelForCausalLM
 
-    from vllm_rocm.models.files import hub_options
+    from vllm_rocm.models.repository import hub_options
 
     if args.profile or args.num_warmups or args.n != 1:
         raise ValueError("--backend hf takes no --profile, --num-warmups or --n")
+    options = hub_options(config.args, config.args.revision)
     model = AutoModelForCausalLM.from_pretrained(
-        config.args.model, dtype=config.model.shape.dtype, **hub_options(config.args)
+        config.args.model, dtype=config.model.shape.dtype, **options
     ).to(config.device.torch_device)
     size, started = args.hf_max_batch_size or len(requests), time.perf_counter()
     for batch in (requests[at : at + size] for at in range(0, len(requests), size)):

@@ -34,8 +34,7 @@ def for_replicas(args: EngineArgs) -> EngineArgs:
 
     if args.device_ids is not None or args.distributed_executor_backend == "ray":
         raise ValueError("Replicas are given their GPUs: drop --device-ids and the ray backend")
-    config_without_a_device(args)
-    return args._with_absolute_paths()
+    return config_without_a_device(args).args._with_absolute_paths()
 
 
 def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
