@@ -112,6 +112,7 @@ def test_a_sentencepiece_model_loads_alone(folder, model_type):
         ("tokenizer.json", b'{"version', r"tokenizer\.json is not valid JSON"),
         ("tokenizer.json", b"{}", r"added_tokens.*tokenizer\.json"),
         ("tokenizer_config.json", b"[]", r"tokenizer_config\.json must hold a JSON object"),
+        ("tokenizer_config.json", b'{"model_max_length": "9"}', r"config\.json must be a number"),
         ("special_tokens_map.json", b"", r"special_tokens_map\.json is not valid JSON"),
         ("chat_template.jinja", b"caf\xe9", r"chat_template\.jinja, line 1: not UTF-8"),
         ("tokenizer.model", b"version 1", r"tokenizer\.model is damaged"),

@@ -25,7 +25,7 @@ class Llama(Model):
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
+        checks.one_of("hidden_act in config.json", hf.hidden_act, ("silu", "swish"))
         self.rotary = Rotary(hf, ctx.use.shape.head_size, ctx.device)
         self.layers = []
         for index in range(hf.num_hidden_layers):

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.models.files import read_json
 from vllm_rocm.models.repository import Repository
@@ -33,6 +34,8 @@ def load_tokenizer(args: EngineArgs) -> Any:
         repository = Repository(args, name, revision, essential=(_WHOLE, *_PARTS))
         files = repository.fetch(*_SETTINGS, _WHOLE)
         settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
+        if not isinstance(limit := settings.get("model_max_length") or 0, int | float):
+            raise checks.invalid(f"model_max_length in {path}", "a number", limit)
         own_code = args.trust_remote_code and "auto_map" in settings
         if own_code or _WHOLE not in files:
             files |= repository.fetch(*(_FOR_OWN_CODE if own_code else _PARTS))
