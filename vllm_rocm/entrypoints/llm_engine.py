@@ -57,7 +57,7 @@ class LLMEngine:
 
         args = replace(engine_args)
         config = startup.first_config(args)
-        self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
+        self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(config.args)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)
         started, executor = startup.start_workers(config)

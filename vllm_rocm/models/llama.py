@@ -22,11 +22,10 @@ Layer = tuple[RMSNorm, SelfAttention, RMSNorm, FeedForward]
 
 class Llama(Model):
     EMBEDDING = "model.embed_tokens"
-    SPARE = r"rotary_emb\.inv_freq$"  # they follow from the config
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        checks.one_of("The config's hidden_act", hf.hidden_act, ("silu", "swish"))
+        checks.one_of("hidden_act in config.json", hf.hidden_act, ("silu", "swish"))
         self.rotary = Rotary(hf, ctx.use.shape.head_size, ctx.device)
         self.layers = []
         for index in range(hf.num_hidden_layers):

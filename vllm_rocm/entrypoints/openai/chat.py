@@ -77,7 +77,7 @@ class ChatJob(Job):
         if (parser := self._service.options.reasoning_parser) is None:
             return "over"
         continues = flag(body, "continue_final_message")
-        begun = chat.normalized(body["messages"][-1])["content"] if continues else None
+        begun = chat.text_of(body["messages"][-1]) if continues else None
         thought = reasoning.thought_after(prompt, begun)
         # R1 thinks even where no tag opens. Under a grammar, it must write the tag if it wants to.
         is_free = not (self._tool_use.constraint or self._tool_use.calls)
