@@ -27,7 +27,7 @@ CAR = {
     },
     "required": ["kind", "name", "doors"],
 }
-TIGHT = {"disable_any_whitespace": True, "disable_additional_properties": True}
+TIGHT = {"disable_any_whitespace": True}
 CHOICES = ["yes", 'a "quoted" \\ one', "\u65e5\u672c \U0001f600"]
 
 
@@ -121,7 +121,12 @@ def nested(depth):
         ({"json": "{not json"}, "refused"),
         ({"json": {"const": object()}}, "not JSON serializable"),
         ({"json": nested(5000)}, "nested too deeply|recursion"),
+        ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Write anyOf instead"),
         ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a?" * 20_000 + "b"}, "the limit is 4096"),
+        ({"regex": "x" * 300 + "(a|)" * 5000}, "the limit is 4096"),
+        ({"json": {"items": {"pattern": "a*" * 5000}}}, "the limit is 4096"),
+        ({"grammar": f"start: /{'x' * 300}{'a?' * 20_000}b/"}, "too complex. A grammar may take"),
         ({"regex": "a" * (2**20 + 1)}, "the limit is 1048576"),
         ({"grammar": "root ::= absent"}, "absent"),
         ({"grammar": "start: start"}, "refused"),
@@ -180,3 +185,55 @@ def test_min_tokens_holds_eos_back_only_while_the_grammar_can_go_on(llm):
     )
     assert {(len(o.token_ids), o.finish_reason) for o in short} == {(2, "stop")}
     assert {(len(o.token_ids), o.finish_reason) for o in long} == {(7, "stop")}
+
+
+@pytest.mark.parametrize("constraint", [{"json": CAR}, {"json_object": True}])
+def test_a_model_that_favours_newlines_still_gets_to_the_end(llm, constraint):
+    (newline,), (closing,) = (llm.get_tokenizer().encode(each)[1:] for each in "\n}")
+    params = constrained(constraint, logit_bias={newline: 100, closing: 50}, n=4)
+    for output in llm.generate("the", params)[0].outputs:
+        assert output.finish_reason == "stop"
+        assert "\n" in output.text
+        assert "\n\n" not in output.text
+
+
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "num_speculative_tokens": 2}])
+def test_a_stop_token_ends_only_a_complete_output(tiny, drafts):
+    llm = start(tiny, speculative_config=drafts)
+    seven, bos = llm.get_tokenizer().convert_tokens_to_ids(["7", "<s>"])
+
+    def output(stop, **options):
+        options |= {"stop_token_ids": [stop], "logit_bias": {stop: 100}, "n": 1}
+        (made,) = llm.generate("7777", constrained({"regex": "[0-9]{3,9}"}, **options))[0].outputs
+        return made.text, made.stop_reason
+
+    assert output(seven) == ("777", seven)
+    assert output(seven, min_tokens=5) == ("77777", seven)
+    text, reason = output(bos)
+    assert (len(text), reason) == (3, bos)
+
+
+def test_no_stop_token_cuts_a_beam_short(llm):
+    digits = llm.get_tokenizer().convert_tokens_to_ids([*"012345678"])
+    params = constrained({"regex": "[0-9]{3}"}, n=2, use_beam_search=True, stop_token_ids=digits)
+    assert {o.text for o in llm.generate("the", params)[0].outputs} == {"999"}
+
+
+def test_offline_a_thought_comes_first_only_with_a_reasoning_parser(tiny, llm):
+    params = constrained({"choice": ["yes", "no"]}, n=1, max_tokens=20)
+    thinker = start(tiny, reasoning_parser="qwen3")
+    opened, closed = thinker.generate(["the <think>\n", "the <think></think>"], params)
+    assert opened.outputs[0].finish_reason == "length"
+    assert closed.outputs[0].text in ("yes", "no")
+    assert llm.generate("the <think>\n", params)[0].outputs[0].text in ("yes", "no")
+
+
+def test_prompts_that_share_their_params_share_one_copy_of_what_follows_from_them(llm, monkeypatch):
+    added, scheduler = [], llm.llm_engine._scheduler
+    add = scheduler.add
+    monkeypatch.setattr(scheduler, "add", lambda *both: added.append(both[0]) or add(*both))
+    llm.generate(["a", "b"], SamplingParams(max_tokens=1, bad_words=["fox"], logit_bias={5: 1}))
+    first, second = (request.sampling for request in added)
+    assert first.bad_sequences is second.bad_sequences
+    assert first.logit_bias is second.logit_bias
+    assert first.seed != second.seed

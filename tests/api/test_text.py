@@ -1,9 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.engines import complete, greedy, start
 from tests.support.tiny_models import BOS, EOS
 from vllm_rocm.sampling_params import RequestOutputKind
-from vllm_rocm.text.detokenizer import Detokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -137,6 +138,7 @@ def test_without_a_tokenizer_ids_go_in_and_out(tiny, llm):
 
 def test_a_run_of_skipped_tokens_does_not_pile_up_in_the_detokenizer(llm, monkeypatch):
     stepped = []
-    monkeypatch.setattr(Detokenizer, "step", lambda _, token: stepped.append(token) or "")
+    stream = SimpleNamespace(step=lambda _, token: stepped.append(token))
+    monkeypatch.setattr("vllm_rocm.text.detokenizer.DecodeStream", lambda **_: stream)
     output = complete(llm, "a", greedy(20, allowed_token_ids=[EOS]))
     assert (output.token_ids, output.text, stepped) == ([EOS] * 20, "", [])

@@ -63,6 +63,11 @@ def is_idle(server):
                     ("priority", 0.5),
                     ("cache_salt", 5),
                     ("truncate_prompt_tokens", 2),
+                    ("prompt_embeds", "AAAA"),
+                    ("repetition_detection", {"max_pattern_size": 4, "min_count": 3}),
+                    ("watermarking", True),
+                    ("return_weight_versions", True),
+                    ("request_id", "a" * 257),
                 ],
             ]
         ),
@@ -78,7 +83,18 @@ def is_idle(server):
         ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "cannot set"),
         ("/detokenize", {"tokens": [384]}, "A token"),
         ("/detokenize", {"tokens": [5] * 200_000}, "limit is 131072"),
-        (TEXT, {"prompt": "a", "bad_words": ["b" * 10**6]}, "2048 characters"),
+        ("/tokenize", {"prompt": "~" * 600_000}, "is 131072 tokens, but the prompt has at least"),
+        (TEXT, {"prompt": "~" * 500_000}, "is 8192 tokens, but the prompt has at least 32736"),
+        (CHAT, {"messages": HELLO * 8193}, "8193 messages"),
+        (TEXT, {"prompt": [[5] * 8000] * 132}, "1048576 tokens in all"),
+        (TEXT, {"prompt": "a", "unknown": [0] * (2**21 + 1)}, "more than 2097152 commas"),
+        (TEXT, {"prompt": "a", "bad_words": ["b" * 3000]}, "2048 characters"),
+        (TEXT, {"prompt": "a", "bad_words": ["b" * 2000] * 66}, "limit is 131072"),
+        (TEXT, {"prompt": "a", "bad_words": [f"{i:0100}" for i in range(200)]}, "limit is 32768"),
+        (TEXT, {"prompt": ["a"] * 100, "stop": "s" * 10**6}, "stop has 1000000 characters"),
+        (TEXT, {"prompt": "a", "cache_salt": "s" * 1025}, "1024 characters or less"),
+        (TEXT, {"prompt": "a", "stop_token_ids": [1] * (2**19 + 1)}, "limit is 524288"),
+        (TEXT, {"prompt": "a", "guided_regex": "a?" * 60_000}, "limit is 4096"),
         (TEXT, {"prompt": "a", "structured_outputs": {"self": 1}}, "Unknown option self"),
         (TEXT, {"prompt": "a", "guided_decoding": {"regex": "("}}, "unclosed"),
         (CHAT, {"messages": HELLO, "echo": True}, "echo"),
@@ -235,6 +251,14 @@ def test_a_reader_that_stalls_holds_up_no_other_stream(server):
     ):
         wait_until(lambda: server.metric("generation_tokens_total") == before + 8000)
         assert server.post(TEXT, prompt="a", stream=True)[-1]["choices"][0]["finish_reason"]
+
+
+def test_a_finished_stream_that_nobody_reads_takes_no_place_in_the_queue(server):
+    done = server.metric("request_success_total")
+    unread = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "stream": True}  # 30 MB
+    with send_and_never_read(server, **unread, n=128, max_tokens=1):
+        wait_until(lambda: server.metric("request_success_total") > done)
+        assert len(server.post(TEXT, prompt="a", n=128, max_tokens=1)["choices"]) == 128
 
 
 def test_an_idle_server_sleeps_and_its_engine_has_no_address(server):

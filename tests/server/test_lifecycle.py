@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -19,12 +20,14 @@ from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.entrypoints.engine_messages import Order
 from vllm_rocm.entrypoints.engine_process import EngineLoop
 from vllm_rocm.entrypoints.llm_engine import Prepared
 from vllm_rocm.sampling_params import RequestOutputKind
 
 TEXT = "/v1/completions"
 LONG = ['--hf-overrides={"max_position_embeddings": 100000}', "--num-gpu-blocks-override=20000"]
+ORDER = encoded(Order([{"prompt_token_ids": [1]}], greedy(), 0, 0))
 ENDLESS = {"prompt": "the", "max_tokens": 90000, "ignore_eos": True}
 
 
@@ -121,6 +124,22 @@ def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
             9,
         )
         assert "".join(output.outputs[0].text for output in deltas) == last.text == expected.text
+        assert [[*each] for each in last.logprobs] == [[*each] for each in expected.logprobs]
+        scored = greedy(2, prompt_logprobs=20)
+        *_, output = await all_of(engine.generate([5] * 250, scored, "a"))
+        (offline,) = llm.generate([5] * 250, scored)
+        assert output.prompt_logprobs[0] is None
+        assert [p[5].decoded_token for p in output.prompt_logprobs[1:]] == [
+            p[5].decoded_token for p in offline.prompt_logprobs[1:]
+        ]
+        # With the engine stopped, this message cannot be sent. The loop must go on all the same.
+        engine._process.send_signal(signal.SIGSTOP)
+        large = asyncio.ensure_future(all_of(engine.generate([300] * 10**6, greedy(), "a")))
+        while not engine._names:
+            await asyncio.sleep(0.01)
+        engine._process.send_signal(signal.SIGCONT)
+        with pytest.raises(ValueError, match="1000000 tokens"):
+            await large
         with pytest.raises(ValueError, match="prompt_token_ids"):
             await all_of(engine.generate([999], greedy(), "a"))
         with pytest.raises(ValueError, match="cannot be sent"):
@@ -157,18 +176,36 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
     def step():
         steps.append(1)
         if len(steps) in (2, 3):
-            inbox.put(("add", str(len(steps)), encoded([1], greedy(), 0, 0), False))
+            inbox.put(("add", [str(len(steps))], ORDER, False))
         return [] if len(steps) < 8 else 1 / 0
 
     engine = SimpleNamespace(
         _config=SimpleNamespace(env=envs.read(flags)),
-        _prepare=lambda *_: Prepared(SimpleNamespace(prompt=[1]), None, None, None),
+        _builder=SimpleNamespace(settings=lambda *_, **__: None),
+        _prepare=lambda name, *_: Prepared(SimpleNamespace(request_id=name), None, None, None),
         _submit=lambda *_: taken.append(len(steps)),
         has_unfinished_requests=lambda: bool(taken),
         step=step,
         _exchange=None,
     )
-    inbox.put(("add", "first", encoded([1], greedy(), 0, 0), False))
+    inbox.put(("add", ["first"], ORDER, False))
     with pytest.raises(ZeroDivisionError):
         EngineLoop(engine, SimpleNamespace(send=lambda *_: None), inbox).run()
     assert taken == [0, *taken_at]
+
+
+def test_a_request_that_is_aborted_before_its_check_begins_is_never_checked():
+    checked, busy = [], threading.Event()
+    engine = SimpleNamespace(
+        _builder=SimpleNamespace(settings=lambda *_, **__: checked.append(1) or busy.wait()),
+        _exchange=None,
+        abort_request=lambda _: None,
+    )
+    loop = EngineLoop(engine, None, SimpleQueue())
+    for name in "abcdefgh":
+        loop._obey("add", [name], ORDER, True)
+    wait_until(lambda: len(checked) == 4)
+    loop._obey("abort", [*"abcdefgh"])
+    busy.set()
+    loop._checkers.shutdown()
+    assert len(checked) == 4

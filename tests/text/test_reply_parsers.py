@@ -1,15 +1,17 @@
+import itertools
 import json
+import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from vllm_rocm.entrypoints.openai.chat import _Reply
-from vllm_rocm.entrypoints.openai.tools import ToolUse
-from vllm_rocm.text.reply_parser import ReasoningParser
-from vllm_rocm.text.tool_calls import TOOL_PARSERS, RequiredCalls
+from vllm_rocm.entrypoints.openai.chat import MessageWriter
+from vllm_rocm.text.reasoning import ReasoningParser, thought_after
+from vllm_rocm.text.reply_reader import ReplyReader
+from vllm_rocm.text.tool_calls import TOOL_PARSERS, NamedCall, RequiredCalls
 
-PARSERS = TOOL_PARSERS | {"required": RequiredCalls}
+PARSERS = TOOL_PARSERS | {"required": RequiredCalls, "named": NamedCall}
 ADD, NOW = (
     '{"name": "add", "arguments": {"a": "}\\"", "b": 12}}',
     '{"name": "now", "arguments": {}}',
@@ -17,9 +19,12 @@ ADD, NOW = (
 CALLS = [("add", '{"a": "}\\"", "b": 12}'), ("now", "{}")]
 
 
-def read(pieces, tools=None, thinking=None):
+def read(pieces, tools=None, thought=None, hidden=(), amid_prose=True):
     """(reasoning, content, calls), joined as a client would."""
-    reply = _Reply(thinking and ReasoningParser(*thinking), ToolUse(parser=PARSERS.get(tools)))
+    names = ["add"] if tools == "named" else ["add", "now"]
+    parser = tools and PARSERS[tools](names, amid_prose=amid_prose)
+    thinking = thought and ReasoningParser(thought, parser.OPENERS if parser else ())
+    reply = MessageWriter(ReplyReader(thinking, parser, hidden), False, True)
     deltas = [reply.delta(piece, last=at == len(pieces)) for at, piece in enumerate(pieces, 1)]
     calls = {}
     for part in (part for delta in deltas for part in delta.get("tool_calls", [])):
@@ -66,6 +71,21 @@ def read_at_every_cut(text, **parsers):
         ("mistral", f"[TOOL_CALLS] [{ADD}, {NOW}]", "", CALLS),
         ("mistral", f"Ok[TOOL_CALLS]add[ARGS]{CALLS[0][1]}[TOOL_CALLS]now{{}}", "Ok", CALLS),
         ("required", f"[ {ADD} ,{NOW}]", "", CALLS),
+        ("named", "{}", "", [("add", "{}")]),
+        ("named", "", "", []),
+        ("hermes", f"<tool_call>[{ADD}, {NOW}]</tool_call>", "", CALLS),
+        ("hermes", f"<tool_call><tool_call>{NOW}</tool_call> Done", "<tool_call>Done", CALLS[1:]),
+        ("llama3_json", f"Let me see. {ADD}\n{NOW} Done.", "Let me see. Done.", CALLS),
+        ("llama3_json", f"Wait.<|python_tag|>{NOW}", "Wait.", CALLS[1:]),
+        ("llama3_json", f'{{"a": 1}} [2] {{ [{ADD}, {NOW}]', '{"a": 1} [2] { ', CALLS),
+        ("llama3_json", f'{{"type": "function", "function": {NOW}, "id": 1}}', "", CALLS[1:]),
+        ("llama3_json", '{"type": "function", "function": "now", "parameters": {}}', "", CALLS[1:]),
+        ("llama3_json", "Ok <function=now>{}</function>", "Ok ", CALLS[1:]),
+        ("llama3_json", f"<|python_start|>{NOW}<|python_end|>", "", CALLS[1:]),
+        ("llama3_json", *['As in {"name": "x", "parameters": {}}'] * 2, []),
+        ("llama3_json", *[f'{{"example": {NOW}}}'] * 2, []),
+        ("mistral", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", "", CALLS[1:]),
+        ("mistral", f"[TOOL_CALLS]{NOW}", "", CALLS[1:]),
     ],
 )
 def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
@@ -73,34 +93,59 @@ def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
 
 
 @pytest.mark.parametrize(
-    ("parser", "prompt", "text", "expected"),
+    ("prompt", "text", "expected"),
     [
-        ("qwen3", "", "<think>\nhm</think>\n\nYes", ("hm", "Yes")),
-        ("qwen3", "<think>\n", "hm</think>Yes", ("hm", "Yes")),
-        ("qwen3", "", " Yes <think>", ("", " Yes <think>")),
-        ("deepseek_r1", "", "hm</thi", ("hm</thi", "")),
-        ("deepseek_r1", "<think></think>\n", "Yes", ("", "Yes")),
+        ("", "<think>\nhm</think>\n\nYes", ("hm", "Yes")),
+        ("<think>\n", "hm</think>Yes", ("hm", "Yes")),
+        ("", " Yes <think>", ("", " Yes <think>")),
+        ("<think>", "hm</thi", ("hm</thi", "")),
+        ("<think></think>\n", "Yes", ("", "Yes")),
     ],
 )
-def test_thinking_is_set_apart(parser, prompt, text, expected):
-    assert read_at_every_cut(text, thinking=(parser, prompt)) == (*expected, [])
+def test_thinking_is_set_apart(prompt, text, expected):
+    assert read_at_every_cut(text, thought=thought_after(prompt)) == (*expected, [])
 
 
 @pytest.mark.parametrize(
-    ("parser", "begun", "expected"),
+    ("begun", "expected"),
+    [("<think>So", (" a", "b")), ("<think></think>So", ("", " a</think>b"))],
+)
+def test_a_continued_message_goes_on_where_it_was(begun, expected):
+    assert read_at_every_cut(" a</think>b", thought=thought_after(begun, begun)) == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "reasoning"),
     [
-        ("qwen3", "<think>So", (" a", "b")),
-        ("deepseek_r1", "<think></think>So", ("", " a</think>b")),
+        ("hermes", f"<tool_call>{ADD}</think><tool_call>{NOW}</tool_call>", f"<tool_call>{ADD}"),
+        ("hermes", f"hmm<tool_call>{NOW}</tool_call>", "hmm"),
+        ("hermes", f"use <tool_call> tags.<tool_call>{NOW}", "use <tool_call> tags."),
+        ("llama3_json", f"hmm<|python_tag|>{NOW}", "hmm"),
+        ("mistral", "hmm[TOOL_CALLS]now[ARGS]{}", "hmm"),
     ],
 )
-def test_a_continued_message_goes_on_where_it_was(parser, begun, expected):
-    assert read_at_every_cut(" a</think>b", thinking=(parser, begun, begun)) == (*expected, [])
+def test_a_call_ends_a_thought_that_is_never_closed_but_is_a_draft_in_one_that_is(
+    parser, text, reasoning
+):
+    found = read_at_every_cut("<think>" + text, tools=parser, thought="possible")
+    assert found == (reasoning, "", CALLS[1:])
 
 
-def test_a_call_inside_the_thinking_is_no_call():
-    text = f"<think><tool_call>{ADD}</think><tool_call>{NOW}</tool_call>"
-    found = read_at_every_cut(text, tools="hermes", thinking=("qwen3", ""))
-    assert found == (f"<tool_call>{ADD}", "", CALLS[1:])
+def test_a_marker_that_marks_nothing_is_hidden():
+    hidden, text = ("<|python_tag|>", "</think>"), "a</think>b</think><|python_tag|>print(1)"
+    found = read_at_every_cut(text, tools="llama3_json", thought="opened", hidden=hidden)
+    assert found == ("a", "bprint(1)", [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("hermes", json.dumps({"text": "<tool_call>{}"})[:-4] + NOW),
+        ("llama3_json", '{"name": "Ada", "parameters": {}}'),
+    ],
+)
+def test_a_constrained_answer_is_not_taken_for_a_call(parser, text):
+    assert read_at_every_cut(text, tools=parser, amid_prose=False) == ("", text, [])
 
 
 _VALUES = st.recursive(
@@ -119,16 +164,71 @@ def test_any_arguments_come_through(arguments, indent):
     assert (name, json.loads(found)) == ("f", arguments)
 
 
+_MARKERS = [*(marker for each in TOOL_PARSERS.values() for marker in each.MARKERS)]
+_MARKERS += ["<think>", "</think>", "<function=", "</function>"]
 _FRAGMENTS = [
-    *'{}[]",: \\a1',
+    *'{}[]",:; \\a1<>\n\u65e5',
     '"name"',
     '"arguments"',
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
+    '"function"',
+    '"now"',
+    "now",
+    NOW,
 ]
+_FRAGMENTS += ['{"name": "add", "parameters": ', '{"a":', *_MARKERS]
+_SETUPS = st.fixed_dictionaries({
+    "tools": st.sampled_from([None, *sorted(PARSERS)]),
+    "thought": st.sampled_from([None, "possible", "opened", "begun"]),
+    "hidden": st.sampled_from([(), tuple(_MARKERS[:4])]),
+    "amid_prose": st.booleans(),
+})  # fmt: skip
 
 
-@given(st.lists(st.sampled_from([*_FRAGMENTS, NOW]), min_size=1), st.sampled_from(sorted(PARSERS)))
-def test_junk_reads_alike_however_it_is_cut(pieces, parser):
-    assert read(pieces, tools=parser) == read(["".join(pieces)], tools=parser)
+def texts(size):
+    return st.lists(st.sampled_from(_FRAGMENTS), min_size=1, max_size=size).map("".join)
+
+
+@settings(max_examples=600)
+@given(texts(16), st.lists(st.integers(0, 200)), _SETUPS)
+def test_any_split_of_a_reply_streams_to_the_same_result_as_the_whole(text, cuts, setup):
+    edges = [0, *sorted(cuts), None]
+    pieces = [text[start:end] for start, end in itertools.pairwise(edges)]
+    assert read(pieces, **setup) == read([*text, ""], **setup) == read([text], **setup)
+
+
+@given(texts(16), st.sampled_from(sorted(TOOL_PARSERS)))
+def test_a_reply_without_a_call_loses_nothing(text, parser):
+    _, content, calls = read([text], tools=parser)
+    assert calls or content == text
+
+
+def work_to_read(pieces, setup):
+    """The calls that it takes, and the characters of the buffer that they had before them."""
+    work = 0
+
+    def count(frame, event, _):
+        nonlocal work
+        work += 1
+        if event == "call" and frame.f_code.co_name == "feed":
+            work += len(getattr(frame.f_locals["self"], "_text", ""))
+
+    sys.setprofile(count)
+    try:
+        read(pieces, **setup)
+    finally:
+        sys.setprofile(None)
+    return work
+
+
+@settings(max_examples=60)
+@given(texts(4), texts(4), st.booleans(), _SETUPS)
+@example("", '{"a":', False, {"tools": "llama3_json"})
+@example("", '<tool_call>{"a":[', False, {"tools": "hermes"})
+@example("", "\u65e5" * 40, True, {"tools": "hermes", "thought": "possible"})
+def test_the_work_of_reading_grows_no_faster_than_the_reply(start, repeated, streams, setup):
+    def work(count):
+        pieces = [start, *[repeated] * count]
+        return work_to_read(pieces if streams else ["".join(pieces)], setup)
+
+    small, medium, large = work(24), work(48), work(96)
+    assert large - medium <= 2.1 * (medium - small) + 20

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tests.support.tiny_models import byte_level_tokenizer
 from vllm_rocm.text.detokenizer import Detokenizer
-from vllm_rocm.text.stop_strings import StopScanner
+from vllm_rocm.text.stop_strings import StopScanner, StopStrings
 
 
 def byte_fallback_tokenizer():
@@ -37,8 +37,12 @@ either_kind = pytest.mark.parametrize(
 texts = st.text("ab \n😀é漢“", max_size=12)
 
 
+def special(tokenizer):
+    return set(tokenizer.get_added_tokens_decoder())
+
+
 def detokenize(tokenizer, prompt, tokens):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, prompt, special(tokenizer))
     return "".join(map(detokenizer.step, tokens)) + detokenizer.flush()
 
 
@@ -75,7 +79,7 @@ def test_any_tokens_decode_and_stray_bytes_do_not_spoil_later_text(tokenizer, pr
 def test_an_output_that_comes_whole_reads_as_if_streamed(tokenizer, prompt, output, junk, cut):
     every = tokenizer.encode(prompt + output).ids
     head, tokens = every[:cut], every[cut:] + junk
-    whole = Detokenizer(tokenizer, head, skip_special_tokens=True).whole(tokens)
+    whole = Detokenizer(tokenizer, head, special(tokenizer)).whole(tokens)
     assert whole == detokenize(tokenizer, head, tokens)
 
 
@@ -85,7 +89,7 @@ def test_an_output_that_comes_whole_reads_as_if_streamed(tokenizer, prompt, outp
     st.booleans(),
 )
 def test_stop_strings_are_found_however_the_text_is_cut(pieces, stops, include):
-    scanner, shown, fed = StopScanner(stops, include), "", ""
+    scanner, shown, fed = StopScanner(StopStrings(stops), include), "", ""
     for piece in pieces:
         safe, stop = scanner.feed(piece)
         shown, fed = shown + safe, fed + piece
@@ -98,3 +102,17 @@ def test_stop_strings_are_found_however_the_text_is_cut(pieces, stops, include):
             at for at in range(len(fed) + 1) if any(s.startswith(fed[at:]) for s in stops)
         )
     assert shown + scanner.flush() == fed
+
+
+@given(
+    st.text("ab", max_size=8),
+    st.text("ab", max_size=8),
+    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1),
+)
+def test_a_stop_string_that_ends_too_early_is_passed_over(early, late, stops):
+    scanner, text = StopScanner(StopStrings(stops), include_stop=True), early + late
+    first, none = scanner.feed(early, may_stop=False)
+    second, stop = scanner.feed(late)
+    ends = [at for at in range(len(early) + 1, len(text) + 1) if text[:at].endswith(tuple(stops))]
+    assert (none, stop is not None) == (None, bool(ends))
+    assert first + second + scanner.flush() == text[: min(ends, default=None)]
