@@ -1,11 +1,15 @@
 """Data parallelism on Ray Data: an engine in each replica."""
 
 import asyncio
+import json
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from random import Random
 from typing import Any, TypeVar
 
 from vllm_rocm import checks, envs
@@ -34,8 +38,12 @@ class LLMPredictor:
         if not isinstance(params, SamplingParams) or params.n != 1:
             raise checks.invalid("sampling_params", "a SamplingParams with n=1", params)
         self._params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        self._seeds = (
+            _RowSeeds(args.seed) if args.seed is not None and params.seed is None else None
+        )
         self._template = chat.read_template(args.chat_template)
-        self._engine = start_replica(lambda: AsyncLLMEngine(args))
+        # Engines with one seed would repeat each other.
+        self._engine = start_replica(lambda: AsyncLLMEngine(replace(args, seed=None)))
 
     async def __call__(self, batch: Any) -> Any:
         """A dict of arrays or an Arrow table, and the same comes back."""
@@ -44,8 +52,12 @@ class LLMPredictor:
         if len(columns := [name for name in ("prompt", "messages") if name in given]) != 1:
             raise ValueError(f"The rows need either a prompt or messages. They have {given}")
         prompts = batch[columns[0]].to_pylist() if is_table else batch[columns[0]]
+        settings = [self._params] * len(prompts)
+        if self._seeds:
+            seeds = self._seeds.of(batch.to_pydict() if is_table else batch)
+            settings = [replace(self._params, seed=seed) for seed in seeds]
         with replica_life():
-            rows = await asyncio.gather(*(self._row(columns[0], each) for each in prompts))
+            rows = await asyncio.gather(*map(partial(self._row, columns[0]), prompts, settings))
         for at, name in enumerate(("generated_text", "finish_reason", "error")):
             values = [row[at] for row in rows]
             if is_table:
@@ -54,7 +66,7 @@ class LLMPredictor:
                 batch = {**batch, name: values}
         yield batch
 
-    async def _row(self, column: str, prompt: Any) -> tuple[str, str, str]:
+    async def _row(self, column: str, prompt: Any, params: SamplingParams) -> tuple[str, str, str]:
         """No None, for a column of nothing else has no type, and files of it do not join."""
         try:
             if column == "messages":
@@ -63,12 +75,32 @@ class LLMPredictor:
                     {"add_generation_prompt": True},
                 )
                 prompt = chat.to_prompt(tokenizer, prompt, self._template, options)
-            async for output in self._engine.generate(prompt, self._params, uuid.uuid4().hex):
+            async for output in self._engine.generate(prompt, params, uuid.uuid4().hex):
                 (made,) = output.outputs
         except ValueError as error:
             return "", "error", str(error)
         failed = made.finish_reason == "error"
         return made.text, str(made.finish_reason), str(made.stop_reason) if failed else ""
+
+
+class _RowSeeds:
+    """From all that a row holds: Ray numbers no rows, and any replica may get any of them."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._used = seed, set[int]()
+
+    def of(self, columns: Mapping[str, Any]) -> list[int | None]:
+        """None for a row that has a twin, so that the two do not share their noise."""
+        rows = zip(*(columns[name] for name in sorted(columns)), strict=True)
+        texts = (json.dumps([self._seed, row], default=_plain, sort_keys=True) for row in rows)
+        seeds = [Random(text).getrandbits(64) for text in texts]
+        unique = {seed for seed, count in Counter(seeds).items() if count == 1} - self._used
+        self._used.update(seeds)
+        return [seed if seed in unique else None for seed in seeds]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def start_replica(start: Callable[[], Started]) -> Started:
