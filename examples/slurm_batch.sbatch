@@ -5,9 +5,10 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
 #SBATCH --requeue
+#SBATCH --open-mode=append
 #
 # A batch file on one node, with no network and no root. If the job is stopped or requeued, it goes
-# on where it was. Beforehand, on a machine with a network:
+# on where it was, unless the model has changed. Beforehand, on a machine with a network:
 #
 #   apptainer build vllm-rocm.sif docker-daemon://vllm_rocm:latest
 #   hf download Qwen/Qwen3-32B --local-dir model

@@ -1,6 +1,5 @@
 """A real Ray, which we start, and which talks to nothing outside this machine."""
 
-import json
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.batches import SAMPLE, request, results_in, texts_in
 from tests.support.engines import complete, greedy, random_prompts, start, tokens_of
 from tests.support.families import MODELS
 from tests.support.ranks import EIGHT_HEADS, ranks_of, start_on
@@ -122,10 +122,9 @@ def test_a_replica_inherits_the_environment_and_its_refusal_is_one_line(
 
 def test_a_batch_resumes_at_another_size_after_the_job_and_a_replica_were_killed(tiny, tmp_path):
     source, target, names = tmp_path / "in", tmp_path / "out", list(map(str, range(3000)))
-    body = {"prompt": "the", "max_tokens": 8}
-    lines = [json.dumps({"custom_id": n, "url": "/v1/completions", "body": body}) for n in names]
+    lines = [request(name, **SAMPLE) for name in names]
     source.write_text("\n".join([*lines, lines[0]]))
-    command = ["run-batch", str(tiny), "-i", str(source), "-o", str(target), *SMALL]
+    command = ["run-batch", str(tiny), "-i", str(source), "-o", str(target), *SMALL, "--seed=1"]
 
     def written():
         return target.read_bytes().count(b"\n") if target.exists() else 0
@@ -140,6 +139,7 @@ def test_a_batch_resumes_at_another_size_after_the_job_and_a_replica_were_killed
     wait_until(lambda: all(map(has_ended, family)), 120)
     assert written() < len(names)
     assert main([*command, "--data-parallel-size=3"]) == 0
-    results = [json.loads(line) for line in target.read_text().splitlines()]
+    results = results_in(target)
     assert sorted(each["custom_id"] for each in results if not each["error"]) == sorted(names)
     assert [each["error"]["line"] for each in results if each["error"]] == [3001]
+    assert len(set(texts_in(target).values())) == len(names)

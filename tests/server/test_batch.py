@@ -6,21 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.batches import SAMPLE, request, results_in, texts_in
 from tests.support.servers import SMALL, children_of, has_ended, wait_until
 from vllm_rocm.entrypoints.batch.inputs import Input
-from vllm_rocm.entrypoints.batch.results import open_results
+from vllm_rocm.entrypoints.batch.output_file import open_output
 from vllm_rocm.entrypoints.cli.main import main
-
-
-def request(name, url="/v1/completions", **body):
-    body = {"prompt": "the\u2028fox", "max_tokens": 4} | body
-    return json.dumps(
-        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
-    )
-
-
-def results_in(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, capsys):
@@ -48,29 +38,27 @@ def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, c
     assert all(
         errors[n].startswith(f"Line {n}: ") and cause in errors[n] for n, cause in causes.items()
     )
-    assert main(command) == 0
-    assert results_in(target) == results
-    assert capsys.readouterr().err.count("8 requests, 6 failed") == 2
+    assert "8 requests, 6 failed" in capsys.readouterr().err
 
 
-def test_a_killed_run_resumes_with_no_result_lost_or_doubled(tiny, tmp_path):
-    source, target, names = (
-        tmp_path / "in.jsonl",
-        tmp_path / "out.jsonl",
-        list(map(str, range(600))),
-    )
-    source.write_text("\n".join(request(name, max_tokens=30) for name in names), encoding="utf-16")
+def test_400_samples_killed_and_resumed_twice_are_all_there_and_all_differ(tiny, tmp_path):
+    source, target, names = tmp_path / "in", tmp_path / "out", list(map(str, range(400)))
+    source.write_text("\n".join(request(name, **SAMPLE) for name in names), encoding="utf-16")
     command = ["run-batch", str(tiny), "-i", str(source), "-o", str(target), *SMALL]
     with subprocess.Popen([sys.executable, "-m", "vllm_rocm", *command]) as process:
-        wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 3, 300)
+        wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 40, 300)
         (engine,) = children_of(process.pid)
         process.kill()
     wait_until(lambda: has_ended(engine))
-    target.write_bytes(earlier := target.read_bytes()[:-30])
-    assert earlier.count(b"\n") < 599
+    first = target.read_bytes().rpartition(b"\n")[0]
+    assert first.count(b"\n") < 300
     assert main(command) == 0
-    assert target.read_bytes().startswith(earlier.rpartition(b"\n")[0])
+    # What a second kill would leave, in the middle of a write.
+    target.write_bytes(second := b"".join(target.read_bytes().splitlines(True)[:350])[:-30])
+    assert main(command) == 0
+    assert all(map(target.read_bytes().startswith, (first, second.rpartition(b"\n")[0])))
     assert sorted(result["custom_id"] for result in results_in(target)) == sorted(names)
+    assert len(set(texts_in(target).values())) == 400
 
 
 @pytest.mark.parametrize(
@@ -96,8 +84,12 @@ def test_half_a_character_spoils_only_its_line_and_a_list_is_refused(tmp_path):
 
 
 def test_two_runs_cannot_write_one_file(tmp_path):
-    with open_results(tmp_path / "out", [0]), pytest.raises(ValueError, match="Another run"):
-        open_results(tmp_path / "out", [0]).__enter__()
+    (path := tmp_path / "out").write_text("error\nresult\n")
+    with open_output(path) as first:
+        for _ in ("as it was", "once it is replaced"):
+            with pytest.raises(ValueError, match="Another run"):
+                open_output(path).__enter__()
+            assert first.keep_only(bytes(line == b"result\n" for line in first.lines()))
 
 
 @given(

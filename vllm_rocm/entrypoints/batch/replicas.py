@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_rocm import envs
-from vllm_rocm.entrypoints.batch.answers import answer
+from vllm_rocm.entrypoints.batch.answers import Answerer
 from vllm_rocm.entrypoints.batch.inputs import Line
 from vllm_rocm.entrypoints.batch.results import Result
-from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.entrypoints.ray_data import replica_life, start_replica
 from vllm_rocm.executor import ray_cluster
 
@@ -22,11 +21,11 @@ _QUEUED_BYTES = 2**25
 
 
 class _Replica:
-    def __init__(self, start: Callable[[], Service], inherited: dict[str, str]) -> None:
+    def __init__(self, start: Callable[[], Answerer], inherited: dict[str, str]) -> None:
         envs.change(envs.with_defaults(inherited))
         self._refusal = None
         try:
-            self._service = start_replica(start)
+            self._answerer = start_replica(start)
         except ValueError as error:  # Ray would try again, and bury it in tracebacks
             self._refusal = str(error)
 
@@ -35,12 +34,12 @@ class _Replica:
             return {"results": pickle.dumps(self._refusal)}
         with replica_life():
             lines = pickle.loads(row["lines"])
-            results = await asyncio.gather(*(answer(self._service, line) for line in lines))
+            results = await asyncio.gather(*map(self._answerer.answer, lines))
         return {"results": pickle.dumps(results)}
 
 
 def run_on_replicas(
-    start: Callable[[], Service],
+    start: Callable[[], Answerer],
     lines: Callable[[], Iterator[Line]],
     count: int,
     replicas: int,

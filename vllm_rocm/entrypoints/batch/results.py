@@ -1,32 +1,51 @@
-"""A batch's output, to which a later run can add."""
+"""A batch's results: their format, and which of an earlier run's still count."""
 
-import fcntl
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from vllm_rocm.entrypoints.batch.inputs import Input
+from vllm_rocm.entrypoints.batch.output_file import OutputFile
+from vllm_rocm.entrypoints.batch.provenance import Provenance, changes
+from vllm_rocm.entrypoints.openai.protocol import Json, with_member
 
 FORMAT_VERSION = 1
 _START = b'{"id":"batch_req_'
-_ID = re.compile(re.escape(_START) + rb'(\d{1,18})_([0-9a-f]{16})"')
-_PART_OF_ID = re.compile(re.escape(_START) + rb"\d+(_[0-9a-f]{0,16})?")
+_ID = re.compile(r"batch_req_\d+_([0-9a-f]{16})")
+_CUT_IN_OR_AFTER_ID = re.compile(re.escape(_START) + rb'\d+(_[0-9a-f]{0,16}|_[0-9a-f]{16}".*)?')
 _SUCCEEDED, _FAILED = 1, 2
 
 
 class Result(NamedTuple):
     number: int  # of its line in the input
-    text: str
-    error: str | None
+    id: str
+    custom_id: str | None
+    status: int
+    body: str  # JSON text
+    error: Json | None
+
+
+class _Stored(NamedTuple):
+    digest: int  # of its line in the input
+    custom_id: str | None
+    failure: int | None  # a hash of its id and error
+    made_with: Provenance | None  # older results of this format lack it
 
 
 class Results:
-    def __init__(self, file: BinaryIO, digests: Sequence[int]) -> None:
-        self._file, self._digests = file, digests
-        self.done = bytearray(len(digests))  # by line number
+    def __init__(
+        self, output: OutputFile, source: Input, made_with: Callable[[], Provenance]
+    ) -> None:
+        """Takes in the good results that are there. A file that it refuses stays as it is."""
+        self._output, self._source = output, source
+        self.made_with = cache(made_with)  # no model is downloaded just to refuse a wrong file
+        self.done = bytearray(len(source.digests))  # by line number
         self.first_error: str | None = None
+        self._old_failures: set[int] = set()  # those that are still in the file
+        self._resume()
 
     @property
     def count(self) -> int:
@@ -40,54 +59,80 @@ class Results:
         """False if its line has one already: Ray may run a task twice."""
         if self.done[result.number]:
             return False
-        self._file.write(result.text.encode() + b"\n")
-        self._file.flush()
-        self._note(result.number, result.error)
+        if not result.error or _failure(result.id, result.error) not in self._old_failures:
+            head: Json = {"id": result.id, "custom_id": result.custom_id, "error": result.error}
+            head |= {"format_version": FORMAT_VERSION, "made_with": self.made_with()}
+            status = {"status_code": result.status, "request_id": result.id}
+            response = with_member(status, "body", result.body)
+            text = with_member(head, "response", response)
+            self._output.write(text.encode() + b"\n")
+        self.done[result.number] = _FAILED if result.error else _SUCCEEDED
+        self.first_error = self.first_error or (result.error and result.error["message"]) or None
         return True
 
-    def resume(self, path: Path) -> None:
-        """Takes in what is there. Only a last line that a kill cut short is ever removed."""
-        self._file.seek(whole := 0)
-        for place, line in enumerate(self._file, 1):
-            number, result = self._number_in(line), dict[str, Any]()
-            is_cut = not line.endswith(b"\n")
-            if is_cut and (number or _START.startswith(line) or _PART_OF_ID.fullmatch(line)):
-                break
-            with suppress(ValueError):
-                result = json.loads(line) if number else {}
-            if result.get("format_version") != FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} exists, and its line {place} is no result for this input and model. "
-                    "Name another output file, or remove that one."
-                )
-            self._note(number, result["error"] and result["error"]["message"])
-            whole += len(line)
-        self._file.truncate(whole)
+    def _resume(self) -> None:
+        kept, failed_ids, unended, cut = bytearray(), set(), False, 0
+        for place, line in enumerate(self._output.lines(), 1):
+            stored, unended = _parse(line), not line.endswith(b"\n")
+            if stored is None and unended and _is_start_of_result(line):
+                cut = len(line)
+            elif stored and stored.failure is not None:
+                self._old_failures.add(stored.failure)
+                failed_ids.add(stored.custom_id)
+                kept.append(False)
+            elif stored and (number := self._line_of(stored)):
+                kept.append(not self.done[number])
+                self.done[number] = _SUCCEEDED
+            elif not self._output.is_shared:
+                raise self._foreign(place)
+        # Any failed line may have been mended, so errors alone are known only by their custom_id.
+        is_unproven = failed_ids and not (self.count or self._output.is_shared)
+        if (
+            is_unproven
+            and None not in failed_ids
+            and failed_ids.isdisjoint(self._source.custom_ids())
+        ):
+            raise self._foreign(1)
+        self.made_with()  # a model that cannot load is refused before the file changes
+        if cut:
+            self._output.cut_off(cut)
+        elif unended:
+            self._output.write(b"\n")
+        if 0 in kept and self._output.keep_only(bytes(kept)):
+            self._old_failures.clear()
 
-    def _number_in(self, line: bytes) -> int:
-        """0 unless it begins with the id of one of the input's lines."""
-        if (found := _ID.match(line)) and (number := int(found[1])) < len(self._digests):
-            return number if self._digests[number] == int(found[2], 16) else 0
-        return 0
+    def _line_of(self, stored: _Stored) -> int:
+        """The number of the line that a good result answers, or 0."""
+        if not stored.made_with:
+            return self._source.find(stored.digest, self._source.model)
+        number = self._source.find(stored.digest, stored.made_with["model"])
+        if number and (changed := changes(stored.made_with, self.made_with())):
+            raise ValueError(
+                f"{self._output.path} holds answers that were made differently. What changed: "
+                f"{changed}. Undo that, or name another output file."
+            )
+        return number
 
-    def _note(self, number: int, error: str | None) -> None:
-        self.done[number] = _FAILED if error else _SUCCEEDED
-        self.first_error = self.first_error or error
+    def _foreign(self, place: int) -> ValueError:
+        return ValueError(
+            f"{self._output.path} exists, and its line {place} is no result for this input and "
+            "model. Name another output file, or remove that one."
+        )
 
 
-@contextmanager
-def open_results(path: Path, digests: Sequence[int]) -> Iterator[Results]:
-    resumes = path.is_file() or not path.exists()  # a pipe or a terminal is only written to
-    with path.open("a+b" if resumes else "ab") as file:
-        results = Results(file, digests)
-        if resumes:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"Another run is writing {path}") from None
-            except OSError:
-                pass  # a file system without locks
-            results.resume(path)
-        yield results
-        if resumes:
-            os.fsync(file.fileno())
+def _parse(line: bytes) -> _Stored | None:
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        result = json.loads(line)
+        if result["format_version"] == FORMAT_VERSION and (found := _ID.fullmatch(result["id"])):
+            failure = _failure(result["id"], result["error"]) if result["error"] else None
+            return _Stored(int(found[1], 16), result["custom_id"], failure, result.get("made_with"))
+    return None
+
+
+def _is_start_of_result(line: bytes) -> bool:
+    line = line.rstrip(b"\0")  # after a host's crash, what never reached the disk reads as zeros
+    return _START.startswith(line) or bool(_CUT_IN_OR_AFTER_ID.fullmatch(line))
+
+
+def _failure(result_id: str, error: Json) -> int:
+    return hash((result_id, error["message"]))

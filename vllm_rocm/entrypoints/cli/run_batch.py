@@ -9,11 +9,12 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from vllm_rocm.entrypoints.batch.answers import answer
+from vllm_rocm.entrypoints.batch.answers import Answerer
 from vllm_rocm.entrypoints.batch.inputs import Input, Line
-from vllm_rocm.entrypoints.batch.results import Result, open_results
+from vllm_rocm.entrypoints.batch.output_file import open_output
+from vllm_rocm.entrypoints.batch.provenance import provenance_of
+from vllm_rocm.entrypoints.batch.results import Result, Results
 from vllm_rocm.entrypoints.cli import service_flags
-from vllm_rocm.entrypoints.openai.service import Service
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,22 +27,30 @@ def run(args: argparse.Namespace) -> int:
     replicas = service_flags.take_replicas(args)
     engine_args, options = service_flags.read(args)
     source = Input(args.input_file, engine_args.model)
-    with open_results(args.output_file, source.digests) as results:
+    with open_output(args.output_file) as output:
+        each_engine = engine_args if replicas == 1 else service_flags.for_replicas(engine_args)
+        results = Results(output, source, partial(provenance_of, engine_args, options))
         if left := source.count - results.count:
+            start = partial(
+                Answerer, service_flags.start, each_engine, options, results.made_with()
+            )
             lines = partial(source.lines_without, bytes(results.done))
-            with tqdm(total=source.count, initial=results.count, unit="request", delay=1) as bar:
+            with tqdm(
+                total=source.count,
+                initial=results.count,
+                unit="request",
+                delay=1,
+                disable=output.holds_the_log,
+            ) as bar:
 
                 def keep(result: Result) -> None:
                     bar.update(results.add(result))
 
                 if replicas == 1:
-                    _run_here(service_flags.start(engine_args, options), lines(), keep)
+                    _run_here(start(), lines(), keep)
                 else:
                     from vllm_rocm.entrypoints.batch.replicas import run_on_replicas
 
-                    start = partial(
-                        service_flags.start, service_flags.for_replicas(engine_args), options
-                    )
                     ranks = engine_args.tensor_parallel_size
                     for result in run_on_replicas(start, lines, left, replicas, ranks):
                         keep(result)
@@ -52,16 +61,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_here(service: Service, lines: Iterator[Line], keep: Callable[[Result], None]) -> None:
+def _run_here(answerer: Answerer, lines: Iterator[Line], keep: Callable[[Result], None]) -> None:
     async def work() -> None:
         for line in lines:
-            keep(await answer(service, line))
+            keep(await answerer.answer(line))
 
     async def work_in_parallel() -> None:
         # Enough to keep the engine's queue from running dry, and no more in memory than that.
-        await asyncio.gather(*(work() for _ in range(2 * service.engine.max_num_seqs)))
+        await asyncio.gather(*(work() for _ in range(2 * answerer.engine.max_num_seqs)))
 
     try:
         asyncio.run(work_in_parallel())
     finally:
-        service.engine.shutdown()
+        answerer.engine.shutdown()

@@ -1,0 +1,101 @@
+"""What a batch's answers depend on. Each result records it, so that a resume cannot mix two."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from vllm_rocm import envs
+from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
+from vllm_rocm.entrypoints.openai.service import ServiceOptions
+from vllm_rocm.text.tokenizer import load_tokenizer
+
+Provenance = dict[str, Any]
+
+# Every field of EngineArgs, ServiceOptions and Env is in one of these three. One that is in none
+# counts as changing answers, and only its digest is written, for it may be a secret.
+BY_VALUE = (
+    *("dtype", "quantization", "kv_cache_dtype", "fp8_activations", "seed", "trust_remote_code"),
+    *("hf_overrides", "rope_scaling", "rope_theta", "skip_tokenizer_init"),
+    *("response_role", "tool_parser", "reasoning_parser"),
+)
+BY_WHAT_THEY_LOAD = (
+    *("model", "revision", "load_format", "tokenizer", "tokenizer_revision", "chat_template"),
+    *("generation_config", "override_generation_config", "max_model_len"),
+)
+HARMLESS = (
+    # Which lines are admitted.
+    *("max_logprobs", "served_model_name", "model_names", "max_queued_sequences"),
+    "allow_long_max_model_len",
+    # Speed. At most they round differently, as another batch size does.
+    *("max_num_seqs", "max_num_batched_tokens", "block_size", "scheduling_policy"),
+    *("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "speculative_config"),
+    *("disable_cascade_attn", "disable_custom_all_reduce", "custom_all_reduce", "shared_prefix"),
+    *("native_attention", "skinny_gemm", "folded_gemm", "scaled_mm", "onednn_linear"),
+    *("triton_prefill_attention", "triton_decode_attention", "triton_norm", "triton_rope"),
+    *("triton_activation", "triton_sampler", "triton_moe", "triton_gemm", "triton_fp8_gemm"),
+    *("moe_padding", "fp8_padding", "early_launch", "graphs", "overlap", "tuning_file"),
+    *("reference_kernels", "strict_kernels", "triton_interpret"),
+    *("accumulated_requests", "steps_between_polls"),
+    # Placement and memory.
+    *("tensor_parallel_size", "enable_expert_parallel", "distributed_executor_backend"),
+    *("device_ids", "target_device", "kv_transfer_config", "ray_address", "host", "host_ip"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
+    "cpu_kv_cache_gib",
+    # Housekeeping.
+    *("hf_token", "api_key", "kv_transfer_secret", "download_dir", "cache_root", "profiler_dir"),
+    *("triton_cache_dir", "nccl_path", "rocm_path", "cuda_home", "rocm_archs"),
+    *("disable_log_stats", "logging_level", "step_timeout", "ready_timeout"),
+)
+_CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template")
+# Without one of these, the lines that need it fail. So adding it changes no good result.
+_MAY_BE_ADDED = ("chat_template", "tool_parser")
+_DIGEST_LENGTH = 12
+
+
+def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
+    """Defaults are left out, so that a release with a new option still resumes older files."""
+    from vllm_rocm.entrypoints.startup import config_without_a_device  # imports torch
+    from vllm_rocm.models import identity
+
+    model = config_without_a_device(args).model
+    digests = {
+        "weights": identity.weights_digest(args),
+        "config": identity.config_digest(args),
+        "generation_config": identity.digest_of([model.eos_token_ids, model.sampling_defaults]),
+    }
+    if not args.skip_tokenizer_init:
+        tokenizer = load_tokenizer(args)
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        digests["tokenizer"] = identity.digest_of([rules, tokenizer.special_tokens_map])
+        if template := options.chat_template or tokenizer.chat_template:
+            digests["chat_template"] = identity.digest_of(template)
+    values = {"model": os.path.normpath(args.model), "max_model_len": model.max_model_len}
+    for name, value in _settings_given(args, options, envs.read()):
+        if name in BY_VALUE:
+            values[name] = DTYPE_NAMES[value] if name == "dtype" else value
+        elif name not in (*BY_WHAT_THEY_LOAD, *HARMLESS):
+            digests[name] = identity.digest_of(value)
+    return values | {name: digest[:_DIGEST_LENGTH] for name, digest in digests.items()}
+
+
+def changes(before: Provenance, now: Provenance) -> str:
+    """In words, those that would change an answer. Empty if there are none."""
+    found = []
+    for name in before | now:
+        old, new = before.get(name), now.get(name)
+        has_grown = name == "max_model_len" and old is not None and now[name] > old
+        is_added = name in _MAY_BE_ADDED and old is None
+        if old == new or has_grown or is_added or name == "model":  # a folder may have moved
+            continue
+        shown = " to ".join("the default" if each is None else str(each) for each in (old, new))
+        found.append(name if name in _CONTENTS else f"{name} (from {shown})")
+    return ", ".join(found)
+
+
+def _settings_given(*groups: Any) -> Iterator[tuple[str, Any]]:
+    for group in groups:
+        for field in fields(group):
+            if (value := getattr(group, field.name)) != field.default:
+                yield field.name, value
