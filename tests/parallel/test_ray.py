@@ -122,7 +122,8 @@ def test_a_replica_inherits_the_environment_and_its_refusal_is_one_line(
 
 def test_a_batch_resumes_at_another_size_after_the_job_and_a_replica_were_killed(tiny, tmp_path):
     source, target, names = tmp_path / "in", tmp_path / "out", list(map(str, range(3000)))
-    lines = [request(name, **SAMPLE) for name in names]
+    printable = {"prompt": "the", "max_tokens": 7, "allowed_token_ids": list(range(2, 96))}
+    lines = [request(name, **SAMPLE | printable) for name in names]
     source.write_text("\n".join([*lines, lines[0]]))
     command = ["run-batch", str(tiny), "-i", str(source), "-o", str(target), *SMALL, "--seed=1"]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support.batches import SAMPLE, request, results_in, texts_in
 from tests.support.tiny_models import edit_json, edit_weights, write_model
@@ -179,9 +180,7 @@ def test_weights_that_change_while_an_engine_starts_are_refused(run, engine, mon
 
 
 def test_a_large_tensor_is_sampled_from_its_first_byte_to_its_last():
-    tensor = torch.arange(2**20, dtype=torch.int32)
-    first, _, last = identity._pieces(tensor, 3)
-    assert (first, last) == (tensor[:1024].numpy().tobytes(), tensor[-1024:].numpy().tobytes())
+    assert identity._pieces(0, 2**30, 3) == [(0, 4096), (2**29 - 2048, 4096), (2**30 - 4096, 4096)]
 
 
 def test_failed_lines_run_again_once_the_context_or_the_flags_admit_them(run):
@@ -241,10 +240,13 @@ def test_a_half_done_file_without_made_with_resumes_and_keeps_its_results(run):
     assert run() == 1
 
 
-def test_the_digests_that_results_hold_stay_the_same_in_every_release(tmp_path):
+@pytest.mark.parametrize(
+    ("save", "name"), [(torch.save, "pytorch_model.bin"), (save_file, "model.safetensors")]
+)
+def test_the_digests_that_results_hold_stay_the_same_in_every_release(tmp_path, save, name):
     (tmp_path / "config.json").write_text('{"b": 1, "a": [2.5], "use_cache": true}')
     tensors = {"large": torch.arange(2**22, dtype=torch.int32), "small": torch.tensor(1.0)}
-    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    save(tensors, tmp_path / name)
     assert identity.config_digest(EngineArgs(tmp_path))[:12] == "e29416a8e900"
     assert identity.weights_digest(EngineArgs(tmp_path))[:12] == "607496eb0682"
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,11 +38,15 @@ def weights_digest(args: EngineArgs) -> str:
     """Of a sample from every tensor, so it tells fine-tunes apart, however they are sharded."""
     if args.load_format == "dummy":
         return digest_of("dummy")
-    stored, samples = TensorFiles(files.weight_files(args)).tensors, {}
+    stored = TensorFiles(paths := files.weight_files(args)).tensors
+    most, samples = max(2, _PIECES // max(1, len(stored))), dict[str, str]()
+    for path in paths:
+        if path.suffix == ".safetensors":
+            samples.update(_sample_safetensors(path, most))
     for name, tensor in stored.items():  # in the order of the files
-        pieces = _pieces(tensor.read(), max(2, _PIECES // len(stored)))
-        samples[name] = (tensor.shape, hashlib.sha256(b"".join(pieces)).hexdigest())
-    return digest_of(samples)
+        if name not in samples:
+            samples[name] = _sample_mapped(tensor.read(), most)
+    return digest_of({name: (tensor.shape, samples[name]) for name, tensor in stored.items()})
 
 
 def digest_of(value: Any) -> str:
@@ -51,10 +57,25 @@ def _essentials(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _INCIDENTAL}
 
 
-def _pieces(tensor: Tensor, most: int) -> Iterator[bytes]:
-    """Evenly spread. They cover a tensor that is small enough."""
+def _sample_safetensors(path: Path, most: int) -> Iterator[tuple[str, str]]:
+    """Not through a mapping, which reads far ahead at each of tens of thousands of tensors."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        data_start = file.tell()
+        for name, entry in header.items():
+            start, end = (data_start + offset for offset in entry["data_offsets"])
+            pieces = (os.pread(file.fileno(), size, at) for at, size in _pieces(start, end, most))
+            yield name, hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+def _sample_mapped(tensor: Tensor, most: int) -> str:
     data = tensor.flatten().contiguous().view(torch.uint8).numpy()
-    count, last = min(most, -(-len(data) // _PIECE_BYTES)), max(0, len(data) - _PIECE_BYTES)
-    for piece in range(count):
-        start = last * piece // max(1, count - 1)
-        yield data[start : start + _PIECE_BYTES].tobytes()
+    pieces = (data[at : at + size].tobytes() for at, size in _pieces(0, len(data), most))
+    return hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+def _pieces(start: int, end: int, most: int) -> list[tuple[int, int]]:
+    """Their places and sizes, evenly spread. They cover a range that is small enough."""
+    size, count = min(_PIECE_BYTES, end - start), min(most, -(-(end - start) // _PIECE_BYTES))
+    return [(start + (end - start - size) * n // max(1, count - 1), size) for n in range(count)]
