@@ -45,9 +45,9 @@ def cases() -> Iterator[Case]:
     """Each kind at a size that once did harm, and then at the largest that the limits admit."""
     yield Case("a plain request", {})
     yield Case("a plain request, n=128", {"n": 128})
-    for count in (4096, 20_000, 60_000, 524_000):
+    for count in (2048, 20_000, 60_000, 524_000):
         yield Case(f"regex of {count} optional parts", {"guided_regex": "a?" * count + "b"})
-    yield Case("regex, 4 abandoned", {"guided_regex": "a?" * 4096 + "b"}, TEXT, 4, 0.05)
+    yield Case("regex, 4 abandoned", {"guided_regex": "a?" * 2048 + "b"}, TEXT, 4, 0.05)
     yield Case("regex in Lark, 60000 parts", {"guided_grammar": f"start: /{'a?' * 60_000}b/"})
     yield Case("GBNF of 200000 optional parts", {"guided_grammar": "root ::= " + '"a"? ' * 200_000})
     words = [f"w{at}" for at in range(4095)]

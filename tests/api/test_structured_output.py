@@ -123,9 +123,9 @@ def nested(depth):
         ({"json": nested(5000)}, "nested too deeply|recursion"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Write anyOf instead"),
         ({"regex": "(a"}, "unclosed group"),
-        ({"regex": "a?" * 20_000 + "b"}, "the limit is 4096"),
-        ({"regex": "x" * 300 + "(a|)" * 5000}, "the limit is 4096"),
-        ({"json": {"items": {"pattern": "a*" * 5000}}}, "the limit is 4096"),
+        ({"regex": "a?" * 20_000 + "b"}, "the limit is 2048"),
+        ({"regex": "x" * 300 + "(a|)" * 5000}, "the limit is 2048"),
+        ({"json": {"items": {"pattern": "a*" * 5000}}}, "the limit is 2048"),
         ({"grammar": f"start: /{'x' * 300}{'a?' * 20_000}b/"}, "too complex. A grammar may take"),
         ({"regex": "a" * (2**20 + 1)}, "the limit is 1048576"),
         ({"grammar": "root ::= absent"}, "absent"),
@@ -190,7 +190,7 @@ def test_min_tokens_holds_eos_back_only_while_the_grammar_can_go_on(llm):
 @pytest.mark.parametrize("constraint", [{"json": CAR}, {"json_object": True}])
 def test_a_model_that_favours_newlines_still_gets_to_the_end(llm, constraint):
     (newline,), (closing,) = (llm.get_tokenizer().encode(each)[1:] for each in "\n}")
-    params = constrained(constraint, logit_bias={newline: 100, closing: 50}, n=4)
+    params = constrained(constraint, logit_bias={newline: 100, closing: 50}, n=4, max_tokens=240)
     for output in llm.generate("the", params)[0].outputs:
         assert output.finish_reason == "stop"
         assert "\n" in output.text

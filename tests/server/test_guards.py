@@ -94,7 +94,7 @@ def is_idle(server):
         (TEXT, {"prompt": ["a"] * 100, "stop": "s" * 10**6}, "stop has 1000000 characters"),
         (TEXT, {"prompt": "a", "cache_salt": "s" * 1025}, "1024 characters or less"),
         (TEXT, {"prompt": "a", "stop_token_ids": [1] * (2**19 + 1)}, "limit is 524288"),
-        (TEXT, {"prompt": "a", "guided_regex": "a?" * 60_000}, "limit is 4096"),
+        (TEXT, {"prompt": "a", "guided_regex": "a?" * 60_000}, "limit is 2048"),
         (TEXT, {"prompt": "a", "structured_outputs": {"self": 1}}, "Unknown option self"),
         (TEXT, {"prompt": "a", "guided_decoding": {"regex": "("}}, "unclosed"),
         (CHAT, {"messages": HELLO, "echo": True}, "echo"),

@@ -111,7 +111,7 @@ def test_whitespace_has_room_for_any_layout_and_no_more():
 def test_a_thought_is_free_and_then_the_constraint_holds(constraint, answer, tagged):
     ended = f"hm, {{no}}\n</think>\n\n{answer}"
     texts = [answer, ended, "<think>" + ended, "hm", "hm</think>?", "<think>hm</think>?"]
-    for thought, expected in (("over", [0]), ("possible", [0, 2])):
+    for thought, expected in (("over", [0]), ("possible", [0, 2] if tagged else [0])):
         found = admitted(constraint, texts, ReplyForm(thought), tagged)
         assert found == [texts[at] for at in expected]
     assert admitted(constraint, texts[:2] + texts[3:5], ReplyForm("opened"), tagged) == [ended]
@@ -129,7 +129,7 @@ def test_a_thought_is_free_and_then_the_constraint_holds(constraint, answer, tag
 )
 def test_with_tools_a_reply_is_either_calls_or_the_answer(parser, one, two, tagged):
     one, two, kind = one.strip(), two.strip(), TOOL_PARSERS[parser]
-    texts = [A, one, "<think>hm</think>" + one, two, one.replace('"f"', '"h"'), "Hello", B]
+    texts = [A, one, "<think>hm</think>" * tagged + one, two, one.replace('"f"', '"h"'), "Hello", B]
     for only_one, count in ((False, 4), (True, 3)):
         form = ReplyForm("possible", Calls(kind.FRAME, {"f": None, "g": None}, only_one))
         assert admitted({"json": HAS_A}, texts, form, tagged) == texts[:count]
@@ -147,7 +147,9 @@ def test_a_choice_may_have_thousands_of_labels():
 
 
 def test_a_required_call_may_be_to_any_of_thousands_of_tools():
-    schemas = {f"f{at}": {"properties": {f"a{at}": INTEGER}} for at in range(3000)}
+    schemas = {
+        f"f{at}": {"type": "object", "properties": {f"a{at}": INTEGER}} for at in range(3000)
+    }
     texts = [f'[{{"name": "f2999", "arguments": {{"a{at}": 1}}}}]' for at in (2999, 7)]
     form = ReplyForm(calls=Calls(RequiredCalls.FRAME, schemas, only_one=False))
     assert admitted(None, texts, form) == texts[:1]
@@ -159,6 +161,7 @@ def test_an_eos_that_is_also_text_waits_for_the_end():
     grammar = compiler.compile(
         SamplingParams(structured_outputs={"regex": "[0-9]+"}), ReplyForm()
     )()
-    assert not allows(grammar := grammar.copy(), seven)
+    assert not allows(grammar, seven)
+    grammar = grammar.copy()
     grammar.advance(tokenizer.convert_tokens_to_ids("1"))
     assert allows(grammar, seven)

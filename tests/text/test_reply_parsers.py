@@ -230,5 +230,6 @@ def test_the_work_of_reading_grows_no_faster_than_the_reply(start, repeated, str
         pieces = [start, *[repeated] * count]
         return work_to_read(pieces if streams else ["".join(pieces)], setup)
 
+    work(24)  # compiles its patterns
     small, medium, large = work(24), work(48), work(96)
     assert large - medium <= 2.1 * (medium - small) + 20

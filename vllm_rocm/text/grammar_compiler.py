@@ -27,6 +27,7 @@ _REASONS = {
     "NoExtension": "it matches nothing",
     "coerce_one_of": "two branches of a oneOf might match the same value, which cannot be ruled "
     "out while generating. Write anyOf instead, or give the union a discriminator",
+    "symbols.len()": "it has too many parts. Use fewer tools, properties or rules",
     "initial_lexer_fuel": "its regular expressions are too complex",
 }
 

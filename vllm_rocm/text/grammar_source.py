@@ -1,5 +1,6 @@
 """Spells a request's constraint in llguidance's terms: the answer, and any thought and calls."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from vllm_rocm.text.reply_form import Calls, ReplyForm
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 # Matching takes the square of the number of parts that may be empty. Each has one of these.
-MAX_REGEX_OPERATORS, _OPERATORS = 4096, "(?*{"
+MAX_REGEX_OPERATORS, _OPERATORS = 2048, "(?*{"
 # Room for any layout, but not for a model that writes blanks until its tokens run out.
 _WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,32}"
 
@@ -47,23 +48,25 @@ def subgrammars(description: str) -> str:
         whole = {"type": "object", "properties": call, "required": list(call)}
         named["call"] = _json(whole, spacing)
     else:
-        named |= {f"t{at}": _json(each, spacing) for at, each in enumerate(schemas.values())}
+        distinct = {_name_of(each): each for each in schemas.values()}
+        named |= {name: _json(each, spacing) for name, each in distinct.items()}
     return json.dumps([{"name": name, **each} for name, each in named.items()])[1:-1]
 
 
 def source(parts: str, form: ReplyForm, special_id: Callable[[str], int | None]) -> str:
     """`parts` are the `subgrammars`. A marker is one special token, if it has an id, or text."""
-    if form.thought == "over" and form.calls is None:
+    opening, closing = special_id(reasoning.OPEN), special_id(reasoning.CLOSE)
+    thought = "" if form.thought == "over" else "thought GAP?"
+    if form.thought == "possible":
+        # Were the tag text, a model that only meant to write "<" would be forced into a thought.
+        thought = "" if opening is None else f"(<[{opening}]> {thought})?"
+    if not (thought or form.calls):
         return f'{{"grammars": [{parts}]}}'
 
     def marker(text: str) -> str:
         token = special_id(text) if text else None
-        return json.dumps(text) if token is None else f"(<[{token}]> | {json.dumps(text)})"
+        return json.dumps(text) if token is None else f"<[{token}]>"
 
-    closing = special_id(reasoning.CLOSE)
-    thought = "" if form.thought == "over" else "thought GAP?"
-    if form.thought == "possible":
-        thought = f"({marker(reasoning.OPEN)} {thought})?"
     answers = ["@answer"] * parts.startswith('{"name": "answer"') + ["calls"] * bool(form.calls)
     rules = [
         f"start: {thought} ({' | '.join(answers)})",
@@ -94,13 +97,19 @@ def _call_rules(calls: Calls, marker: Callable[[str], str]) -> list[str]:
     if None in calls.schemas.values():
         return [f"calls: {whole}", "call: @call"]
     # Each tool's schema is a subgrammar of its own, so that its references stay within it.
-    quoted = (json.dumps(json.dumps(name, ensure_ascii=False)) for name in calls.schemas)
-    tools = " | ".join(f"{name} between @t{at}" for at, name in enumerate(quoted))
+    tools = " | ".join(
+        f"{json.dumps(json.dumps(name, ensure_ascii=False))} between @{_name_of(schema)}"
+        for name, schema in calls.schemas.items()
+    )
     return [
         f"calls: {whole}",
         rf'call: "{{" BLANK? "\"name\":" BLANK? ({tools}) BLANK? "}}"',
         rf'between: "," BLANK? "\"{frame.arguments_key}\":" BLANK?',
     ]
+
+
+def _name_of(schema: Any) -> str:
+    return "t" + hashlib.sha256(json.dumps(schema).encode()).hexdigest()[:16]
 
 
 def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +119,8 @@ def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
         choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in fields["choice"])
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if fields["regex"] is not None:
-        return dict(json.loads(grammar_from("regex", fields["regex"]))["grammars"][0])
+        (spelt,) = json.loads(grammar_from("regex", fields["regex"]))["grammars"]
+        return {"lark_grammar": spelt["lark_grammar"]}
     if fields["grammar"] is not None:
         return {"lark_grammar": grammar_from("grammar", fields["grammar"])}
     schema = {"type": "object"} if fields["json_object"] else json.loads(fields["json"])

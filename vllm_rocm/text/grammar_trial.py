@@ -23,7 +23,8 @@ from vllm_rocm.text.reply_form import ReplyForm
 MAX_BYTES = 200 * 2**20
 # Of a processor, so that other work plays no part.
 MAX_SECONDS_TO_READ, MAX_SECONDS_TO_COMPILE, MAX_SECONDS_A_STEP = 1.5, 5.0, 0.4
-_STACK_BYTES = 2**27  # llguidance recurses along a grammar's rules
+# llguidance recurses along a grammar's rules. What needs more than the most fails its trial.
+_LEAST_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MOST_STACK_BYTES = 2**24, 2**11, 2**27
 _STACK_SIZE_LOCK = threading.Lock()
 _MOST_ALTERNATIVES = 2**15  # that the parser may follow at once
 _WALK_BYTES, _WALK_SECONDS = 2048, 0.1
@@ -42,7 +43,7 @@ def build_matcher(vocabulary: Any, source: str) -> Any:
         matcher.compute_bitmask()  # a grammar that matches nothing fails only here
         return matcher
 
-    return _with_a_deep_stack(build)
+    return _with_stack(_stack_for(source), build)
 
 
 def tried_subgrammars(description: str, form: ReplyForm) -> str:
@@ -71,7 +72,7 @@ def main(descriptor: int) -> None:
     description, form = next(channel.messages())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort is an answer here, not news for the log
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES + _STACK_BYTES,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES + _stack_for(description),) * 2)
     signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_TO_READ)  # its signal ends the process
     try:
         parts = grammar_source.subgrammars(description)
@@ -95,10 +96,15 @@ def _walk(matcher: Any) -> None:
     signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _with_a_deep_stack(work: Callable[[], Any]) -> Any:
+def _stack_for(text: str) -> int:
+    size = _LEAST_STACK_BYTES + _STACK_BYTES_A_CHARACTER * len(text)
+    return min(size, _MOST_STACK_BYTES) // 2**16 * 2**16
+
+
+def _with_stack(size: int, work: Callable[[], Any]) -> Any:
     with ThreadPoolExecutor(1) as thread:
         with _STACK_SIZE_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
+            usual = threading.stack_size(size)
             try:
                 result = thread.submit(work)
             finally:
