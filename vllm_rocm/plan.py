@@ -3,6 +3,7 @@
 Both are plain data. A plan carries changes only, so it grows with the batch, not the context.
 """
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -109,6 +110,16 @@ class TokenScore(NamedTuple):
     rank: int  # 1 is the likeliest
     top_tokens: list[int]
     top_logprobs: list[float]
+
+    def packed(self) -> bytes:
+        """A fifth of the memory, and nothing for the garbage collector to walk."""
+        return array("d", [self.logprob, self.rank, *self.top_tokens, *self.top_logprobs]).tobytes()
+
+    @staticmethod
+    def unpacked(data: bytes) -> "TokenScore":
+        logprob, rank, *rest = array("d", data)
+        count = len(rest) // 2
+        return TokenScore(logprob, int(rank), list(map(int, rest[:count])), rest[count:])
 
 
 class Extension(NamedTuple):

@@ -21,7 +21,7 @@ from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.engine_messages import EngineDeadError as EngineDeadError
 from vllm_rocm.entrypoints.engine_messages import Order, Router
 from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
-from vllm_rocm.entrypoints.output_stream import OutputStream, joined, scores_in
+from vllm_rocm.entrypoints.output_stream import OutputStream, joined, scores_in, unpacked
 from vllm_rocm.executor import child
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
@@ -121,7 +121,7 @@ class AsyncLLMEngine:
 
         def describe() -> None:
             for tokens, scores in scored:
-                for at, score in enumerate(scores or ()):
+                for at, score in enumerate(unpacked(scores or ())):
                     scores[at] = score and logprobs_at(tokens[at], score, vocabulary)
 
         if sum(scores_in(scores) for _, scores in scored) > _QUICK_SCORES:

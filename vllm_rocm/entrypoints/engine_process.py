@@ -78,7 +78,7 @@ class EngineLoop:
         def prepare() -> list[Prepared]:
             order: Order = pickle.loads(packed)[0]
             engine, seeds = self._engine, order.seeds or [None for _ in names]
-            settings = engine._builder.settings(order.params, order.form, raw_scores=True)
+            settings = engine._builder.settings(order.params, order.form, packs_scores=True)
             order.prompts.reverse()  # each is let go once the engine has its own copy
             return [
                 engine._prepare(

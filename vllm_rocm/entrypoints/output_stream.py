@@ -1,17 +1,19 @@
 """One request's outputs on their way to a coroutine."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
+from vllm_rocm.plan import TokenScore
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 
 
 class OutputStream:
     """Gives what is new since the last read as one output, so a slow reader stalls nothing.
 
-    In `logprobs` and `prompt_logprobs`, each position is a raw `TokenScore`.
+    In `logprobs` and `prompt_logprobs`, each position is a packed `TokenScore`.
     """
 
     def __init__(self, output: RequestOutput, params: SamplingParams) -> None:
@@ -71,8 +73,13 @@ class OutputStream:
 
 
 def scores_in(places: Any) -> int:
-    """Of raw log-probabilities, or None."""
-    return len(places) * (1 + len(places[-1].top_tokens)) if places and places[-1] else 0
+    """Of packed log-probabilities, or None."""
+    return len(places) * len(places[-1] or ()) // 16 if places else 0
+
+
+def unpacked(places: Any) -> Iterator[Any]:
+    """A `TokenScore` for each, but None for a prompt's first token."""
+    return (place and TokenScore.unpacked(place) for place in places)
 
 
 def joined(deltas: list[CompletionOutput]) -> CompletionOutput:

@@ -64,7 +64,7 @@ class RequestBuilder:
         )
 
     def settings(
-        self, params: SamplingParams, form: ReplyForm | None = None, *, raw_scores: bool = False
+        self, params: SamplingParams, form: ReplyForm | None = None, *, packs_scores: bool = False
     ) -> Settings:
         """`params` is a `checked_copy`."""
         if params.stop:
@@ -79,7 +79,7 @@ class RequestBuilder:
             stop_ids |= self._eos_ids
         markers = form.markers if form else ()
         style = OutputStyle(
-            params, self._tokenizer, self._vocabulary, markers, raw_scores=raw_scores
+            params, self._tokenizer, self._vocabulary, markers, packs_scores=packs_scores
         )
         return Settings(style, sampling, stop_ids, form, {})
 

@@ -22,7 +22,7 @@ from vllm_rocm.text.reply_form import ReplyForm
 
 MAX_BYTES = 200 * 2**20
 # Of a processor, so that other work plays no part.
-MAX_SECONDS_TO_READ, MAX_SECONDS_TO_COMPILE, MAX_SECONDS_A_STEP = 1.5, 5.0, 0.4
+MAX_SECONDS_TO_READ, MAX_SECONDS_TO_COMPILE, MAX_SECONDS_A_STEP = 1.0, 5.0, 0.4
 # llguidance recurses along a grammar's rules. What needs more than the most fails its trial.
 _LEAST_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MOST_STACK_BYTES = 2**24, 2**11, 2**27
 _STACK_SIZE_LOCK = threading.Lock()

@@ -16,10 +16,10 @@ class OutputStyle:
         vocabulary: Vocabulary | None,
         markers: tuple[str, ...] = (),
         *,
-        raw_scores: bool = False,
+        packs_scores: bool = False,
     ) -> None:
         """`markers` are shown even if they are special tokens."""
-        self.params, self.tokenizer, self._raw_scores = params, tokenizer, raw_scores
+        self.params, self.tokenizer, self._packs_scores = params, tokenizer, packs_scores
         self._vocabulary = vocabulary if params.detokenize else None
         self.stops = StopStrings(list(params.stop)) if params.stop else None
         self.skipped: set[int] = set()
@@ -28,5 +28,5 @@ class OutputStyle:
             self.skipped = vocabulary.special - set(shown) if shown else vocabulary.special
 
     def place(self, token: int, score: TokenScore) -> Any:
-        """Raw scores are for another process: they take a tenth of the time to make and send."""
-        return score if self._raw_scores else logprobs_at(token, score, self._vocabulary)
+        """Packed scores are for another process. Sending objects would hold up both for seconds."""
+        return score.packed() if self._packs_scores else logprobs_at(token, score, self._vocabulary)

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.openai.job import Job
 from vllm_rocm.entrypoints.openai.long_lists import LongList
-from vllm_rocm.entrypoints.openai.protocol import MAX_PROMPT_TOKENS, MAX_PROMPTS, Json, flag
+from vllm_rocm.entrypoints.openai.protocol import (
+    MAX_CHARACTERS_IN_ALL,
+    MAX_PROMPTS,
+    MAX_TOKENS_IN_ALL,
+    Json,
+    flag,
+)
 from vllm_rocm.entrypoints.openai.sampling import sampling_options
 from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.outputs import RequestOutput
@@ -44,14 +50,15 @@ class CompletionJob(Job):
 
     def _prompts(self, body: Json) -> Iterator[Json]:
         special, count = flag(body, "add_special_tokens", default=True), 0
-        most = max(MAX_PROMPT_TOKENS, self._service.engine.max_model_len)
-        for given in _listed(body.get("prompt")):
+        listed = _listed(body.get("prompt"))
+        for given in listed:
             if isinstance(given, str):
                 prompt = self._service.tokenized(checks.text("prompt", given), special=special)
             else:
                 prompt = {"prompt_token_ids": checks.items("prompt", given)}
-            if (count := count + len(prompt["prompt_token_ids"])) > most:
-                raise ValueError(f"The prompts of one request may have {most} tokens in all")
+            count += len(prompt["prompt_token_ids"])
+            if count > MAX_TOKENS_IN_ALL and len(listed) > 1:
+                raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
             yield prompt
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
@@ -131,4 +138,7 @@ def _listed(given: Any) -> list[Any]:
         return [prompts]
     if len(prompts) > MAX_PROMPTS:
         raise ValueError(f"The request has {len(prompts)} prompts, and the limit is {MAX_PROMPTS}")
+    characters = sum(len(each) for each in prompts if isinstance(each, str))
+    if characters > MAX_CHARACTERS_IN_ALL and len(prompts) > 1:
+        raise ValueError(f"Several prompts may have {MAX_CHARACTERS_IN_ALL} characters in all")
     return prompts

@@ -9,10 +9,10 @@ from vllm_rocm.entrypoints.async_engine import EngineDeadError
 
 MAX_BODY_BYTES = 2**24
 MAX_NESTING = 100
-MAX_SEPARATORS = 2**21  # commas and opening brackets: each may stand for an object in memory
+MAX_COMMAS, MAX_BRACKETS = 1_200_000, 2**18  # nothing else runs while their values are parsed
 MAX_CHOICES = 128  # n, best_of and the beam width
 MAX_PROMPTS = 2048
-MAX_PROMPT_TOKENS = 2**20  # of all a request's prompts together, unless the context is longer
+MAX_TOKENS_IN_ALL, MAX_CHARACTERS_IN_ALL = 2**20, 2**22  # of a request with several prompts
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
@@ -57,8 +57,10 @@ def loads(data: bytes | str) -> Json:
         text = data.decode("utf-8-sig") if isinstance(data, bytes) else data
     except UnicodeDecodeError as error:
         raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
-    if sum(map(text.count, ",[{")) > MAX_SEPARATORS:
-        raise ValueError(f"The JSON has more than {MAX_SEPARATORS} commas and opening brackets")
+    if text.count(",") > MAX_COMMAS or text.count("[") + text.count("{") > MAX_BRACKETS:
+        raise ValueError(
+            f"The JSON has more than {MAX_COMMAS} commas, or {MAX_BRACKETS} opening brackets"
+        )
     try:
         content = json.loads(text)
     except RecursionError:

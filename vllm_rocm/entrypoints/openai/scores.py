@@ -4,12 +4,13 @@ from typing import Any
 
 from vllm_rocm.entrypoints.openai.long_lists import LongList
 from vllm_rocm.entrypoints.openai.protocol import Json, finite
+from vllm_rocm.entrypoints.output_stream import unpacked
 from vllm_rocm.plan import TokenScore
 from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
 
 class ScoreWording:
-    """Each method takes tokens and their raw scores. A prompt's first token has None."""
+    """Each method takes tokens and their packed scores. A prompt's first token has None."""
 
     def __init__(self, vocabulary: Vocabulary | None, as_ids: bool) -> None:
         self._vocabulary = vocabulary
@@ -21,10 +22,12 @@ class ScoreWording:
         def spelt(token: int, score: TokenScore) -> dict[str, float]:
             return {self._spell(t): finite(each) for t, each in _by_token(token, score).items()}
 
-        pairs = zip(tokens, scores, strict=True)
+        pairs = zip(tokens, unpacked(scores), strict=True)
         return {
             "tokens": LongList.of(map(self._spell, tokens)),
-            "token_logprobs": LongList.of(score and finite(score.logprob) for score in scores),
+            "token_logprobs": LongList.of(
+                score and finite(score.logprob) for score in unpacked(scores)
+            ),
             "top_logprobs": LongList.of(score and spelt(token, score) for token, score in pairs),
         }
 
@@ -42,7 +45,7 @@ class ScoreWording:
 
         return LongList.of(
             entry(token, score.logprob) | {"top_logprobs": likeliest(token, score)}
-            for token, score in zip(tokens, scores, strict=True)
+            for token, score in zip(tokens, unpacked(scores), strict=True)
         )
 
     def of_a_prompt(self, tokens: list[int], scores: Any) -> LongList:
@@ -59,7 +62,7 @@ class ScoreWording:
                 for each, p in place
             }
 
-        pairs = zip(tokens, scores, strict=True)
+        pairs = zip(tokens, unpacked(scores), strict=True)
         return LongList.of(score and plain(token, score) for token, score in pairs)
 
 
