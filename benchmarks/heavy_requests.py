@@ -68,7 +68,7 @@ def cases() -> Iterator[Case]:
     yield Case("cache_salt of 1 MB", many | {"cache_salt": "s" * 10**6})
     for tokens, n in ((1000, 20), (CONTEXT - 2, 128)):
         echo = {"prompt": list(range(tokens)), "echo": True, "logprobs": 20, "n": n}
-        yield Case(f"scoring {tokens} tokens", echo | {"logprobs": 0, "n": 1})
+        yield Case(f"no echo of {tokens}, n={n}", echo | {"logprobs": None, "echo": False})
         yield Case(f"echo of {tokens}, n={n}, streamed", echo | {"stream": True})
         yield Case(f"echo of {tokens}, n={n}", echo)
     prose = "The quick brown fox jumps over the lazy dog. "

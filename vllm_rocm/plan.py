@@ -3,7 +3,8 @@
 Both are plain data. A plan carries changes only, so it grows with the batch, not the context.
 """
 
-from array import array
+import functools
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 # Padding rows read and write this block. The pool hands out the blocks after it.
 SCRATCH_BLOCK = 0
 NO_DRAFT = -2  # a proposer had nothing to offer
+PACKED_SCORE_BYTES = 12  # for the token, and for each alternative
 # A row for each block: layers, keys then values, all KV heads. It is the same at any split.
 BlockData = NDArray[np.uint8]
 
@@ -113,13 +115,19 @@ class TokenScore(NamedTuple):
 
     def packed(self) -> bytes:
         """A fifth of the memory, and nothing for the garbage collector to walk."""
-        return array("d", [self.logprob, self.rank, *self.top_tokens, *self.top_logprobs]).tobytes()
+        layout = _score_layout(len(self.top_tokens))
+        return layout.pack(self.logprob, self.rank, *self.top_tokens, *self.top_logprobs)
 
     @staticmethod
     def unpacked(data: bytes) -> "TokenScore":
-        logprob, rank, *rest = array("d", data)
-        count = len(rest) // 2
-        return TokenScore(logprob, int(rank), list(map(int, rest[:count])), rest[count:])
+        count = len(data) // PACKED_SCORE_BYTES - 1
+        logprob, rank, *rest = _score_layout(count).unpack(data)
+        return TokenScore(logprob, rank, rest[:count], rest[count:])
+
+
+@functools.lru_cache
+def _score_layout(alternatives: int) -> struct.Struct:
+    return struct.Struct(f"=di{alternatives}i{alternatives}d")
 
 
 class Extension(NamedTuple):

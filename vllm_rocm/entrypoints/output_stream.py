@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
-from vllm_rocm.plan import TokenScore
+from vllm_rocm.plan import PACKED_SCORE_BYTES, TokenScore
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -74,7 +74,7 @@ class OutputStream:
 
 def scores_in(places: Any) -> int:
     """Of packed log-probabilities, or None."""
-    return len(places) * len(places[-1] or ()) // 16 if places else 0
+    return len(places) * len(places[-1] or ()) // PACKED_SCORE_BYTES if places else 0
 
 
 def unpacked(places: Any) -> Iterator[Any]:

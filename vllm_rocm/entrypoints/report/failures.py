@@ -6,7 +6,7 @@ _TAIL_LINES, _EARLIER_ERRORS, _LINE_LENGTH = 20, 4, 600
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): .*")
 # Both engines' words for a max_model_len that the KV cache cannot hold. Our warning goes on with
-# a full stop, and our refusal with a colon.
+# a comma, and our refusal with a colon.
 _CONTEXT = re.compile(r"fewer than max_model_len \(\d+\):|KV cache is needed|stored in KV cache")
 _MEMORY = re.compile(r"(?i)out of memory|can't allocate memory")
 
