@@ -24,7 +24,7 @@ from vllm_rocm.text.reply_reader import ReplyReader
 from vllm_rocm.text.tool_calls import TOOL_PARSERS
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-MODEL, VOCABULARY, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 32768
+VOCABULARY, CONTEXT = 49152, 32768
 SHRUNK = {
     **{"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16},
     **{"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": CONTEXT},
@@ -105,8 +105,8 @@ def _family(pid: int) -> list[int]:
 
 
 @contextmanager
-def _server() -> Iterator[tuple[str, int]]:
-    flags = [MODEL, "--port=0", "--load-format=dummy", f"--hf-overrides={json.dumps(SHRUNK)}"]
+def _server(model: str) -> Iterator[tuple[str, int]]:
+    flags = [model, "--port=0", "--load-format=dummy", f"--hf-overrides={json.dumps(SHRUNK)}"]
     flags += ["--dtype=float32", "--num-gpu-blocks-override=16384"]
     with tempfile.NamedTemporaryFile("w+") as log:
         command = [sys.executable, "-m", "vllm_rocm", "serve", *flags]
@@ -193,9 +193,9 @@ def _parse_a_long_reply(characters: int) -> float:
     return time.monotonic() - started
 
 
-def main(words: list[str]) -> None:
+def main(model: str, words: list[str]) -> None:
     chosen = [case for case in cases() if not words or any(word in case.name for word in words)]
-    with _server() as (url, pid):
+    with _server(model) as (url, pid):
         asyncio.run(_run(url, pid, chosen))
     for characters in (128_000, 1_280_000):
         seconds = _parse_a_long_reply(characters)

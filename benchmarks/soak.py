@@ -90,10 +90,12 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--pids", type=int, nargs="*", default=[], help="Whose memory to watch.")
     parser.add_argument("--heavy", nargs="*", metavar="WORD", help="Only cases with these words.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="To shrink.")
     options = vars(parser.parse_args())
-    if (words := options.pop("heavy")) is None:
+    model, words = options.pop("model"), options.pop("heavy")
+    if words is None:
         print(json.dumps(soak(**options)))
     else:
         import heavy_requests
 
-        heavy_requests.main(words)
+        heavy_requests.main(model, words)

@@ -27,11 +27,12 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if report.get("tuning_file"):
         yield f"Verdicts  {report['tuning_file']}"
     if fit := report.get("fit"):
+        context = min(fit["max_model_len"], fit["kv_cache_tokens"] or fit["max_model_len"])
         yield (
             f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
             f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights in "
             f"{fit['allowed_bytes'] / _GIB:.1f} GiB leave about "
-            f"{fit['kv_cache_tokens']:,} tokens of KV cache (context: {fit['max_model_len']:,})."
+            f"{fit['kv_cache_tokens']:,} tokens of KV cache (context: {context:,})."
         )
         if fewest := fit["smallest_tensor_parallel_size"]:
             yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
