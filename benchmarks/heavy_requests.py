@@ -48,6 +48,9 @@ def cases() -> Iterator[Case]:
     for count in (2048, 20_000, 60_000, 524_000):
         yield Case(f"regex of {count} optional parts", {"guided_regex": "a?" * count + "b"})
     yield Case("regex, 4 abandoned", {"guided_regex": "a?" * 2048 + "b"}, TEXT, 4, 0.05)
+    classes = {"guided_regex": "(?i)" + r"[\s\S]" * 3000}
+    yield Case("regex of 3000 Unicode classes", classes)
+    yield Case("regex of classes, 4 abandoned", classes, TEXT, 4, 0.5)
     yield Case("regex in Lark, 60000 parts", {"guided_grammar": f"start: /{'a?' * 60_000}b/"})
     yield Case("GBNF of 200000 optional parts", {"guided_grammar": "root ::= " + '"a"? ' * 200_000})
     words = [f"w{at}" for at in range(4095)]
@@ -189,7 +192,7 @@ def _parse_a_long_reply(characters: int) -> float:
     reader = ReplyReader(ReasoningParser("possible"), TOOL_PARSERS["hermes"](()), ("<think>",))
     started = time.monotonic()
     for _ in range(characters // 2):
-        reader.feed("\u65e5\u672c", last=False)
+        reader.feed("\u65e5\u672c")
     return time.monotonic() - started
 
 

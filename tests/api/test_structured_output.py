@@ -122,6 +122,8 @@ def nested(depth):
         ({"json": {"const": object()}}, "not JSON serializable"),
         ({"json": nested(5000)}, "nested too deeply|recursion"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Write anyOf instead"),
+        ({"json": {"properties": {}, "required": [{}], "minProperties": "1"}}, "required|minProp"),
+        ({"regex": "(?i)" + r"[\s\S]" * 20_000}, "too complex. A grammar may take"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a?" * 20_000 + "b"}, "the limit is 2048"),
         ({"regex": "x" * 300 + "(a|)" * 5000}, "the limit is 2048"),

@@ -152,6 +152,10 @@ def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
             await all_of(engine.generate("the", greedy(), "a"))
         await engine.abort("a")
         assert (await all_of(endless))[-1].outputs[0].finish_reason == "abort"
+        at_once = asyncio.ensure_future(all_of(engine.generate([5], greedy(90000), "a")))
+        await asyncio.sleep(0)
+        await engine.abort("a")
+        assert (await at_once)[-1].outputs[0].finish_reason == "abort"
         assert await engine.reset_prefix_cache()
         endless = engine.generate("the", greedy(90000), "a")
         await anext(endless)

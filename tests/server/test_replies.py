@@ -58,7 +58,7 @@ def test_a_forced_call_follows_a_free_thought(server, choice):
 
 
 def test_a_completion_thinks_only_if_its_prompt_opens_a_thought(server):
-    body = {"guided_choice": ["yes"], "max_tokens": 200, "seed": 1, "skip_special_tokens": False}
+    body = {"guided_choice": ["yes"], "max_tokens": 200, "seed": 1}
     body["logit_bias"] = {THOUGHT_END: 3, THOUGHT_END - 1: 100}
     plain, opened = server.post(TEXT, prompt=["a", "a<think>"], **body)["choices"]
     thought, answer = opened["text"].split("</think>")

@@ -9,6 +9,7 @@ import transformers
 from tests.support.tiny_models import EOS, byte_level_tokenizer
 from vllm_rocm.engine.grammar import Grammar
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text import grammar_compiler, grammar_source
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.reply_form import Calls, ReplyForm
 from vllm_rocm.text.tool_calls import TOOL_PARSERS, RequiredCalls
@@ -68,6 +69,11 @@ def admitted(constraint, texts, form=None, tagged=False):
         ({"allOf": [{"$ref": "#/$defs/A"}], "$defs": {"A": HAS_A}}, [A]),
         ({"allOf": [{"$ref": "#/$defs/A"}, HAS_B], "$defs": {"A": HAS_A}}, [BOTH]),
         ({"$ref": "#/$defs/A", "$defs": {"A": HAS_A}, **HAS_B}, [BOTH]),
+        ({"allOf": [{"$ref": "#/$defs/a~1b"}, HAS_B], "$defs": {"a/b": HAS_A}}, [BOTH]),
+        ({"allOf": [{"$ref": "#/x/0"}, HAS_B], "x": [HAS_A]}, [BOTH]),
+        ({"allOf": [{"$ref": "#A"}, HAS_B], "$defs": {"A": HAS_A | {"$anchor": "A"}}}, [BOTH]),
+        ({"$ref": "#/components/A", "components": {"A": HAS_A}}, [A]),
+        (HAS_A | {"enum": [json.loads(BOTH)]}, [BOTH]),
         (HAS_A | {"anyOf": [HAS_B, {"required": ["c"]}]}, [BOTH, EXTRA]),
         (
             {
@@ -138,7 +144,7 @@ def test_with_tools_a_reply_is_either_calls_or_the_answer(parser, one, two, tagg
 
 
 def test_a_choice_may_have_thousands_of_labels():
-    labels = ["", *(f"label {at}" for at in range(5000))]
+    labels = ["", "\x7f", *(f"label {at}" for at in range(5000))]
     assert admitted({"choice": labels}, ["", "label 49", "label 4999", "label 5000"]) == [
         "",
         "label 49",
@@ -153,6 +159,21 @@ def test_a_required_call_may_be_to_any_of_thousands_of_tools():
     texts = [f'[{{"name": "f2999", "arguments": {{"a{at}": 1}}}}]' for at in (2999, 7)]
     form = ReplyForm(calls=Calls(RequiredCalls.FRAME, schemas, only_one=False))
     assert admitted(None, texts, form) == texts[:1]
+
+
+def test_each_grammar_is_tried_once_and_a_short_regex_never(monkeypatch):
+    tried = []
+
+    def trial(description, *_):
+        tried.append(description)
+        return grammar_source.subgrammars(description)
+
+    monkeypatch.setattr(grammar_compiler, "tried_subgrammars", trial)
+    costly = [{"grammar": f'root ::= "{at}"'} for at in range(5)]
+    costly += [{"regex": "b" * 600}, {"json": {"pattern": "b" * 600}}]
+    for constraint in [*costly, {"regex": "b"}, {"json": HAS_B}] * 9:
+        admitted(constraint, [])
+    assert len(tried) == len(costly)
 
 
 def test_an_eos_that_is_also_text_waits_for_the_end():

@@ -19,13 +19,16 @@ ADD, NOW = (
 CALLS = [("add", '{"a": "}\\"", "b": 12}'), ("now", "{}")]
 
 
-def read(pieces, tools=None, thought=None, hidden=(), amid_prose=True):
+def read(pieces, tools=None, thought=None, hidden=(), amid_prose=True, ending="stop"):
     """(reasoning, content, calls), joined as a client would."""
     names = ["add"] if tools == "named" else ["add", "now"]
     parser = tools and PARSERS[tools](names, amid_prose=amid_prose)
     thinking = thought and ReasoningParser(thought, parser.OPENERS if parser else ())
     reply = MessageWriter(ReplyReader(thinking, parser, hidden), False, True)
-    deltas = [reply.delta(piece, last=at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+    deltas = [
+        reply.delta(piece, ending if at == len(pieces) else None)
+        for at, piece in enumerate(pieces, 1)
+    ]
     calls = {}
     for part in (part for delta in deltas for part in delta.get("tool_calls", [])):
         assert ("id" in part) == ("name" in part["function"]) == (part["index"] not in calls)
@@ -82,6 +85,7 @@ def read_at_every_cut(text, **parsers):
         ("llama3_json", '{"type": "function", "function": "now", "parameters": {}}', "", CALLS[1:]),
         ("llama3_json", "Ok <function=now>{}</function>", "Ok ", CALLS[1:]),
         ("llama3_json", f"<|python_start|>{NOW}<|python_end|>", "", CALLS[1:]),
+        ("llama3_json", *['See {"name": "now", "description": "d", "parameters": {}}'] * 2, []),
         ("llama3_json", *['As in {"name": "x", "parameters": {}}'] * 2, []),
         ("llama3_json", *[f'{{"example": {NOW}}}'] * 2, []),
         ("mistral", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", "", CALLS[1:]),
@@ -129,6 +133,21 @@ def test_a_call_ends_a_thought_that_is_never_closed_but_is_a_draft_in_one_that_i
 ):
     found = read_at_every_cut("<think>" + text, tools=parser, thought="possible")
     assert found == (reasoning, "", CALLS[1:])
+
+
+def test_a_thought_that_is_cut_short_calls_nothing():
+    text = f"Maybe <tool_call>{NOW}</tool_call> no, wait"
+    found = read_at_every_cut(text, tools="hermes", thought="opened", ending="length")
+    assert found == (text, "", [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [("required", f"[{NOW}, {NOW}]"), ("hermes", f"<tool_call>{NOW}</tool_call>")],
+)
+def test_an_enforced_call_that_is_cut_short_leaves_no_content(parser, text):
+    for end in range(len("<tool_call>") if parser == "hermes" else 1, text.rindex("}") + 2):
+        assert read([text[:end]], tools=parser, amid_prose=False, ending="length")[1] == ""
 
 
 def test_a_marker_that_marks_nothing_is_hidden():

@@ -68,6 +68,7 @@ class AsyncLLMEngine:
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self._router, self._serial = Router(), itertools.count()
         self._names: dict[str, str] = {}  # by the caller's id, which may be used again at once
+        self._unsent: dict[str, object] = {}  # ids whose prompts are still being read
         self._sender = ThreadPoolExecutor(1)  # a large message waits for the engine to read it
         threading.Thread(target=self._router.run, args=(messages,), daemon=True).start()
 
@@ -86,11 +87,22 @@ class AsyncLLMEngine:
     ) -> AsyncIterator[RequestOutput]:
         """Closing or cancelling the generator aborts the request."""
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
-        arrival = time.time()
-        order = await asyncio.to_thread(self._order, prompt, sampling_params, arrival, priority)
+        if checks.text("request_id", request_id) in self._unsent:
+            raise ValueError(f"The request id {request_id!r} is already in use")
+        reading = asyncio.to_thread(self._order, prompt, sampling_params, time.time(), priority)
+        self._unsent[request_id] = reading
+        try:
+            order = await reading
+        finally:
+            if not (aborted := self._unsent.get(request_id) is not reading):
+                del self._unsent[request_id]
+        if aborted:
+            (stream := order.streams([request_id])[0]).abort()
+            yield await anext(stream)
+            return
         so_far: dict[int, CompletionOutput] = {}
         prompt_logprobs = None
-        async with self._opened([checks.text("request_id", request_id)], order) as (stream,):
+        async with self._opened([request_id], order) as (stream,):
             async for output in stream:
                 await self._describe_scores(output, order.params)
                 if order.params.output_kind is RequestOutputKind.CUMULATIVE:
@@ -138,11 +150,7 @@ class AsyncLLMEngine:
             packed = encoded(order.for_the_engine())
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ValueError(f"The request cannot be sent to the engine: {error}") from None
-        names, streams = [f"{each}#{next(self._serial)}" for each in ids], []
-        for request_id, prompt in zip(ids, order.prompts, strict=True):
-            text, tokens = prompt.get("prompt"), prompt["prompt_token_ids"]
-            output = RequestOutput(request_id, text, tokens, None, [], finished=False)
-            streams.append(OutputStream(output, order.params))
+        names, streams = [f"{each}#{next(self._serial)}" for each in ids], order.streams(ids)
         self._names.update(zip(ids, names, strict=True))
         self._router.streams.update(zip(names, streams, strict=True))
         try:
@@ -172,6 +180,8 @@ class AsyncLLMEngine:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its generator ends with the finish reason `abort`. Unknown ids are passed over."""
         ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        for each in ids & self._unsent.keys():
+            del self._unsent[each]
         for stream in self._drop(list(ids & self._names.keys())):
             stream.abort()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_rocm.entrypoints.output_stream import OutputStream
 from vllm_rocm.entrypoints.request_builder import is_constrained
-from vllm_rocm.outputs import CompletionOutput
+from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.reply_form import ReplyForm
 
@@ -38,6 +38,13 @@ class Order:
         if params.output_kind is RequestOutputKind.CUMULATIVE or params.logprobs is not None:
             params.output_kind = RequestOutputKind.DELTA
         return replace(self, prompts=[p | {"prompt": None} for p in self.prompts], params=params)
+
+    def streams(self, request_ids: list[str]) -> list[OutputStream]:
+        outputs = (
+            RequestOutput(name, prompt.get("prompt"), prompt["prompt_token_ids"], None, [], False)
+            for name, prompt in zip(request_ids, self.prompts, strict=True)
+        )
+        return [OutputStream(output, self.params) for output in outputs]
 
     @property
     def is_slow_to_check(self) -> bool:

@@ -19,7 +19,7 @@ from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import encode_within
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.output_style import OutputStyle
-from vllm_rocm.text.reasoning import CLOSE, Thought, thought_after
+from vllm_rocm.text.reasoning import CLOSE, OPEN, Thought, thought_after
 from vllm_rocm.text.reply_form import ReplyForm
 from vllm_rocm.text.vocabulary import Vocabulary
 
@@ -78,6 +78,8 @@ class RequestBuilder:
         if constrained or not params.ignore_eos:
             stop_ids |= self._eos_ids
         markers = form.markers if form else ()
+        if constrained and self._thinks:
+            markers += (OPEN, CLOSE)  # so that the answer can be told from the thought
         style = OutputStyle(
             params, self._tokenizer, self._vocabulary, markers, packs_scores=packs_scores
         )

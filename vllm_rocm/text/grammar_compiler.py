@@ -11,10 +11,16 @@ from typing import Any
 from vllm_rocm.engine.grammar import Endings, Grammar
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text import grammar_source
-from vllm_rocm.text.grammar_trial import build_matcher, tried_subgrammars
+from vllm_rocm.text.grammar_trial import (
+    SECONDS_FOR_A_LARGE_SCHEMA,
+    SECONDS_TO_COMPILE,
+    build_matcher,
+    tried_subgrammars,
+)
 from vllm_rocm.text.reply_form import ReplyForm
 
 _LARGE_CHARACTERS = 2**15
+_UNTRIED_REGEX_CHARACTERS = 512  # a Unicode class of a few characters can take milliseconds
 _REMEMBERED, _REMEMBERED_LARGE = 256, 4
 # The copies of a grammar share its lexer: they take turns at it, and it only grows. So requests
 # are dealt over several compilations, which are renewed now and then.
@@ -39,7 +45,8 @@ class _Wanted:
     description: str
     layout: Any  # all else of the form that matters
     form: ReplyForm = field(compare=False)
-    needs_trial: bool = field(compare=False)
+    must_try: bool = field(compare=False)
+    seconds_to_compile: float = field(compare=False)
 
 
 class GrammarCompiler:
@@ -49,7 +56,7 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
         self._compile = functools.lru_cache(_REMEMBERED)(self._compile_anew)
         self._compile_large = functools.lru_cache(_REMEMBERED_LARGE)(self._compile_anew)
-        self._source = functools.lru_cache(_REMEMBERED_LARGE)(self._source_anew)
+        self._source = functools.lru_cache(_REMEMBERED)(self._source_anew)
         self._tools: tuple[Any, Any] | None = None
         self._requests = itertools.count()
         self._lock = threading.Lock()
@@ -62,10 +69,11 @@ class GrammarCompiler:
             vocabulary, threads = self.vocabulary_and_threads()
         is_large = len(description) > _LARGE_CHARACTERS
         layout = (form.thought, form.calls and (form.calls.frame, form.calls.only_one))
-        # A few lines of Lark can expand to millions.
-        wanted = _Wanted(
-            description, layout, form, is_large or bool(constraint and constraint.grammar)
-        )
+        is_text = bool(constraint and (constraint.regex or constraint.grammar))
+        # A few lines of Lark can expand to millions. Only a schema's cost follows from its size.
+        seconds = SECONDS_FOR_A_LARGE_SCHEMA if is_large and not is_text else SECONDS_TO_COMPILE
+        must_try = is_large or bool(constraint and constraint.grammar)
+        wanted = _Wanted(description, layout, form, must_try, seconds)
         compiled, lanes = (self._compile_large, 1) if is_large else (self._compile, _LANES)
         stop_ids, beams = params.stop_token_ids or (), params.use_beam_search
         endings = Endings(vocabulary.vocab_size, self._eos_ids, stop_ids, beams=beams)
@@ -79,16 +87,18 @@ class GrammarCompiler:
         return grammar
 
     def _compile_anew(self, wanted: _Wanted, lane: int, age: int) -> Any:
-        matcher = build_matcher(self.vocabulary_and_threads()[0], self._source(wanted))
+        source = self._source_anew if len(wanted.description) > _LARGE_CHARACTERS else self._source
+        matcher = build_matcher(self.vocabulary_and_threads()[0], source(wanted))
         if error := str(matcher.get_error()).replace("<non-verbose/>", "").strip():
             raise ValueError(next((_REASONS[part] for part in _REASONS if part in error), error))
         return matcher
 
     def _source_anew(self, wanted: _Wanted) -> str:
-        if wanted.needs_trial:
-            parts = tried_subgrammars(wanted.description, wanted.form)
+        text = wanted.description
+        if wanted.must_try or grammar_source.regex_characters(text) > _UNTRIED_REGEX_CHARACTERS:
+            parts = tried_subgrammars(text, wanted.form, wanted.seconds_to_compile)
         else:
-            parts = grammar_source.subgrammars(wanted.description)
+            parts = grammar_source.subgrammars(text)
         return grammar_source.source(parts, wanted.form, self._special_id)
 
     def _special_id(self, text: str) -> int | None:

@@ -28,9 +28,17 @@ def described(params: StructuredOutputsParams | None, form: ReplyForm) -> str:
             raise ValueError(
                 f"{name} has {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
             )
-    if fields.get("regex"):
-        _check_regex(fields["regex"])
+    _check_regex(fields.get("regex") or "")
     return json.dumps([fields, calls], ensure_ascii=False)
+
+
+def regex_characters(description: str) -> int:
+    """In all its regexes and patterns, each of which it checks."""
+    fields, calls = json.loads(description)
+    regexes = [fields.get("regex") or "", fields.get("whitespace_pattern") or ""]
+    for root in (json.loads(fields.get("json") or "null"), *(calls[1].values() if calls else ())):
+        regexes += json_schemas.patterns(root)
+    return sum(len(_check_regex(each)) for each in regexes)
 
 
 def subgrammars(description: str) -> str:
@@ -38,7 +46,7 @@ def subgrammars(description: str) -> str:
     fields, calls = json.loads(description)
     spacing: dict[str, Any] = {"whitespace_pattern": _WHITESPACE}
     if (pattern := fields.get("whitespace_pattern")) is not None:
-        spacing = {"whitespace_pattern": _check_regex(pattern)}
+        spacing = {"whitespace_pattern": pattern}
     elif fields.get("disable_any_whitespace"):
         spacing = {"whitespace_flexible": False}
     named = {"answer": _answer(fields, spacing)} if fields else {}
@@ -98,7 +106,7 @@ def _call_rules(calls: Calls, marker: Callable[[str], str]) -> list[str]:
         return [f"calls: {whole}", "call: @call"]
     # Each tool's schema is a subgrammar of its own, so that its references stay within it.
     tools = " | ".join(
-        f"{json.dumps(json.dumps(name, ensure_ascii=False))} between @{_name_of(schema)}"
+        f"{_literal(json.dumps(name, ensure_ascii=False))} between @{_name_of(schema)}"
         for name, schema in calls.schemas.items()
     )
     return [
@@ -106,6 +114,11 @@ def _call_rules(calls: Calls, marker: Callable[[str], str]) -> list[str]:
         rf'call: "{{" BLANK? "\"name\":" BLANK? ({tools}) BLANK? "}}"',
         rf'between: "," BLANK? "\"{frame.arguments_key}\":" BLANK?',
     ]
+
+
+def _literal(text: str) -> str:
+    """Lark's strings are JSON's, but for one more control character."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _name_of(schema: Any) -> str:
@@ -116,7 +129,7 @@ def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
     from llguidance import grammar_from
 
     if fields["choice"] is not None:  # as one lexeme: the parser is slow at many alternatives
-        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in fields["choice"])
+        choices = " | ".join(map(_literal, fields["choice"]))
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if fields["regex"] is not None:
         (spelt,) = json.loads(grammar_from("regex", fields["regex"]))["grammars"]
@@ -130,11 +143,9 @@ def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
 def _json(schema: Any, spacing: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    for each in json_schemas.subschemas(schema):
-        for pattern in (each.get("pattern"), *(each.get("patternProperties") or ())):
-            _check_regex(str(pattern))
     json_schemas.tighten(schema)
-    own = schema.get("x-guidance", {})
+    if not isinstance(own := schema.get("x-guidance", {}), dict):
+        raise ValueError("x-guidance must be a JSON object")
     options = own if "whitespace_flexible" in own else spacing | own
     return {"json_schema": schema | {"x-guidance": options}}
 

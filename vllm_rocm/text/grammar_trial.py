@@ -22,7 +22,7 @@ from vllm_rocm.text.reply_form import ReplyForm
 
 MAX_BYTES = 200 * 2**20
 # Of a processor, so that other work plays no part.
-MAX_SECONDS_TO_READ, MAX_SECONDS_TO_COMPILE, MAX_SECONDS_A_STEP = 1.0, 5.0, 0.4
+SECONDS_TO_COMPILE, SECONDS_FOR_A_LARGE_SCHEMA, SECONDS_A_TOKEN = 1.2, 6.0, 0.4
 # llguidance recurses along a grammar's rules. What needs more than the most fails its trial.
 _LEAST_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MOST_STACK_BYTES = 2**24, 2**11, 2**27
 _STACK_SIZE_LOCK = threading.Lock()
@@ -46,19 +46,19 @@ def build_matcher(vocabulary: Any, source: str) -> Any:
     return _with_stack(_stack_for(source), build)
 
 
-def tried_subgrammars(description: str, form: ReplyForm) -> str:
+def tried_subgrammars(description: str, form: ReplyForm, seconds_to_compile: float) -> str:
     ours, theirs = socket.socketpair()
     with theirs:
         process = child.spawn(__name__, [theirs.fileno()])
     channel = Channel(ours)
-    channel.send(description, form)
+    channel.send(description, form, seconds_to_compile)
     answer = channel.receive()
     child.reap([process])
     if answer is None:
         raise ValueError(
             f"it is too complex. A grammar may take {MAX_BYTES >> 20} MiB, "
-            f"{MAX_SECONDS_TO_READ:g} s to read, {MAX_SECONDS_TO_COMPILE:g} s to compile, "
-            f"and {MAX_SECONDS_A_STEP:g} s for a token"
+            f"{seconds_to_compile:g} s to compile "
+            f"and {SECONDS_A_TOKEN:g} s for a token"
         )
     if isinstance(answer[0], Exception):
         raise answer[0]
@@ -69,16 +69,16 @@ def main(descriptor: int) -> None:
     from llguidance import LLTokenizer
 
     channel = Channel(descriptor)
-    description, form = next(channel.messages())
+    description, form, seconds_to_compile = next(channel.messages())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort is an answer here, not news for the log
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES + _stack_for(description),) * 2)
-    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_TO_READ)  # its signal ends the process
+    signal.setitimer(signal.ITIMER_PROF, seconds_to_compile)  # its signal ends the process
     try:
+        grammar_source.regex_characters(description)
         parts = grammar_source.subgrammars(description)
     except (ValueError, TypeError, RecursionError) as error:
         return channel.send(error)
-    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_TO_COMPILE)
     source = grammar_source.source(parts, ReplyForm(calls=form.calls), lambda _: None)
     _walk(build_matcher(LLTokenizer("byte"), source))
     channel.send(parts)
@@ -88,7 +88,7 @@ def _walk(matcher: Any) -> None:
     """The costly part may lie some way into the text."""
     rng, until = random.Random(0), time.process_time() + _WALK_SECONDS
     for _ in range(_WALK_BYTES):
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_A_STEP)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_A_TOKEN)
         allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
         if not allowed or time.process_time() > until:
             break

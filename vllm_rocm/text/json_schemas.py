@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 # Where a schema holds schemas: for the same value, for values within it, and by name.
@@ -12,24 +13,23 @@ _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _DECLARING = ("properties", "patternProperties")
 
 
-def subschemas(schema: Any) -> Iterator[Schema]:
-    """Itself, and all within it."""
-    waiting = _schemas(schema)
-    while waiting:
-        yield (each := waiting.pop())
-        for key in each.keys() & _NESTED:
-            waiting += _schemas(each[key])
-        for key in each.keys() & _NAMED:
-            waiting += _schemas(list(_members(each, key).values()))
+def patterns(root: Any) -> Iterator[str]:
+    for each in _within(root, root):
+        yield from _members(each, "patternProperties")
+        if isinstance(each.get("pattern"), str):
+            yield each["pattern"]
 
 
 def tighten(root: Any) -> None:
     """In place. Where several schemas describe one object, it may have the keys of them all."""
-    every = [(each, _parts(each, root)) for each in subschemas(root)]
+    every = [(each, _parts(each, root)) for each in _within(root, root)]
+    combined = [part for _, parts in every if len(parts) > 1 for part in parts]
+    # A part that cannot be found might be any of the others.
+    may_close = all(_target(part, root) for part in combined if "$ref" in part)
     # Closed on its own, a part would rule out the keys of the others.
-    shared = {id(part) for _, parts in every for part in _sharing_an_object(parts)}
+    shared = {id(part) for _, parts in every for part in _sharing_an_object(parts, root)}
     for schema, parts in every:
-        if id(schema) not in shared:
+        if may_close and id(schema) not in shared:
             _close(schema, parts)
         # As pydantic writes a tagged union. Its branches cannot overlap, but their $refs hide that.
         if {"discriminator", "oneOf"} <= schema.keys() and "anyOf" not in schema:
@@ -38,14 +38,14 @@ def tighten(root: Any) -> None:
 
 def _close(schema: Schema, parts: list[Schema]) -> None:
     declares = any(part.keys() & _DECLARING for part in parts)
-    has_a_say = any("additionalProperties" in part for part in parts)
+    has_a_say = any(part.keys() & {"additionalProperties", "enum", "const"} for part in parts)
     if not declares or has_a_say or any("patternProperties" in part for part in parts[1:]):
         return
     names = [name for part in parts for name in _members(part, "properties")]
     for required in (part.get("required") for part in parts):
-        names += required if isinstance(required, list) else []
+        names += map(str, required) if isinstance(required, list) else []
     properties = dict.fromkeys(names, True) | _members(schema, "properties")
-    if schema.get("minProperties", 0) <= len(properties):
+    if not isinstance(least := schema.get("minProperties"), int) or least <= len(properties):
         schema |= {"properties": properties, "additionalProperties": False}
 
 
@@ -60,26 +60,44 @@ def _parts(schema: Schema, root: Any) -> list[Schema]:
     while waiting:
         if id(part := waiting.pop()) not in found:
             found[id(part)] = part
-            inner = [_target(part.get("$ref"), root), *map(part.get, _IN_PLACE)]
+            inner = [_target(part, root), *map(part.get, _IN_PLACE)]
             waiting += reversed([each for some in inner for each in _schemas(some)])
     return list(found.values())
 
 
-def _sharing_an_object(parts: list[Schema]) -> Iterator[Schema]:
+def _sharing_an_object(parts: list[Schema], root: Any) -> Iterator[Schema]:
     """All but the first, and what two of them say of one property."""
     if len(parts) > 1:
         yield from parts[1:]
         declared = [item for part in parts for item in _members(part, "properties").items()]
         counts = Counter(name for name, _ in declared)
-        yield from subschemas([each for name, each in declared if counts[name] > 1])
+        yield from _within([each for name, each in declared if counts[name] > 1], root)
 
 
-def _target(reference: Any, root: Any) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#")):
-        return None
-    for step in reference.split("/")[1:]:
-        root = root.get(step) if isinstance(root, dict) else None
-    return root
+def _within(start: Any, root: Any) -> Iterator[Schema]:
+    """Those schemas, all within them, and all to which they refer."""
+    waiting, seen = _schemas(start), set[int]()
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting += _schemas(_target(each, root))
+            for key in each.keys() & _NESTED:
+                waiting += _schemas(each[key])
+            for key in each.keys() & _NAMED:
+                waiting += _schemas(list(_members(each, key).values()))
+
+
+def _target(schema: Schema, root: Any) -> Any:
+    """Of its $ref, if that is a JSON pointer."""
+    start, *steps = unquote(str(schema.get("$ref"))).split("/")
+    for step in steps:
+        try:
+            key = step.replace("~1", "/").replace("~0", "~")
+            root = root[int(key) if isinstance(root, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return root if start == "#" else None
 
 
 def _schemas(value: Any) -> list[Schema]:

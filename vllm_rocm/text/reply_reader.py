@@ -12,10 +12,13 @@ class ReplyReader:
         kinds: tuple[Kind, ...] = ("reasoning", "content") if hidden else ()
         self._filters = {kind: Without(kind, hidden) for kind in kinds}
 
-    def feed(self, text: str, *, last: bool) -> list[Event]:
+    def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
+        last = finish_reason is not None
         events: list[Event] = [("content", text)] if text else []
         if self._thinking is not None:
             events = self._thinking.feed(text, last=last)
+        if finish_reason != "stop":  # the model might yet have closed its thought
+            events = [("reasoning" if kind == "unclosed" else kind, each) for kind, each in events]
         if self._calls is not None and events and events[-1][0] == "unclosed":
             events += _thought_until_a_call(self._calls.feed(events.pop()[1], last=True))
         elif self._calls is not None:
@@ -31,4 +34,5 @@ def _through(parser: ReplyParser, kind: Kind, events: list[Event], last: bool) -
 
 
 def _thought_until_a_call(events: list[Event]) -> list[Event]:
-    return [("reasoning", events[0][1]), *events[1:]] if events[0][0] == "content" else events
+    is_prose = events and events[0][0] == "content"
+    return [("reasoning", events[0][1]), *events[1:]] if is_prose else events

@@ -19,7 +19,8 @@ class CallParser(ReplyParser):
     """What is not a call stays content, up to the point at which a call's name has gone out."""
 
     STARTS: ClassVar[tuple[str, ...]] = ()  # how a call can begin
-    OPENERS: ClassVar[tuple[str, ...]] = ()  # those that mean nothing else
+    OPENERS: ClassVar[tuple[str, ...]] = ()  # those that can end a thought
+    ALSO_PROSE: ClassVar[tuple[str, ...]] = ()  # those that may begin an answer too
     MARKERS: ClassVar[tuple[str, ...]] = ()  # what a tokenizer may hold as special tokens
     FRAME: ClassVar[CallFrame]
 
@@ -32,10 +33,12 @@ class CallParser(ReplyParser):
     def _read(self) -> Reading[None]:
         yield from self._take_run(WHITESPACE)
         while True:
-            if (yield from self._sees(*self.STARTS)) and (yield from self._calls()):
+            if (start := (yield from self._sees(*self.STARTS))) and (yield from self._calls()):
                 yield from self._take_run(WHITESPACE)
                 self._held.clear()
                 continue
+            if start and start not in self.ALSO_PROSE and not self._amid_prose:
+                return  # a grammar enforces a call here, so it was cut short
             self._after_prose = True
             if not (yield from self._copy_until("content", *self.STARTS * self._amid_prose)):
                 return
@@ -52,7 +55,7 @@ class CallParser(ReplyParser):
         yield from self._take_run(WHITESPACE)
         while (yield from self._take("{")):
             if not (yield from self._members(marked=marked)):
-                if found:
+                if found and self._amid_prose:
                     self._pass_on("content")
                 return found
             found = True
@@ -65,6 +68,8 @@ class CallParser(ReplyParser):
     def _members(self, *, marked: bool, wrapped: bool = False) -> Reading[bool]:
         """Of an object that has opened. Unless a marker came before it, it may be just JSON."""
         start, name, arguments, has_more = len(self._held) - 1, None, None, False
+        # Unmarked JSON amid prose is a call only if it names one of the tools, and says no more.
+        is_stray = not marked and (self._after_prose or not self._amid_prose)
         while key := (yield from self._key()):
             if key == "function" and not (name or wrapped) and (yield from self._take("{")):
                 if called := (yield from self._members(marked=marked, wrapped=True)):
@@ -74,14 +79,14 @@ class CallParser(ReplyParser):
                 return called
             if key in ("name", "function") and name is None:
                 name = _string((yield from self._value()))
-                # Unmarked JSON amid prose is a call only if it names one of the tools.
-                is_stray = not marked and (self._after_prose or not self._amid_prose)
                 if not name or (is_stray and name not in self._tools):
                     return False
                 if marked or arguments is not None:
                     self._emit("name", name)
                     self._emit("arguments", arguments or "")
             elif key in ("arguments", "parameters") and arguments is None:
+                if is_stray and has_more:
+                    return False
                 if name is not None and not marked:
                     self._emit("name", name)
                 arguments = yield from self._arguments("arguments" if name else None)
@@ -167,7 +172,8 @@ class Llama3Json(CallParser):
 
     MARKERS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
     OPENERS = (*MARKERS[:2], "<function=")
-    STARTS = (*OPENERS, "{", "[")
+    ALSO_PROSE = ("{", "[")
+    STARTS = OPENERS + ALSO_PROSE
     FRAME = CallFrame(("", "<|python_tag|>"), "", "parameters")
 
     def _calls(self) -> Reading[bool]:

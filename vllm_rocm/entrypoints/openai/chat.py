@@ -80,17 +80,17 @@ class ChatJob(Job):
         begun = chat.text_of(body["messages"][-1]) if continues else None
         thought = reasoning.thought_after(prompt, begun)
         # R1 thinks even where no tag opens. Under a grammar, it must write the tag if it wants to.
-        is_free = not (self._tool_use.constraint or self._tool_use.calls)
-        return (
-            "opened" if thought == "possible" and parser == "deepseek_r1" and is_free else thought
-        )
+        always_thinks = parser == "deepseek_r1" and not self._tool_use.has_grammar
+        return "opened" if thought == "possible" and always_thinks else thought
 
     def _new_message(self) -> "MessageWriter":
         calls, vocabulary = self._tool_use.new_parser(), self._service.vocabulary
         assert vocabulary is not None
         openers = calls.OPENERS if calls else ()
         thinking = None if self._thought == "over" else ReasoningParser(self._thought, openers)
-        hidden = vocabulary.special_among(self._markers) if self.params.skip_special_tokens else ()
+        # Under a grammar, what looks like a stray marker is text of the answer.
+        hides = self.params.skip_special_tokens and not self._tool_use.has_grammar
+        hidden = vocabulary.special_among(self._markers) if hides else ()
         reader = ReplyReader(thinking, calls, tuple(hidden))
         return MessageWriter(reader, self._tool_use.only_one, self._shows_reasoning)
 
@@ -106,7 +106,7 @@ class ChatJob(Job):
                 message = self._messages[each.index] = self._new_message()
                 if self.streams:
                     yield base | {"delta": {"role": role, "content": ""}}
-            delta = message.delta(each.text, last=each.finish_reason is not None)
+            delta = message.delta(each.text, each.finish_reason)
             if (count := self.params.logprobs) is not None:
                 entries = self._scores.for_chat(each.token_ids, each.logprobs or [], count)
                 base["logprobs"] = {"content": entries}
@@ -134,10 +134,10 @@ class MessageWriter:
         self._reader, self._only_one, self._shows_reasoning = reader, only_one, shows_reasoning
         self.calls = 0
 
-    def delta(self, text: str, *, last: bool) -> Json:
+    def delta(self, text: str, finish_reason: str | None) -> Json:
         texts: dict[str, list[str]] = {}
         calls: list[Json] = []
-        for kind, piece in self._reader.feed(text, last=last):
+        for kind, piece in self._reader.feed(text, finish_reason):
             self.calls += kind == "name"
             if kind in ("name", "arguments"):
                 if self.calls == 1 or not self._only_one:

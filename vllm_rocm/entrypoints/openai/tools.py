@@ -22,6 +22,10 @@ class ToolUse:
     only_one: bool = False
     finish_reason: str = "tool_calls"
 
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.constraint or self.calls)
+
     def new_parser(self) -> CallParser | None:
         return self.parser(self.names, amid_prose=self.calls is None) if self.parser else None
 
