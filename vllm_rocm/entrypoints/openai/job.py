@@ -67,6 +67,7 @@ class Job(ABC):
         self._usage_options = without_nulls("stream_options", body.get("stream_options", {}))
         self._prompt_tokens = self._cached_tokens = self._made_tokens = 0
         self._shows_tokens, self._repeats_prompt = True, self._returns_ids
+        self.is_cut_by_context = False  # a larger one would have let a choice go on
         for name in ("include_usage", "continuous_usage_stats"):
             flag(self._usage_options, name)
 
@@ -151,7 +152,10 @@ class Job(ABC):
         return count + sum(len(each.text) + len(each.token_ids) for each in output.outputs)
 
     def _count(self, index: int, output: RequestOutput, is_first: bool) -> None:
+        room = self._service.engine.max_model_len - len(output.prompt_token_ids)
+        wants_more = self.params.max_tokens is None or self.params.max_tokens > room
         for each in output.outputs:
+            self.is_cut_by_context |= wants_more and each.finish_reason == "length"
             if each.finish_reason == "error":
                 raise ApiError(400, str(each.stop_reason))  # asking again would not help
             if each.spec_decode_metrics is not None:
