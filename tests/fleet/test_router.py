@@ -99,6 +99,9 @@ def test_replicas_serve_as_one_server_does_under_a_key_and_tls(tiny, llm, tmp_pa
 
         assert server.post("/tokenize", prompt="a")["tokens"]
         assert server.http.get(f"/v1/models/{tiny}").json()["id"] == str(tiny)
+        outside = server.http.get("/v1/models/..%2F..%2Fmetrics")
+        assert outside.status_code == 404
+        assert "'../../metrics' does not exist" in outside.text
         assert "128" in server.post(TEXT, 400, prompt="a", n=129, stream=True)["error"]["message"]
         large = server.http.post(TEXT, content=iter([b" " * MAX_BODY_BYTES, b"{}"]))
         assert large.status_code == 413

@@ -14,6 +14,7 @@ from urllib.parse import quote
 import aiohttp
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
+from yarl import URL
 
 from vllm_rocm.entrypoints.openai import prometheus
 from vllm_rocm.entrypoints.openai.app import app_without_routes
@@ -47,7 +48,7 @@ class Replica:
         try:
             async with aiohttp.request(
                 method,
-                self.url + quote(path),
+                URL(self.url + quote(path), encoded=True),  # or a `..` would leave its route
                 data=aiohttp.BytesPayload(body),
                 headers={"Authorization": f"Bearer {self.key}"},
                 allow_redirects=False,
