@@ -48,7 +48,8 @@ def run(engine, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "shutdown", lambda: None)
 
     def start(args):
-        monkeypatch.setattr(engine, "max_model_len", args.max_model_len or 256)
+        fitted = min(args.max_model_len or 256, 16 * (args.num_gpu_blocks_override or 16))
+        monkeypatch.setattr(engine, "max_model_len", fitted)
         return engine
 
     monkeypatch.setattr(service_flags, "AsyncLLMEngine", start)
@@ -195,6 +196,36 @@ def test_failed_lines_run_again_once_the_context_or_the_flags_admit_them(run):
     assert good in results_in(OUT)
 
 
+def test_a_context_is_compared_with_the_one_that_fitted_the_cache(run):
+    assert run(A, request("long", prompt=[5] * 99), flags="--num-gpu-blocks-override=4") == 0
+    assert outcomes() == [("a", True), ("long", False)]
+    assert run(flags="--num-gpu-blocks-override=16 --max-model-len=128") == 0
+    assert outcomes() == [("a", True), ("long", True)]
+    assert [result["made_with"]["max_model_len"] for result in results_in(OUT)] == [64, 128]
+
+
+def test_a_smaller_cache_fails_only_the_lines_that_it_cuts_or_refuses(run):
+    lines = [A, B, request("long", prompt=[5] * 99)]
+    for name, length, most in [("cut", 56, None), ("exact", 48, None), ("own", 56, 8)]:
+        lines.append(request(name, prompt=[5] * length, max_tokens=most, ignore_eos=True))
+    assert run(A) == run(*lines, flags="--num-gpu-blocks-override=4") == 0
+    errors = {each["custom_id"]: each["error"] for each in results_in(OUT) if each["error"]}
+    assert errors.keys() == {"cut", "long"}
+    for error in errors.values():
+        assert "64 tokens, which is all that its KV cache holds" in error["message"]
+    assert run() == 0
+    assert len(texts_in(OUT)) == len(results_in(OUT)) == len(lines)
+
+
+def test_a_few_blocks_between_starts_or_replicas_fail_no_line(run):
+    IN.write_text("\n".join(map(request, "abcd")))
+    with open_output(OUT) as output:
+        results = Results(output, Input(IN, ""), dict)
+        for number, context in enumerate([30_000, 29_840, 29_500, 29_200], 1):
+            results.add(Result(number, "id", context, str(number), lacked_context=True))
+    assert outcomes() == [("1", True), ("2", True), ("3", True), ("4", False)]
+
+
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
     [
@@ -297,7 +328,7 @@ def test_a_result_that_comes_twice_is_written_once(run):
     IN.write_text(A)
     with open_output(OUT) as output:
         results = Results(output, Input(IN, ""), dict)
-        assert [results.add(Result(1, "id", "a", 200, "{}", None)) for _ in "12"] == [True, False]
+        assert [results.add(Result(1, "id", 256, "a")) for _ in "12"] == [True, False]
     assert outcomes() == [("a", True)]
 
 

@@ -13,8 +13,9 @@ from vllm_rocm.entrypoints.openai import protocol
 from vllm_rocm.entrypoints.openai.chat import ChatJob
 from vllm_rocm.entrypoints.openai.completions import CompletionJob
 from vllm_rocm.entrypoints.openai.job import Job
-from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, dumps
+from vllm_rocm.entrypoints.openai.protocol import ApiError, Json
 from vllm_rocm.entrypoints.openai.service import Service, ServiceOptions
+from vllm_rocm.text.encoding import too_long
 
 _JOBS: dict[str, type[Job]] = {"/v1/chat/completions": ChatJob, "/v1/completions": CompletionJob}
 
@@ -35,22 +36,21 @@ class Answerer:
             raise ValueError(f"The engine did not load what the job began with: {changed}")
 
     async def answer(self, line: Line) -> Result:
-        custom_id, status, error = None, 200, None
+        result = Result(line.number, line.result_id, self.engine.max_model_len)
         try:
             fields = protocol.loads(line.text)
-            custom_id = custom_id_of(fields)
+            result = result._replace(custom_id=(custom_id := custom_id_of(fields)))
             _check(line)
-            body = await self._run(custom_id, fields)
+            body, is_cut = await self._run(custom_id, fields)
         except EngineDeadError:
             raise  # the line is not at fault
         except Exception as failure:
-            refusal = ApiError.of(failure)
-            refusal = ApiError(refusal.status, f"Line {line.number}: {refusal}", refusal.param)
-            status, body, error = refusal.status, dumps(refusal.body), refusal.body["error"]
-            error |= {"code": error["type"], "line": line.number}
-        return Result(line.number, line.result_id, custom_id, status, body, error)
+            is_too_long = too_long(result.context) in str(failure)
+            return result.failed(ApiError.of(failure))._replace(lacked_context=is_too_long)
+        return result._replace(body=body, lacked_context=is_cut)
 
-    async def _run(self, custom_id: str, fields: Json) -> str:
+    async def _run(self, custom_id: str, fields: Json) -> tuple[str, bool]:
+        """The response, and whether the context cut it short."""
         checks.one_of("method", fields.get("method", "POST"), ("POST",))
         checks.one_of("url", fields.get("url"), _JOBS)
         body = protocol.body_of("body", fields.get("body"))
@@ -60,7 +60,7 @@ class Answerer:
         # The engine's own seeds follow the order of arrival, and begin again in each engine.
         seeds = None if self._seed is None else Random(f"{self._seed} {custom_id}")
         async with job.running(seeds) as streams:
-            return "".join(await job.response(streams))
+            return "".join(await job.response(streams)), job.is_cut_by_context
 
 
 def _check(line: Line) -> None:

@@ -55,7 +55,10 @@ _DIGEST_LENGTH = 12
 
 
 def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
-    """Defaults are left out, so that a release with a new option still resumes older files."""
+    """Defaults are left out, so that a release with a new option still resumes older files.
+
+    `max_model_len` is the most that an engine can have. A result records what its engine had.
+    """
     from vllm_rocm.entrypoints.startup import config_without_a_device  # imports torch
     from vllm_rocm.models import identity
 

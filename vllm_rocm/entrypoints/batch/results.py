@@ -10,22 +10,32 @@ from typing import NamedTuple
 from vllm_rocm.entrypoints.batch.inputs import Input
 from vllm_rocm.entrypoints.batch.output_file import OutputFile
 from vllm_rocm.entrypoints.batch.provenance import Provenance, changes
-from vllm_rocm.entrypoints.openai.protocol import Json, with_member
+from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, dumps, with_member
 
 FORMAT_VERSION = 1
 _START = b'{"id":"batch_req_'
 _ID = re.compile(r"batch_req_\d+_([0-9a-f]{16})")
 _CUT_IN_OR_AFTER_ID = re.compile(re.escape(_START) + rb'\d+(_[0-9a-f]{0,16}|_[0-9a-f]{16}".*)?')
 _SUCCEEDED, _FAILED = 1, 2
+# A GPU's cache varies a little between starts. Without this, a reply that fills any context would
+# fail until the luckiest start came again.
+_SAME_CONTEXT = 0.98
 
 
 class Result(NamedTuple):
     number: int  # of its line in the input
     id: str
-    custom_id: str | None
-    status: int
-    body: str  # JSON text
-    error: Json | None
+    context: int  # of its engine, as fitted to the KV cache
+    custom_id: str | None = None
+    status: int = 200
+    body: str = "{}"  # JSON text
+    error: Json | None = None
+    lacked_context: bool = False  # it was cut short or refused for that
+
+    def failed(self, cause: ApiError) -> "Result":
+        body = ApiError(cause.status, f"Line {self.number}: {cause}", cause.param).body
+        error = body["error"] | {"code": body["error"]["type"], "line": self.number}
+        return self._replace(status=cause.status, body=dumps(body), error=error)
 
 
 class _Stored(NamedTuple):
@@ -45,6 +55,7 @@ class Results:
         self.done = bytearray(len(source.digests))  # by line number
         self.first_error: str | None = None
         self._old_failures: set[int] = set()  # those that are still in the file
+        self._context = 0  # the largest that a good result had
         self._resume()
 
     @property
@@ -59,9 +70,19 @@ class Results:
         """False if its line has one already: Ray may run a task twice."""
         if self.done[result.number]:
             return False
+        if result.lacked_context and result.context < _SAME_CONTEXT * self._context:
+            message = (
+                f"It needs more than this engine's context of {result.context} tokens, which is "
+                f"all that its KV cache holds. Earlier results had {self._context}. Run again "
+                "with a larger KV cache, or give the line a max_tokens that fits."
+            )
+            result = result.failed(ApiError(400, message))
+        if not result.error:
+            self._context = max(self._context, result.context)
         if not result.error or _failure(result.id, result.error) not in self._old_failures:
             head: Json = {"id": result.id, "custom_id": result.custom_id, "error": result.error}
-            head |= {"format_version": FORMAT_VERSION, "made_with": self.made_with()}
+            made_with = self.made_with() | {"max_model_len": result.context}
+            head |= {"format_version": FORMAT_VERSION, "made_with": made_with}
             status = {"status_code": result.status, "request_id": result.id}
             response = with_member(status, "body", result.body)
             text = with_member(head, "response", response)
@@ -83,6 +104,7 @@ class Results:
             elif stored and (number := self._line_of(stored)):
                 kept.append(not self.done[number])
                 self.done[number] = _SUCCEEDED
+                self._context = max(self._context, (stored.made_with or {}).get("max_model_len", 0))
             elif not self._output.is_shared:
                 raise self._foreign(place)
         # Any failed line may have been mended, so errors alone are known only by their custom_id.
