@@ -176,6 +176,12 @@ class Env:
         default=2.0,
         doc="The size of the KV cache on a CPU, in GiB.",
     )
+    host_memory_bytes: int | None = _variable(
+        "VLLM_ROCM_HOST_MEMORY_BYTES",
+        parse=_count,
+        doc="The most that an engine takes of the host's memory, on GPUs that use it. Unset: what "
+        "the host can spare, or a replica's part of that.",
+    )
     allow_long_max_model_len: bool = _variable(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
         parse=_boolean,

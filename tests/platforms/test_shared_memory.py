@@ -5,17 +5,20 @@ import shutil
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.tiny_models import edit_json
-from vllm_rocm import EngineArgs
+from vllm_rocm import EngineArgs, envs
+from vllm_rocm.entrypoints import ray_data
 from vllm_rocm.entrypoints.cli import doctor_report
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.entrypoints.openai.fleet import gpu_shares
 from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.models.survey import survey
-from vllm_rocm.platforms import host_memory, rocm
+from vllm_rocm.platforms import detect, host_memory, rocm
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
 
 HOST, RESERVE, WORKING = 128 * GIB, 8 * GIB, GIB
@@ -109,6 +112,42 @@ def test_what_the_host_cannot_spare_is_refused_before_it_is_taken(machine):
 def test_ranks_of_one_host_split_what_it_can_spare(machine):
     machine.start(SMALL, ranks=4, gpu_memory_utilization=0.9)
     assert 4 * machine.taken <= HOST - machine.others - RESERVE
+
+
+@pytest.mark.parametrize("share", [None, 0.9])
+@pytest.mark.parametrize("at_once", [True, False])
+def test_replicas_split_what_the_host_can_spare_whenever_they_load(
+    machine, monkeypatch, share, at_once
+):
+    monkeypatch.setattr(detect, "gpu_count", lambda _: 4)
+    spare, taken = machine.host().spare, []
+    for changes in gpu_shares(4, 1):
+        with envs.changed(changes):
+            machine.start(MEDIUM, gpu_memory_utilization=share)
+        taken.append(machine.taken)
+        machine.others, machine.taken = machine.others + machine.taken * (not at_once), 0
+    assert sum(taken) <= spare
+    assert len(set(taken)) == 1
+
+
+@pytest.mark.parametrize(("gpus", "replicas", "parts"), [(1, [], 4), (2, [8], 2), (1, [3], 3)])
+def test_replicas_on_ray_split_the_first_reading_of_their_node(
+    machine, monkeypatch, gpus, replicas, parts
+):
+    ray, kv = pytest.importorskip("ray"), pytest.importorskip("ray.experimental.internal_kv")
+    context, stored = mock.Mock(get_node_id=lambda: "b"), {}
+    context.get_assigned_resources.return_value = {"GPU": gpus}
+    nodes = [{"NodeID": name, "Resources": {"GPU": count}} for name, count in [("a", 8), ("b", 4)]]
+    facts = {"is_initialized": True, "get_gpu_ids": [0], "nodes": nodes}
+    for name, value in (facts | {"get_runtime_context": context}).items():
+        monkeypatch.setattr(ray, name, mock.Mock(return_value=value))
+    monkeypatch.setattr(kv, "_internal_kv_put", lambda k, v, overwrite: stored.setdefault(k, v))
+    monkeypatch.setattr(kv, "_internal_kv_get", stored.get)
+    monkeypatch.setattr(detect, "gpu_count", lambda _: gpus)
+    spare = machine.host().spare
+    for machine.taken in (0, 20 * GIB):
+        with envs.changed({"VLLM_ROCM_HOST_MEMORY_BYTES": None}):
+            assert ray_data.start_replica(envs.read, *replicas).host_memory_bytes == spare // parts
 
 
 def test_a_card_with_its_own_memory_ignores_the_hosts(machine):

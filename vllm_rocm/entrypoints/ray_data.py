@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import uuid
 from collections import Counter
@@ -17,7 +18,7 @@ from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine, EngineDeadError
 from vllm_rocm.executor.ray_cluster import connect
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import visibility
+from vllm_rocm.platforms import host_memory, visibility
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text import chat
 
@@ -103,15 +104,32 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def start_replica(start: Callable[[], Started]) -> Started:
+def start_replica(start: Callable[[], Started], replicas: float = math.inf) -> Started:
+    """`replicas` is their number in the whole cluster, if that is known."""
     import ray
 
     from vllm_rocm.platforms import detect
 
     detect.keep_gpus_from_ray()
-    if ray.is_initialized() and not ray.get_gpu_ids() and detect.gpu_count(envs.read()):
-        raise ValueError(visibility.UNASSIGNED)
+    if ray.is_initialized() and detect.gpu_count(envs.read()):
+        if not ray.get_gpu_ids():
+            raise ValueError(visibility.UNASSIGNED)
+        envs.change(_part_of_the_node(replicas))
     return start()
+
+
+def _part_of_the_node(replicas: float) -> dict[str, str]:
+    """Ray may put as many replicas here as there are GPUs for. The first reads the host for all."""
+    import ray
+    from ray.experimental import internal_kv
+
+    context = ray.get_runtime_context()
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    key = f"vllm_rocm/spare/{context.get_job_id()}/{node['NodeID']}"
+    internal_kv._internal_kv_put(key, str(host_memory.read().spare), overwrite=False)
+    gpus = node["Resources"]["GPU"]
+    places = gpus / context.get_assigned_resources().get("GPU", gpus)
+    return host_memory.allot(int(internal_kv._internal_kv_get(key)), min(places, replicas))
 
 
 @contextmanager

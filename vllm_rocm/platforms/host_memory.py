@@ -6,6 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_rocm import envs
+
+_LEAST_RESERVE, _RESERVE_SHARE = 2 * 2**30, 1 / 16
 # By the controller's name in /proc/self/cgroup, which is empty in version 2: the files of its
 # limits and of its use, and the prefix of the statistics that include the groups below it.
 _CGROUP_FILES = {
@@ -18,11 +21,25 @@ class HostMemory(NamedTuple):
     total: int
     available: int  # with the cached files that the kernel would drop
 
+    @property
+    def spare(self) -> int:
+        return max(0, self.available - max(_LEAST_RESERVE, int(self.total * _RESERVE_SHARE)))
+
 
 def read(root: Path = Path("/")) -> HostMemory:
     kib = _figures(root / "proc/meminfo")
     found = [HostMemory(kib["MemTotal"] * 1024, kib["MemAvailable"] * 1024), *_limits(root)]
     return HostMemory(min(each.total for each in found), min(each.available for each in found))
+
+
+def allot(spare: int, replicas: float) -> dict[str, str]:
+    """The environment that holds a replica to its part of `spare`.
+
+    That is read once, before any of them loads. Replicas that each read it would all count on the
+    same memory, or if they divided it, the late ones would get a part of what was left.
+    """
+    part = envs.read().host_memory_bytes or max(1, int(spare / replicas))
+    return {"VLLM_ROCM_HOST_MEMORY_BYTES": str(part)}
 
 
 def identity() -> str:

@@ -14,9 +14,7 @@ from vllm_rocm.platforms.host_memory import HostMemory
 
 GIB = 2**30
 _DEFAULT_UTILIZATION = 0.9
-# Where the GPU's memory is the host's.
-_LEAST_HOST_RESERVE, _HOST_RESERVE_SHARE = 2 * GIB, 1 / 16
-_DEFAULT_CACHE_SHARE = 1 / 4
+_DEFAULT_CACHE_SHARE = 1 / 4  # where the GPU's memory is the host's
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,11 @@ class GpuMemory:
     spare: int | None
 
     @staticmethod
-    def now(device: DeviceSpec, ranks_on_host: int = 1) -> "GpuMemory":
-        spare = _spare(host_memory.read()) // ranks_on_host if device.shares_host_memory else None
+    def now(config: EngineConfig, ranks_on_host: int = 1) -> "GpuMemory":
+        spare = None
+        if config.device.shares_host_memory:
+            whole = host_memory.read().spare
+            spare = min(whole, config.env.host_memory_bytes or whole) // ranks_on_host
         return GpuMemory(*torch.cuda.mem_get_info(), spare)
 
     @staticmethod
@@ -39,7 +40,7 @@ class GpuMemory:
         """With nothing else on the card. One that is not present has an idle host of its size."""
         size, spare = device.memory_bytes, None
         if device.shares_host_memory:
-            spare = _spare(host_memory.read() if present else HostMemory(size, size))
+            spare = (host_memory.read() if present else HostMemory(size, size)).spare
         return GpuMemory(size, size, spare)
 
     @property
@@ -57,10 +58,6 @@ class GpuMemory:
         context = -(-config.model.max_model_len // args.block_size) * args.block_size
         asked = context * token_bytes if args.max_model_len else 0
         return min(left, max(asked, int(self.spare * _DEFAULT_CACHE_SHARE)))
-
-
-def _spare(host: HostMemory) -> int:
-    return max(0, host.available - max(_LEAST_HOST_RESERVE, int(host.total * _HOST_RESERVE_SHARE)))
 
 
 def _utilization(config: EngineConfig) -> float:
@@ -81,7 +78,7 @@ class GpuBudget:
     ) -> None:
         torch.cuda.empty_cache()
         self._config, self._token_bytes, self._ranks_on_host = config, token_bytes, ranks_on_host
-        start = self._start = GpuMemory.now(config.device, ranks_on_host)
+        start = self._start = GpuMemory.now(config, ranks_on_host)
         if weight_bytes >= start.free:
             raise ValueError(
                 f"The weights take {weight_bytes / GIB:.1f} GiB, but only "
@@ -93,8 +90,8 @@ class GpuBudget:
             raise ValueError(
                 f"The weights{' and the KV cache' if cache_bytes else ''} take "
                 f"{(weight_bytes + cache_bytes) / GIB:.1f} GiB. This GPU uses the host's memory, "
-                f"of which only {start.spare / GIB:.1f} GiB can be spared. Stop other programs, "
-                "or raise the memory limit of the container or job."
+                f"of which only {start.spare / GIB:.1f} GiB can be spared for it. Stop other "
+                "programs, run fewer replicas, or raise the memory limit of the container or job."
             )
 
     def left_for_cache(self, run_largest_step: Callable[[], None]) -> int:
@@ -104,7 +101,7 @@ class GpuBudget:
         idle = torch.cuda.memory_reserved()
         run_largest_step()
         scratch = torch.cuda.memory_reserved() - idle
-        now = GpuMemory.now(config.device, self._ranks_on_host)
+        now = GpuMemory.now(config, self._ranks_on_host)
         # For graphs, kernels that load later, and the fragments that steps of other sizes leave.
         margin = min(GIB // 2, start.total // 50) + scratch // 4
         left = start.for_cache(config, start.free - now.free + margin, self._token_bytes)
@@ -130,7 +127,7 @@ def most_blocks(config: EngineConfig, needs: Survey) -> int:
     token_bytes = needs.use.shape.kv_bytes_per_token
 
     def unused() -> int:
-        return GpuMemory.now(config.device).for_cache(config, needs.weight_bytes, token_bytes)
+        return GpuMemory.now(config).for_cache(config, needs.weight_bytes, token_bytes)
 
     blocks = max(1, _blocks(config, token_bytes, unused)[0])
     size = blocks * config.scheduler.block_size * token_bytes

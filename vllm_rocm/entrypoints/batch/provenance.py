@@ -42,7 +42,7 @@ HARMLESS = (
     *("tensor_parallel_size", "enable_expert_parallel", "distributed_executor_backend"),
     *("device_ids", "target_device", "kv_transfer_config", "ray_address", "host", "host_ip"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
-    "cpu_kv_cache_gib",
+    *("cpu_kv_cache_gib", "host_memory_bytes"),
     # Housekeeping.
     *("hf_token", "api_key", "kv_transfer_secret", "download_dir", "cache_root", "profiler_dir"),
     *("triton_cache_dir", "nccl_path", "rocm_path", "cuda_home", "rocm_archs"),

@@ -21,11 +21,13 @@ _QUEUED_BYTES = 2**25
 
 
 class _Replica:
-    def __init__(self, start: Callable[[], Answerer], inherited: dict[str, str]) -> None:
+    def __init__(
+        self, start: Callable[[], Answerer], replicas: int, inherited: dict[str, str]
+    ) -> None:
         envs.change(envs.with_defaults(inherited))
         self._refusal = None
         try:
-            self._answerer = start_replica(start)
+            self._answerer = start_replica(start, replicas)
         except ValueError as error:  # Ray would try again, and bury it in tracebacks
             self._refusal = str(error)
 
@@ -72,7 +74,7 @@ def run_on_replicas(
             .map_batches(tasks, num_cpus=0.001, label_selector=here)
             .map(
                 _Replica,
-                fn_constructor_args=[start, envs.for_other_hosts()],
+                fn_constructor_args=[start, replicas, envs.for_other_hosts()],
                 compute=ray.data.ActorPoolStrategy(
                     size=replicas, max_tasks_in_flight_per_actor=_TASKS_A_REPLICA
                 ),

@@ -19,7 +19,7 @@ from vllm_rocm.entrypoints.openai.service import Service
 from vllm_rocm.entrypoints.openai.serving import Backend, url_of
 from vllm_rocm.executor import child
 from vllm_rocm.logger import configure, logger
-from vllm_rocm.platforms import detect
+from vllm_rocm.platforms import detect, host_memory
 
 _STOP_SECONDS = 10  # a replica gives its engine 5
 Changes = Mapping[str, str | None]  # to the environment
@@ -62,14 +62,16 @@ def seeded_apart(engines: Sequence[EngineArgs]) -> list[EngineArgs]:
 
 
 def gpu_shares(servers: int, ranks: int) -> list[Changes]:
-    """For each server, what leaves it only its own GPUs. On a CPU, its share of the threads."""
+    """For each server, what leaves it its own GPUs and host memory. On a CPU, its threads."""
     if not (count := detect.gpu_count(envs.read())):
         threads = str(max(1, len(os.sched_getaffinity(0)) // servers))
         name = "OMP_NUM_THREADS"
         return [{name: envs.with_defaults({name: threads})[name]}] * servers
     if count < servers * ranks:
         raise ValueError(f"{servers} servers need {servers * ranks} GPUs, but {count} are visible")
-    return [detect.only_gpus(range(at, at + ranks)) for at in range(0, servers * ranks, ranks)]
+    part = host_memory.allot(host_memory.read().spare, servers)
+    starts = range(0, servers * ranks, ranks)
+    return [{**detect.only_gpus(range(at, at + ranks)), **part} for at in starts]
 
 
 class _Child:
