@@ -1,6 +1,7 @@
 """Whatever aborts one start is left out of the next."""
 
 import faulthandler
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,7 +18,8 @@ from vllm_rocm.distributed.rank_group import RankGroup
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.platforms import native
-from vllm_rocm.tuning import risks, trial
+from vllm_rocm.tuning import risks, selector, trial
+from vllm_rocm.worker import worker
 
 pytestmark = pytest.mark.usefixtures("native_device")
 
@@ -51,9 +53,12 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     model, lose_a_start, monkeypatch, in_a_graph
 ):
     def patch(patching, abort):
-        patching.setattr(
-            trial, "microseconds", lambda *_, graph: abort() if graph == in_a_graph else 1.0
-        )
+        def probe(*args, real=selector.probe_for):
+            calls = [lambda: None, (lambda: None) if in_a_graph else abort]
+            return replace(real(*args), timed=lambda _: (calls, 1))
+
+        patching.setattr(selector, "probe_for", probe)
+        patching.setattr(trial, "microseconds", abort)
 
     options = {"max_num_seqs": 1}
     for name in ("ROPE", "NORM", "ACTIVATION", "SAMPLER"):  # attention is then the first on trial
@@ -85,6 +90,29 @@ def test_an_abort_while_loading_the_library_leaves_the_other_kernels(model, lose
     lose_a_start(lambda _: half(model), lambda p, abort: p.setattr(native, "load", abort))
     assert "native" not in worker_of(half(model)).chosen["decode_attention"]
     assert "An earlier start crashed in the native library" in caplog.text
+
+
+@pytest.mark.parametrize("risk", [risks.MEASURING, risks.WARM_UP])
+def test_an_abort_in_a_warm_up_is_told_of_until_a_start_gets_past_it(
+    model, lose_a_start, monkeypatch, caplog, risk
+):
+    config = resolve_config(EngineArgs(str(model)))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(worker, "warm_up", steps := mock.Mock(side_effect=KeyboardInterrupt))
+
+    def start(_=None):
+        worker._warm_up(None, config, risk, ())
+
+    with pytest.raises(KeyboardInterrupt):
+        start()
+    assert not risks.Risks(config).crashes()
+    lose_a_start(start, lambda p, abort: p.setattr(worker, "warm_up", abort))
+    assert risks.Risks(config).crashes().keys() == {risk}
+    steps.side_effect = None
+    start()
+    assert f"An earlier start crashed in {risk} (Aborted)" in caplog.text
+    assert "VLLM_ROCM_REFERENCE_KERNELS=1" in caplog.text
+    assert not risks.Risks(config).crashes()
 
 
 @pytest.mark.parametrize("stage", ["check", "fastest_ways"])

@@ -46,7 +46,10 @@ def judge(
     try:
         calls, moved = probe.timed(kernel)
         with on_trial():  # eagerly first, so that a fault at these sizes is not blamed on graphs
-            microseconds(calls[:1], 1, graph=False)
+            for call in calls:  # each may take another path, as the experts' routes do
+                call()
+            if device.is_gpu:
+                torch.cuda.synchronize()
         with graphs_on_trial():
             took = microseconds(calls, repeats, graph=True)
     except RuntimeError as failure:  # too little free memory, or a runtime that cannot capture

@@ -64,11 +64,13 @@ class VerdictFile:
         self.verdicts.setdefault(site, {})[kernel] = verdict
         self.changed = True
 
-    def save(self, chosen: dict[str, str]) -> None:
+    def save(self, chosen: dict[str, str], *, forget: tuple[str, str] | None = None) -> None:
         """By rename, so that jobs that share the folder never read half a file."""
         for site, by_kernel in self._load().items():  # what other jobs found in the meantime
             own = self.verdicts.setdefault(site, {})
             own |= {k: v for k, v in by_kernel.items() if k not in own or v.status == CRASHED}
+        if forget:  # a site and a kernel
+            self.verdicts.get(forget[0], {}).pop(forget[1], None)
         content = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._fingerprint,

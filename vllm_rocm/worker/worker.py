@@ -1,6 +1,7 @@
 """Brings one rank up: kernels, weights, the KV cache, warm-up and graphs."""
 
 import time
+from collections.abc import Collection
 
 import torch
 
@@ -8,7 +9,8 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.logger import logger
 from vllm_rocm.platforms import dispatch, host_memory
-from vllm_rocm.tuning.risks import GRAPHS, Risks
+from vllm_rocm.platforms.site import Site
+from vllm_rocm.tuning.risks import GRAPHS, MEASURING, WARM_UP, Risks
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
@@ -64,7 +66,7 @@ class Worker:
 
         def measure() -> int:
             assert budget is not None
-            return budget.left_for_cache(lambda: warm_up(runner_with(0), limits, ()))
+            return budget.left_for_cache(lambda: _warm_up(runner_with(0), config, MEASURING, ()))
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         self.num_blocks = min(most, *group.exchange(count_blocks(config, token_bytes, measure)))
@@ -73,7 +75,8 @@ class Worker:
             _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
-            warm_up(self.runner, limits, [site for each in models for site in each.by_site])
+            sites = [site for each in models for site in each.by_site]
+            _warm_up(self.runner, config, WARM_UP, sites)
         logger.info(
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
             time.perf_counter() - started,
@@ -89,6 +92,12 @@ class Worker:
         del self.runner
         if self._gpu is not None:
             torch.cuda.empty_cache()
+
+
+def _warm_up(runner: ModelRunner, config: EngineConfig, risk: str, sites: Collection[Site]) -> None:
+    with Risks(config).retrying(risk):
+        warm_up(runner, config.scheduler, sites)
+        torch.cuda.synchronize()
 
 
 def _capture_graphs(
