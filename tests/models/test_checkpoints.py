@@ -240,6 +240,7 @@ def weights_among(folder, names):
     ("chosen", "others"),
     [
         (shards(1, 2), ["consolidated.safetensors", "pytorch_model.bin"]),
+        ([*shards(1, 2), "lm_head.safetensors"], ["model.fp16.safetensors"]),
         (["pytorch_model.bin"], ["consolidated.safetensors"]),
         (["pytorch_model-00001-of-00001.bin"], ["training_args.bin"]),
         (["a.safetensors", "b.safetensors"], ["adapter_model.safetensors", "._a.safetensors"]),
@@ -308,6 +309,25 @@ def test_a_bad_value_is_named_with_its_file(folder, file, name, value):
 def test_a_bad_sampling_default_gives_way_to_the_engines(folder):
     edit_json(folder / "generation_config.json", temperature="0.7", top_p=0, top_k=5)
     assert config_of(folder).model.sampling_defaults == {"top_k": 5}
+
+
+def test_a_size_is_checked_only_where_the_family_reads_it(tiny, folder):
+    edit_json(folder / "config.json", sliding_window=-1, n_inner=-1, moe_layer_end_index=None)
+    assert config_of(folder).model.shape == config_of(tiny).model.shape
+    edit_json(folder / "config.json", model_type="mistral", architectures=None)
+    with pytest.raises(ValueError, match="sliding_window"):
+        config_of(folder)
+
+
+def test_an_empty_generation_config_is_passed_over_as_by_transformers(folder):
+    (folder / "generation_config.json").write_text("")
+    eos = load_oracle(folder).config.eos_token_id
+    assert config_of(folder).model.eos_token_ids == (eos,)
+
+
+def test_a_known_model_type_needs_no_class_of_its_own(folder):
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "lost.Config"})
+    assert config_of(folder, trust_remote_code=True).model.architecture == "LlamaForCausalLM"
 
 
 def test_a_broken_link_is_not_an_absent_file(folder):

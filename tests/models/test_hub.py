@@ -63,7 +63,6 @@ def loaded(config=None, **options):
         ("chat_template.jinja", DROP),
         ("model.safetensors.index.json", 503),
         ("model-00002-of-00002.safetensors", 429),
-        ("/tree/", 503),
         ("/", 429),
     ],
 )
@@ -89,6 +88,53 @@ def test_a_cached_model_starts_without_the_hub(hub, published, monkeypatch, fail
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
     assert loaded() == WHOLE
     assert not (failure == "offline" and hub.paths)
+
+
+@pytest.mark.parametrize("failures", [{"/tree/": 429}, {"/tree/": 404}, {"/api/": 429}])
+@pytest.mark.parametrize("cached", [(), ("config.json", "model*", "tokenizer*")])
+def test_with_no_list_files_are_asked_for_by_name(hub, published, monkeypatch, failures, cached):
+    for pattern in cached:
+        for path in published.glob(pattern):
+            huggingface_hub.hf_hub_download(NAME, path.name)
+    hub.failures = failures | {"generation_config.json": 503}
+    with pytest.raises(OSError, match=r"generation_config\.json .*503"):
+        loaded()
+    hub.failures = failures
+    monkeypatch.setattr(_http.time, "sleep", (waits := []).append)
+    assert (loaded(), waits) == (WHOLE, [])
+    hub.paths = []
+    assert loaded() == WHOLE
+    assert not [path for path in hub.paths if "model.safetensors" in path]  # its 404 is cached
+
+
+def test_only_shards_with_no_index_need_the_list(hub, published, tmp_path):
+    lacking = shutil.ignore_patterns("*.index.json")
+    hub.publish(shutil.copytree(published, tmp_path / "bare", ignore=lacking))
+    hub.failures = {"/tree/": 429}
+    with pytest.raises(OSError, match=r"(?s)no index.*failed to list.*429"):
+        loaded()
+
+
+def test_a_tokenizers_own_code_needs_no_list(hub, published, tmp_path):
+    folder = shutil.copytree(published, tmp_path / "own")
+    (folder / "base.py").write_text("from transformers import TokenizersBackend as Base")
+    (folder / "own.py").write_text("from .base import Base\nclass Own(Base): pass")
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    (folder / "config.json").unlink()
+    hub.publish(folder)
+    hub.failures = {"/api/": 429}
+    assert type(load_tokenizer(EngineArgs(NAME, trust_remote_code=True))).__name__ == "Own"
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_snapshot_may_lack_legacy_token_files(hub, published, tmp_path, monkeypatch, offline):
+    folder = shutil.copytree(published, tmp_path / "legacy")
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    hub.publish(folder)
+    huggingface_hub.snapshot_download(NAME, ignore_patterns=["special_tokens_map.json"])
+    hub.failures = {"/": 503}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert loaded() == WHOLE
 
 
 def test_offline_an_uncached_model_is_not_said_to_lack_a_file(hub, monkeypatch):

@@ -7,6 +7,7 @@ import transformers
 
 from tests.support.tiny_models import byte_level_tokenizer
 from vllm_rocm.text import chat
+from vllm_rocm.text.messages import MAX_PARTS
 from vllm_rocm.text.template_traits import TemplateTraits, traits_of
 
 
@@ -31,6 +32,7 @@ def calling(arguments):
     return said("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
 
 
+LEGACY_CALL = said("assistant", None, function_call={"name": "f", "arguments": '{"a":1}'})
 HI, YES = said("user", "hi"), said("assistant", "yes")
 ANY_ROLE = each("{{ m.role }}:{{ m.content }};")
 THREE_ROLES = each(
@@ -79,6 +81,11 @@ def render(tokenizer):
         (AS_TEXT, [HI, calling('{"a": "cu')]),
         (AS_JSON, [HI, calling('{"a": "cu')]),
         (AS_JSON, [HI, calling({"a": 1})]),
+        (each("{{ m.content | tojson }}"), [said("tool", ["a", "b"]), said("tool", [])]),
+        (each("{{ m.content | tojson }}"), [HI, said("tool", [{"type": "file", "name": "a"}])]),
+        (each("{{ m.content.q }}"), [said("user", {"q": "a"}), said("tool", {"q": 1})]),
+        (each("{{ m.content | upper }};"), [said("system", "a"), HI, YES, said("system", "b"), HI]),
+        (each("{{ m.function_call or m.content }}"), [HI, LEGACY_CALL]),
         (each("{{ m.content | tojson }}"), [HI, said("tool", {"a": 1}), said("tool", [{"b": 2}])]),
         (
             each("{{ 'content' in m }}{{ m.tool_calls }}"),
@@ -124,6 +131,13 @@ def test_a_role_that_shows_only_with_an_option_is_not_refused(render):
         (USER_PARTS, said("system", parts("a", "b")), "a\nb;"),
         (each("{{ m.content[0].text }}"), said("user", parts("a", "b")), "a\nb"),
         (ONLY_STRINGS, said("tool", {"é": 1}), '{"é": 1};'),
+        (ONLY_STRINGS, said("tool", ["a", "b"]), "a\nb;"),
+        (ONLY_STRINGS, said("tool", []), "[];"),
+        (
+            each("{% if m.content is mapping %}{{ m.content }}{% else %}" + LOOP + "{% endif %}"),
+            said("tool", [{"a": 1}]),
+            '<[{"a": 1}]>',
+        ),
         (ONLY_STRINGS, said("assistant", None, refusal="no"), "no;"),
         (ONLY_STRINGS, said("assistant", [{"type": "refusal", "refusal": "no"}]), "no;"),
         (EITHER, said("assistant", [{"type": "thinking", "thinking": "a"}, *parts("b")]), "a\nb"),
@@ -143,6 +157,7 @@ def test_content_takes_a_form_that_the_template_shows(render, template, message,
     [
         (AS_JSON, said("assistant", "yes", tool_calls=[]), "yes;"),
         (AS_JSON, calling('{"a":1}'), 'f({"a": 1});'),
+        (AS_JSON, LEGACY_CALL, 'f({"a": 1});'),
         (AS_JSON, calling(""), "f({});"),
         (AS_TEXT, calling(None), "f({});"),
         (AS_PAIRS, calling('{"a":1}'), "f(a=1);"),
@@ -153,6 +168,20 @@ def test_content_takes_a_form_that_the_template_shows(render, template, message,
 )
 def test_calls_in_the_history_are_accepted(render, template, message, expected):
     assert render(template, message) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "error"),
+    [
+        ([LEGACY_CALL], "leave out .* function_call"),
+        ([said("user", {"q": "a"})], "content must be a string or a list"),
+        ([said("tool", [{"type": "file", "file": {}}])], "type of a content part"),
+        ([said("user", [""]), said("user", [""] * MAX_PARTS)], "at most 100,000 content parts"),
+    ],
+)
+def test_content_that_cannot_be_shown_is_refused(render, messages, error):
+    with pytest.raises(ValueError, match=error):
+        render(ONLY_STRINGS, *messages)
 
 
 def test_messages_may_be_objects(render):

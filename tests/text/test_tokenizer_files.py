@@ -127,6 +127,20 @@ def test_a_faulty_file_is_named(folder, name, content, message):
         load(folder)
 
 
+def test_the_settings_may_name_a_version_of_tokenizer_json(tiny, folder):
+    (folder / "tokenizer.json").rename(folder / "tokenizer.4.0.0.json")
+    edit_json(folder / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.0.json"])
+    assert ids_of(load(folder)) == ids_of(load(tiny))
+
+
+def test_a_broken_link_to_a_legacy_file_matters_only_if_that_names_the_tokens(folder):
+    (folder / "special_tokens_map.json").symlink_to("lost")
+    assert load(folder).eos_token == "</s>"
+    (folder / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="broken link"):
+        load(folder)
+
+
 OWN_CLASS = """
 from transformers import TokenizersBackend
 

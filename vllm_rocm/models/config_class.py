@@ -13,6 +13,8 @@ from transformers.models.auto.modeling_auto import (
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.logger import warn_once
+from vllm_rocm.models import files
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.models.repository import hub_options
 
@@ -25,20 +27,30 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     architecture, model_type = _family(values)
     config_class = CONFIG_MAPPING[model_type]
     own_class = (values.get("auto_map") or {}).get("AutoConfig")
-    if own_class and args.trust_remote_code:
+    is_known = values.get("model_type") in CONFIG_MAPPING
+    if own_class and args.trust_remote_code and not (is_known and _is_lost(args, own_class)):
         options = hub_options(args, args.revision)
         own = get_class_from_dynamic_module(own_class, args.model, **options)(**values)
         # Only its values go on, since the other ranks cannot import the class.
         names = (field.name for field in fields(config_class) if hasattr(own, field.name))
         values = own.to_dict() | {name: getattr(own, name) for name in names}
-    elif own_class and values.get("model_type") not in CONFIG_MAPPING:
+    elif own_class and not is_known:
         raise ValueError(f"Its class {own_class} is the model's own code. Set trust_remote_code.")
-    elif values.get("model_type") in CONFIG_MAPPING:
+    elif is_known:
         config_class = CONFIG_MAPPING[values["model_type"]]
     else:
         raise checks.invalid("model_type", model_type, values.get("model_type"))
     values.pop("model_type", None)
     return config_class(**values | {"architectures": [architecture]})
+
+
+def _is_lost(args: EngineArgs, own_class: str) -> bool:
+    """Fine-tunes often keep the auto_map of their base, but not its code."""
+    module = own_class.rpartition(".")[0] + ".py"
+    if "--" in module or files.find(args, module):  # the dashes follow another repository's name
+        return False
+    warn_once(f"{args.model} lacks {module}, so transformers' own config class is used")
+    return True
 
 
 def _family(values: dict[str, Any]) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from vllm_rocm.models.repository import Repository
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _FORMATS = {"auto": [_SAFETENSORS, _PICKLES], "safetensors": [_SAFETENSORS], "pt": [_PICKLES]}
+_BESIDE = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
 
 
@@ -43,14 +44,21 @@ def weight_files(args: EngineArgs) -> list[Path]:
             if path := files.find(name):
                 return _expanded(files, path)
         if shards := files.matching(whole.replace(".", "-*-of-*.")):
-            return _one_set(args, files, shards)
+            extras = _extras(files) if whole == _SAFETENSORS else []
+            return _one_set(args, files, shards + extras)
     loose = files.matching("*.safetensors") if _SAFETENSORS in wholes else []
-    beside = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
-    if names := [name for name in loose if not name.startswith(beside)] or loose:
+    if names := [name for name in loose if not name.startswith(_BESIDE)] or loose:
         return _one_set(args, files, names)
-    raise ValueError(
-        f"{args.model} has no weights: there is no {' or '.join(wholes)}, whole or in shards"
-    )
+    kinds = " or ".join(wholes)
+    if files.listing_failure:
+        raise OSError(f"{args.model} has no {kinds}, and no index. {files.listing_failure}")
+    raise ValueError(f"{args.model} has no weights: there is no {kinds}, whole or in shards")
+
+
+def _extras(files: Repository) -> list[str]:
+    """Such as a head that was saved apart, but no second copy, as model.fp16.safetensors is."""
+    names = files.matching("*.safetensors")
+    return [n for n in names if not (n.startswith((*_BESIDE, "model.")) or _SHARD.fullmatch(n))]
 
 
 def _expanded(files: Repository, path: Path) -> list[Path]:

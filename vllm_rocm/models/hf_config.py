@@ -35,7 +35,7 @@ _SIZES = (
     "moe_layer_interval",
     "decoder_sparse_step",
 )
-_OPTIONAL_SIZES = ("head_dim", "sliding_window", "n_inner", "num_local_experts")
+_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
 _LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index")
 _ROPE_NUMBERS = (
     "rope_theta",
@@ -103,7 +103,9 @@ def _head_size(hf: Any) -> int:
 
 
 def _has(hf: Any, name: str) -> bool:
-    return any(field.name == name for field in fields(hf))
+    """Whether the family reads that key, under any of its names."""
+    real = hf.attribute_map.get
+    return any(real(field.name, field.name) == real(name, name) for field in fields(hf))
 
 
 def _load_hf_config(args: EngineArgs) -> Any:
@@ -129,12 +131,16 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _check(hf: Any) -> None:
     for name in _SIZES:
-        if _has(hf, hf.attribute_map.get(name, name)):
+        if _has(hf, name):
             checks.integer(name, getattr(hf, name), 1)
     for name in _OPTIONAL_SIZES:
-        checks.integer(name, getattr(hf, name, None) or 1, 1)
+        if _has(hf, name):
+            checks.integer(name, getattr(hf, name) or 1, 1)
+    if _has(hf, "rope_parameters"):
+        checks.integer("head_dim", getattr(hf, "head_dim", None) or 1, 1)
     for name in _LAYER_INDICES:
-        checks.integer(name, getattr(hf, name, 0))
+        if _has(hf, name):
+            checks.integer(name, getattr(hf, name))
     if hf.num_attention_heads % _kv_heads(hf):
         heads = f"{hf.num_attention_heads} attention heads"
         raise ValueError(f"Its {heads} cannot share {_kv_heads(hf)} KV heads")
@@ -154,6 +160,9 @@ def _generation_config(args: EngineArgs) -> dict[str, Any]:
     elif not (path := Path(args.generation_config, "generation_config.json")).is_file():
         raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
     if path is None:
+        return {}
+    if not path.read_bytes().strip():  # transformers goes by config.json then
+        warn_once(f"{path} is empty, so the EOS ids come from config.json")
         return {}
     generation = files.read_json(path)
     with _naming(path):

@@ -1,6 +1,5 @@
 """Turns a conversation into a prompt, through its chat template."""
 
-import re
 import reprlib
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from vllm_rocm.logger import warn_once
 from vllm_rocm.text.files import read_text
 from vllm_rocm.text.messages import fitted
 from vllm_rocm.text.messages import text_of as text_of
-from vllm_rocm.text.template_traits import MARK, Message, TemplateTraits, traits_of
+from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
 from vllm_rocm.text.tokenizer import encode
 
 
@@ -86,11 +85,11 @@ def _refuse_lost_roles(
     if not doubted or not (traits.forms("user").string or traits.forms("user").first_part):
         return
     marked = [
-        message | {"content": f"{MARK}{at}."} if at in doubted else message
+        message | {"content": mark(at)} if at in doubted else message
         for at, message in enumerate(conversation)
     ]
-    shown = set(re.findall(rf"{MARK}(\d+)\.", apply(marked)))
-    if lost := {*doubted.values()} - {role for at, role in doubted.items() if str(at) in shown}:
+    shown = marks_in(apply(marked))
+    if lost := {*doubted.values()} - {role for at, role in doubted.items() if at in shown}:
         role = reprlib.repr(min(lost))
         raise ValueError(f"The chat template would leave out the messages of the role {role}")
 

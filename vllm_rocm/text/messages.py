@@ -7,8 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.text.template_traits import INSTRUCTION_ROLES, ContentForms, Message, TemplateTraits
+from vllm_rocm.text.template_traits import (
+    CALL_ID,
+    INSTRUCTION_ROLES,
+    ContentForms,
+    Message,
+    TemplateTraits,
+    mark,
+)
 
+MAX_PARTS = 100_000  # in one conversation
+_TOOL_ROLES = ("tool", "ipython")
 _TEXT_FIELDS = {
     "text": "text",
     "input_text": "text",
@@ -20,18 +29,21 @@ _MEDIA = ("image", "audio", "video", "file", "input_")  # how the types of other
 
 
 def fitted(messages: Any, traits: TemplateTraits) -> list[Message]:
-    conversation = [_checked(message) for message in checks.items("messages", messages)]
+    conversation, room = [], MAX_PARTS
+    for given in checks.items("messages", messages):
+        conversation.append(message := _checked(given, room))
+        room -= len(parts) if isinstance(parts := message.get("content"), tuple) else 0
     if not conversation:
         raise ValueError("messages must not be empty")
     for message in conversation:
         if message["role"] == "developer" and not traits.knows_developer:
             message["role"] = "system"
-    return [_fit(message, traits) for message in _with_instructions_shown(conversation, traits)]
+    return _with_data_shown(_with_instructions_shown(conversation, traits), traits)
 
 
 def text_of(message: Any) -> str:
     """The plain text of a message's content."""
-    return _text(_checked(message).get("content", ""))
+    return _text(_checked(message, MAX_PARTS).get("content", ""))
 
 
 def _fields(value: Any) -> Any:
@@ -45,8 +57,8 @@ def _fields(value: Any) -> Any:
     )
 
 
-def _checked(given: Any) -> Message:
-    """Its content is absent, a string, a tuple of parts, or the data that a tool returned."""
+def _checked(given: Any, room: int) -> Message:
+    """Its content is absent, a string, a tuple of parts, or data, such as a tool returns."""
     message: Message = _fields(given)
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
         raise checks.invalid("A message", "a dict with a role and content", given)
@@ -57,21 +69,30 @@ def _checked(given: Any) -> Message:
     if "reasoning" in message:  # the server's name for what templates call reasoning_content
         message.setdefault("reasoning_content", message["reasoning"])
     content = message.get("content", "")
-    if not (isinstance(content, str) or (role in ("tool", "ipython") and _is_data(content))):
-        message["content"] = tuple(map(_part, checks.items("content", content))) or ""
+    if not (isinstance(content, str) or _is_data(content, role)):
+        if len(parts := checks.items("content", content)) > room:
+            raise ValueError(f"messages may hold at most {MAX_PARTS:,} content parts")
+        message["content"] = tuple(map(_part, parts)) or ""
     return message
 
 
-def _is_data(content: Any) -> bool:
-    def is_part(item: Any) -> bool:
-        if not isinstance(item, Mapping):
-            return isinstance(item, str)
-        kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
-        return kind in _TEXT_FIELDS or kind.startswith(_MEDIA)
-
+def _is_data(content: Any, role: str) -> bool:
+    if role not in _TOOL_ROLES:
+        return isinstance(content, Mapping) and not _is_part(content)
     if isinstance(content, list):
-        return not all(map(is_part, content))
+        others = [item for item in content if not isinstance(item, str)]
+        return not (others and all(map(_is_part, others)))
     return isinstance(content, Mapping | int | float)
+
+
+def _is_part(item: Any) -> bool:
+    """A part keeps its payload under its type's name. A tool's record may just have a type."""
+    if not isinstance(item, Mapping):
+        return False
+    kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
+    return _TEXT_FIELDS.get(kind, kind) in item and (
+        kind in _TEXT_FIELDS or kind.startswith(_MEDIA)
+    )
 
 
 def _part(given: Any) -> dict[str, Any]:
@@ -105,12 +126,54 @@ def _with_instructions_shown(conversation: list[Message], traits: TemplateTraits
     return [first, *(m for m in conversation if m["role"] not in INSTRUCTION_ROLES)]
 
 
+def _with_data_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
+    """A template that prints no data whole may yet read its fields, so it is tried with marks."""
+    result = [_fit(message, traits) for message in conversation]
+    doubted = {}
+    for at, message in enumerate(conversation):
+        if not isinstance(data := message.get("content", ""), str | tuple):
+            forms = traits.forms(message["role"])
+            if not (forms.data_list if isinstance(data, list) else forms.data):
+                doubted[at] = data
+    if not doubted:
+        return result
+    trial, shown = result[:], set()
+    with suppress(RecursionError):
+        for at, data in doubted.items():
+            trial[at] = result[at] | {"content": _marked(data, mark(at))}
+        shown = traits.marks_shown(trial)
+    for at in doubted.keys() - shown:
+        data, role = doubted[at], result[at]["role"]
+        if role not in _TOOL_ROLES:
+            raise checks.invalid("content", "a string or a list for this chat template", data)
+        is_text = data and isinstance(data, list) and all(isinstance(item, str) for item in data)
+        result[at]["content"] = _content(
+            "\n".join(data) if is_text else _text(data), traits.forms(role)
+        )
+    return result
+
+
+def _marked(data: Any, mark: str) -> Any:
+    """Templates branch on a type, so that stays."""
+    if isinstance(data, Mapping):
+        return {key: each if key == "type" else _marked(each, mark) for key, each in data.items()}
+    return [_marked(each, mark) for each in data] if isinstance(data, list) else mark
+
+
 def _fit(message: Message, traits: TemplateTraits) -> Message:
     # Templates take the mere presence of the key for a call.
-    if calls := checks.items("tool_calls", message.pop("tool_calls", [])):
+    calls = checks.items("tool_calls", message.pop("tool_calls", []))
+    if message.get("function_call") and not traits.shows_legacy_call:
+        if not traits.shows_calls:
+            raise ValueError("The chat template would leave out a message's function_call")
+        function = _fields(message.pop("function_call"))
+        calls.append({"id": CALL_ID, "type": "function", "function": function})
+    if calls:
         message["tool_calls"] = [_call(_fields(call), traits) for call in calls]
-        if "content" not in message:
-            return message | traits.content_beside_calls
+    if "content" not in message and calls:
+        return message | traits.content_beside_calls
+    if "content" not in message and message.get("function_call"):
+        return message | traits.content_beside_legacy_call
     return message | {
         "content": _content(message.get("content", ""), traits.forms(message["role"]))
     }
@@ -121,7 +184,7 @@ def _content(content: Any, forms: ContentForms) -> Any:
         thinks = any(part["type"] == "thinking" for part in content)
         if forms.thinking_parts if thinks else forms.all_parts:
             return list(content)
-    elif forms.data and not isinstance(content, str):
+    elif not isinstance(content, str):
         return content
     text = _text(content)
     return [{"type": "text", "text": text}] if forms.first_part and not forms.string else text

@@ -1,6 +1,7 @@
 """What a chat template can show, found by rendering small conversations with it."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,9 +11,10 @@ from typing import Any
 Message = dict[str, Any]
 
 INSTRUCTION_ROLES = ("system", "developer")
-MARK, _SECOND_MARK, _UNREAD = "Probe7Mark", "Probe8Mark", "Probe9Mark"
+# Digits, since a template may change the case of what it shows.
+MARK, _SECOND_MARK, _UNREAD = "7305918264", "8416029375", "9527130486"
 _ARGUMENTS = f'{{"key":"{MARK}"}}'  # spaced as no template would write it
-_CALL_ID, _FUNCTION = "call12345", "probe_function"
+CALL_ID, _FUNCTION = "call12345", "probe_function"
 _USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "c"}}}
 _TOOL = {"name": _FUNCTION, "description": "d", "parameters": _SCHEMA}
@@ -28,6 +30,7 @@ class ContentForms:
     all_parts: bool
     thinking_parts: bool
     data: bool  # an object, as a tool may return
+    data_list: bool
 
 
 class TemplateTraits:
@@ -48,16 +51,17 @@ class TemplateTraits:
             }
             for between in ((), (_USER, _ASSISTANT))
         )
-        self.shows_calls, self.content_beside_calls = self._probe_calls()
+        self.shows_calls, self.content_beside_calls = self._probe_calls(_calling)
+        self.shows_legacy_call, self.content_beside_legacy_call = self._probe_calls(_legacy_calling)
         prompt = self._prompt(_USER, self._call(_ARGUMENTS))
         self.takes_argument_text = MARK in prompt  # perhaps as a quoted string
         self.keeps_argument_text = _ARGUMENTS in prompt
 
-    def _probe_calls(self) -> tuple[bool, Message]:
+    def _probe_calls(self, calling: Callable[[Any], Message]) -> tuple[bool, Message]:
         """Whether it shows a call, and how it needs to be told that there is no content."""
         blanks: list[Message] = [{}, {"content": ""}, {"content": None}]
         for blank, arguments in product(blanks, ({"key": MARK}, _ARGUMENTS)):
-            if MARK in self._prompt(_USER, _calling(arguments) | blank):
+            if MARK in self._prompt(_USER, calling(arguments) | blank):
                 return True, blank
         return False, {"content": ""}
 
@@ -85,7 +89,11 @@ class TemplateTraits:
             all_parts=_shows_both(shown([first, second])),
             thinking_parts=_shows_both(shown([{"type": "thinking", "thinking": MARK}, second])),
             data=MARK in shown({"key": MARK}),
+            data_list=_shows_both(shown([MARK, {"key": _SECOND_MARK}])),
         )
+
+    def marks_shown(self, conversation: list[Message]) -> set[int]:
+        return marks_in(self._prompt(*conversation))
 
     def _around(self, message: Message) -> list[Message]:
         """Many templates insist on the usual order of roles."""
@@ -94,7 +102,7 @@ class TemplateTraits:
             return [message, _USER]
         if role in ("tool", "ipython", "function"):
             call = self._call("{}" if self.keeps_argument_text else {})
-            return [_USER, call, message | {"tool_call_id": _CALL_ID, "name": _FUNCTION}]
+            return [_USER, call, message | {"tool_call_id": CALL_ID, "name": _FUNCTION}]
         return [message] if role == "user" else [_USER, message]
 
     def _prompt(self, *messages: Message) -> str:
@@ -108,14 +116,26 @@ def traits_of(tokenizer: Any, source: str, has_tools: bool) -> TemplateTraits:
     return TemplateTraits(tokenizer, source, has_tools)
 
 
+def mark(number: int) -> str:
+    return f"{MARK}{number}."
+
+
+def marks_in(prompt: str) -> set[int]:
+    return set(map(int, re.findall(rf"{MARK}(\d{{1,9}})\.", prompt)))
+
+
 def _said(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
 def _calling(arguments: Any) -> Message:
     function = {"name": _FUNCTION, "arguments": arguments}
-    calls = [{"id": _CALL_ID, "type": "function", "function": function}]
+    calls = [{"id": CALL_ID, "type": "function", "function": function}]
     return {"role": "assistant", "tool_calls": calls}
+
+
+def _legacy_calling(arguments: Any) -> Message:
+    return {"role": "assistant", "function_call": {"name": _FUNCTION, "arguments": arguments}}
 
 
 def _shows_both(prompt: str) -> bool:

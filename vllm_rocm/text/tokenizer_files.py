@@ -1,6 +1,7 @@
 """Loads a tokenizer from its files."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,13 +16,21 @@ from vllm_rocm.text.files import read_text
 _SETTINGS = (
     "config.json",
     "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "additional_chat_templates/tool_use.jinja",  # by name too, for a hub that gives no list
 )
+_LEGACY = ("special_tokens_map.json", "added_tokens.json")
 _WHOLE = "tokenizer.json"
-_PARTS = ("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "tokenizer.model.*")
+_PARTS = (
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "tokenizer.model",
+    "*.model",
+    "tokenizer.model.*",
+)
 _FOR_OWN_CODE = ("*.py", "*.tiktoken", *_PARTS)
 # The rest of config.json does not concern the tokenizer, and hf_overrides may be mending it.
 _FROM_CONFIG = ("model_type", "tokenizer_class", "transformers_version")
@@ -32,15 +41,12 @@ def load_tokenizer(args: EngineArgs) -> Any:
     revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
     try:
         repository = Repository(args, name, revision, essential=(_WHOLE, *_PARTS))
-        files = repository.fetch(*_SETTINGS, _WHOLE)
+        files = repository.fetch(*_SETTINGS)
         settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
         if not isinstance(limit := settings.get("model_max_length") or 0, int | float):
             raise checks.invalid(f"model_max_length in {path}", "a number", limit)
         own_code = args.trust_remote_code and "auto_map" in settings
-        if own_code or _WHOLE not in files:
-            files |= repository.fetch(*(_FOR_OWN_CODE if own_code else _PARTS))
-        if not own_code and not repository.matching(_WHOLE, *_PARTS):
-            raise ValueError("there is no tokenizer.json, tokenizer.model or vocab.json")
+        files |= _rules(repository, settings, own_code)
         with tempfile.TemporaryDirectory() as folder:
             _copy_as_utf8(files, Path(folder))
             try:
@@ -62,6 +68,34 @@ def load_tokenizer(args: EngineArgs) -> Any:
     return tokenizer
 
 
+def _rules(repository: Repository, settings: dict[str, Any], own_code: bool) -> dict[str, Path]:
+    """The files that hold the vocabulary, and say how to use it."""
+    from transformers.tokenization_utils_base import get_fast_tokenizer_file
+
+    versions = checks.items("fast_tokenizer_files", settings.get("fast_tokenizer_files") or [])
+    whole = repository.find(get_fast_tokenizer_file(list(map(str, versions))))
+    if whole := whole or repository.find(_WHOLE):
+        files = {_WHOLE: whole}
+    elif not (files := repository.fetch(*_PARTS)) and not own_code:
+        raise ValueError("there is no tokenizer.json, tokenizer.model or vocab.json")
+    if own_code:
+        files |= repository.fetch(*_FOR_OWN_CODE) | _modules(repository, settings["auto_map"])
+    is_complete = whole and settings.keys() & {"added_tokens_decoder", "eos_token"}
+    return files | repository.fetch(*_LEGACY, needed=not is_complete)
+
+
+def _modules(repository: Repository, auto_map: Any) -> dict[str, Path]:
+    """The tokenizer's code and what that imports, by name, for a hub that gives no list."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    wanted, found = re.findall(r"'(\w+)\.\w+'", repr(auto_map)), {}
+    for module in wanted:
+        if (name := f"{module}.py") not in found and (path := repository.find(name)):
+            found[name] = path
+            wanted += get_relative_imports(path)
+    return found
+
+
 def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
     """transformers would take a byte order mark for text."""
     for name, path in files.items():
@@ -71,6 +105,10 @@ def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
             if "tokenizer.model" in files and config.get("model_type") in ("mistral", "mixtral"):
                 config["model_type"] = "llama"  # else transformers 5.17 loses the leading space
             copy.write_text(json.dumps({key: config[key] for key in _FROM_CONFIG if key in config}))
+        elif name == "tokenizer_config.json":
+            settings = read_json(path)
+            settings.pop("fast_tokenizer_files", None)  # the chosen one is tokenizer.json here
+            copy.write_text(json.dumps(settings))
         elif name.endswith((".json", ".jinja", ".txt")):
             copy.write_text(read_text(str(path)).replace("\r\n", "\n"), encoding="utf-8")
         else:
