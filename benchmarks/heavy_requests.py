@@ -83,7 +83,7 @@ def cases() -> Iterator[Case]:
     yield Case("prompt of 32767 messages", {"messages": messages}, CHAT)
     ids = [list(range(10_000, 10_512))] * 2047
     yield Case("body of 6 MB of ids", {"prompt": [*ids, [VOCABULARY]]})
-    yield Case("body of 14 MB of ids", {"prompt": [list(range(10_000, 11_000))] * 2048})
+    yield Case("body of 12 MB of ids", {"prompt": [list(range(10_000, 11_000))] * 2048})
     yield Case("body of 4 MB of text", {"prompt": [*[prose * 45] * 2047, ""]})
     yield Case("body of 16 MB of text", {"prompt": [prose * 180] * 2048})
     yield Case("body of the most values", {"unknown": [[0.5] * 4] * (2**18 - 10)})
