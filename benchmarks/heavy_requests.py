@@ -98,12 +98,14 @@ def _status(pid: int, field: str) -> int:
 
 
 def _family(pid: int) -> list[int]:
+    """Until a child runs its own program, it shows its parent's memory. It is left out so long."""
     found = [pid]
     with suppress(OSError):
+        program = Path(f"/proc/{pid}/cmdline").read_bytes()
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            found += [
-                each for child in children.read_text().split() for each in _family(int(child))
-            ]
+            for child in children.read_text().split():
+                if Path(f"/proc/{child}/cmdline").read_bytes() != program:
+                    found += _family(int(child))
     return found
 
 

@@ -23,6 +23,7 @@ from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.engine_messages import Order
 from vllm_rocm.entrypoints.engine_process import EngineLoop
 from vllm_rocm.entrypoints.llm_engine import Prepared
+from vllm_rocm.executor import child
 from vllm_rocm.sampling_params import RequestOutputKind
 
 TEXT = "/v1/completions"
@@ -213,3 +214,20 @@ def test_a_request_that_is_aborted_before_its_check_begins_is_never_checked():
     busy.set()
     loop._checkers.shutdown()
     assert len(checked) == 4
+
+
+def test_the_trial_of_an_aborted_requests_grammar_is_killed(llm, monkeypatch):
+    trials, spawn = [], child.spawn
+
+    def spawn_stopped(*arguments):
+        trials.append(spawn(*arguments))
+        trials[0].send_signal(signal.SIGSTOP)  # so it never ends by itself
+        return trials[0]
+
+    monkeypatch.setattr(child, "spawn", spawn_stopped)
+    params = greedy(structured_outputs={"grammar": 'root ::= "aborted"'})
+    loop = EngineLoop(llm.llm_engine, None, SimpleQueue())
+    loop._obey("add", ["a"], encoded(Order([{"prompt_token_ids": [1]}], params, 0, 0)), True)
+    wait_until(lambda: trials)
+    loop._obey("abort", ["a"])
+    wait_until(lambda: trials[0].poll() == -signal.SIGKILL)

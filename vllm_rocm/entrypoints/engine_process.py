@@ -18,6 +18,7 @@ from vllm_rocm.entrypoints.llm_engine import LLMEngine, Prepared
 from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.text import grammar_trial
 
 _THREADS_A_LANE = 4
 _INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
@@ -76,6 +77,7 @@ class EngineLoop:
 
     def _on_add(self, names: list[str], packed: bytes, is_slow: bool) -> None:
         def prepare() -> list[Prepared]:
+            grammar_trial.is_wanted.set(lambda: not is_slow or names[0] in self._being_checked)
             order: Order = pickle.loads(packed)[0]
             engine, seeds = self._engine, order.seeds or [None for _ in names]
             settings = engine._builder.settings(order.params, order.form, packs_scores=True)
@@ -95,6 +97,7 @@ class EngineLoop:
     def _hand_to(
         self, threads: ThreadPoolExecutor, names: list[str], work: Callable[[], list[Prepared]]
     ) -> None:
+        self._being_checked |= dict.fromkeys(names, Future())  # before the thread can look
         self._being_checked |= dict.fromkeys(names, future := threads.submit(work))
         future.add_done_callback(lambda done: self._inbox.put(("checked", names, done)))
 

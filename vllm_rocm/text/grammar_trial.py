@@ -13,6 +13,8 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from multiprocessing.connection import wait
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
@@ -28,6 +30,9 @@ _LEAST_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MOST_STACK_BYTES = 2**24, 2**11, 
 _STACK_SIZE_LOCK = threading.Lock()
 _MOST_ALTERNATIVES = 2**15  # that the parser may follow at once
 _WALK_BYTES, _WALK_SECONDS = 2048, 0.1
+_POLL_SECONDS = 0.02
+# A thread that checks a request sets this, so that a trial ends when the request is aborted.
+is_wanted: ContextVar[Callable[[], bool]] = ContextVar("is_wanted", default=lambda: True)
 
 
 def build_matcher(vocabulary: Any, source: str) -> Any:
@@ -52,6 +57,9 @@ def tried_subgrammars(description: str, form: ReplyForm, seconds_to_compile: flo
         process = child.spawn(__name__, [theirs.fileno()])
     channel = Channel(ours)
     channel.send(description, form, seconds_to_compile)
+    while not wait([channel.fileno()], _POLL_SECONDS):
+        if not is_wanted.get()():
+            process.kill()
     answer = channel.receive()
     child.reap([process])
     if answer is None:
