@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ from tests.support.servers import (
     descendants,
     has_ended,
     listening,
+    self_signed,
     serving,
     wait_until,
 )
@@ -74,14 +74,8 @@ def check_that_nobody_else_gets_in(server, verify=True):
 
 
 def test_replicas_serve_as_one_server_does_under_a_key_and_tls(tiny, llm, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    trust = ssl.create_default_context(cafile=certificate)
-    flags = ["-dp=2", "--api-key=key", "--ssl-keyfile", key, "--ssl-certfile", certificate, *LONG]
+    tls, trust = self_signed(tmp_path)
+    flags = ["-dp=2", "--api-key=key", *tls, *LONG]
     with (
         serving(tmp_path, tiny, *flags, "--shutdown-timeout=3", verify=trust) as server,
         ThreadPoolExecutor(16) as pool,

@@ -5,8 +5,6 @@ import json
 import os
 import signal
 import socket
-import ssl
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -15,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.engines import complete, greedy
-from tests.support.servers import has_ended, serving, wait_until
+from tests.support.servers import has_ended, self_signed, serving, wait_until
 from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
@@ -63,16 +61,8 @@ def test_sigterm_lets_requests_end_within_the_timeout(tiny, tmp_path):
 
 
 def test_tls_serves_and_no_process_outlives_a_killed_parent(tiny, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    trust = ssl.create_default_context(cafile=certificate)
-    with serving(
-        tmp_path, tiny, "--ssl-keyfile", key, "--ssl-certfile", certificate, verify=trust
-    ) as server:
+    tls, trust = self_signed(tmp_path)
+    with serving(tmp_path, tiny, *tls, verify=trust) as server:
         assert server.url.startswith("https://127.0.0.1:")
         assert server.post(TEXT, prompt="a")["choices"]
         server.process.kill()

@@ -5,6 +5,7 @@ import os
 import re
 import select
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -67,6 +68,18 @@ def strict_json(text):
         raise ValueError(constant)
 
     return json.loads(text, parse_constant=refuse)
+
+
+def self_signed(folder):
+    """A server's TLS flags, and a client's context that trusts its certificate."""
+    key, certificate = folder / "key.pem", folder / "cert.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate]
+    return flags, ssl.create_default_context(cafile=certificate)
 
 
 class Server:
