@@ -8,7 +8,7 @@ import argparse
 import json
 from pathlib import Path
 
-from vllm_rocm.entrypoints.report import chart
+from vllm_rocm.entrypoints.diagnostics.report import chart
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import torch
 from race import MODELS, write_model
 
 from vllm_rocm import LLM, SamplingParams
-from vllm_rocm.engine.drafting import Backoff
+from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.outputs import SpecDecodeMetrics
 
 DRAFTS, TOKEN = 4, 1000

@@ -15,8 +15,10 @@ from dataclasses import replace
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.cli import serve, service_flags
 from vllm_rocm.entrypoints.cli.main import build_parser, with_dashes
-from vllm_rocm.entrypoints.openai import protocol, router, serving
-from vllm_rocm.entrypoints.openai.fleet import fleet
+from vllm_rocm.entrypoints.server import listener
+from vllm_rocm.entrypoints.server.fleet import router
+from vllm_rocm.entrypoints.server.fleet.launch import fleet
+from vllm_rocm.entrypoints.server.protocols import wire
 
 ONLY_PREFILL = {
     "kv_transfer_params": {"do_remote_decode": True},
@@ -34,7 +36,7 @@ def prefill_then_decode(replicas):
     @asynccontextmanager
     async def ask(method, path, data):
         if path in router.PROMPT_FIELDS:
-            body = protocol.loads(data)
+            body = wire.loads(data)
             async with prefill(method, path, json.dumps(body | ONLY_PREFILL).encode()) as reply:
                 # Without an offer, the decode server computes the prompt, or says what is wrong.
                 offer = (await reply.json()).get("kv_transfer_params")
@@ -64,7 +66,7 @@ try:
     engine_args, start = serve.read(args)
     engine_args = service_flags.for_replicas(engine_args)
     engines = [replace(engine_args, kv_transfer_config=role) for role in roles]
-    serving.serve(args, fleet(engines, start, prefill_then_decode))
+    listener.serve(args, fleet(engines, start, prefill_then_decode))
 except (ValueError, OSError, RuntimeError) as error:
     sys.exit(str(error))
 except KeyboardInterrupt:

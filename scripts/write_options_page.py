@@ -8,9 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from vllm_rocm import kv_transfer_config, speculation
+from vllm_rocm.engine.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import serve
-from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS
 from vllm_rocm.envs import Env
 from vllm_rocm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 

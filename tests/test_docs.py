@@ -19,7 +19,7 @@ from tests.support.native import CHECKOUT
 from tests.support.tiny_models import write_model
 from vllm_rocm import LLM, AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams, envs, outputs
 from vllm_rocm.entrypoints.cli.main import build_parser
-from vllm_rocm.entrypoints.openai.app import build_app
+from vllm_rocm.entrypoints.server.app import build_app
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.platforms.rocm import CARDS
 from vllm_rocm.sampling_params import BeamSearchParams, StructuredOutputsParams

@@ -14,9 +14,9 @@ from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.version import __version__
 
 if TYPE_CHECKING:
-    from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
+    from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine
+    from vllm_rocm.engine.llm_engine import LLMEngine
     from vllm_rocm.entrypoints.llm import LLM
-    from vllm_rocm.entrypoints.llm_engine import LLMEngine
 
 __all__ = [
     "LLM",
@@ -33,9 +33,9 @@ __all__ = [
     "__version__",
 ]
 _LAZY = {
-    "AsyncLLMEngine": "vllm_rocm.entrypoints.async_engine",
+    "AsyncLLMEngine": "vllm_rocm.engine.async_llm_engine",
     "LLM": "vllm_rocm.entrypoints.llm",
-    "LLMEngine": "vllm_rocm.entrypoints.llm_engine",
+    "LLMEngine": "vllm_rocm.engine.llm_engine",
 }
 
 

@@ -15,8 +15,8 @@ import pytest
 from tests.support import mock_vllm
 from tests.support.engines import start
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.report import failures, processes
-from vllm_rocm.entrypoints.report.workloads import WORKLOADS
+from vllm_rocm.entrypoints.diagnostics.report import failures, processes
+from vllm_rocm.entrypoints.diagnostics.report.workloads import WORKLOADS
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.engines import SMOL, greedy, metric, start, tokens_of
 from vllm_rocm import SamplingParams
-from vllm_rocm.engine.grammar import Grammar
+from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 
 pytest.importorskip("llguidance")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_rocm.engine.block_pool import BlockPool
+from vllm_rocm.core.cache.pool import BlockPool
 from vllm_rocm.plan import SCRATCH_BLOCK
 
 

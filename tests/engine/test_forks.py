@@ -15,10 +15,10 @@ from tests.support.fake_executor import (
     expected_output,
 )
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.engine import scheduler
-from vllm_rocm.engine.beam_search import BeamSettings
-from vllm_rocm.engine.core import EngineCore
-from vllm_rocm.engine.sequence import Family, Request
+from vllm_rocm.core import scheduler
+from vllm_rocm.core.beam_search import BeamSettings
+from vllm_rocm.core.sequence import Family, Request
+from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.plan import Sampling
 
 

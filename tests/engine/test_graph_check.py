@@ -12,7 +12,7 @@ from tests.support.fake_graphs import fake_graphs, has_graphs, states_of
 from tests.support.tiny_models import edit_weights
 from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.entrypoints.startup import resolve_config
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.worker import graphs, model_runner
 from vllm_rocm.worker.worker import Worker
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.fake_executor import VOCAB_SIZE, FakeExecutor, block_data, expected_output
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.engine import scheduler
-from vllm_rocm.engine.core import EngineCore
-from vllm_rocm.engine.sequence import Request
+from vllm_rocm.core import scheduler
+from vllm_rocm.core.sequence import Request
+from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.speculation import Speculation
 
 either_way = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlapped"])

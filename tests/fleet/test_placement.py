@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import httpx
 
-from vllm_rocm.entrypoints.openai import placement
-from vllm_rocm.entrypoints.openai.app import build_app
-from vllm_rocm.entrypoints.openai.placement import Placement
-from vllm_rocm.entrypoints.openai.protocol import ApiError
-from vllm_rocm.entrypoints.openai.router import balanced, build_router
+from vllm_rocm.entrypoints.server.app import build_app
+from vllm_rocm.entrypoints.server.fleet import placement
+from vllm_rocm.entrypoints.server.fleet.placement import Placement
+from vllm_rocm.entrypoints.server.fleet.router import balanced, build_router
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError
 
 SYSTEM = b"You are a careful assistant. " * 40
 

@@ -28,8 +28,8 @@ from tests.support.servers import (
     wait_until,
 )
 from vllm_rocm import EngineArgs, SamplingParams, checks
-from vllm_rocm.entrypoints.openai.fleet import fleet, seeded_apart
-from vllm_rocm.entrypoints.openai.protocol import MAX_BODY_BYTES
+from vllm_rocm.entrypoints.server.fleet.launch import fleet, seeded_apart
+from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES
 from vllm_rocm.platforms.visibility import CUDA, HIP, ROCR, narrowed
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -20,9 +20,9 @@ from tests.support.engines import (
 )
 from tests.support.families import MODELS
 from tests.support.tiny_models import build_model, edit_json, edit_weights, write_model
+from vllm_rocm.engine.startup import config_without_a_device
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.startup import config_without_a_device
-from vllm_rocm.models.files import weight_files
+from vllm_rocm.weights.files import weight_files
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"

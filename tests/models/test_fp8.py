@@ -16,13 +16,13 @@ from tests.support.fp8_models import DIALECTS, SIZES, write_fp8_model
 from tests.support.tiny_models import edit_json, edit_weights, write_model
 from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.models.loader import load_model, open_checkpoint
-from vllm_rocm.models.survey import survey
+from vllm_rocm.loading.loader import load_model, open_checkpoint
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import rocm
 from vllm_rocm.platforms.binding import REFERENCES
 

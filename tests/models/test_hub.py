@@ -11,10 +11,10 @@ from huggingface_hub.utils import _http
 from tests.support.engines import first_logits
 from tests.support.hub import DROP, Hub
 from tests.support.tiny_models import TEMPLATE, edit_json, write_model
+from vllm_rocm.engine.startup import config_without_a_device
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.startup import config_without_a_device
-from vllm_rocm.models.files import weight_files
 from vllm_rocm.text.tokenizer import load_tokenizer
+from vllm_rocm.weights.files import weight_files
 
 NAME = "own/model"
 WHOLE = ((5, 6), {"temperature": 0.25}, TEMPLATE, "</s>", 2)

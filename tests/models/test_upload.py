@@ -6,15 +6,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.fp8_models import write_fp8_model
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.models import upload
-from vllm_rocm.models.loader import load_model, open_checkpoint
-from vllm_rocm.models.survey import survey
-from vllm_rocm.models.upload import Uploader
+from vllm_rocm.loading.loader import load_model, open_checkpoint
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import rocm
 from vllm_rocm.platforms.binding import REFERENCES
+from vllm_rocm.weights import upload
+from vllm_rocm.weights.upload import Uploader
 
 META, COPY = torch.device("meta"), torch.ops.aten.copy_.default
 PARTS = {

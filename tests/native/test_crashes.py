@@ -15,8 +15,8 @@ from vllm_rocm import EngineArgs
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.rank_group import RankGroup
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.platforms import native
 from vllm_rocm.tuning import risks, selector, trial
 from vllm_rocm.worker import worker

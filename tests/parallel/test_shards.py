@@ -13,17 +13,17 @@ import torch
 from tests.support.tiny_models import edit_json, write_model
 from vllm_rocm import EngineArgs, envs
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.startup import resolve_config
 from vllm_rocm.executor import ray_cluster
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.models import tensor_files
-from vllm_rocm.models.loader import load_model, open_checkpoint
+from vllm_rocm.loading.loader import load_model, open_checkpoint
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.models.registry import FAMILIES
-from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import cpu, detect, rocm, visibility
 from vllm_rocm.platforms.binding import REFERENCES
 from vllm_rocm.platforms.visibility import CUDA, HIP, ROCR
+from vllm_rocm.weights import tensor_files
 
 HIDDEN, INNER, LAYERS, VOCABULARY = 8192, 28672, 80, 128256
 

@@ -12,12 +12,12 @@ import torch
 
 from tests.support.tiny_models import edit_json
 from vllm_rocm import EngineArgs, envs
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints import ray_data
-from vllm_rocm.entrypoints.cli import doctor_report
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.openai.fleet import gpu_shares
-from vllm_rocm.entrypoints.startup import resolve_config
-from vllm_rocm.models.survey import survey
+from vllm_rocm.entrypoints.diagnostics import doctor_report
+from vllm_rocm.entrypoints.server.fleet.launch import gpu_shares
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import detect, host_memory, rocm
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
 

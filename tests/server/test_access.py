@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import Response
 
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.openai.guards import Access, Guard
+from vllm_rocm.entrypoints.server.guards import Access, Guard
 
 LOOPBACK, PUBLIC = Access(loopback_name="127.0.0.1"), Access()
 ROUTES = [

@@ -23,9 +23,9 @@ from vllm_rocm.entrypoints.batch.output_file import open_output
 from vllm_rocm.entrypoints.batch.results import Result, Results
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.openai.service import ServiceOptions
+from vllm_rocm.entrypoints.server.service import ServiceOptions
 from vllm_rocm.envs import Env
-from vllm_rocm.models import identity
+from vllm_rocm.weights import identity
 
 pytestmark = pytest.mark.xdist_group("batch_resume")
 IN, OUT, MODEL = Path("in"), Path("out"), Path("model")

@@ -17,10 +17,10 @@ from tests.support.servers import has_ended, self_signed, serving, wait_until
 from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
+from vllm_rocm.engine.llm_engine import Prepared
+from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.process import EngineLoop
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.engine_messages import Order
-from vllm_rocm.entrypoints.engine_process import EngineLoop
-from vllm_rocm.entrypoints.llm_engine import Prepared
 from vllm_rocm.executor import child
 from vllm_rocm.sampling_params import RequestOutputKind
 

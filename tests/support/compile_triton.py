@@ -21,10 +21,10 @@ from triton.runtime.jit import JITFunction
 
 from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.entrypoints.startup import resolve_config
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.models.registry import FAMILIES
-from vllm_rocm.models.survey import survey
 from vllm_rocm.platforms import binding, dispatch, rocm
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import PrefixFinder

@@ -4,7 +4,7 @@ import time
 from unittest import mock
 
 from tests.support.engines import cache_scales, record_logits, start
-from vllm_rocm.entrypoints import startup
+from vllm_rocm.engine import startup
 from vllm_rocm.executor.multi_rank import MultiRankExecutor
 
 EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": 387}  # the vocabulary needs padding

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from tests.support.tiny_models import EOS, byte_level_tokenizer
-from vllm_rocm.engine.grammar import Grammar
+from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text import grammar_compiler, grammar_source
 from vllm_rocm.text.grammar_compiler import GrammarCompiler

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.tiny_models import byte_level_tokenizer
-from vllm_rocm.entrypoints.openai.long_lists import LongList, pieces_of
+from vllm_rocm.entrypoints.server.protocols.long_lists import LongList, pieces_of
 from vllm_rocm.text import encoding
 from vllm_rocm.text.encoding import encode_within
 

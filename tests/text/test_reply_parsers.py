@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from vllm_rocm.entrypoints.openai.chat import MessageWriter
+from vllm_rocm.entrypoints.server.protocols.chat import MessageWriter
 from vllm_rocm.text.reasoning import ReasoningParser, thought_after
 from vllm_rocm.text.reply_reader import ReplyReader
 from vllm_rocm.text.tool_calls import TOOL_PARSERS, NamedCall, RequiredCalls

@@ -1,1 +1,1 @@
-"""The host's half of a step: scheduler, sequences and KV blocks. Integers only."""
+"""The engines with text on both sides, under vLLM's import paths, and what they are made of."""

@@ -1,1 +1,1 @@
-"""What users call: LLM, LLMEngine and the command line."""
+"""What users call: the offline API, the server, batches, diagnostics and the command line."""

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.engine.collector import no_full_collections
+from vllm_rocm.engine.interrupts import watching_for_interrupts
+from vllm_rocm.engine.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
+from vllm_rocm.engine.progress import Progress
+from vllm_rocm.engine.request_builder import Settings
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.collector import no_full_collections
-from vllm_rocm.entrypoints.interrupts import watching_for_interrupts
-from vllm_rocm.entrypoints.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
-from vllm_rocm.entrypoints.progress import Progress
-from vllm_rocm.entrypoints.request_builder import Settings
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput

@@ -14,8 +14,8 @@ from random import Random
 from typing import Any, TypeVar
 
 from vllm_rocm import checks, envs
+from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine, EngineDeadError
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine, EngineDeadError
 from vllm_rocm.executor.ray_cluster import connect
 from vllm_rocm.logger import logger
 from vllm_rocm.platforms import host_memory, visibility

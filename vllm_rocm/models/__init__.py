@@ -1,1 +1,1 @@
-"""Model families, their configs and their checkpoints."""
+"""The model families."""

@@ -15,8 +15,8 @@ from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.step_input import StepInput
-from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward, Llama
+from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 
 
 class Ernie(Llama):

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.vocabulary import VocabularyTable
-from vllm_rocm.models.checkpoint import Checkpoint
+from vllm_rocm.weights.checkpoint import Checkpoint
 
 
 class Model(ABC):

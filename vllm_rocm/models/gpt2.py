@@ -11,8 +11,8 @@ from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import PlainMLP
 from vllm_rocm.layers.norm import LayerNorm
 from vllm_rocm.layers.step_input import StepInput, only
-from vllm_rocm.models.checkpoint import Checkpoint, split_qkv
 from vllm_rocm.models.family import Model
+from vllm_rocm.weights.checkpoint import Checkpoint, split_qkv
 
 
 class GPT2(Model):

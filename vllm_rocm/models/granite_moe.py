@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm_rocm.kernels.interface import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
-from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward, Llama
+from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 
 
 class GraniteMoe(Llama):

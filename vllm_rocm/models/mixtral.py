@@ -5,9 +5,9 @@ from typing import Any
 from vllm_rocm.kernels.interface import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
-from vllm_rocm.models.checkpoint import Checkpoint, split_experts
 from vllm_rocm.models.llama import FeedForward
 from vllm_rocm.models.mistral import Mistral
+from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 
 
 class Mixtral(Mistral):

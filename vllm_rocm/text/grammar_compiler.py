@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_rocm.engine.grammar import Endings, Grammar
+from vllm_rocm.core.grammar import Endings, Grammar
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text import grammar_source
 from vllm_rocm.text.grammar_trial import (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_rocm.engine.sequence import Update
+from vllm_rocm.core.sequence import Update
 from vllm_rocm.logprobs import PromptLogprobs
 from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput, SpecDecodeMetrics
 from vllm_rocm.sampling_params import RequestOutputKind

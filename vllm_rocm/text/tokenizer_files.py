@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.models.files import read_json
-from vllm_rocm.models.repository import Repository
 from vllm_rocm.text.files import read_text
+from vllm_rocm.weights.files import read_json
+from vllm_rocm.weights.repository import Repository
 
 _SETTINGS = (
     "config.json",

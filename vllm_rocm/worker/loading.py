@@ -11,9 +11,9 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.decode_split import parts_to_fill
 from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.loading.loader import load_model, open_checkpoint
+from vllm_rocm.loading.survey import Survey, survey
 from vllm_rocm.logger import logger
-from vllm_rocm.models.loader import load_model, open_checkpoint
-from vllm_rocm.models.survey import Survey, survey
 from vllm_rocm.plan import SCRATCH_BLOCK
 from vllm_rocm.platforms import binding, dispatch
 from vllm_rocm.platforms.site import TORCH

@@ -7,8 +7,8 @@ import torch
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.loading.survey import Survey
 from vllm_rocm.logger import logger
-from vllm_rocm.models.survey import Survey
 from vllm_rocm.platforms import host_memory
 from vllm_rocm.platforms.host_memory import HostMemory
 

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from random import Random
 
 from vllm_rocm import checks
+from vllm_rocm.engine.async_llm_engine import EngineDeadError
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.async_engine import EngineDeadError
 from vllm_rocm.entrypoints.batch.inputs import Line, custom_id_of
 from vllm_rocm.entrypoints.batch.provenance import Provenance, changes, provenance_of
 from vllm_rocm.entrypoints.batch.results import Result
-from vllm_rocm.entrypoints.openai import protocol
-from vllm_rocm.entrypoints.openai.chat import ChatJob
-from vllm_rocm.entrypoints.openai.completions import CompletionJob
-from vllm_rocm.entrypoints.openai.job import Job
-from vllm_rocm.entrypoints.openai.protocol import ApiError, Json
-from vllm_rocm.entrypoints.openai.service import Service, ServiceOptions
+from vllm_rocm.entrypoints.server.protocols import wire
+from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
+from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
+from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text.encoding import too_long
 
 _JOBS: dict[str, type[Job]] = {"/v1/chat/completions": ChatJob, "/v1/completions": CompletionJob}
@@ -38,7 +38,7 @@ class Answerer:
     async def answer(self, line: Line) -> Result:
         result = Result(line.number, line.result_id, self.engine.max_model_len)
         try:
-            fields = protocol.loads(line.text)
+            fields = wire.loads(line.text)
             result = result._replace(custom_id=(custom_id := custom_id_of(fields)))
             _check(line)
             body, is_cut = await self._run(custom_id, fields)
@@ -53,8 +53,8 @@ class Answerer:
         """The response, and whether the context cut it short."""
         checks.one_of("method", fields.get("method", "POST"), ("POST",))
         checks.one_of("url", fields.get("url"), _JOBS)
-        body = protocol.body_of("body", fields.get("body"))
-        if protocol.flag(body, "stream"):
+        body = wire.body_of("body", fields.get("body"))
+        if wire.flag(body, "stream"):
             raise ValueError("A batch cannot stream")
         job = await self._service.read(_JOBS[fields["url"]], body)
         # The engine's own seeds follow the order of arrival, and begin again in each engine.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.openai import protocol
+from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.text.files import encoding_of
 
 # A stray byte becomes a lone surrogate, which spoils only its own line.
@@ -34,7 +34,7 @@ class Line(NamedTuple):
     @property
     def custom_id(self) -> str | None:
         with suppress(ValueError):
-            return custom_id_of(protocol.loads(self.text))
+            return custom_id_of(wire.loads(self.text))
         return None
 
 
@@ -102,5 +102,5 @@ class Input:
                     yield Line(number, text, digest or 1)
 
 
-def custom_id_of(fields: protocol.Json) -> str:
+def custom_id_of(fields: wire.Json) -> str:
     return checks.text("custom_id", fields.get("custom_id"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_rocm import envs
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
-from vllm_rocm.entrypoints.openai.service import ServiceOptions
+from vllm_rocm.entrypoints.server.service import ServiceOptions
 from vllm_rocm.text.tokenizer import load_tokenizer
 
 Provenance = dict[str, Any]
@@ -59,8 +59,8 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
 
     `max_model_len` is the most that an engine can have. A result records what its engine had.
     """
-    from vllm_rocm.entrypoints.startup import config_without_a_device  # imports torch
-    from vllm_rocm.models import identity
+    from vllm_rocm.engine.startup import config_without_a_device  # imports torch
+    from vllm_rocm.weights import identity
 
     model = config_without_a_device(args).model
     digests = {

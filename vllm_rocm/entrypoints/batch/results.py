@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vllm_rocm.entrypoints.batch.inputs import Input
 from vllm_rocm.entrypoints.batch.output_file import OutputFile
 from vllm_rocm.entrypoints.batch.provenance import Provenance, changes
-from vllm_rocm.entrypoints.openai.protocol import ApiError, Json, dumps, with_member
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps, with_member
 
 FORMAT_VERSION = 1
 _START = b'{"id":"batch_req_'

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vllm_rocm.entrypoints.startup import resolve_config  # imports torch
+    from vllm_rocm.engine.startup import resolve_config  # imports torch
 
     config = resolve_config(shared_flags.engine_args(args))
     requests = _requests(args, config)
@@ -81,7 +81,7 @@ def _time_transformers(
     import torch
     from transformers import AutoModelForCausalLM
 
-    from vllm_rocm.models.repository import hub_options
+    from vllm_rocm.weights.repository import hub_options
 
     if args.profile or args.num_warmups or args.n != 1:
         raise ValueError("--backend hf takes no --profile, --num-warmups or --n")

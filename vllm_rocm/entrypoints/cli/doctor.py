@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from vllm_rocm.entrypoints.cli import doctor_text, shared_flags
+from vllm_rocm.entrypoints.cli import shared_flags
+from vllm_rocm.entrypoints.diagnostics import doctor_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     named = bool(args.model or args.model_tag)
     if args.prompt is not None and (args.arch or not named):
         raise ValueError("--prompt needs --model, and runs on the device that is here: no --arch")
-    from vllm_rocm.entrypoints.cli import doctor_report  # imports torch
+    from vllm_rocm.entrypoints.diagnostics import doctor_report  # imports torch
 
     with doctor_report.stand_in_model() as stand_in:
         if not named:

@@ -10,9 +10,9 @@ from typing import Any
 
 from vllm_rocm.engine_args import IGNORED_OPTIONS, EngineArgs
 from vllm_rocm.entrypoints.cli import shared_flags
-from vllm_rocm.entrypoints.report.measurement import CPU_SHRINK, Measurement, succeeded
-from vllm_rocm.entrypoints.report.output import Output
-from vllm_rocm.entrypoints.report.workloads import WORKLOADS
+from vllm_rocm.entrypoints.diagnostics.report.measurement import CPU_SHRINK, Measurement, succeeded
+from vllm_rocm.entrypoints.diagnostics.report.output import Output
+from vllm_rocm.entrypoints.diagnostics.report.workloads import WORKLOADS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

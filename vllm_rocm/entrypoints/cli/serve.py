@@ -9,7 +9,7 @@ from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
-from vllm_rocm.entrypoints.openai.service import Service
+from vllm_rocm.entrypoints.server.service import Service
 
 # vLLM's other flags.
 _ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
@@ -69,7 +69,7 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, Callable[[EngineArgs], S
 
 def run(args: argparse.Namespace) -> int:
     # The offline API does without uvicorn.
-    from vllm_rocm.entrypoints.openai.serving import one_engine, serve
+    from vllm_rocm.entrypoints.server.listener import one_engine, serve
 
     replicas = service_flags.take_replicas(args)
     engine_args, start = read(args)
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     elif engine_args.kv_transfer_config:
         raise ValueError("--data-parallel-size does not go with --kv-transfer-config")
     else:
-        from vllm_rocm.entrypoints.openai.fleet import fleet
+        from vllm_rocm.entrypoints.server.fleet.launch import fleet
 
         serve(args, fleet([service_flags.for_replicas(engine_args)] * replicas, start))
     return 0

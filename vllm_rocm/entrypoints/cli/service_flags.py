@@ -3,10 +3,10 @@
 import argparse
 
 from vllm_rocm import envs, logger
+from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.async_engine import AsyncLLMEngine
 from vllm_rocm.entrypoints.cli import shared_flags
-from vllm_rocm.entrypoints.openai.service import Service, ServiceOptions
+from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text import chat
 from vllm_rocm.text.tool_calls import TOOL_PARSERS
 
@@ -28,7 +28,7 @@ def take_replicas(args: argparse.Namespace) -> int:
 
 def for_replicas(args: EngineArgs) -> EngineArgs:
     """Refuses once what each of them would."""
-    from vllm_rocm.entrypoints.startup import config_without_a_device
+    from vllm_rocm.engine.startup import config_without_a_device
 
     if args.device_ids is not None or args.distributed_executor_backend == "ray":
         raise ValueError("Replicas are given their GPUs: drop --device-ids and the ray backend")

@@ -19,8 +19,8 @@ def run(args: argparse.Namespace) -> int:
         if not (args.model or args.model_tag):
             return 0
     # These import torch.
-    from vllm_rocm.entrypoints.cli import doctor_report, doctor_text
-    from vllm_rocm.entrypoints.startup import resolve_config
+    from vllm_rocm.engine.startup import resolve_config
+    from vllm_rocm.entrypoints.diagnostics import doctor_report, doctor_text
 
     report = doctor_report.kernels(resolve_config(shared_flags.engine_args(args)), search=True)
     print("\n".join(doctor_text.kernel_lines(report["kernels"])))

@@ -1,1 +1,1 @@
-"""OpenAI's API, over HTTP and from batch files. Only `app` and `serving` need the web packages."""
+"""vLLM's module for starting the server."""

@@ -1,0 +1,100 @@
+"""From options to a config and its workers. Importing this imports torch and transformers."""
+
+from dataclasses import replace
+
+from vllm_rocm import envs, logger
+from vllm_rocm.config import EngineConfig, scheduler_config
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.executor.in_process import InProcessExecutor
+from vllm_rocm.executor.interface import Executor
+from vllm_rocm.executor.local_launch import LocalLaunch
+from vllm_rocm.executor.multi_rank import MultiRankExecutor
+from vllm_rocm.executor.ranks import Launch, Ranks
+from vllm_rocm.executor.ray_launch import RayLaunch
+from vllm_rocm.loading.hf_config import load_model_config
+from vllm_rocm.loading.survey import survey
+from vllm_rocm.platforms import cpu
+from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.weights.identity import model_digest as model_digest
+from vllm_rocm.weights.repository import pinned
+
+_VOCABULARY_PADDING = 512  # sizes of one family may differ by that
+
+
+def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> EngineConfig:
+    """For the device that is here, unless another is given."""
+    env = envs.read()
+    if args.disable_cascade_attn:
+        env = replace(env, shared_prefix=False)
+    if args.disable_custom_all_reduce:
+        env = replace(env, custom_all_reduce=False)
+    logger.configure(env.logging_level)
+    device = device or detect_device(env)
+    args = pinned(args)
+    model = load_model_config(args, device, env)
+    limits = scheduler_config(args, env, device, model.max_model_len)
+    config = EngineConfig(args, env, device, model, limits)
+    return replace(config, draft=_draft_config(config))
+
+
+def _draft_config(target: EngineConfig) -> EngineConfig | None:
+    """Every rank holds all of it: a small model would spend its time in collectives."""
+    if (wanted := target.scheduler.speculation) is None or wanted.model is None:
+        return None
+    shared = ("download_dir", "hf_token", "load_format", "kv_cache_dtype", "enforce_eager")
+    args = EngineArgs(
+        wanted.model,
+        revision=wanted.revision,
+        trust_remote_code=target.args.trust_remote_code,
+        dtype=target.model.shape.dtype,
+        max_model_len=target.model.max_model_len,
+        **{name: getattr(target.args, name) for name in shared},
+    )._with_absolute_paths()
+    try:  # past its trained length it only guesses worse
+        env = replace(target.env, allow_long_max_model_len=True)
+        args = pinned(args)
+        model = load_model_config(args, target.device, env)
+    except ValueError as error:
+        raise ValueError(f"The draft model: {error}") from None
+    ours, theirs = target.model.shape.vocab_size, model.shape.vocab_size
+    if abs(ours - theirs) > _VOCABULARY_PADDING:
+        raise ValueError(
+            f"The draft model needs the same tokenizer, but it has {theirs} tokens, not {ours}"
+        )
+    limits = replace(target.scheduler, speculation=None)
+    return EngineConfig(args, target.env, target.device, model, limits)
+
+
+def _runs_here(args: EngineArgs) -> bool:
+    elsewhere = args.distributed_executor_backend == "ray" or args.device_ids is not None
+    return args.tensor_parallel_size == 1 and not elsewhere
+
+
+def first_config(args: EngineArgs) -> EngineConfig:
+    """If the workers run here, the final one. If not, it has no device yet."""
+    return resolve_config(args) if _runs_here(args) else config_without_a_device(args)
+
+
+def config_without_a_device(args: EngineArgs) -> EngineConfig:
+    """Refuses a bad model or an impossible split, before any process is started for it."""
+    config = resolve_config(args, cpu.describe(interprets_triton=False))
+    survey(config)
+    return config
+
+
+def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:
+    args, env = first.args, first.env
+    if _runs_here(args):
+        return first, InProcessExecutor(first)
+    size, backend = args.tensor_parallel_size, args.distributed_executor_backend
+    launch: Launch = (
+        RayLaunch(size, env) if backend == "ray" else LocalLaunch(args.device_ids or range(size))
+    )
+    ranks = Ranks(launch, env)
+    try:
+        config = resolve_config(args, ranks.join())  # this host may have no GPU
+        return config, MultiRankExecutor.start(ranks, config)
+    except BaseException:
+        ranks.close()
+        raise

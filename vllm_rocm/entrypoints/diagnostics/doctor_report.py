@@ -1,0 +1,166 @@
+"""Gathers the doctor's findings as plain data. It goes on past a fault as far as it can."""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from vllm_rocm import checks, envs
+from vllm_rocm.config import DTYPE_BYTES, EngineConfig
+from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
+from vllm_rocm.loading.survey import possible_splits, survey
+from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
+from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.tuning.risks import Risks
+from vllm_rocm.worker.divergence import compare_with_references
+from vllm_rocm.worker.loading import selector_for
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens
+
+Report = dict[str, Any]
+_LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+@contextmanager
+def stand_in_model() -> Iterator[str]:
+    """A folder with the shapes of Llama 3.1 8B, for when no model is named."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_LLAMA_8B))
+        yield folder
+
+
+def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None) -> Report:
+    if arch is not None:
+        checks.one_of("--arch", arch.split(":")[0], rocm.KNOWN_ARCHS)
+    report: Report = {
+        "format_version": 1,
+        "versions": detect.versions()
+        | {"transformers": version("transformers"), "python": python_version()},
+        "flags": envs.given(),
+        "model": args.model if named else None,
+        "simulated": arch is not None,
+        "faults": [] if arch else diagnosis.faults(envs.visibility()),
+    }
+    try:
+        config = resolve_config(args, rocm.for_arch(arch) if arch else None)
+        report |= {"device": asdict(config.device), "dtype": config.model.shape.dtype}
+        shape = config.model.shape
+        report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
+        report |= _defaults(config) if arch else kernels(config, search=False)
+        if config.device.is_gpu and not arch:
+            report["faults"] += Risks(config).crashes().values()
+        if named and config.device.is_gpu:
+            memory = GpuMemory.expected(config.device, present=arch is None)
+            report["fit"] = _fit(config, memory)
+            report["fit"]["smallest_tensor_parallel_size"] = _fewest_ranks(config, memory)
+        if prompt is not None:
+            report["comparison"] = _compare(config, prompt)
+    except (ValueError, OSError, RuntimeError) as error:
+        report["faults"].append(str(error))
+    report["faults"] += _kernel_faults(report)
+    return report
+
+
+def kernels(config: EngineConfig, *, search: bool) -> Report:
+    config = replace(config, env=replace(config.env, strict_kernels=False))
+    selector = selector_for(config, survey(config))
+    rows = [
+        {
+            "site": str(site),
+            "chosen": name,
+            "verdicts": {kernel: asdict(v) for kernel, v in selector.verdicts_at(site).items()},
+        }
+        for site, name in selector.choose(search=search).items()
+    ]
+    return {
+        "kernels": rows,
+        "tuning_file": selector.file and str(selector.file.path),
+        "native_trouble": selector.native_trouble,
+    }
+
+
+def _defaults(config: EngineConfig) -> Report:
+    sites = dispatch.sites(config.device, survey(config).use, config.env)
+    rows = [
+        {"site": str(site), "chosen": site.default, "rivals": site.rivals[1:]} for site in sites
+    ]
+    return {"kernels": rows}
+
+
+def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
+    """An estimate. A real start measures the working memory."""
+    needs, limits, shape = survey(config), config.scheduler, config.model.shape
+    per_token = (3 * needs.use.mlp_size + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
+    logits = 6 * limits.max_num_seqs * shape.vocab_size
+    working = GIB + (EXPERTS_SCRATCH_BYTES if needs.use.experts else 0)
+    working += per_token * limits.max_num_batched_tokens + logits
+    allowed = memory.allowed(config)
+    models = [needs, survey(config.draft)] if config.draft else [needs]
+    weights = sum(each.weight_bytes for each in models)
+    token_bytes = sum(each.kv_bytes_per_token for each in models)
+    asked, taken = asked_cache_tokens(config, token_bytes), weights + working
+    room = allowed - taken if asked else memory.for_cache(config, taken, token_bytes)
+    tokens = max(0, room) // token_bytes
+    tokens = min(tokens, asked or tokens)
+    return {
+        "allowed_bytes": allowed,
+        "weight_bytes": weights,
+        "working_bytes": working,
+        "kv_cache_tokens": tokens,
+        "max_model_len": config.model.max_model_len,
+        "fits": tokens >= max(asked, config.args.max_model_len or limits.block_size),
+    }
+
+
+def _fewest_ranks(config: EngineConfig, memory: GpuMemory) -> int | None:
+    splits = possible_splits(config, config.args.enable_expert_parallel)
+    return next((size for size, split in splits.items() if _fit(split, memory)["fits"]), None)
+
+
+def _compare(config: EngineConfig, prompt: str) -> Report:
+    if config.args.tensor_parallel_size > 1:
+        raise ValueError("--prompt runs the model on one device: leave out --tensor-parallel-size")
+    ids = encode(
+        load_tokenizer(config.args), checks.text("--prompt", prompt), add_special_tokens=True
+    )
+    comparison = asdict(compare_with_references(config, ids))
+    for difference in filter(None, (comparison["largest"], comparison["first_beyond_tolerance"])):
+        if not math.isfinite(difference["error"]):
+            difference["error"] = None  # JSON has no infinity
+    return comparison
+
+
+def _kernel_faults(report: Report) -> Iterator[str]:
+    if trouble := report.get("native_trouble"):
+        yield f"The native kernels are missing: {trouble}"
+    for row in report.get("kernels", []):
+        for kernel, verdict in row.get("verdicts", {}).items():
+            if verdict["status"] != "ok" and not (verdict["status"] == "failed" and "/" in kernel):
+                yield f"The {kernel} kernel for {row['site']} is dropped: {verdict['detail']}"
+    if not report.get("fit", {}).get("fits", True):
+        fewest = report["fit"]["smallest_tensor_parallel_size"]
+        remedy = f"It needs --tensor-parallel-size {fewest}." if fewest else "No split of it does."
+        yield f"The model does not fit this card. {remedy}"
+    if parted := report.get("comparison", {}).get("first_beyond_tolerance"):
+        error = "not finite" if parted["error"] is None else f"{parted['error']:.2g}"
+        yield (
+            f"The fast path first parts from the references in step {parted['step']}, at or after "
+            f"{parted['layer']}: {parted['operation']} ({parted['kernel']}), with error {error}."
+        )

@@ -1,0 +1,27 @@
+"""JSON bodies, from requests and into responses."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from vllm_rocm.entrypoints.server.protocols import wire
+from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES, ApiError, Json
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(wire.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status)
+
+
+async def read_bytes(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(data)

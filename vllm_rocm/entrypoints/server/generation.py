@@ -1,0 +1,125 @@
+"""Sends a job's reply, whole or as a stream of events."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from vllm_rocm.entrypoints.server.bodies import error_response, json_response
+from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps
+from vllm_rocm.entrypoints.server.service import Service
+from vllm_rocm.logger import logger
+
+_BYTES_A_WRITE = 2**18
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class Reply(Response, ABC):
+    """Its work ends if the client leaves. A failure is an error response, or a stream's event."""
+
+    _streaming = False
+
+    @abstractmethod
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sets `_streaming` once a stream's status has been sent."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await _until_disconnect(self._run(scope, receive, send), receive)
+            return
+        except asyncio.CancelledError:
+            error = ApiError(503, "The server shut down before this request had ended")
+        except Exception as failure:
+            error = _logged(failure)
+        if self._streaming:
+            await _send_events(send, [[dumps(error.body)], ["[DONE]"]], last=True)
+        else:
+            await error_response(error)(scope, receive, send)
+
+
+class Answer(Reply):
+    """For a route that needs no engine."""
+
+    def __init__(
+        self, service: Service, reader: Callable[[Service, Json], Json], body: bytes
+    ) -> None:
+        super().__init__()
+        self._read = partial(service.read, reader, body)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_response(await self._read())(scope, receive, send)
+
+
+class Generation(Reply):
+    """Sends its status only once the engine has taken the job."""
+
+    def __init__(self, service: Service, kind: type[Job], body: bytes) -> None:
+        super().__init__()
+        self._read = partial(service.read, kind, body)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = await self._read()
+        async with job.running() as streams:
+            if not job.streams:
+                whole = await job.response(streams)
+                length = (b"content-length", b"%d" % sum(map(len, whole)))
+                await _send_head(send, [(b"content-type", b"application/json"), length])
+                return await _send_text(send, whole, last=True)
+            await _send_head(send, _STREAM_HEADERS)
+            self._streaming = True
+            async for chunks in job.chunks(streams):
+                await _send_events(send, chunks)
+        await _send_events(send, [["[DONE]"]], last=True)
+
+
+async def _send_head(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
+
+
+async def _send_events(send: Send, events: list[Pieces], *, last: bool = False) -> None:
+    pieces = (piece for event in events for piece in ("data: ", *event, "\n\n"))
+    await _send_text(send, pieces, last=last)
+
+
+async def _send_text(send: Send, pieces: Iterable[str], *, last: bool) -> None:
+    """A long text is never joined: its pieces may stand in it many times."""
+    body = bytearray()
+    for piece in pieces:
+        if len(body) > _BYTES_A_WRITE:
+            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+            await asyncio.sleep(0)  # with a quick reader, sending never waits
+            body.clear()
+        body += piece.encode()
+    await send({"type": "http.response.body", "body": bytes(body), "more_body": not last})
+
+
+def _logged(failure: Exception) -> ApiError:
+    if (error := ApiError.of(failure)).status == 500:
+        logger.error("A request failed in the server", exc_info=failure)
+    return error
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    """The body must have been read. A client that leaves cancels the work, even a silent one."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = asyncio.ensure_future(work), asyncio.ensure_future(watch())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()

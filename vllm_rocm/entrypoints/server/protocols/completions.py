@@ -1,0 +1,144 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vllm_rocm import checks
+from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.long_lists import LongList
+from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
+from vllm_rocm.entrypoints.server.protocols.wire import (
+    MAX_CHARACTERS_IN_ALL,
+    MAX_PROMPTS,
+    MAX_TOKENS_IN_ALL,
+    Json,
+    flag,
+)
+from vllm_rocm.entrypoints.server.service import Service
+from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.text.reply_form import ReplyForm
+
+
+class _Opening(NamedTuple):
+    """What each choice of one prompt begins with."""
+
+    prompt_index: int
+    text: str
+    logprobs: dict[str, LongList]
+    fields: Json
+
+
+class CompletionJob(Job):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    LACKING_FIELDS = ("suffix",)
+
+    def __init__(self, service: Service, body: Json) -> None:
+        super().__init__(service, body)
+        self._echo, self._asks_prompt_logprobs = flag(body, "echo"), "prompt_logprobs" in body
+        self._repeats_prompt |= self._echo
+        self._offsets: dict[int, int] = {}  # by choice, of those that have begun
+        self._opening = _Opening(-1, "", {}, {})
+        options = {"max_tokens": 16} | sampling_options(body, service.engine.sampling_defaults)
+        options["logprobs"], max_tokens = body.get("logprobs"), body.get("max_tokens")
+        if options["logprobs"] is False:  # chat's spelling
+            options["logprobs"] = None
+        if self._echo and options["logprobs"] is not None:
+            options.setdefault("prompt_logprobs", options["logprobs"])
+        if self._echo and max_tokens == 0:  # the prompt alone: one token is made, and not shown
+            self._shows_tokens, max_tokens = False, 1
+        self._settle(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
+
+    def _prompts(self, body: Json) -> Iterator[Json]:
+        special, count = flag(body, "add_special_tokens", default=True), 0
+        listed = _listed(body.get("prompt"))
+        for given in listed:
+            if isinstance(given, str):
+                prompt = self._service.tokenized(checks.text("prompt", given), special=special)
+            else:
+                prompt = {"prompt_token_ids": checks.items("prompt", given)}
+            count += len(prompt["prompt_token_ids"])
+            if count > MAX_TOKENS_IN_ALL and len(listed) > 1:
+                raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
+            yield prompt
+
+    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+        if self._opening.prompt_index != prompt_index:
+            self._opening = self._opening_of(prompt_index, output)
+        for each in output.outputs:
+            index, shown = prompt_index * self.params.n + each.index, self._shows_tokens
+            text, tokens = (each.text, each.token_ids) if shown else ("", [])
+            opening = _Opening(-1, "", {}, {}) if index in self._offsets else self._opening
+            self._offsets.setdefault(index, len(opening.text))
+            choice = {
+                "index": index,
+                "text": opening.text + text,
+                "logprobs": None,
+                "finish_reason": each.finish_reason if shown else "length",
+                "stop_reason": each.stop_reason if shown else None,
+                **opening.fields,
+            }
+            if self._returns_ids:
+                choice["token_ids"] = tokens
+            if self.params.logprobs is not None:
+                own = self._scores.for_completions(tokens, (each.logprobs or [])[: len(tokens)])
+                own["text_offset"] = LongList.of(self._output_offsets(index, tokens))
+                choice["logprobs"] = own | {
+                    k: head + own[k] for k, head in opening.logprobs.items()
+                }
+            shows_each_token = self._returns_ids or self.params.logprobs is not None
+            if choice["text"] or each.finish_reason or opening.fields or shows_each_token:
+                yield choice
+
+    def _opening_of(self, prompt_index: int, output: RequestOutput) -> _Opening:
+        tokens, scores, text = output.prompt_token_ids, output.prompt_logprobs, ""
+        logprobs, fields = {}, {}
+        if self._echo:
+            text = self._echoed(output)
+        if self._echo and self.params.logprobs is not None:
+            logprobs = self._scores.for_completions(tokens, scores)
+            logprobs["text_offset"] = LongList.of(self._prompt_offsets(text, tokens))
+        if self._asks_prompt_logprobs:
+            fields["prompt_logprobs"] = self._scores.of_a_prompt(tokens, scores)
+        if self._returns_ids:
+            fields["prompt_token_ids"] = LongList.of(tokens)
+        return _Opening(prompt_index, text, logprobs, fields)
+
+    def _echoed(self, output: RequestOutput) -> str:
+        if output.prompt is not None or self._service.vocabulary is None:
+            return output.prompt or ""
+        return str(self._service.tokenizer.decode(output.prompt_token_ids))
+
+    def _prompt_offsets(self, text: str, tokens: list[int]) -> list[int]:
+        """A tokenizer adds what the text lacks: a first token, or a space before the first word."""
+        offsets, at, vocabulary = [], 0, self._service.vocabulary
+        for token in tokens:
+            offsets.append(min(at, len(text)))
+            if vocabulary is None:
+                continue
+            piece = vocabulary.text_of(token)
+            if text.startswith(piece, at):
+                at += vocabulary.characters_in(token)
+            elif token not in vocabulary.special:
+                at += vocabulary.characters_in(token) - (piece[:1] == " " != text[at : at + 1])
+        return offsets
+
+    def _output_offsets(self, index: int, tokens: list[int]) -> list[int]:
+        offsets, vocabulary = [], self._service.vocabulary
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            if vocabulary and not (self.params.skip_special_tokens and token in vocabulary.special):
+                self._offsets[index] += vocabulary.characters_in(token)
+        return offsets
+
+
+def _listed(given: Any) -> list[Any]:
+    """A text, token ids, or a list of either."""
+    prompts = [given] if isinstance(given, str) else checks.items("prompt", given)
+    if not prompts or not isinstance(prompts[0], str | list):
+        return [prompts]
+    if len(prompts) > MAX_PROMPTS:
+        raise ValueError(f"The request has {len(prompts)} prompts, and the limit is {MAX_PROMPTS}")
+    characters = sum(len(each) for each in prompts if isinstance(each, str))
+    if characters > MAX_CHARACTERS_IN_ALL and len(prompts) > 1:
+        raise ValueError(f"Several prompts may have {MAX_CHARACTERS_IN_ALL} characters in all")
+    return prompts

@@ -1,0 +1,97 @@
+"""The model behind the routes, and the limits on what it takes in."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from vllm_rocm import checks
+from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine
+from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.output_stream import OutputStream
+from vllm_rocm.entrypoints.server.protocols import wire
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.text.encoding import encode_within
+
+Made = TypeVar("Made")
+_SMALL_BODY_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    model_names: tuple[str, ...]
+    chat_template: str | None = None
+    response_role: str = "assistant"
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    max_queued_sequences: int | None = None
+
+
+class Service:
+    def __init__(self, engine: AsyncLLMEngine, options: ServiceOptions) -> None:
+        self.engine, self.options, self.started = engine, options, int(time.time())
+        self.vocabulary = engine.vocabulary
+        self._open_sequences = 0
+        # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
+        self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.engine.tokenizer is None:
+            raise ValueError("This server has no tokenizer, so it takes only token ids")
+        return self.engine.tokenizer
+
+    def check_model(self, body: Json) -> str:
+        names = self.options.model_names
+        if (name := checks.text("model", body.get("model") or names[0])) not in names:
+            message = f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}"
+            raise ApiError(404, message, "model")
+        return name
+
+    def tokenized(self, text: str, *, special: bool, most: int | None = None) -> Json:
+        """A prompt. It is refused early if it is far beyond `most` tokens, or else the context."""
+        most = most or self.engine.max_model_len
+        ids = encode_within(self.tokenizer, text, most, add_special_tokens=special)
+        return {"prompt": text, "prompt_token_ids": ids}
+
+    async def read(self, reader: Callable[["Service", Json], Made], body: Json | bytes) -> Made:
+        """On a thread, since a template or a long text would hold up the streams."""
+
+        def read() -> Made:
+            return reader(self, wire.loads(body) if isinstance(body, bytes) else body)
+
+        is_large = isinstance(body, bytes) and len(body) > _SMALL_BODY_BYTES
+        threads = self._large_bodies if is_large else None
+        return await asyncio.get_running_loop().run_in_executor(threads, read)
+
+    async def write(self, writer: Callable[[], Made]) -> Made:
+        """A long part of a reply, on a thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._long_replies, writer)
+
+    @asynccontextmanager
+    async def running(self, name: str, order: Order) -> AsyncIterator[list[OutputStream]]:
+        """A prompt counts against the limit until the engine has finished it, read or not."""
+        each, most = order.params.best_of or order.params.n, self.options.max_queued_sequences
+        unfinished = set(range(len(order.prompts)))
+        count = each * len(unfinished)
+        if most is not None and self._open_sequences + count > most:
+            message = f"This request has {count} sequences, {self._open_sequences} are open"
+            raise ApiError(400 if count > most else 429, f"{message}, and the limit is {most}")
+
+        def release(indices: list[int], _: object = None) -> None:
+            self._open_sequences -= each * len(unfinished.intersection(indices))
+            unfinished.difference_update(indices)
+
+        self._open_sequences += count
+        try:
+            ids = [f"{name}-{index}" for index in range(len(order.prompts))]
+            async with self.engine._opened(ids, order) as streams:
+                for index, stream in enumerate(streams):
+                    stream.finished.add_done_callback(partial(release, [index]))
+                yield streams
+        finally:
+            release(list(unfinished))

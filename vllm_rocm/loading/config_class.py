@@ -1,0 +1,88 @@
+"""Turns the values of config.json into transformers' config of a supported family."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
+
+from vllm_rocm import checks
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.logger import warn_once
+from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.weights import files
+from vllm_rocm.weights.repository import hub_options
+
+
+def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
+    """From the overridden values, so that transformers derives the rest from them."""
+    older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
+    newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
+    values = _overridden(values, {**older, **newer})
+    architecture, model_type = _family(values)
+    config_class = CONFIG_MAPPING[model_type]
+    own_class = (values.get("auto_map") or {}).get("AutoConfig")
+    is_known = values.get("model_type") in CONFIG_MAPPING
+    if own_class and args.trust_remote_code and not (is_known and _is_lost(args, own_class)):
+        options = hub_options(args, args.revision)
+        own = get_class_from_dynamic_module(own_class, args.model, **options)(**values)
+        # Only its values go on, since the other ranks cannot import the class.
+        names = (field.name for field in fields(config_class) if hasattr(own, field.name))
+        values = own.to_dict() | {name: getattr(own, name) for name in names}
+    elif own_class and not is_known:
+        raise ValueError(f"Its class {own_class} is the model's own code. Set trust_remote_code.")
+    elif is_known:
+        config_class = CONFIG_MAPPING[values["model_type"]]
+    else:
+        raise checks.invalid("model_type", model_type, values.get("model_type"))
+    values.pop("model_type", None)
+    return config_class(**values | {"architectures": [architecture]})
+
+
+def _is_lost(args: EngineArgs, own_class: str) -> bool:
+    """Fine-tunes often keep the auto_map of their base, but not its code."""
+    module = own_class.rpartition(".")[0] + ".py"
+    if "--" in module or files.find(args, module):  # the dashes follow another repository's name
+        return False
+    warn_once(f"{args.model} lacks {module}, so transformers' own config class is used")
+    return True
+
+
+def _family(values: dict[str, Any]) -> tuple[str, str]:
+    """Its architecture and model type. transformers goes by the type, so the name may be off."""
+    names = checks.items("architectures", values.get("architectures") or [])
+    types = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
+    kind: Any = values.get("model_type")
+    named, usual = names[0] if names else None, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    if named in FAMILIES:
+        return named, types.get(named, kind)
+    is_usual = named in (None, MODEL_MAPPING_NAMES.get(kind)) or named.lower() == str(usual).lower()
+    if is_usual and usual in FAMILIES:
+        return usual, kind
+    raise ValueError(
+        f"The architecture {named or usual} is not supported. These are: {', '.join(FAMILIES)}"
+    )
+
+
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides may spell RoPE or the type one way and the file the other. They still win."""
+    merged = {**values, **overrides}
+    if "torch_dtype" in overrides:
+        merged["dtype"] = merged.pop("torch_dtype")
+    if "num_hidden_layers" in overrides and merged.get("layer_types"):
+        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
+    spellings = ("rope_scaling", "rope_parameters")
+    if not any(name in overrides for name in (*spellings, "rope_theta")):
+        return merged
+    stored: Any = next((values[name] for name in spellings if values.get(name)), {})
+    rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
+    theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
+    if theta := overrides.get("rope_theta", theta):
+        rope["rope_theta"] = theta
+    merged.pop("rope_scaling", None)
+    return merged | {"rope_parameters": rope}

@@ -1,0 +1,227 @@
+"""Reads config.json and generation_config.json, and refuses what would run wrongly."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.config import ModelConfig, ModelShape
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
+from vllm_rocm.envs import Env
+from vllm_rocm.loading.config_class import build_config
+from vllm_rocm.logger import warn_once
+from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.weights import files
+from vllm_rocm.weights.quantization import read_quantization
+
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "intermediate_size",
+    "ffn_dim",
+    "word_embed_proj_dim",
+    "moe_intermediate_size",
+    "moe_num_experts",
+    "moe_layer_interval",
+    "decoder_sparse_step",
+)
+_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
+_LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index")
+_ROPE_NUMBERS = (
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+)
+
+
+def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelConfig:
+    hf = _load_hf_config(args)
+    generation = _generation_config(args)
+    # config.json's id may be stale, or only its class's default.
+    eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
+    dynamic = _rope(hf)["rope_type"] == "dynamic"
+    stored = getattr(hf, "quantization_config", None) or getattr(hf, "compression_config", None)
+    fp8, quantization = read_quantization(stored, args.quantization, device, env)
+    return ModelConfig(
+        hf_config=hf,
+        architecture=hf.architectures[0],
+        shape=ModelShape(
+            dtype=_dtype(args, hf, device),
+            vocab_size=hf.vocab_size,
+            hidden_size=hf.hidden_size,
+            num_layers=hf.num_hidden_layers,
+            num_heads=hf.num_attention_heads,
+            num_kv_heads=_kv_heads(hf),
+            head_size=_head_size(hf),
+            fp8=fp8,
+            cache_format=None if args.kv_cache_dtype == "auto" else device.stored_fp8,
+        ),
+        max_model_len=_max_model_len(args, hf, env),
+        eos_token_ids=tuple(dict.fromkeys(eos)),
+        sampling_defaults=_sampling_defaults(args, generation),
+        rope_rescales_after=hf.max_position_embeddings if dynamic else None,
+        quantization=quantization,
+    )
+
+
+def _rope(hf: Any) -> Any:
+    return getattr(hf, "rope_parameters", None) or {"rope_type": "default"}
+
+
+def _kv_heads(hf: Any) -> int:
+    """By the class: a family without shared heads ignores such a key in its file."""
+    return int(
+        hf.num_key_value_heads if _has(hf, "num_key_value_heads") else hf.num_attention_heads
+    )
+
+
+def _head_size(hf: Any) -> int:
+    given = getattr(hf, "head_dim", None) if _has(hf, "rope_parameters") else None
+    return int(given or hf.hidden_size // hf.num_attention_heads)
+
+
+def _has(hf: Any, name: str) -> bool:
+    """Whether the family reads that key, under any of its names."""
+    real = hf.attribute_map.get
+    return any(real(field.name, field.name) == real(name, name) for field in fields(hf))
+
+
+def _load_hf_config(args: EngineArgs) -> Any:
+    if (path := files.find(args, "config.json")) is None:
+        raise ValueError(f"{args.model} has no config.json")
+    values = files.read_json(path)
+    with _naming(path):
+        hf = build_config(args, values)
+    if callable(args.hf_overrides):
+        hf = args.hf_overrides(hf)
+    with _naming(path):
+        _check(hf)
+    return hf
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers has kinds of its own, and so may the model's code
+        raise ValueError(f"{path} cannot be used: {error}") from error
+
+
+def _check(hf: Any) -> None:
+    for name in _SIZES:
+        if _has(hf, name):
+            checks.integer(name, getattr(hf, name), 1)
+    for name in _OPTIONAL_SIZES:
+        if _has(hf, name):
+            checks.integer(name, getattr(hf, name) or 1, 1)
+    if _has(hf, "rope_parameters"):
+        checks.integer("head_dim", getattr(hf, "head_dim", None) or 1, 1)
+    for name in _LAYER_INDICES:
+        if _has(hf, name):
+            checks.integer(name, getattr(hf, name))
+    if hf.num_attention_heads % _kv_heads(hf):
+        heads = f"{hf.num_attention_heads} attention heads"
+        raise ValueError(f"Its {heads} cannot share {_kv_heads(hf)} KV heads")
+    rope = _rope(hf)
+    checks.one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
+    for name in _ROPE_NUMBERS:
+        derived = name == "factor" and rope["rope_type"] in ("default", "yarn")
+        if name in rope and not (derived and rope[name] is None):
+            checks.number(name, rope[name], 0, math.inf, above_low=True)
+    checks.one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+    checks.one_of("is_causal", getattr(hf, "is_causal", True), (True,))
+
+
+def _generation_config(args: EngineArgs) -> dict[str, Any]:
+    if args.generation_config in ("auto", "vllm"):  # even `vllm` needs its EOS ids
+        path = files.find(args, "generation_config.json")
+    elif not (path := Path(args.generation_config, "generation_config.json")).is_file():
+        raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
+    if path is None:
+        return {}
+    if not path.read_bytes().strip():  # transformers goes by config.json then
+        warn_once(f"{path} is empty, so the EOS ids come from config.json")
+        return {}
+    generation = files.read_json(path)
+    with _naming(path):
+        for token in _as_list(generation.get("eos_token_id")):
+            checks.integer("eos_token_id", token)
+    for name in _SAMPLING_DEFAULTS:
+        try:
+            SamplingParams(**_as_sampling_options({name: generation.get(name)}))
+        except ValueError as error:  # transformers loads such a file, and greedy runs work
+            warn_once(f"{path}: {error}. The engine's own default is used.")
+            del generation[name]
+    return generation
+
+
+def _as_sampling_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "max_tokens" if name == "max_new_tokens" else name: values[name]
+        for name in _SAMPLING_DEFAULTS
+        if values.get(name) is not None
+    }
+
+
+def _sampling_defaults(args: EngineArgs, generation: dict[str, Any]) -> dict[str, Any]:
+    known = {} if args.generation_config == "vllm" else generation
+    overrides = args.override_generation_config or {}
+    wanted = {**known, **checks.known_options(overrides, _SAMPLING_DEFAULTS, (), {})}
+    defaults = _as_sampling_options(wanted)
+    if overrides:
+        SamplingParams(**defaults)  # refuses a bad value now rather than at the first request
+    return defaults
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
+    if args.dtype != "auto":
+        return DTYPE_NAMES[args.dtype]
+    stored = str(hf.dtype).removeprefix("torch.")
+    if not device.is_gpu:
+        return "bfloat16" if stored == "bfloat16" and device.has_bfloat16 else "float32"
+    return "bfloat16" if stored != "float16" and device.has_bfloat16 else "float16"
+
+
+def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
+    # Bloom's configs name no length, or name it otherwise.
+    limit = int(getattr(hf, "max_position_embeddings", None) or getattr(hf, "seq_length", 2048))
+    rope = _rope(hf)
+    factor = rope.get("factor") or 1
+    if rope["rope_type"] in ("linear", "dynamic"):
+        limit = int(limit * factor)
+    if args.max_model_len is None:
+        return limit
+    if rope["rope_type"] == "yarn":  # often switched on without raising max_position_embeddings
+        limit = max(limit, int(rope["original_max_position_embeddings"] * factor))
+    message = f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens."
+    if args.max_model_len > limit and FAMILIES[hf.architectures[0]].LEARNS_POSITIONS:
+        raise ValueError(f"{message} It has no embeddings for later positions.")
+    if args.max_model_len > limit and not env.allow_long_max_model_len:
+        raise ValueError(f"{message} Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past that.")
+    return args.max_model_len

@@ -1,0 +1,1 @@
+"""A model's files, and how their tensors reach the layers."""
