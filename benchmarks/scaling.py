@@ -21,7 +21,8 @@ from tqdm import tqdm
 
 from vllm_rocm import LLM, SamplingParams
 from vllm_rocm.layers.step_input import only
-from vllm_rocm.platforms import dispatch
+from vllm_rocm.worker import worker
+from vllm_rocm.worker.prefix_finder import PrefixFinder
 
 VOCABULARY, SLOTS = 512, 256
 MODEL = LLAMA_8B | {"hidden_size": 128, "intermediate_size": 16, "num_key_value_heads": 8}
@@ -42,7 +43,11 @@ def start(folder: Path) -> LLM:
     torch.set_num_threads(1)
     write_model(folder, MODEL)
     limits = {"max_num_seqs": SLOTS, "max_num_batched_tokens": 16384}
-    with mock.patch.object(dispatch, "can_share_prefixes", return_value=True):
+
+    def finder_for(_: object, tables: object, *, forced: bool) -> PrefixFinder:
+        return PrefixFinder(tables, rows_per_read=16, token_bytes=256, forced=forced)
+
+    with mock.patch.object(worker, "finder_for", finder_for):
         llm = LLM(
             folder, load_format="dummy", dtype="float32", num_gpu_blocks_override=10_000, **limits
         )

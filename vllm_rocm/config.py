@@ -1,6 +1,6 @@
 """Settings with every default resolved. They are fixed before anything starts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,40 +23,19 @@ class Fp8Config:
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """Which layers are FP8, and where their numbers come from."""
-
-    on_load: bool  # the checkpoint's are wider
-    covers: Callable[[str], bool]  # by the name of a projection
-
-
-@dataclass(frozen=True)
 class ModelShape:
-    """The sizes that kernels and the KV cache depend on."""
+    """What holds for the whole model. Each layer declares the rest for itself."""
 
     dtype: str
     vocab_size: int
     hidden_size: int
     num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    fp8: Fp8Config | None = None
+    num_heads: int  # the number of ranks must divide it
     cache_format: str | None = None  # of an FP8 cache
-
-    @property
-    def activations_fp8(self) -> Fp8Config | None:
-        """How the inputs of FP8 layers are quantized, if they are."""
-        return self.fp8 if self.fp8 and self.fp8.activations else None
 
     @property
     def cache_dtype(self) -> str:
         return f"float8_{self.cache_format}" if self.cache_format else self.dtype
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        size = 1 if self.cache_format else DTYPE_BYTES[self.dtype]
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size * size
 
 
 @dataclass(frozen=True)
@@ -69,7 +48,7 @@ class ModelConfig:
     sampling_defaults: Mapping[str, Any]
     # Dynamic RoPE: past this length, the keys of a prompt depend on how long the prompt is.
     rope_rescales_after: int | None
-    quantization: Quantization | None = None
+    weight_format: str = ""  # differs between models whose weights are computed with differently
 
 
 @dataclass(frozen=True)

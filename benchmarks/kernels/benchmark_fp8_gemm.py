@@ -4,17 +4,17 @@
 import argparse
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import sweep
 import torch
 from sweep import Bench, Row
 
-from vllm_rocm.config import ModelShape
 from vllm_rocm.engine_args import DTYPE_NAMES
-from vllm_rocm.kernels.cases import copy_of, random_weight, tolerance_for
-from vllm_rocm.kernels.interface import KernelUse
-from vllm_rocm.kernels.reference.dense import quantized
+from vllm_rocm.kernels.cases import copy_of
+from vllm_rocm.ops.fp8_linear import Fp8Linear
+from vllm_rocm.ops.quantize import quantized
 
 OTHERS = ("scales", "activations", "padding", "dtype")
 
@@ -40,19 +40,18 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
 
 def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
     tokens, rows, k, dtype = case["tokens"], case["rows"], case["k"], DTYPE_NAMES[case["dtype"]]
-    fp8 = bench.fp8(case["scales"], case["activations"])
-    shape = ModelShape(dtype, 1, k, 1, 1, 1, 64, fp8)
+    fp8 = bench.fp8(dtype, case["scales"], case["activations"])
+    gemm = Fp8Linear(dtype, (rows, k), replace(fp8, padded=case["padding"] == "on"))
     copies = min(bench.copies(rows * k), max(1, 2**14 // tokens))
     wide = torch.randn(tokens, k, dtype=getattr(torch, dtype), device=bench.device.torch_device)
-    weight = random_weight((rows, k), wide, fp8, padded=case["padding"] == "on", seed=args.seed)
+    weight = gemm.encoding.for_probes((rows, k), wide.device, args.seed)
     weights = [weight, *(copy_of(weight) for _ in range(copies - 1))]
-    x = quantized(wide, shape.activations_fp8)
-    use = KernelUse(shape, 16, fp8_weights={(rows, k): weight.block_rows})
-    kernels = bench.kernels("fp8_linear", use, tokens, (rows, k))
+    x = quantized(wide, fp8.input_form)
+    kernels = bench.kernels(gemm, tokens)
     expected = kernels["torch"](x, weight, None)
     for name, kernel in sweep.fast_ones(kernels):
         calls: sweep.Calls = [partial(kernel, x, each, None) for each in weights]
-        result, tolerance = kernel(x, weight, None), tolerance_for(shape)
+        result, tolerance = kernel(x, weight, None), gemm.tolerance
         figures = bench.measure(result, expected, calls, weight.nbytes, tolerance=tolerance)
         yield name, sweep.with_tflops(figures, 2 * tokens * rows * k)
 

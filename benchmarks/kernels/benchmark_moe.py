@@ -4,17 +4,19 @@
 import argparse
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import sweep
 import torch
 from sweep import Bench, Row
 
-from vllm_rocm.config import ModelShape
 from vllm_rocm.engine_args import DTYPE_NAMES
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid, random_weight
-from vllm_rocm.kernels.interface import ExpertsUse, KernelUse, Routing
-from vllm_rocm.kernels.reference.experts import route
+from vllm_rocm.kernels.arguments import Routing
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.ops.experts import Experts
+from vllm_rocm.ops.route import Route
 
 # By flag: the default on a GPU, which is Qwen3-30B-A3B's, and on a CPU.
 SIZES = {"experts": (128, 4), "top_k": (8, 2), "hidden": (2048, 256), "inner": (768, 128)}
@@ -55,19 +57,19 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         yield "", {"status": "a token cannot have more experts than there are"}
         return
     dtype = DTYPE_NAMES[case["dtype"]]
-    stored = None if case["weights"] == "wide" else bench.fp8(case["weights"], case["activations"])
-    shape = ModelShape(dtype, 1, hidden, 1, 1, 1, 64, stored)
-    operation = "fp8_experts" if stored else "experts"
+    is_wide = case["weights"] == "wide"
+    encoding = Plain(dtype) if is_wide else bench.fp8(dtype, case["weights"], case["activations"])
+    encoding, fp8 = replace(encoding, padded=case["padding"] == "on"), encoding.input_form
     bench.copies(count * 3 * hidden * inner * 2)  # refuses what a CPU cannot hold
     random = partial(torch.randn, device=bench.device.torch_device)
-    x = on_fp8_grid(random(tokens, hidden, dtype=getattr(torch, dtype)), shape.activations_fp8)
-    weight = partial(random_weight, like=x, fp8=stored, padded=case["padding"] == "on")
+    x = on_fp8_grid(random(tokens, hidden, dtype=getattr(torch, dtype)), fp8)
+    weight = partial(encoding.for_probes, device=x.device)
     weights = weight((count, 2 * inner, hidden)), weight((count, hidden, inner), seed=1)
-    routes = [route(random(tokens, count), Routing(top_k, 0.0)) for _ in range(16)]
+    routes = [Route.reference(random(tokens, count), Routing(top_k, 0.0)) for _ in range(16)]
     visited = sum(len(ids.unique()) for ids, _ in routes) / len(routes)
     moved = int(sum(each.nbytes for each in weights) * visited / count)
-    use = KernelUse(shape, 16, experts={operation: ExpertsUse(count, top_k, inner, 128)})
-    kernels, fp8 = bench.kernels(operation, use, tokens), shape.activations_fp8
+    operation = Experts(dtype, count, top_k, count, hidden, inner, encoding, encoding)
+    kernels = bench.kernels(operation, tokens)
     expected = kernels["torch"](x, routes[0], *weights, None)
     for name, kernel in sweep.fast_ones(kernels):
         calls: sweep.Calls = [partial(kernel, x, each, *weights, fp8) for each in routes]

@@ -10,11 +10,11 @@ import sweep
 import torch
 from sweep import Bench, Row
 
-from vllm_rocm.config import ModelShape
+from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.engine_args import DTYPE_NAMES
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import parts_to_fill
-from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.ops.decode_attention import DecodeAttention
 
 SIZES = ("batch_size", "seq_len", "num_query_heads", "num_kv_heads", "head_size")
 SUITE = [
@@ -68,13 +68,12 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         yield "", {"status": "KV heads must divide query heads, and blocks be a power of two"}
         return
     blocks = batch * -(-length // block_size)
-    cache_format = bench.device.stored_fp8 if case["kv_cache_dtype"] == "fp8" else None
-    model = ModelShape(dtype, 1, heads * size, 1, heads, kv_heads, size, cache_format=cache_format)
-    token_bytes, shape = model.kv_bytes_per_token, (2, blocks, kv_heads, block_size, size)
+    cache_dtype = f"float8_{bench.device.stored_fp8}" if case["kv_cache_dtype"] == "fp8" else dtype
+    need = CacheNeed(kv_heads, size, cache_dtype, block_size)
+    token_bytes, shape = need.bytes_per_token, need.shape(blocks)
     copies = bench.copies(blocks * block_size * token_bytes)
-    cache_dtype = getattr(torch, model.cache_dtype)
-    cache = torch.empty(shape, dtype=cache_dtype, device=bench.device.torch_device)
-    fill = parts_to_fill(bench.device, kv_heads) if case["version"] == "v2" else 1
+    cache = torch.empty(shape, dtype=getattr(torch, cache_dtype), device=bench.device.torch_device)
+    target_parts = parts_to_fill(bench.device, kv_heads) if case["version"] == "v2" else 1
     inputs = attention_case(
         cache,
         heads,
@@ -82,12 +81,12 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         dtype=getattr(torch, dtype),
         window=window,
         alibi=case["alibi"],
-        fill=fill,
+        target_parts=target_parts,
         seed=args.seed,
     )
     caches = [cache, *(cache.clone() for _ in range(copies - 1))]
     out = inputs.query.new_empty(inputs.query.shape)
-    kernels = bench.kernels("decode_attention", KernelUse(model, block_size), batch)
+    kernels = bench.kernels(DecodeAttention(dtype, heads, need), batch)
     expected, moved = (
         inputs.run(kernels["torch"]),
         batch * min(window or length, length) * token_bytes,

@@ -10,10 +10,11 @@ import sweep
 import torch
 from sweep import Bench, Row
 
-from vllm_rocm.config import DTYPE_BYTES, ModelShape
+from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.engine_args import DTYPE_NAMES
 from vllm_rocm.kernels.cases import exact_linear
-from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.ops.linear import PlainLinear
 
 LLAMA_8B = [*sweep.LLAMA_8B_LAYER, (128256, 4096)]
 
@@ -52,8 +53,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     weights = [random(rows, k + 8 * case["padding"])[:, :k] for _ in range(bench.copies(moved))]
     x, bias = random(tokens, k), random(rows) if case["bias"] else None
     expected = exact_linear(x, weights[0], bias)
-    use = KernelUse(ModelShape(dtype, 1, k, 1, 1, 1, 64), 16, weights={(rows, k)})
-    kernels = bench.kernels("linear", use, tokens, (rows, k))
+    kernels = bench.kernels(PlainLinear(dtype, (rows, k), Plain(dtype)), tokens)
     if not any(name.startswith("native") for name in kernels):
         yield "native", sweep.UNAVAILABLE
     for name, kernel in kernels.items():

@@ -22,12 +22,15 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import microseconds
 from vllm_rocm.kernels.cases import TOLERANCE, relative_error
-from vllm_rocm.kernels.interface import KernelUse
+from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.native.builder import BuildError
-from vllm_rocm.platforms import dispatch, native
-from vllm_rocm.platforms.binding import Kernel, bind
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Kernel
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import site_for
+from vllm_rocm.ops.dispatch import bind, sites_of
+from vllm_rocm.platforms import native
 from vllm_rocm.platforms.detect import detect_device, versions
-from vllm_rocm.platforms.site import serving
 from vllm_rocm.worker.profiler import Profiler
 
 Row = dict[str, Any]
@@ -95,15 +98,16 @@ class Bench:
             return 1
         return max(1, min(128, max(2, 2**30 // size), torch.cuda.mem_get_info()[0] // 3 // size))
 
-    def fp8(self, scales: str, activations: str) -> Fp8Config:
-        return Fp8Config(self.device.stored_fp8, scales == "block", activations == "fp8")
+    def fp8(self, dtype: str, scales: str, activations: str) -> Fp8:
+        return Fp8(
+            dtype, Fp8Config(self.device.stored_fp8, scales == "block", activations == "fp8")
+        )
 
-    def kernels(
-        self, operation: str, use: KernelUse, rows: int, weight: tuple[int, int] | None = None
-    ) -> dict[str, Kernel]:
+    def kernels(self, operation: Operation, rows: int) -> dict[str, Kernel]:
         """Those that dispatch allows for this size, and the reference."""
-        site = serving(dispatch.sites(self.device, use, self.env), operation, (rows, weight))
-        return {n: bind(site, n, self.device, use, self.env) for n in (*site.rivals, "torch")}
+        setup = Setup(self.device, self.env)
+        site = site_for(rows, list(sites_of([operation], setup)))
+        return {name: bind(operation, site, name, setup) for name in (*site.rivals, "torch")}
 
     def measure(
         self,

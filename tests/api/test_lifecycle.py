@@ -116,7 +116,7 @@ def test_deleting_an_llm_frees_its_tensors_at_once(tiny):
     llm = start(tiny)
     llm.generate(PROMPTS, greedy(repetition_penalty=1.1))
     runner = worker_of(llm).runner
-    tensors = [weakref.ref(runner.kv_cache), weakref.ref(runner.model.head.weight)]
+    tensors = [weakref.ref(runner.cache.stacks[0]), weakref.ref(runner.model.head.weight)]
     del llm, runner
     assert [tensor() for tensor in tensors] == [None, None]
 

@@ -84,7 +84,7 @@ def test_a_rank_whose_replays_are_right_follows_one_whose_are_not(tiny, monkeypa
 
 def test_the_check_leaves_no_trace(tiny, monkeypatch):
     def watched(graphs, run, tables, cache, *rest, check=model_runner.replays_are_right):
-        state = (tables._table, cache.view(torch.uint8))
+        state = (tables._table, cache.stacks[0].view(torch.uint8))
         before = [each.clone() for each in state]
         return check(graphs, run, tables, cache, *rest) and all(map(torch.equal, state, before))
 

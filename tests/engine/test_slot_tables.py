@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vllm_rocm.kernels.interface import encode_settings
+from vllm_rocm.kernels.arguments import encode_settings
 from vllm_rocm.plan import Admission, Plan, Sampling
 from vllm_rocm.worker.slot_tables import SlotTables
 

@@ -161,7 +161,8 @@ def test_weights_and_cache_fill_the_memory_allowed_and_deleting_returns_it(model
         llm = LLM(model, skip_tokenizer_init=True, gpu_memory_utilization=0.5)
         tokens_of(llm, random_prompts(*[500] * 100), greedy(4, repetition_penalty=1.1))
         assert (
-            worker_of(llm).weight_bytes + worker_of(llm).runner.kv_cache.nbytes > 0.9 * 0.5 * total
+            worker_of(llm).weight_bytes + worker_of(llm).runner.cache.stacks[0].nbytes
+            > 0.9 * 0.5 * total
         )
         assert torch.cuda.memory_reserved() - reserved < 0.5 * total
         del llm

@@ -6,16 +6,16 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.runtime.jit import KernelInterface
 
 from tests.support.engines import DEVICE
+from tests.support.kernels import operation_named
 from vllm_rocm import envs
-from vllm_rocm.config import ModelShape
-from vllm_rocm.kernels.interface import KernelUse
-from vllm_rocm.platforms import binding, cpu, rocm
-from vllm_rocm.platforms.site import Site
-from vllm_rocm.tuning.probes import Inputs, probe_for
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.dispatch import bind
+from vllm_rocm.platforms import cpu, rocm
 
 # The slot tables hold the last two.
 SIZED_AFTER_THE_CHECK = {"cache_ptr", "table_ptr", "settings_ptr"}
-USE = KernelUse(ModelShape("float16", 64, 64, 32, 2, 1, 64), 16, windows={0})
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,10 @@ def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypa
         return launch
 
     site, card = Site(operation), rocm.CARDS["gfx942"] if DEVICE == "cuda" else cpu.describe(True)
-    kernel = binding.bind(site, "triton", card, USE, envs.read())
+    use = operation_named(operation, "float16", 2, 1, 64)
+    kernel = bind(use, site, "triton", Setup(card, envs.read()))
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
-    probe_for(site, Inputs(card, USE, 128)).outputs(kernel)
+    use.probe(site, Inputs(card, "float16", 128)).outputs(kernel)
     layer_of_a_large_cache = torch.empty(32, 2**27, device="meta")[0]
     checked = {HIPBackend.get_tensor_specialization(each, align=True) for each in pointers}
     assert checked == {HIPBackend.get_tensor_specialization(layer_of_a_large_cache, align=True)}

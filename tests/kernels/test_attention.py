@@ -12,9 +12,9 @@ from tests.support.kernels import (
     kernel,
     nan_cache,
 )
+from vllm_rocm.kernels.arguments import RopeParams
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
-from vllm_rocm.kernels.interface import RopeParams
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])
 
@@ -87,9 +87,9 @@ def test_many_prompts_in_one_step_each_find_their_tiles(name):
     check(name, "float16", 1, 1, 16, 16, [5] + [3] * 140, [1] + [2] * 140)
 
 
-@pytest.mark.parametrize("fill", [1, 3, 200])
-def test_every_split_of_a_context_gives_the_same_result(fill):
-    check("triton", "float32", 2, 1, 16, 16, [2700, 70], [1, 1], fill=fill)
+@pytest.mark.parametrize("target_parts", [1, 3, 200])
+def test_every_split_of_a_context_gives_the_same_result(target_parts):
+    check("triton", "float32", 2, 1, 16, 16, [2700, 70], [1, 1], target_parts=target_parts)
 
 
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
@@ -101,10 +101,10 @@ def test_parts_planned_for_a_longer_context_may_be_empty(dtype):
 
 
 @given(st.lists(st.integers(1, 200_000), min_size=1, max_size=300), st.integers(1, 1000))
-def test_the_split_covers_each_row_once_within_tables_of_fixed_size(lens, fill):
+def test_the_split_covers_each_row_once_within_tables_of_fixed_size(lens, target_parts):
     slots = np.arange(len(lens), dtype=np.int32)[::-1]
-    parts, merges = split_decodes(np.array(lens, np.int32), slots, fill)
-    assert (len(parts), len(merges)) == table_sizes(len(lens), fill)
+    parts, merges = split_decodes(np.array(lens, np.int32), slots, target_parts)
+    assert (len(parts), len(merges)) == table_sizes(len(lens), target_parts)
     counts = {row: count for row, _, _, count, *_ in parts.tolist() if count}
     expected = [
         [row, slots[row], i, counts[row]] for row in range(len(lens)) for i in range(counts[row])

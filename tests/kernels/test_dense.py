@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, kernel, nan_cache, randn
+from vllm_rocm.kernels.arguments import HeadNorm, RopeParams
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.interface import HeadNorm, RopeParams
-from vllm_rocm.kernels.reference import dense
 from vllm_rocm.kernels.triton.gemm import linear
+from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.ops.rope_and_cache import RopeAndCache
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -16,14 +18,14 @@ def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     x, weight = randn(5, size, dtype=dtype) * 300, randn(size, dtype=dtype, seed=1)
     ours, theirs = (randn(5, size, dtype=dtype, seed=2) if with_residual else None for _ in "ab")
     actual = kernel("rms_norm", "triton")(x, weight, 1e-5, ours, None)
-    assert_close(actual, dense.rms_norm(x, weight, 1e-5, theirs, None), dtype)
+    assert_close(actual, RmsNorm.reference(x, weight, 1e-5, theirs, None), dtype)
     assert not with_residual or torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize("size", [100, 4096, 9000])
 def test_silu_and_mul_matches_its_reference(dtype, size):
     x = randn(3, 2 * size, dtype=dtype) * 8
-    assert_close(kernel("silu_and_mul", "triton")(x, None), dense.silu_and_mul(x, None), dtype)
+    assert_close(kernel("silu_and_mul", "triton")(x, None), SiluAndMul.reference(x, None), dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (9, 3, 64), (2, 1, 80)])
@@ -33,7 +35,7 @@ def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with
     places, angles = torch.tensor([17, 3, 63, 32], device=DEVICE), randn(4, size // 2) * 10
     weights = randn(size, dtype=dtype, seed=1), randn(size, dtype=dtype, seed=2)
     norm, results = HeadNorm(*weights, 1e-6) if with_norm else None, []
-    for rope in (kernel("rope_and_cache", "triton"), dense.rope_and_cache):
+    for rope in (kernel("rope_and_cache", "triton"), RopeAndCache.reference):
         qkv = randn(4, heads + 2 * kv_heads, size, dtype=dtype)
         cache = nan_cache(4, kv_heads, 16, size, dtype)
         params = RopeParams(norm, rotation == "interleaved")

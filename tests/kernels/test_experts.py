@@ -5,14 +5,23 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.kernels import DEVICE, DTYPES, assert_close, fp8_config, kernel, randn
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, on_fp8_grid, random_weight, relative_error
-from vllm_rocm.kernels.fp8 import widened
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    assert_close,
+    fp8_config,
+    kernel,
+    randn,
+    random_weight,
+)
+from vllm_rocm.kernels.arguments import Routing
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, on_fp8_grid, relative_error
+from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.interface import Routing
-from vllm_rocm.kernels.reference import experts as reference
 from vllm_rocm.kernels.triton import experts as fused
 from vllm_rocm.kernels.triton.routing import group_pairs
+from vllm_rocm.ops.experts import Experts
+from vllm_rocm.ops.route import Route
 
 TILES = GemmTiles(16, 64, 64, 4, 2)
 both = pytest.mark.parametrize("name", ["torch", "triton"])
@@ -24,7 +33,7 @@ def layer(dtype, tokens, count=5, top_k=2, hidden=136, inner=72, fp8=None, **opt
     logits[:, 0], logits[:, 1] = -99, logits[:, 1] + 2  # one has no token, and one most of them
     gate_up = random_weight((count, 2 * inner, hidden), x, fp8, **options)
     down = random_weight((count, hidden, inner), x, fp8, seed=1, **options)
-    return x, reference.route(logits, Routing(top_k, 0.0)), gate_up, down
+    return x, Route.reference(logits, Routing(top_k, 0.0)), gate_up, down
 
 
 def exact(x, routes, gate_up, down):
@@ -58,7 +67,7 @@ def test_routing_takes_the_top_shares_and_a_bias_changes_only_the_choice(
 def test_a_row_that_is_not_finite_gets_real_experts_and_harms_no_other(name, poison, biased):
     x, _, *weights = layer("float16", 4, count=4)
     logits, routing = randn(4, 4), Routing(2, 0.0, randn(4) / 4 if biased else None)
-    run = (lambda *a: fused.experts(*a, tiles=TILES)) if name == "triton" else reference.experts
+    run = (lambda *a: fused.experts(*a, tiles=TILES)) if name == "triton" else Experts.reference
     clean = run(x, kernel("route", name)(logits, routing), *weights, None)
     x[3], logits[3] = poison, poison
     routes = kernel("route", name)(logits, routing)
@@ -87,7 +96,7 @@ def test_grouping_puts_every_pair_in_exactly_one_tile_of_its_expert(ids, repeats
 def test_experts_match_float64(dtype, tokens, tiles):
     arguments = layer(dtype, tokens)
     assert_close(fused.experts(*arguments, None, tiles=tiles), exact(*arguments), dtype)
-    assert_close(reference.experts(*arguments, None), exact(*arguments), dtype)
+    assert_close(Experts.reference(*arguments, None), exact(*arguments), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -100,7 +109,7 @@ def test_fp8_experts_match_the_dequantized_weights(dtype, blockwise, block_rows,
     arguments = (on_fp8_grid(arguments[0], fp8), *arguments[1:])
     for quantized in (
         fused.experts(*arguments, fp8, tiles=TILES),
-        reference.experts(*arguments, fp8),
+        Experts.reference(*arguments, fp8),
     ):
         assert 0.01 < relative_error(quantized, exact(*arguments)) < FP8_TOLERANCE
 
@@ -113,7 +122,7 @@ def test_the_shares_of_ranks_that_hold_whole_experts_add_up(tokens):
         routes = kernel("route", "triton")(logits, Routing(2, 0.0, held=held))
         own = (each[slice(*held)] for each in (gate_up, down))
         total += fused.experts(x, routes, *own, None, tiles=TILES).float()
-    expected = exact(x, reference.route(logits, Routing(2, 0.0)), gate_up, down)
+    expected = exact(x, Route.reference(logits, Routing(2, 0.0)), gate_up, down)
     assert_close(total, expected, "float16")
 
 

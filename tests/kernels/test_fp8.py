@@ -6,17 +6,29 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support.kernels import DEVICE, DTYPES, FP8_CACHES, fp8_config, kernel, nan_cache, randn
-from vllm_rocm.kernels import fp8 as formats
-from vllm_rocm.kernels.cases import TOLERANCE, random_weight, relative_error
-from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    FP8_CACHES,
+    fp8_config,
+    kernel,
+    nan_cache,
+    randn,
+    random_weight,
+)
+from vllm_rocm.kernels.arguments import RopeParams
+from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.encodings import fp8 as formats
+from vllm_rocm.kernels.encodings.base import widened
+from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
+from vllm_rocm.kernels.encodings.padding import empty_weight
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.interface import RopeParams
-from vllm_rocm.kernels.padding import empty_weight
-from vllm_rocm.kernels.reference import dense
 from vllm_rocm.kernels.triton.fp8 import narrow, widen
 from vllm_rocm.kernels.triton.gemm import linear as fp8_linear
-from vllm_rocm.platforms.binding import REFERENCES
+from vllm_rocm.ops.fp8_linear import Fp8Linear
+from vllm_rocm.ops.quantize import Quantize
+from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
 
 ALL_BYTES = torch.arange(256, dtype=torch.uint8, device=DEVICE)
 both_formats = pytest.mark.parametrize("format", ["e4m3fn", "e4m3fnuz"])
@@ -33,7 +45,9 @@ def _convert(source, target, FNUZ: tl.constexpr):
 
 
 def test_all_256_bytes_convert_to_fnuz():
-    weight = Scaled(ALL_BYTES.view(FN)[None], torch.full((1, 1), 0.3, device=DEVICE), torch.float32)
+    weight = Scaled(
+        ALL_BYTES.view(FN)[None], torch.full((1, 1), 0.3, device=DEVICE), dtype=torch.float32
+    )
     converted = formats.to_fnuz(weight)
     assert converted.values.dtype == FNUZ
     torch.testing.assert_close(
@@ -91,8 +105,12 @@ def test_activations_are_quantized_alone_and_after_norm_and_silu(
     pair = torch.cat([x.flip(1), x], 1).clamp(max=100)
     for operation, arguments, exact in [
         ("quantize", [x], x.float()),
-        ("rms_norm", [x, weight, 1e-5, None], dense.rms_norm(x.float(), weight, 1e-5, None, None)),
-        ("silu_and_mul", [pair], dense.silu_and_mul(pair.float(), None)),
+        (
+            "rms_norm",
+            [x, weight, 1e-5, None],
+            RmsNorm.reference(x.float(), weight, 1e-5, None, None),
+        ),
+        ("silu_and_mul", [pair], SiluAndMul.reference(pair.float(), None)),
     ]:
         assert_rounded(kernel(operation, name)(*arguments, fp8), exact, fp8)
 
@@ -139,11 +157,15 @@ def test_quantizing_hides_no_activation_that_is_not_finite(name, power_of_two):
 def operands(dtype, fp8, tokens, n, k, block_rows=128, padded=False):
     x = randn(tokens, k, dtype=dtype)
     weight = random_weight((n, k), x, fp8, block_rows, padded=padded)
-    return dense.quantize(x, fp8) if fp8.activations else x, weight, randn(n, dtype=dtype, seed=1)
+    return (
+        Quantize.reference(x, fp8) if fp8.activations else x,
+        weight,
+        randn(n, dtype=dtype, seed=1),
+    )
 
 
 def assert_gemm(gemm, dtype, x, weight, bias):
-    exact = formats.widened(x).double() @ weight.widened().double().T + bias
+    exact = widened(x).double() @ weight.widened().double().T + bias
     # Matrix cores add FP8 products with fewer bits than float32 has.
     assert relative_error(gemm(x, weight, bias), exact) <= max(TOLERANCE[dtype], 2e-3)
 
@@ -166,7 +188,7 @@ def test_the_gemm_matches_the_dequantized_operands(
         dtype, fp8_config(blockwise, activations), tokens, n, k, block_rows, padded=True
     )
     assert_gemm(lambda *arguments: fp8_linear(*arguments, tiles=tiles), dtype, x, weight, bias)
-    assert_gemm(REFERENCES.fp8_linear, dtype, x, weight, bias)
+    assert_gemm(Fp8Linear.reference, dtype, x, weight, bias)
 
 
 def test_fnuz_weights_are_widened_to_the_same_result():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, kernel, randn
-from vllm_rocm.kernels.interface import NO_TOKEN, encode_settings
+from vllm_rocm.kernels.arguments import NO_TOKEN, encode_settings
 from vllm_rocm.plan import Sampling
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])

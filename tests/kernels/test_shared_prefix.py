@@ -17,13 +17,11 @@ from tests.support.engines import (
 )
 from tests.support.kernels import DTYPES, assert_close, exact_attention, kernel, nan_cache
 from tests.support.native import TARGETS, device_of, library_for
-from vllm_rocm.config import ModelShape
 from vllm_rocm.kernels.cases import attention_case
-from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native.paged_attention import decode_attention
 from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
+from vllm_rocm.ops.shared_prefix import SharedPrefix
 from vllm_rocm.plan import Plan
-from vllm_rocm.platforms.binding import REFERENCES
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 
@@ -32,10 +30,10 @@ LENS = [1800, 1297, 1330, 70, 49, 1400, 90]
 GROUPS = [PrefixGroup([0, 2, 1, 5], 1296), PrefixGroup([4, 3], 48)]
 
 
-def sharing_case(dtype, heads, size, cache_dtype=None, alibi=False, fill=6, **where):
+def sharing_case(dtype, heads, size, cache_dtype=None, alibi=False, target_parts=6, **where):
     cache = nan_cache(400, 2, 16, size, cache_dtype or dtype, **where)
     return attention_case(cache, heads, LENS, dtype=getattr(torch, dtype), alibi=alibi).sharing(
-        GROUPS, fill
+        GROUPS, target_parts
     )
 
 
@@ -61,22 +59,27 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("cache_dtype", "fill"), [(None, 6), (None, 3), ("float8_e4m3fn", 2)])
-def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, cache_dtype, fill):
-    case = sharing_case("bfloat16", 6, 64, cache_dtype, True, fill, device=device_of(target))
-    case.run_prefixes(REFERENCES.shared_prefix)
+@pytest.mark.parametrize(
+    ("cache_dtype", "target_parts"), [(None, 6), (None, 3), ("float8_e4m3fn", 2)]
+)
+def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(
+    target, cache_dtype, target_parts
+):
+    case = sharing_case(
+        "bfloat16", 6, 64, cache_dtype, True, target_parts, device=device_of(target)
+    )
+    case.run_prefixes(SharedPrefix.reference)
     decode = partial(decode_attention, library=library_for(target))
     assert_close(*decode_without_the_prefixes(case, decode), "bfloat16")
 
 
 def find(tables, forced=True, heads=4):
-    use = KernelUse(ModelShape("bfloat16", 1, 1, 1, 8 * heads, 8, 128), 64)
     slots, plan = np.arange(len(tables), dtype=np.int32), Plan()
     plan.new_blocks = [(slot, 0, blocks) for slot, blocks in enumerate(tables)]
     held = SlotTables(len(tables), 64 * max(map(len, tables)), 64, torch.device("cpu"))
     held.apply(plan)
     lens = np.array([64 * len(blocks) - 5 for blocks in tables], np.int32)
-    return PrefixFinder(held, use, forced=forced).groups(plan, slots, lens)
+    return PrefixFinder(held, 64 // heads, 4096, forced=forced).groups(plan, slots, lens)
 
 
 @given(
@@ -84,14 +87,18 @@ def find(tables, forced=True, heads=4):
     st.integers(1, 70),
     st.sampled_from([1, 4, 32]),
 )
-def test_every_row_is_given_only_blocks_that_it_has_within_tables_of_fixed_size(paths, fill, heads):
+def test_every_row_is_given_only_blocks_that_it_has_within_tables_of_fixed_size(
+    paths, target_parts, heads
+):
     names = {}
     tables = [
         [names.setdefault(tuple(path[: i + 1]), len(names) + 1) for i in range(len(path))]
         + [900 + row]
         for row, path in enumerate(paths)
     ]
-    split = split_prefixes(find(tables, heads=heads), np.arange(len(tables)), fill, 64 // heads)
+    split = split_prefixes(
+        find(tables, heads=heads), np.arange(len(tables)), target_parts, 64 // heads
+    )
     covered, results = [0] * len(tables), []
     for slot, first, end, at, count, index, *_ in split.pieces.tolist():
         for row, result in split.members[at : at + count].tolist():

@@ -65,7 +65,7 @@ def test_logits_match_transformers_on_the_triton_kernels(
     force_triton(monkeypatch, *flags)
     model = write_model(tmp_path, MODELS[name][0], **MODELS[name][1])
     llm = start(model, max_num_batched_tokens=40)
-    assert {worker_of(llm).chosen[operation] for operation in operations} == {"triton"}
+    assert {worker_of(llm).choices.summary()[operation] for operation in operations} == {"triton"}
     expected = load_oracle(model)(torch.tensor([[*PROMPT, 7]])).logits[0, -2:]
     torch.testing.assert_close(logits_of(llm, 2), expected, atol=1e-4, rtol=0)
 
@@ -103,6 +103,8 @@ def test_smollm2_matches_transformers(monkeypatch):
 def test_smollm2_matches_transformers_on_the_triton_kernels(monkeypatch):
     force_triton(monkeypatch, "FLASH", "DECODE_ATTN", "NORM", "ROPE", "ACTIVATION", "SAMPLER")
     llm = start(SMOL)
-    assert [op for op, name in worker_of(llm).chosen.items() if name != "triton"] == ["linear"]
+    assert [op for op, name in worker_of(llm).choices.summary().items() if name != "triton"] == [
+        "linear"
+    ]
     prompt = llm.get_tokenizer().encode("The capital of France is")
     assert tokens_of(llm, [prompt], greedy(3)) == [oracle_tokens(load_oracle(SMOL), prompt, 3)]

@@ -19,12 +19,10 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.kernels.cases import relative_error
-from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled
-from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
+from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
-from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import rocm
-from vllm_rocm.platforms.binding import REFERENCES
 
 ACTIVATIONS = "VLLM_ROCM_FP8_ACTIVATIONS"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
@@ -68,7 +66,7 @@ def test_weights_stay_one_byte_and_are_widened_in_the_triton_gemms(
     monkeypatch.setenv(ACTIVATIONS, "0")
     narrow, wide = write_fp8_model(tmp_path, dialect, model_type, num_hidden_layers=1, **sizes)
     llm = start(narrow, max_num_batched_tokens=16)
-    chosen = worker_of(llm).chosen
+    chosen = worker_of(llm).choices.summary()
     assert chosen["fp8_linear"] == chosen.get("fp8_experts", "triton") == "triton"
     assert ("fp8_experts" in chosen) == bool(sizes)
     assert worker_of(llm).weight_bytes < 0.5 * (wide / "model.safetensors").stat().st_size
@@ -91,8 +89,8 @@ def test_quantizing_on_load_spares_the_router_and_the_head(tmp_path, monkeypatch
     monkeypatch.setenv(ACTIVATIONS, "1")
     model = write_model(tmp_path, "qwen3_moe", **SIZES | EXPERTS)
     llm = start(model, quantization="fp8")
-    assert mlp_of(llm).down.scales.shape == (4, 3, 2)
-    assert mlp_of(llm)._router.weight.dtype == worker_of(llm).runner.model.head.weight.dtype
+    assert mlp_of(llm).down.value.scales.shape == (4, 3, 2)
+    assert mlp_of(llm)._router.weight.value.dtype == worker_of(llm).runner.model.head.weight.dtype
     assert 1e-3 < relative_error(logits_of(llm), truth(model)) < 0.3
 
 
@@ -120,7 +118,9 @@ def test_a_skipped_layer_stays_wide(dialect, config, tmp_path, monkeypatch):
     for load_format in ["auto"] if "convention" in str(config) else ["auto", "dummy"]:
         llm = start(narrow, load_format=load_format)
         mlps = (mlp_of(llm, 0), mlp_of(llm, 1))
-        kinds = [isinstance(part.weight, Scaled) for m in mlps for part in (m.gate_up, m.down)]
+        kinds = [
+            isinstance(part.weight.value, Scaled) for m in mlps for part in (m.gate_up, m.down)
+        ]
         assert kinds == [True, True, False, False]
 
 
@@ -175,27 +175,28 @@ def load_as(arch, model, **options):
     """The weights as that card would hold them."""
     args = EngineArgs(model, **options)
     config = resolve_config(args, rocm.for_arch(arch))
-    checkpoint = open_checkpoint(args, config.model)
-    needs = survey(config)
-    ctx = LayerContext(REFERENCES, needs.use, Group(), torch.device("cpu"), needs.is_fp8)
+    checkpoint = open_checkpoint(config)
+    ctx = layer_context(config, Group(), torch.device("cpu"), checkpoint)
     return load_model(config.model, checkpoint, ctx)
 
 
 def test_the_format_follows_the_card_and_the_numbers_do_not(blockwise):
     mlps = {arch: load_as(arch, blockwise[0]).layers[0][3] for arch in rocm.CARDS}
     for arch, mlp in mlps.items():
-        assert mlp.down.weight.values.dtype == (FNUZ if arch == "gfx942" else FN)
-        assert torch.equal(mlp.down.weight.widened(), mlps["gfx950"].down.weight.widened())
-        assert bool(mlp.gate_up.input_fp8) == (arch in ("gfx942", "gfx950", "gfx1201"))
-    on_load = load_as("gfx942", blockwise[1], quantization="fp8").layers[0][3].down.weight
+        assert mlp.down.weight.value.values.dtype == (FNUZ if arch == "gfx942" else FN)
+        assert torch.equal(
+            mlp.down.weight.value.widened(), mlps["gfx950"].down.weight.value.widened()
+        )
+        assert bool(mlp.gate_up.input_form) == (arch in ("gfx942", "gfx950", "gfx1201"))
+    on_load = load_as("gfx942", blockwise[1], quantization="fp8").layers[0][3].down.weight.value
     assert (on_load.values.dtype, on_load.values.float().abs().max()) == (FNUZ, 240)
 
 
 @pytest.mark.parametrize(
     ("flag", "weight_of"),
     [
-        ("MOE_PADDING", lambda model: model.layers[0][3].gate_up.values),
-        ("FP8_PADDING", lambda model: model.layers[0][1].qkv.weight.values),
+        ("MOE_PADDING", lambda model: model.layers[0][3].gate_up.value.values),
+        ("FP8_PADDING", lambda model: model.layers[0][1].qkv.weight.value.values),
     ],
 )
 def test_padding_is_on_for_amd_and_changes_no_result_and_no_shape(

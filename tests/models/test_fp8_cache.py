@@ -45,7 +45,7 @@ def test_large_and_small_numbers_are_cached_as_well_as_ordinary_ones(
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # which can hold either format
     monkeypatch.setattr(DeviceSpec, "stored_fp8", cache_format)
     llm = start(stretch(tmp_path, factor), kv_cache_dtype="fp8")
-    assert str(worker_of(llm).runner.kv_cache.dtype).endswith(cache_format)
+    assert str(worker_of(llm).runner.cache.stacks[0].dtype).endswith(cache_format)
     logits = logits_of(llm, 3)
     torch.testing.assert_close(logits, logits_of(start(tiny, kv_cache_dtype="fp8"), 3))
     assert relative_error(logits, logits_of(start(tiny), 3)) < 0.2
@@ -61,7 +61,7 @@ def test_every_family_fits_the_scales_to_its_norms_and_biases(name, tmp_path):
     kind, sizes = MODELS[name]
     edit_weights(write_model(tmp_path, kind, **sizes), enlarge_norms)
     llm = start(tmp_path, kv_cache_dtype="fp8")
-    cache = worker_of(llm).runner.kv_cache
+    cache = worker_of(llm).runner.cache.stacks[0]
     cache.view(torch.uint8).zero_()
     assert len(tokens_of(llm, [PROMPT], greedy(2))[0]) == 2
     peaks = cache.float().abs().flatten(2).amax(dim=2)
@@ -77,7 +77,7 @@ def test_the_prompt_that_gives_the_largest_possible_value_fits(tmp_path):
 
     edit_weights(write_model(tmp_path), align)
     llm = start(tmp_path, kv_cache_dtype="fp8")
-    cache = worker_of(llm).runner.kv_cache
+    cache = worker_of(llm).runner.cache.stacks[0]
     cache.view(torch.uint8).zero_()
     assert len(tokens_of(llm, [[5]], greedy(2))[0]) == 2
     assert 0.4 < cache[0, 1].float().max() / torch.finfo(cache.dtype).max < 1

@@ -8,11 +8,9 @@ from tests.support.fp8_models import write_fp8_model
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
-from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import rocm
-from vllm_rocm.platforms.binding import REFERENCES
 from vllm_rocm.weights import upload
 from vllm_rocm.weights.upload import Uploader
 
@@ -90,13 +88,12 @@ def test_a_gpu_reads_weights_only_from_two_pinned_buffers(gpu, tiny, tmp_path, a
     folder = write_fp8_model(tmp_path, stored)[0] if "-" in stored else tiny
     args = EngineArgs(folder, quantization="fp8" if stored == "quantized on load" else None)
     config = resolve_config(args, rocm.for_arch(arch))
-    checkpoint = open_checkpoint(args, config.model)
-    needs = survey(config)
-    ctx = LayerContext(REFERENCES, needs.use, Group(), META, needs.is_fp8)
+    checkpoint = open_checkpoint(config)
+    ctx = layer_context(config, Group(), META, checkpoint)
     with gpu:
         load_model(config.model, checkpoint, ctx)
     assert len(gpu.pinned) == 2
-    assert sum(address in gpu.pinned for address in gpu.uploaded) >= len(ctx.weights)
+    assert sum(address in gpu.pinned for address in gpu.uploaded) >= len(ctx.weights.targets)
     assert set(gpu.uploaded) == set(gpu.pinned)
 
 

@@ -15,7 +15,7 @@ from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.native.all_reduce import AllReduce, Link, link_to
 from vllm_rocm.kernels.native.library import NativeError
-from vllm_rocm.platforms import dispatch, rocm
+from vllm_rocm.platforms import rocm, traits
 
 CPU = torch.device("cpu")
 
@@ -151,7 +151,7 @@ def test_ranks_pass_the_check_at_start_together_or_fall_back_together(fault, rea
 def test_two_amd_cards_need_xgmi_unless_the_flag_forces_it(platform, flag, peer, connects):
     board, barrier = [None] * 2, threading.Barrier(2, timeout=120)
     card = replace(rocm.CARDS["gfx1201"], platform=platform)
-    allowed = dispatch.may_reduce_over_pcie(card, envs.read({"VLLM_ROCM_CUSTOM_ALL_REDUCE": flag}))
+    allowed = traits.may_reduce_over_pcie(card, envs.read({"VLLM_ROCM_CUSTOM_ALL_REDUCE": flag}))
 
     def start(rank, library):
         group = ThreadGroup(rank, board, barrier)

@@ -17,8 +17,9 @@ from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.rank_group import RankGroup
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.ops.decode_attention import DecodeAttention
 from vllm_rocm.platforms import native
-from vllm_rocm.tuning import risks, selector, trial
+from vllm_rocm.tuning import risks, trial
 from vllm_rocm.worker import worker
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -53,11 +54,11 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     model, lose_a_start, monkeypatch, in_a_graph
 ):
     def patch(patching, abort):
-        def probe(*args, real=selector.probe_for):
+        def probe(*args, real=DecodeAttention.probe):
             calls = [lambda: None, (lambda: None) if in_a_graph else abort]
             return replace(real(*args), timed=lambda _: (calls, 1))
 
-        patching.setattr(selector, "probe_for", probe)
+        patching.setattr(DecodeAttention, "probe", probe)
         patching.setattr(trial, "microseconds", abort)
 
     options = {"max_num_seqs": 1}
@@ -69,7 +70,9 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     lose_a_start(lambda _: half(model, **options), patch)
     monkeypatch.setattr(trial, "microseconds", timer := mock.Mock(return_value=1.0))
     llm = half(model, **options)
-    assert worker_of(llm).chosen["decode_attention"] == ("native" if in_a_graph else "torch")
+    assert worker_of(llm).choices.summary()["decode_attention"] == (
+        "native" if in_a_graph else "torch"
+    )
     assert has_graphs(llm) == timer.called == (not in_a_graph)
 
 
@@ -88,7 +91,7 @@ def test_an_abort_in_a_replay_keeps_graphs_off_until_the_verdicts_are_cleared(
 
 def test_an_abort_while_loading_the_library_leaves_the_other_kernels(model, lose_a_start, caplog):
     lose_a_start(lambda _: half(model), lambda p, abort: p.setattr(native, "load", abort))
-    assert "native" not in worker_of(half(model)).chosen["decode_attention"]
+    assert "native" not in worker_of(half(model)).choices.summary()["decode_attention"]
     assert "An earlier start crashed in the native library" in caplog.text
 
 

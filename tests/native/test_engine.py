@@ -24,7 +24,8 @@ from vllm_rocm.kernels.native import skinny_folded
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.kernels.triton import gemm
-from vllm_rocm.platforms import cpu, dispatch, native
+from vllm_rocm.loading import context
+from vllm_rocm.platforms import cpu, native
 from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -67,7 +68,7 @@ def test_one_token_runs_folded_gemms_and_the_logits_change_only_by_rounding(
     model, logits = write_model(tmp_path, family, hidden_size=48, intermediate_size=48), []
     monkeypatch.setenv(ATTENTION, "0")
     monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "0")
-    monkeypatch.setattr(dispatch, "weight_layout", lambda device, use, env: use)  # not widened
+    monkeypatch.setattr(context, "widens_on_load", lambda *_: False)
     for value in "01":
         monkeypatch.setenv(GEMM, "0")
         monkeypatch.setenv("VLLM_ROCM_FOLDED_GEMM", value)
@@ -86,7 +87,7 @@ def test_a_lone_token_of_an_fp8_model_is_quantized_only_if_the_flag_asks(
     for flag in (ATTENTION, GEMM):
         monkeypatch.setenv(flag, "0")
     monkeypatch.setenv("VLLM_ROCM_FOLDED_GEMM", "1")
-    monkeypatch.setattr(dispatch, "weight_layout", lambda device, use, env: use)  # not widened
+    monkeypatch.setattr(context, "widens_on_load", lambda *_: False)
     if DEVICE == "cpu":
         card = replace(cpu.describe(True), fp8_format="e4m3fnuz")
         monkeypatch.setattr(cpu, "describe", lambda _: card)
@@ -94,7 +95,7 @@ def test_a_lone_token_of_an_fp8_model_is_quantized_only_if_the_flag_asks(
     for value in ("0", "", "1"):
         monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", value)
         llm = half(model, enforce_eager=True, quantization="fp8")
-        assert bool(worker_of(llm).runner.model.layers[0][3].down.input_fp8) == (value != "0")
+        assert bool(worker_of(llm).runner.model.layers[0][3].down.input_form) == (value != "0")
         steps = record_logits(worker_of(llm))
         launches.clear()
         tokens_of(llm, [[5]], greedy(4, allowed_token_ids=[7]))
@@ -108,12 +109,14 @@ def test_a_tuning_file_that_lacks_the_folded_gemm_still_pins_the_others(
     model, tmp_path, monkeypatch
 ):
     first = worker_of(half(model))
-    assert first.chosen["folded_linear"] == "native"
-    chosen = {str(s): "torch" for s in first.by_site if s.rows[0] < 17 and "fold" not in str(s)}
+    assert first.choices.summary()["folded_linear"] == "native"
+    chosen = {
+        str(s): "torch" for s in first.choices.by_site if s.rows[0] < 17 and "fold" not in str(s)
+    }
     (pin := tmp_path / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
     monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
     monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "1")
-    after = worker_of(half(model)).chosen
+    after = worker_of(half(model)).choices.summary()
     assert (after["linear"], after["folded_linear"]) == ("torch", "torch")
 
 
@@ -156,7 +159,7 @@ def test_without_a_compiler_the_other_kernels_run_and_the_log_says_so(
         raise BuildError("no GPU compiler (hipcc or nvcc) was found")
 
     monkeypatch.setattr(native, "load", no_compiler)
-    assert worker_of(half(model)).chosen["decode_attention"] == (
+    assert worker_of(half(model)).choices.summary()["decode_attention"] == (
         "torch" if DEVICE == "cpu" else "triton"
     )
     assert "stand in for the native kernels: no GPU compiler" in caplog.text

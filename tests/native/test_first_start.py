@@ -13,16 +13,15 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
+from tests.support.kernels import operation_named
 from tests.support.native import compile_emulated, load_copy
 from tests.support.native_engine import ATTENTION, GEMM, PROMPTS, half, spoil_attention
-from vllm_rocm.config import ModelShape
-from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native import builder, paged_attention, skinny_gemm
+from vllm_rocm.ops.common.probe import Inputs, Probe
+from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.decode_attention import DecodeAttention
 from vllm_rocm.platforms import cpu, rocm
-from vllm_rocm.platforms.binding import REFERENCES
-from vllm_rocm.platforms.site import Site
 from vllm_rocm.tuning import trial
-from vllm_rocm.tuning.probes import Inputs, Probe, probe_for
 from vllm_rocm.tuning.selector import KernelError
 from vllm_rocm.tuning.trial import judge
 
@@ -38,7 +37,7 @@ def test_a_wrong_kernel_is_caught_at_first_start_and_the_tokens_are_right(
     spoil_attention(monkeypatch)
     llm = half(model)
     assert "The native kernel for decode_attention rows 17- is dropped as wrong" in caplog.text
-    assert "native" not in worker_of(llm).chosen["decode_attention"]
+    assert "native" not in worker_of(llm).choices.summary()["decode_attention"]
     assert tokens_of(llm, PROMPTS, greedy()) == expected
     monkeypatch.setenv("VLLM_ROCM_STRICT_KERNELS", "1")
     with pytest.raises(KernelError, match="dropped as wrong"):
@@ -49,7 +48,9 @@ def test_a_kernel_that_is_wrong_only_in_the_last_block_is_caught(model, verdicts
     spoil_attention(monkeypatch, lambda cache, batch: int(batch.block_table.max()) >= 3000)
     assert (
         "native"
-        not in worker_of(half(model, num_gpu_blocks_override=3000)).chosen["decode_attention"]
+        not in worker_of(half(model, num_gpu_blocks_override=3000)).choices.summary()[
+            "decode_attention"
+        ]
     )
 
 
@@ -61,14 +62,14 @@ def test_one_wrong_number_of_a_gemm_is_caught(model, verdicts, monkeypatch):
 
     monkeypatch.setattr(skinny_gemm, "linear", wrong)
     monkeypatch.setenv(GEMM, "1")
-    assert worker_of(half(model)).chosen["linear"] == "torch"
+    assert worker_of(half(model)).choices.summary()["linear"] == "torch"
 
 
 def test_a_wrong_vendor_gemm_is_not_blamed_on_the_native_ones(model, verdicts, monkeypatch, caplog):
     linear = torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *arguments: linear(*arguments) * 1.05)
     monkeypatch.delenv(GEMM)
-    chosen = worker_of(half(model)).by_site
+    chosen = worker_of(half(model)).choices.by_site
     assert all(name.startswith("native") for site, name in chosen.items() if site.weight)
     assert "The torch kernel for linear" in caplog.text
 
@@ -85,10 +86,10 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
         library=load_copy(compile_emulated("gfx942", source.parents[1])),
     )
     card = replace(rocm.CARDS["gfx942"], platform="cpu")
-    use = KernelUse(ModelShape("float16", 1, 64, 1, 1, 1, 64), 16, windows={0})
-    probe = probe_for(Site("decode_attention"), Inputs(card, use, 128))
-    expected = probe.outputs(REFERENCES.decode_attention)
-    assert judge(kernel, probe, expected, card, 0, nullcontext, nullcontext).status == "wrong"
+    use = operation_named("decode_attention", "float16", 1, 1, 64)
+    probe = use.probe(Site("decode_attention"), Inputs(card, "float16", 128))
+    expected = probe.outputs(DecodeAttention.reference)
+    assert judge(kernel, [probe], [expected], card, 0, nullcontext, nullcontext).status == "wrong"
 
 
 def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
@@ -98,7 +99,7 @@ def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
     monkeypatch.setattr(trial, "microseconds", refuse)
     probe = Probe(lambda kernel: [torch.ones(1, 1)], lambda kernel: ([], 0), 0.0)
     verdict = judge(
-        None, probe, probe.outputs(None), cpu.describe(False), 5, nullcontext, nullcontext
+        None, [probe], [probe.outputs(None)], cpu.describe(False), 5, nullcontext, nullcontext
     )
     assert (verdict.status, verdict.microseconds) == ("ok", None)
 
@@ -107,5 +108,5 @@ def test_a_kernel_that_raises_is_dropped_and_tried_again_next_time(model, verdic
     monkeypatch.setenv(ATTENTION, "1")
     with monkeypatch.context() as patch:
         patch.setattr(paged_attention, "decode_attention", lambda *_, library: 1 / 0)
-        assert worker_of(half(model)).chosen["decode_attention"] == "torch"
-    assert worker_of(half(model)).chosen["decode_attention"] == "native"
+        assert worker_of(half(model)).choices.summary()["decode_attention"] == "torch"
+    assert worker_of(half(model)).choices.summary()["decode_attention"] == "native"

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from tests.support.kernels import assert_close, randn
+from tests.support.kernels import assert_close, randn, random_weight
 from tests.support.native import TARGETS, device_of, library_for, own_format
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.cases import random_weight
-from vllm_rocm.kernels.fp8 import widened
-from vllm_rocm.kernels.interface import FoldedNorm
+from vllm_rocm.kernels.arguments import FoldedNorm
+from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.native.library import NativeError
 from vllm_rocm.kernels.native.skinny_folded import folded_linear
 

@@ -11,15 +11,17 @@ from tests.support.kernels import (
     exact_attention,
     nan_cache,
     randn,
+    random_weight,
 )
 from tests.support.native import TARGETS, device_of, library_for, own_format
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.cases import attention_case, random_weight
-from vllm_rocm.kernels.fp8 import FN, FNUZ, Scaled, widened
+from vllm_rocm.kernels.cases import attention_case
+from vllm_rocm.kernels.encodings.base import widened
+from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
 from vllm_rocm.kernels.native.library import NativeError
 from vllm_rocm.kernels.native.paged_attention import decode_attention
 from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
-from vllm_rocm.kernels.reference.dense import quantize
+from vllm_rocm.ops.quantize import Quantize
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -28,7 +30,7 @@ both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def check_gemm(target, dtype, fp8, tokens, n, k, block_rows=128, kind="matrix"):
     x = randn(tokens, k, dtype=dtype).to(device_of(target))
     weight, bias = random_weight((n, k), x, fp8, block_rows, padded=True), x.new_ones(n)
-    x = quantize(x, fp8) if fp8.activations else x
+    x = Quantize.reference(x, fp8) if fp8.activations else x
     out = fp8_linear(x, weight, bias, library=library_for(target), entry_point=f"skinny_fp8_{kind}")
     assert_close(out, widened(x).double() @ weight.widened().double().T + bias, dtype)
 
@@ -53,7 +55,7 @@ def test_the_skinny_gemm_takes_every_kind_of_scale_and_ragged_edges(
 def test_a_token_of_nan_stays_nan(target):
     fp8 = Fp8Config(own_format(target), True, True)
     x = torch.full((1, 128), torch.nan, dtype=torch.float16, device=device_of(target))
-    weight, nan = random_weight((8, 128), x, fp8), quantize(x, fp8)
+    weight, nan = random_weight((8, 128), x, fp8), Quantize.reference(x, fp8)
     nan.scales.fill_(1)  # a maximum may pass over NaN
     out = fp8_linear(
         nan, weight, None, library=library_for(target), entry_point="skinny_fp8_stream"
@@ -75,7 +77,7 @@ def test_every_finite_byte_is_widened_exactly(target, dtype, format):
     every = torch.arange(256, dtype=torch.uint8, device=device_of(target))
     values = every.where(every.view(format).float().isfinite(), 0).view(format).view(16, 16)
     x = torch.eye(16, dtype=getattr(torch, dtype), device=every.device)
-    weight = Scaled(values, x.new_ones(16, 1).float(), x.dtype)
+    weight = Scaled(values, x.new_ones(16, 1).float(), dtype=x.dtype)
     run = partial(fp8_linear, weight=weight, bias=None, library=library_for(target))
     assert torch.equal(run(x, entry_point="skinny_fp8_matrix").T.float(), values.float())
     if target == "gpu" and format == FNUZ and not torch.version.hip:
@@ -92,7 +94,7 @@ def test_every_finite_byte_is_widened_exactly(target, dtype, format):
 def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, cache_dtype, heads, size):
     cache = nan_cache(24, 2, 16, size, cache_dtype, device_of(target))
     case = attention_case(
-        cache, heads, [270, 1, 17, 33], dtype=getattr(torch, dtype), window=200, fill=6
+        cache, heads, [270, 1, 17, 33], dtype=getattr(torch, dtype), window=200, target_parts=6
     )
     kernel = partial(decode_attention, library=library_for(target))
     assert_close(case.run(kernel), exact_attention(case), dtype)

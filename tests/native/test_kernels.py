@@ -64,7 +64,9 @@ def check_gemm(target, dtype, entry_point, tokens, n, k, library=None, bias=True
 def test_attention_takes_ragged_lengths_and_ignores_nan_in_unused_places(
     target, dtype, size, block_size
 ):
-    check_attention(target, dtype, 6, 2, size, block_size, [333, 1, 15, 16, 17, 33, 130], fill=6)
+    check_attention(
+        target, dtype, 6, 2, size, block_size, [333, 1, 15, 16, 17, 33, 130], target_parts=6
+    )
 
 
 @every_target
@@ -82,14 +84,14 @@ def test_attention_hides_the_nan_just_outside_a_window(target, window, alibi):
 
 
 @every_target
-@pytest.mark.parametrize("fill", [1, 200])
-def test_attention_gives_the_same_result_unsplit_and_in_many_parts(target, fill):
-    check_attention(target, "float16", 2, 1, 128, 128, [2700, 70], fill=fill)
+@pytest.mark.parametrize("target_parts", [1, 200])
+def test_attention_gives_the_same_result_unsplit_and_in_many_parts(target, target_parts):
+    check_attention(target, "float16", 2, 1, 128, 128, [2700, 70], target_parts=target_parts)
 
 
 @pytest.mark.parametrize("target", ["gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_attention_reaches_past_128k_tokens(target):
-    check_attention(target, "bfloat16", 2, 1, 64, 16, [140_001], fill=500)
+    check_attention(target, "bfloat16", 2, 1, 64, 16, [140_001], target_parts=500)
 
 
 @every_target

@@ -78,7 +78,9 @@ def test_a_crash_condemns_the_kernel_on_trial_and_a_kill_does_not(
         subprocess.run([sys.executable, "-c", DIE_ON_TRIAL, file, str(int(death))]).returncode
         == -death
     )
-    assert [worker_of(half(model)).chosen["decode_attention"] for _ in range(2)] == [afterwards] * 2
+    assert [worker_of(half(model)).choices.summary()["decode_attention"] for _ in range(2)] == [
+        afterwards
+    ] * 2
 
 
 @pytest.mark.parametrize(("rival_time", "winner"), [(9.6, "native_stream"), (9.4, "torch")])
@@ -111,8 +113,10 @@ def test_later_starts_use_the_launch_shape_that_tune_found(model, verdicts, monk
     before = half(model)
     assert main(["tune", str(model), "--dtype=half", "--num-gpu-blocks-override=128"]) == 0
     after = half(model)
-    assert not any("/" in name for name in worker_of(before).by_site.values())
-    assert any(name.startswith("triton/128x32x8") for name in worker_of(after).by_site.values())
+    assert not any("/" in name for name in worker_of(before).choices.by_site.values())
+    assert any(
+        name.startswith("triton/128x32x8") for name in worker_of(after).choices.by_site.values()
+    )
     assert tokens_of(after, PROMPTS, greedy(2)) == tokens_of(before, PROMPTS, greedy(2))
 
 
@@ -122,10 +126,10 @@ def test_a_pinned_file_decides_but_never_for_a_wrong_kernel(model, verdicts, mon
         json.dumps({"format_version": 1, "chosen": chosen}), "utf-8-sig"
     )
     monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
-    assert worker_of(half(model)).chosen["decode_attention"] == "native+torch"
+    assert worker_of(half(model)).choices.summary()["decode_attention"] == "native+torch"
     next(verdicts.glob("*.json")).unlink()
     spoil_attention(monkeypatch)
-    assert "native" not in worker_of(half(model)).chosen["decode_attention"]
+    assert "native" not in worker_of(half(model)).choices.summary()["decode_attention"]
     pin.write_text('{"format_version": 99}')
     with pytest.raises(ValueError, match="not a tuning file of format_version 1"):
         half(model)

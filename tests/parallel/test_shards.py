@@ -16,12 +16,11 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.executor import ray_cluster
-from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
 from vllm_rocm.loading.survey import survey
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.platforms import cpu, detect, rocm, visibility
-from vllm_rocm.platforms.binding import REFERENCES
 from vllm_rocm.platforms.visibility import CUDA, HIP, ROCR
 from vllm_rocm.weights import tensor_files
 
@@ -38,8 +37,9 @@ def llama_70b(tiny, tmp_path):
 
 
 def context_of(config, rank, device):
-    needs, group = survey(config), Group(rank, config.args.tensor_parallel_size)
-    return LayerContext(REFERENCES, needs.use, group, torch.device(device), needs.is_fp8)
+    return layer_context(
+        config, Group(rank, config.args.tensor_parallel_size), torch.device(device)
+    )
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -61,12 +61,12 @@ def test_the_shapes_and_memory_of_llama_70b(llama_70b, size, fp8, monkeypatch):
         "mlp.down_proj": (HIDDEN, INNER // size),
     }
     for name, shape in shapes.items():
-        assert tuple(ctx.weights[f"model.layers.79.{name}.weight"].target.shape) == shape
+        assert tuple(ctx.weights.targets[f"model.layers.79.{name}.weight"].view().shape) == shape
     matrices = LAYERS * sum(rows * columns for rows, columns in shapes.values())
     others = 2 * VOCABULARY * HIDDEN // size + (2 * LAYERS + 1) * HIDDEN
     least = matrices * (1 if fp8 else 2) + 2 * others
     assert least <= needs.weight_bytes < 1.001 * least  # scales, and the vocabulary's padding
-    assert needs.use.shape.kv_bytes_per_token == LAYERS * 2 * 1024 * 2 // size
+    assert needs.cache.bytes_per_token == LAYERS * 2 * 1024 * 2 // size
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_rank_touches_only_its_part_of_the_file(tmp_path, monkeypatch):
     def touched(size):
         args = EngineArgs(model, tensor_parallel_size=size)
         config = resolve_config(args, cpu.describe(interprets_triton=False))
-        checkpoint = open_checkpoint(args, config.model)
+        checkpoint = open_checkpoint(config)
         load_model(config.model, checkpoint, context_of(config, size - 1, "cpu"))
         maps = Path("/proc/self/smaps").read_text()
         return sum(map(int, re.findall(rf"{model}/model.safetensors\n(?s:.*?)Rss: +(\d+)", maps)))

@@ -1,5 +1,5 @@
 import logging
-from dataclasses import fields, replace
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
@@ -9,12 +9,23 @@ from hypothesis import strategies as st
 
 from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
 from vllm_rocm import cache_dir, envs
-from vllm_rocm.config import ModelShape
-from vllm_rocm.kernels.interface import KernelUse
-from vllm_rocm.platforms import dispatch, rocm
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.dispatch import Choices, sites_of
+from vllm_rocm.ops.folded_linear import FoldedLinear
+from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.prefill_attention import PrefillAttention
+from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.ops.rope_and_cache import RopeAndCache
+from vllm_rocm.ops.sample import Sample
+from vllm_rocm.ops.shared_prefix import SharedPrefix
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
+from vllm_rocm.platforms import rocm
 from vllm_rocm.platforms.detect import detect_device
 
-LLAMA_8B = ModelShape("bfloat16", 128256, 4096, 32, 32, 8, 128)
+LLAMA_8B = {"dtype": "bfloat16", "num_kv_heads": 8, "head_size": 128}
 TRITON_FLAGS = {
     "VLLM_USE_TRITON_FLASH_ATTN": "prefill_attention",
     "VLLM_ROCM_TRITON_DECODE_ATTN": "decode_attention",
@@ -26,10 +37,16 @@ TRITON_FLAGS = {
 
 
 def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
-    use = KernelUse(shape, block_size, weights={(6144, inputs)}, rms_norm=True, gated=True)
-    use.foldable = use.weights
-    sites = dispatch.sites(rocm.for_arch(arch), use, envs.read(environ))
-    return dispatch.summary({site: site.default for site in sites})
+    dtype, weight = shape["dtype"], (6144, inputs)
+    attention = (dtype, 32, CacheNeed(shape["num_kv_heads"], shape["head_size"], dtype, block_size))
+    operations = [
+        *(PlainLinear(dtype, weight, Plain(dtype)), FoldedLinear(dtype, weight, Plain(dtype))),
+        *(RopeAndCache(*attention), PrefillAttention(*attention), DecodeAttention(*attention)),
+        SharedPrefix.before(DecodeAttention(*attention)),
+        *(RmsNorm(dtype, 4096), SiluAndMul(dtype, 14336), Sample(dtype, 128256)),
+    ]
+    sites = sites_of(operations, Setup(rocm.for_arch(arch), envs.read(environ)))
+    return Choices(sites, {site: site.default for site in sites}).summary()
 
 
 @pytest.mark.parametrize(
@@ -73,9 +90,9 @@ def test_one_flag_forces_every_reference():
 
 def test_a_shape_that_a_kernel_cannot_take_falls_back():
     for change in ({"head_size": 80}, {"head_size": 32}, {"num_kv_heads": 1}, {"dtype": "float32"}):
-        assert names("gfx942", replace(LLAMA_8B, **change))["decode_attention"] == "triton"
+        assert names("gfx942", LLAMA_8B | change)["decode_attention"] == "triton"
     assert names("gfx942", block_size=8)["decode_attention"] == "triton"
-    assert names("gfx942", replace(LLAMA_8B, head_size=512))["decode_attention"] == "torch"
+    assert names("gfx942", LLAMA_8B | {"head_size": 512})["decode_attention"] == "torch"
     assert names("gfx942", inputs=4100)["linear"] == "torch"
 
 
@@ -98,7 +115,7 @@ def test_a_flag_changes_the_kernel_that_runs_and_not_the_logits(
         logits.append(record_logits(worker_of(llm)))
         launches.clear()
         tokens_of(llm, random_prompts(20, 3), greedy(3))
-        assert worker_of(llm).chosen[operation] == name
+        assert worker_of(llm).choices.summary()[operation] == name
         assert f"{operation}={name}" in caplog.text
         launch = "_activate" if operation == "silu_and_mul" else f"_{operation}"
         assert (launch in launches) == (name == "triton")
@@ -115,7 +132,9 @@ def test_the_onednn_flag_packs_the_weights_and_keeps_the_logits(tiny, monkeypatc
         llm = start(tiny)
         logits.append(record_logits(worker_of(llm)))
         tokens_of(llm, random_prompts(20, 3), greedy(3))
-        assert worker_of(llm).runner.model.layers[0][3].down.weight.is_mkldnn == (value == "1")
+        assert worker_of(llm).runner.model.layers[0][3].down.weight.value.is_mkldnn == (
+            value == "1"
+        )
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 

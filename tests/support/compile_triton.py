@@ -22,12 +22,18 @@ from triton.runtime.jit import JITFunction
 from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
-from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.survey import survey
 from vllm_rocm.models.registry import FAMILIES
-from vllm_rocm.platforms import binding, dispatch, rocm
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import site_for
+from vllm_rocm.ops.dispatch import Choices, Kernels, sites_of
+from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.sample import Sample
+from vllm_rocm.platforms import rocm
+from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.model_runner import ModelRunner
-from vllm_rocm.worker.prefix_finder import PrefixFinder
+from vllm_rocm.worker.prefix_finder import finder_for
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up
 
@@ -47,7 +53,7 @@ def _model(family, heads=32, kv_heads=8, size=128, options=None, **config):
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
 _BY_CHANNEL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-# Between them they reach every branch of kernels/tiles.py and gemm_tiles.py.
+# Between them they reach every default launch shape.
 MODELS = {
     "llama-8b": _model("llama"),
     "odd-sizes": _model(
@@ -68,34 +74,36 @@ def launch_everything(device, hf, options):
         device = replace(device, runs_native=False)
         config = resolve_config(EngineArgs(folder, **limits, **options), device)
     needs = survey(config)
-    sites = dispatch.sites(device, needs.use, config.env)
+    sites = sites_of(needs.operations, Setup(device, config.env))
     triton_ones = {site: [n for n in site.rivals if n.startswith("triton")] for site in sites}
     for choice in (0, -1):  # a first start tries up to two launch shapes
         chosen = {site: (names or ["torch"])[choice] for site, names in triton_ones.items()}
-        _warm_up(config, needs, chosen)
+        _warm_up(config, needs, Choices(sites, chosen))
 
 
-def _warm_up(config, needs, chosen):
-    device, shape, cpu = config.device, config.model.shape, torch.device("cpu")
-    bound = binding.bind_all(chosen, device, needs.use, config.env)
-    on_triton = [site for site, name in chosen.items() if name != "torch"]
-    kernels = replace(
-        bound,
-        sample=lambda *arguments: bound.sample(*arguments).zero_(),  # nothing is really run
-        linear=lambda x, weight, bias: (
-            bound.linear(x, weight, bias)
-            if any(site.covers("linear", len(x), weight.shape) for site in on_triton)
-            else x.new_empty(len(x), len(weight))
-        ),
+def _warm_up(config, needs, choices):
+    def without_results(operation, kernel):
+        """Nothing is really run, and the vendor's GEMM would take long here."""
+        if isinstance(operation, Sample):
+            return lambda *arguments: kernel(*arguments).zero_()
+        if not isinstance(operation, PlainLinear):
+            return kernel
+        chosen = choices.of(operation)
+        return lambda x, weight, bias: (
+            x.new_empty(len(x), len(weight))
+            if chosen[site_for(len(x), list(chosen))] == "torch"
+            else kernel(x, weight, bias)
+        )
+
+    kernels, cpu = (
+        Kernels(Setup(config.device, config.env), choices, without_results),
+        torch.device("cpu"),
     )
-    ctx = LayerContext(kernels, needs.use, Group(), cpu, needs.is_fp8)
+    ctx = layer_context(config, Group(), cpu, kernels=kernels)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
-    size = (2, 2, 1, shape.num_kv_heads, 16, shape.head_size)
-    cache = torch.empty(size, dtype=getattr(torch, shape.cache_dtype))
-    tables, shares = SlotTables(4, 512, 16, cpu), dispatch.can_share_prefixes(chosen)
-    finder = PrefixFinder(tables, needs.use, forced=False) if shares else None
-    runner = ModelRunner(model, kernels, tables, cache, 16, finder, Group())
-    warm_up(runner, config.scheduler, chosen)
+    cache, tables = KVCache(needs.cache, 0, Group(), cpu), SlotTables(4, 512, 16, cpu)
+    finder = finder_for(choices, tables, forced=False)
+    warm_up(ModelRunner(model, tables, cache, 16, finder, Group()), config.scheduler, [choices])
 
 
 def compile_all(device, target, models=MODELS):

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.engines import worker_of
-from vllm_rocm.platforms import dispatch
-from vllm_rocm.worker import graphs
+from vllm_rocm.worker import graphs, rank_model
 
 
 def has_graphs(llm):
@@ -42,4 +41,6 @@ def fake_graphs(monkeypatch, spoil=lambda output: None):
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr(graphs, "capture_stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(dispatch, "can_capture_graphs", lambda *_: True)
+    monkeypatch.setattr(
+        rank_model, "can_capture_graphs", lambda config, _: not config.args.enforce_eager
+    )

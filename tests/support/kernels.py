@@ -1,18 +1,32 @@
 """Kernels as dispatch would bind them here: on the GPU, or else in Triton's interpreter."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support.engines import DEVICE
 from vllm_rocm import envs
-from vllm_rocm.config import Fp8Config, ModelShape
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.cases import TOLERANCE, relative_error
-from vllm_rocm.kernels.interface import KernelUse
-from vllm_rocm.platforms.binding import bind
+from vllm_rocm.kernels.encodings.fp8 import BLOCK, Fp8
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.dispatch import bind
+from vllm_rocm.ops.fp8_linear import Fp8Linear
+from vllm_rocm.ops.prefill_attention import PrefillAttention
+from vllm_rocm.ops.quantize import Quantize
+from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.ops.rope_and_cache import RopeAndCache
+from vllm_rocm.ops.route import Route
+from vllm_rocm.ops.sample import Sample
+from vllm_rocm.ops.shared_prefix import SharedPrefix
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
 from vllm_rocm.platforms.detect import detect_device
-from vllm_rocm.platforms.site import Site
 
 # The interpreter gets bfloat16 wrong.
 DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
@@ -21,10 +35,27 @@ DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 FP8_CACHES = ["float8_e4m3fn", "float8_e4m3fnuz"]
 
 
-def kernel(operation, name, dtype="float32", heads=1, kv_heads=1, size=16):
-    env = envs.read()
-    use = KernelUse(ModelShape(dtype, 1, 1, 1, heads, kv_heads, size), 16)
-    return bind(Site(operation), name, detect_device(env), use, env)
+def operation_named(name, dtype="float32", heads=1, kv_heads=1, size=16):
+    """Only attention's kernels are bound for their sizes."""
+    attention, fp8 = (dtype, heads, CacheNeed(kv_heads, size, dtype, 16)), fp8_config()
+    operations = (
+        *(RopeAndCache(*attention), PrefillAttention(*attention), DecodeAttention(*attention)),
+        SharedPrefix.before(DecodeAttention(*attention)),
+        *(RmsNorm(dtype, size), SiluAndMul(dtype, size), Quantize(dtype, size, fp8)),
+        *(Sample(dtype, size), Route(dtype, 1, 1, 1), Fp8Linear(dtype, (1, 1), Fp8(dtype, fp8))),
+    )
+    return next(each for each in operations if each.name == name)
+
+
+def kernel(operation, name, *sizes, **options):
+    setup = Setup(detect_device(env := envs.read()), env)
+    return bind(operation_named(operation, *sizes, **options), Site(operation), name, setup)
+
+
+def random_weight(shape, like, fp8=None, block_rows=BLOCK, *, padded=False, seed=0):
+    dtype = str(like.dtype).removeprefix("torch.")
+    encoding = Fp8(dtype, fp8, block_rows == BLOCK) if fp8 else Plain(dtype)
+    return replace(encoding, padded=padded).for_probes(shape, like.device, seed)
 
 
 def fp8_config(blockwise=True, activations=True, **options):

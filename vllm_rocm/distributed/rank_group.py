@@ -18,7 +18,7 @@ from vllm_rocm.distributed.rendezvous import Rendezvous
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.native.all_reduce import CHUNK_BYTES, RANK_COUNTS, AllReduce
 from vllm_rocm.logger import logger
-from vllm_rocm.platforms import dispatch, host_memory, native
+from vllm_rocm.platforms import host_memory, native, traits
 from vllm_rocm.tuning.risks import ALL_REDUCE, GRAPHS, NATIVE_LIBRARY, Risks
 
 
@@ -98,7 +98,7 @@ class RankGroup(Group):
             raise Unsuited("the ranks do not all see the same GPUs of one host")
         peers = self.exchange(self._rendezvous.seat.device)
         library = partial(native.load, self._spec, self._env)
-        over_pcie = dispatch.may_reduce_over_pcie(self._spec, self._env)
+        over_pcie = traits.may_reduce_over_pcie(self._spec, self._env)
         kernel = custom.connect(self, library, self.device, peers, over_pcie=over_pcie)
         custom.check(self, kernel, self.device, dtype)
         return kernel

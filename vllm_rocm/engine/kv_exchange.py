@@ -46,14 +46,16 @@ def secret_of(config: EngineConfig) -> str:
 
 
 class KVExchange:
-    def __init__(self, config: EngineConfig, settings: KVTransfer, model_digest: str) -> None:
+    def __init__(
+        self, config: EngineConfig, settings: KVTransfer, model_digest: str, token_bytes: int
+    ) -> None:
         shape, self._block_size = config.model.shape, config.scheduler.block_size
-        self._settings, self._block_bytes = settings, shape.kv_bytes_per_token * self._block_size
+        self._settings, self._block_bytes = settings, token_bytes * self._block_size
         self.peers = {str(peer): peer for peer in settings.peers}
         self._identity = {
             "protocol": str(PROTOCOL_VERSION),
             "model": model_digest,
-            "type": f"{shape.dtype}, {shape.cache_dtype}, {shape.fp8}",
+            "type": f"{shape.dtype}, {shape.cache_dtype}, {config.model.weight_format}",
             "layout": f"{self._block_size} tokens in {self._block_bytes} bytes",
         }
         self._lock = threading.RLock()

@@ -60,6 +60,7 @@ class LLMEngine:
         self._tokenizer = None if args.skip_tokenizer_init else load_tokenizer(config.args)
         if args.kv_transfer_config is not None:
             kv_exchange.secret_of(config)
+            token_bytes = startup.survey(config).cache.transferred_bytes_per_token()
         started, executor = startup.start_workers(config)
         self._config = started.fitted_to(executor.num_blocks)
         self.model_config = self._config.model
@@ -73,7 +74,7 @@ class LLMEngine:
                 KVTransfer.read(args.kv_transfer_config),
                 startup.model_digest(config),
             )
-            self._exchange = KVExchange(self._config, settings, digest)
+            self._exchange = KVExchange(self._config, settings, digest, token_bytes)
         self._open: dict[str, OpenRequest] = {}
         self._undelivered: list[RequestOutput] = []
 

@@ -13,7 +13,7 @@ from vllm_rocm.executor.multi_rank import MultiRankExecutor
 from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.loading.hf_config import load_model_config
-from vllm_rocm.loading.survey import survey
+from vllm_rocm.loading.survey import survey as survey
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.weights.identity import model_digest as model_digest

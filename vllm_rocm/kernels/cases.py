@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_rocm.config import Fp8Config, ModelShape
-from vllm_rocm.kernels import fp8 as formats
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import AttentionKernel, AttentionParams, PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import split_decodes
-from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
-from vllm_rocm.kernels.interface import Attention, AttentionParams, PagedBatch, SharedPrefixes
-from vllm_rocm.kernels.padding import empty_weight
+from vllm_rocm.kernels.encodings import fp8 as formats
+from vllm_rocm.kernels.encodings.base import Matrix, viewed, widened
 from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
 from vllm_rocm.kernels.tiles import PREFIX_QUERIES
 
@@ -27,13 +26,15 @@ class AttentionCase:
     batch: PagedBatch
     params: AttentionParams
 
-    def split(self, max_lens: Sequence[int], fill: int) -> "AttentionCase":
+    def split(self, max_lens: Sequence[int], target_parts: int) -> "AttentionCase":
         """The same decode step, cut into other parts."""
-        tables = split_decodes(np.array(max_lens, np.int32), self.batch.slots.cpu().numpy(), fill)
+        tables = split_decodes(
+            np.array(max_lens, np.int32), self.batch.slots.cpu().numpy(), target_parts
+        )
         parts, merges = (torch.from_numpy(table).to(self.cache.device) for table in tables)
         return replace(self, batch=replace(self.batch, parts=parts, merges=merges))
 
-    def sharing(self, groups: Sequence[PrefixGroup], fill: int) -> "AttentionCase":
+    def sharing(self, groups: Sequence[PrefixGroup], target_parts: int) -> "AttentionCase":
         """The same decode step, in which each group's rows begin with its first row's blocks."""
         batch, device = self.batch, self.cache.device
         table, slots = batch.block_table.clone(), batch.slots.cpu().numpy()
@@ -41,8 +42,8 @@ class AttentionCase:
             blocks = -(-group.length // self.cache.shape[3])
             table[slots[group.rows], :blocks] = table[slots[group.rows[0]], :blocks].clone()
         per_tile = PREFIX_QUERIES // (self.query.shape[1] // self.cache.shape[2])
-        split = split_prefixes(groups, slots, fill, per_tile)
-        tables = split_decodes(batch.seq_lens.cpu().numpy(), slots, fill, split.heads)
+        split = split_prefixes(groups, slots, target_parts, per_tile)
+        tables = split_decodes(batch.seq_lens.cpu().numpy(), slots, target_parts, split.heads)
         parts, merges, pieces, members = (
             torch.from_numpy(each).to(device) for each in (*tables, split.pieces, split.members)
         )
@@ -58,7 +59,7 @@ class AttentionCase:
         kernel(self.query, self.cache, self.batch, self.params)
         return results
 
-    def run(self, *kernels: Attention) -> Tensor:
+    def run(self, *kernels: AttentionKernel) -> Tensor:
         """The output starts as NaN, so that a row that no kernel writes shows."""
         out = self.query.new_full(self.query.shape, math.nan)
         for kernel in kernels:
@@ -75,7 +76,7 @@ def attention_case(
     dtype: torch.dtype | None = None,
     window: int = 0,
     alibi: bool = False,
-    fill: int = 16,
+    target_parts: int = 16,
     blocks: Sequence[int] | None = None,
     table_shape: tuple[int, int] | None = None,
     seed: int = 0,
@@ -83,7 +84,7 @@ def attention_case(
     """Write sequences into `blocks` of the cache, by default shuffled ones.
 
     The places of those blocks that no query may see are NaN. Without `query_lens`, every row
-    decodes. `fill` is from `parts_to_fill`. An FP8 cache needs the queries' `dtype`.
+    decodes. `target_parts` is from `parts_to_fill`. An FP8 cache needs the queries' `dtype`.
     """
     _, num_blocks, kv_heads, block_size, size = cache.shape
     device, rng = cache.device, np.random.default_rng(seed)
@@ -116,7 +117,7 @@ def attention_case(
         formats.as_bytes(cache)[:, on_device(table[slot, :held])] = formats.as_bytes(paged)
 
     decodes = int(np.count_nonzero(new == 1))
-    parts, merges = split_decodes(lens[:decodes], slots[:decodes], fill)
+    parts, merges = split_decodes(lens[:decodes], slots[:decodes], target_parts)
     starts = np.concatenate([[0], new.cumsum()])
     batch = PagedBatch(
         on_device(table),
@@ -132,31 +133,6 @@ def attention_case(
     return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes, scales))
 
 
-def random_weight(
-    shape: tuple[int, ...],
-    like: Tensor,
-    fp8: Fp8Config | None = None,
-    block_rows: int = BLOCK,
-    *,
-    padded: bool = False,
-    seed: int = 0,
-) -> Matrix:
-    """A matrix or a stack of them, which keeps the size of its input. FP8's scales vary widely."""
-    (*stack, n, k), device = shape, like.device
-    generator = torch.Generator(device).manual_seed(seed)
-    values = empty_weight(
-        shape, formats.dtype_of(fp8) if fp8 else like.dtype, device, padded=padded
-    )
-    for matrix in values if stack else [values]:
-        numbers = torch.randn(n, k, generator=generator, device=device, dtype=like.dtype)
-        matrix.copy_(formats.narrow(numbers * 64, values.dtype) if fp8 else numbers * k**-0.5)
-    if fp8 is None:
-        return values
-    size = (-(-n // block_rows), -(-k // BLOCK)) if fp8.blockwise else (n, 1)
-    scales = torch.rand(*stack, *size, generator=generator, device=device, dtype=torch.float32)
-    return Scaled(values, (scales + 0.3) * (k**-0.5 / 64), like.dtype)
-
-
 def on_fp8_grid(x: Tensor, fp8: Fp8Config | None) -> Tensor:
     """Numbers that quantizing leaves alone, so that only the later roundings count."""
     return formats.quantize_blocks(x, 1, fp8).widened().to(x.dtype) if fp8 else x
@@ -164,13 +140,7 @@ def on_fp8_grid(x: Tensor, fp8: Fp8Config | None) -> Tensor:
 
 def copy_of(weight: Matrix) -> Matrix:
     """With its padding."""
-    if isinstance(weight, Scaled):
-        return replace(weight, values=_strided_copy(weight.values), scales=weight.scales.clone())
-    return _strided_copy(weight)
-
-
-def _strided_copy(x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    return viewed(weight, lambda x: x.new_empty_strided(x.shape, x.stride()).copy_(x))
 
 
 def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -181,7 +151,7 @@ def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def relative_error(actual: Matrix, expected: Matrix) -> float:
     """The worst row's. One wrong token must not hide among many right ones; NaN counts as inf."""
-    actual, expected = formats.widened(actual).flatten(1), formats.widened(expected).flatten(1)
+    actual, expected = widened(actual).flatten(1), widened(expected).flatten(1)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return float(errors.nan_to_num(math.inf, math.inf).max())
 
@@ -189,8 +159,3 @@ def relative_error(actual: Matrix, expected: Matrix) -> float:
 # The most `relative_error` that rounding explains, by the name of the type.
 TOLERANCE = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.2e-2}
 FP8_TOLERANCE = 2**-4  # of what was rounded to FP8 once, beside the exact result
-
-
-def tolerance_for(shape: ModelShape) -> float:
-    """Matrix cores add FP8 products with fewer bits than float32 has."""
-    return max(TOLERANCE[shape.dtype], TOLERANCE["float16"] if shape.activations_fp8 else 0)

@@ -22,25 +22,25 @@ def parts_to_fill(device: DeviceSpec, num_kv_heads: int) -> int:
     return max(1, device.compute_units * _WORKGROUPS_PER_UNIT // num_kv_heads)
 
 
-def table_sizes(rows: int, fill: int) -> tuple[int, int]:
+def table_sizes(rows: int, target_parts: int) -> tuple[int, int]:
     """The lengths of the two tables. They ignore the contexts, so a graph can launch over them."""
-    return min(rows + fill, rows * MAX_PARTS_PER_ROW), min(rows, fill)
+    return min(rows + target_parts, rows * MAX_PARTS_PER_ROW), min(rows, target_parts)
 
 
 def split_decodes(
-    max_lens: Table, slots: Table, fill: int, heads: Table | None = None
+    max_lens: Table, slots: Table, target_parts: int, heads: Table | None = None
 ) -> tuple[Table, Table]:
     """Returns parts (row, slot, index, count, *head, 0) and merges (row, first part, count, 0).
 
     A row of one part writes its output itself; the others each have a merge. A count of 0 pads.
     A row's head is a shared prefix, which is not its to read: (length, first result, results).
     """
-    rows, sizes = len(max_lens), table_sizes(len(max_lens), fill)
+    rows, sizes = len(max_lens), table_sizes(len(max_lens), target_parts)
     parts, merges = np.zeros((sizes[0], PART_FIELDS), np.int32), np.zeros((sizes[1], 4), np.int32)
     if heads is not None:
         max_lens = max_lens - heads[:, 0]
-    part_tokens = max(_MIN_PART_TOKENS, -(-int(max_lens.sum()) // fill))
-    # Rounding down keeps equal rows within `fill`: a few parts too many would run alone at the end.
+    part_tokens = max(_MIN_PART_TOKENS, -(-int(max_lens.sum()) // target_parts))
+    # Rounding down keeps equal rows within the target: a few parts too many would run alone.
     counts = (max_lens + part_tokens // 4) // part_tokens
     counts = np.minimum(np.maximum(counts, 1), MAX_PARTS_PER_ROW)  # np.clip takes longer
     by_row = np.zeros((rows, PART_FIELDS), np.int32)

@@ -6,9 +6,8 @@ They only propose. The first start times a few of them, and `vllm-rocm tune` all
 import itertools
 from dataclasses import astuple, dataclass, replace
 
-from vllm_rocm.config import DTYPE_BYTES, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.kernels.fp8 import BLOCK
+from vllm_rocm.kernels.encodings.fp8 import BLOCK
 
 _MAX_SPLITS = 8
 EXPERTS_SCRATCH_BYTES = 2**30  # a batch that would need more goes through in chunks
@@ -28,7 +27,7 @@ class GemmTiles:
 
 
 @dataclass(frozen=True)
-class Gemm:
+class GemmSize:
     """What a launch shape has to suit."""
 
     tokens: int  # that share a weight
@@ -41,21 +40,13 @@ class Gemm:
     def widens(self) -> bool:
         return self.weight_bytes < self.x_bytes
 
-    @staticmethod
-    def of(
-        shape: ModelShape, tokens: int, weight: tuple[int, int], *, fp8: bool, may_split: bool
-    ) -> "Gemm":
-        wide = DTYPE_BYTES[shape.dtype]
-        narrow_x = fp8 and shape.activations_fp8
-        return Gemm(tokens, weight, 1 if narrow_x else wide, 1 if fp8 else wide, may_split)
-
 
 def most_ungrouped_tokens(experts: int, top_k: int) -> int:
     """So few tokens seldom share an expert, and grouping them would only cost a launch."""
     return max(1, experts // (4 * top_k))
 
 
-def proposals(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
+def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """The likeliest to be fastest first."""
     roomy = device.lds_bytes > 2**17 and device.matrix_instructions == "mma"
     # Widening costs the same for any number of tokens. Larger tiles spill registers on a Radeon.
@@ -72,7 +63,7 @@ def proposals(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
     return [_completed(device, gemm, *size) for size in sizes]
 
 
-def variations(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
+def variations(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """For a long search. One that overflows the LDS just loses."""
     first = proposals(device, gemm)[0]
     heights = {max(16, first.tokens // 2), first.tokens}
@@ -80,7 +71,7 @@ def variations(device: DeviceSpec, gemm: Gemm) -> list[GemmTiles]:
     return [*found, *(replace(tiles, stages=max(1, tiles.stages - 1)) for tiles in found)]
 
 
-def _completed(device: DeviceSpec, gemm: Gemm, tokens: int, outputs: int) -> GemmTiles:
+def _completed(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int) -> GemmTiles:
     column_bytes = tokens * gemm.x_bytes + outputs * gemm.weight_bytes
     nvidia, radeon = device.matrix_instructions == "mma", device.matrix_instructions == "wmma"
     # Widened weights take registers, of which a Radeon has few.

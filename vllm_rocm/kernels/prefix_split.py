@@ -29,17 +29,17 @@ class PrefixSplit:
 
 
 def split_prefixes(
-    groups: Sequence[PrefixGroup], slots: Table, fill: int, rows_per_read: int
+    groups: Sequence[PrefixGroup], slots: Table, target_parts: int, rows_per_read: int
 ) -> PrefixSplit:
     rows = len(slots)
-    pieces = np.zeros((rows // 2 + fill, PIECE_FIELDS), np.int32)
+    pieces = np.zeros((rows // 2 + target_parts, PIECE_FIELDS), np.int32)
     members, heads = np.zeros((rows, 2), np.int32), np.zeros((rows, 3), np.int32)
     reads = [
         (group.rows[at : at + rows_per_read], group.length)
         for group in groups
         for at in range(0, len(group.rows) - 1, rows_per_read)  # a row left over reads its own
     ]
-    piece_tokens = max(_MIN_PIECE_TOKENS, -(-sum(length for _, length in reads) // fill))
+    piece_tokens = max(_MIN_PIECE_TOKENS, -(-sum(length for _, length in reads) // target_parts))
     piece = member = result = 0
     for readers, length in reads:
         steps, count = -(-length // _STEP), max(1, (length + piece_tokens // 4) // piece_tokens)
@@ -51,4 +51,4 @@ def split_prefixes(
         members[member : member + len(readers)] = list(zip(readers, firsts, strict=True))
         heads[readers] = [(length, first, count) for first in firsts]
         member, result = member + len(readers), firsts.stop
-    return PrefixSplit(pieces, members, heads, rows + fill * min(rows, rows_per_read))
+    return PrefixSplit(pieces, members, heads, rows + target_parts * min(rows, rows_per_read))

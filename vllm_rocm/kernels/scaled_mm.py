@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import Scaled
+from vllm_rocm.kernels.encodings.fp8 import Scaled
 
 
 def fp8_linear(x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:

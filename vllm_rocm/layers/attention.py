@@ -1,17 +1,21 @@
 """Self-attention over the paged cache, with its projections."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import Angles, AttentionParams, HeadNorm, RopeParams, Rotation
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.kernels.arguments import Angles, AttentionParams, HeadNorm, RopeParams, Rotation
 from vllm_rocm.layers.cache_scales import Norm, bounds, fitted
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear
-from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.step_input import StepInput, only
+from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.prefill_attention import PrefillAttention
+from vllm_rocm.ops.rope_and_cache import RopeAndCache
+from vllm_rocm.ops.shared_prefix import SharedPrefix
+from vllm_rocm.weights.projection import Projection
 
 
 class SelfAttention:
@@ -19,9 +23,10 @@ class SelfAttention:
         self,
         ctx: LayerContext,
         name: str,
-        heads: int,
-        kv_heads: int,
         *,
+        heads: int,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
         out_name: str = "o_proj",
         qkv_bias: bool = False,
         out_bias: bool = False,
@@ -30,17 +35,18 @@ class SelfAttention:
         alibi: bool = False,
         head_norm_eps: float | None = None,
         window: int | None = None,
+        after_rms_norm: bool = False,
     ) -> None:
-        use, size, hidden = ctx.use, ctx.use.shape.head_size, ctx.use.shape.hidden_size
+        hidden, dtype = ctx.shape.hidden_size, ctx.shape.dtype
+        kv_heads, size = kv_heads or heads, head_size or hidden // heads
         share = ctx.shard("attention heads", heads, size)
         kv_share = ctx.shard("KV heads", kv_heads, size, replicate=True)
         query = Projection(f"{name}.q_proj", heads * size, hidden, rows=share)
-        kv = (Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share) for part in "kv")
+        kv = [Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share) for part in "kv"]
         out = Projection(f"{name}.{out_name}", hidden, heads * size, columns=share)
-        self.qkv = Linear(ctx, query, *kv, bias=qkv_bias, after_norm=use.rms_norm)
+        self.qkv = Linear(ctx, query, *kv, bias=qkv_bias, after_rms_norm=after_rms_norm)
         self.out = Linear(ctx, out, bias=out_bias)
-        self._kernels, self._group = ctx.kernels, ctx.group
-        self._heads, self._size = heads // ctx.group.size, size
+        self._group, self._heads, self._rotates = ctx.group, query.size[0] // size, bool(rotation)
 
         norm = slopes = None
         if head_norm_eps is not None:
@@ -49,22 +55,32 @@ class SelfAttention:
             )
             norm = HeadNorm(query_weight, key_weight, head_norm_eps)
         if alibi:
-            own = _alibi_slopes(heads)[ctx.shard("attention heads", heads)]
-            slopes = torch.tensor(own, dtype=torch.float32, device=ctx.device)
-        cache_scales = ctx.cache_scales(name)
-        self._rope = RopeParams(norm, rotation == "interleaved", cache_scales)
-        self._params = AttentionParams(scale or size**-0.5, window or 0, slopes, cache_scales)
-        use.windows.add(self._params.window)
-        use.rotation, use.alibi, use.head_norm = rotation, alibi, norm is not None
-        self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
-        if use.shape.cache_format:  # this runs before the projections change their form
-            ctx.after_loading.append(partial(self._fit_cache_scales, ctx))
+            held = _alibi_slopes(heads)[ctx.shard("attention heads", heads)]
+            slopes = torch.tensor(held, dtype=torch.float32, device=ctx.device)
+        scales = self._stored_scales = ctx.stored_cache_scales(name)
+        self._rope = RopeParams(norm, rotation == "interleaved", scales)
+        self._params = AttentionParams(scale or size**-0.5, window or 0, slopes, scales)
 
-    def _fit_cache_scales(self, ctx: LayerContext) -> None:
-        shape, stored = ctx.use.shape, self._rope.cache_scales
-        own = bounds(self.qkv, shape.num_kv_heads * self._size, self.input_norm, self._rope.norm)
-        of_all = map(max, zip(*ctx.group.exchange(own), strict=True))
-        dtype = getattr(torch, shape.cache_dtype)
+        need = CacheNeed(
+            kv[0].size[0] // size, size, ctx.shape.cache_dtype, ctx.block_size, kv_heads
+        )
+        self._need, self._cache_index = need, ctx.cache(need)
+        self._rope_and_cache = ctx.kernel(
+            RopeAndCache(dtype, self._heads, need, rotation, bool(norm))
+        )
+        sizes = (dtype, self._heads, need, self._params.window, alibi)
+        self._prefill = ctx.kernel(PrefillAttention(*sizes))
+        self._decode = ctx.kernel(decode := DecodeAttention(*sizes))
+        self._shared_prefix = ctx.kernel(SharedPrefix.before(decode))
+        self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
+        if need.is_scaled:
+            ctx.weights.after_loading.append(self._fit_cache_scales)
+
+    def _fit_cache_scales(self) -> None:
+        need, stored = self._need, self._stored_scales
+        here = bounds(self.qkv, need.kv_heads * need.head_size, self.input_norm, self._rope.norm)
+        of_all = map(max, zip(*self._group.exchange(here), strict=True))
+        dtype = getattr(torch, need.dtype)
         key, value = (fitted(*each, dtype) for each in zip(stored, of_all, strict=True))
         if self.input_norm is None:  # the bounds are then a guess, and must not cost any room
             key, value = max(key, stored[0]), max(value, stored[1])
@@ -72,25 +88,20 @@ class SelfAttention:
         self._params = replace(self._params, cache_scales=(key, value))
 
     def __call__(
-        self,
-        x: Input,
-        angles: Angles | None,
-        step: StepInput,
-        cache: Tensor,
-        wanted: Tensor | None = None,
+        self, x: Input, angles: Angles | None, step: StepInput, wanted: Tensor | None = None
     ) -> Tensor:
         """With `wanted`, the result is of those tokens alone."""
-        tokens, kernels, batch = len(step.places), self._kernels, step.batch
-        qkv = self.qkv(x).view(tokens, -1, self._size)
-        kernels.rope_and_cache(qkv, angles, cache, step.places, self._rope)
+        tokens, batch, cache = len(step.places), step.batch, step.caches[self._cache_index]
+        qkv = self.qkv(x).view(tokens, -1, self._need.head_size)
+        self._rope_and_cache(qkv, angles if self._rotates else None, cache, step.places, self._rope)
         query = qkv[:, : self._heads]
         out = query.new_empty(query.shape)
         if batch.shared is not None:
-            kernels.shared_prefix(query, cache, batch, self._params)
+            self._shared_prefix(query, cache, batch, self._params)
         if batch.num_decodes:
-            kernels.decode_attention(query, cache, batch, self._params, out)
+            self._decode(query, cache, batch, self._params, out)
         if batch.num_decodes < tokens:
-            kernels.prefill_attention(query, cache, batch, self._params, out)
+            self._prefill(query, cache, batch, self._params, out)
         return self._group.all_reduce(self.out(only(wanted, out.view(tokens, -1))))
 
 

@@ -25,8 +25,8 @@ class ClassicBlock:
         if self.norms != "after":
             self.attention.input_norm = self.first_norm
 
-    def __call__(self, x: Tensor, step: StepInput, cache: Tensor) -> Tensor:
-        attend = partial(self.attention, angles=None, step=step, cache=cache)
+    def __call__(self, x: Tensor, step: StepInput) -> Tensor:
+        attend = partial(self.attention, angles=None, step=step)
         for norm, branch in ((self.first_norm, attend), (self.second_norm, self.mlp)):
             if self.norms == "before":
                 x = norm(x)

@@ -1,71 +1,100 @@
-"""What a layer is built with, and how it tells the loader which weights it needs."""
+"""What a layer is built with. Through it, a layer declares its weights, cache and kernels."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.config import ModelShape
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.fp8 import Matrix, address_of
-from vllm_rocm.kernels.interface import Kernels, KernelUse
-from vllm_rocm.kernels.padding import empty_weight
-
-
-class SplitError(ValueError):
-    """The model cannot be shared by this number of ranks."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    """`target` takes the part `index` of a checkpoint tensor of `shape`."""
-
-    target: Matrix
-    shape: tuple[int, ...]
-    index: tuple[slice, ...] = (slice(None),)
+from vllm_rocm.kernels.encodings.base import Encoding
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.logger import warn_once
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Kernel
+from vllm_rocm.ops.dispatch import Kernels
+from vllm_rocm.weights.projection import Projection, SplitError, cuts_of, row_ranges
+from vllm_rocm.weights.table import Parameter, Target, WeightTable
 
 
 @dataclass
+class Declarations:
+    operations: list[Operation] = field(default_factory=list)  # each once
+    caches: list[CacheNeed] = field(default_factory=list)
+    widest_mlp: int = 0  # of one rank
+
+
+@dataclass(frozen=True)
 class LayerContext:
-    kernels: Kernels
-    use: KernelUse
+    shape: ModelShape
+    block_size: int
     group: Group
     device: torch.device
-    is_fp8: Callable[[str], bool] = lambda _: False  # by the name of a projection
-    cache_scales: Callable[[str], tuple[float, float]] = lambda _: (1.0, 1.0)  # of an attention
-    pack: Callable[[Tensor], Tensor] | None = None  # into the layout that the GEMMs like best
-    folded: set[tuple[int, int] | None] = field(
-        default_factory=set
-    )  # shapes that `folded_linear` takes
-    weights: dict[str, Weight] = field(default_factory=dict)  # by name in the checkpoint
-    foreign: set[str] = field(default_factory=set)  # weights that another rank may load
-    names: dict[int, str] = field(default_factory=dict)  # of the loaded weights, by address
-    weight_bytes: int = 0
-    after_loading: list[Callable[[], None]] = field(default_factory=list)
+    kernels: Kernels
+    weights: WeightTable
+    encoding_of: Callable[[str], Encoding | None]  # by the name of a projection; None: plain
+    stored_cache_scales: Callable[[str], tuple[float, float]]  # by the name of an attention
+    pads_experts: bool
+    whole_experts: bool  # a rank holds some of them whole, and not a slice of each
+    wants_draft_head: bool
+    in_draft_head: bool = False
+    declared: Declarations = field(default_factory=Declarations)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.use.shape.dtype)
-        return dtype
+    def kernel(self, operation: Operation) -> Kernel:
+        if operation not in self.declared.operations:
+            self.declared.operations.append(operation)
+        return self.kernels.of(operation)
 
-    def finish(self) -> None:
-        """Weights change their form one at a time, so that each frees its memory for the next."""
-        self.names |= {
-            address_of(w.target): n.removesuffix(".weight") for n, w in self.weights.items()
-        }
-        self.weights.clear()
-        while self.after_loading:
-            self.after_loading.pop()()
+    def optional_kernel(self, operation: Operation) -> Kernel | None:
+        """None where only the reference could run it."""
+        kernel = self.kernel(operation)
+        return kernel if self.kernels.choices.has_kernel(operation) else None
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None, padded: bool = False) -> Tensor:
-        weight = empty_weight(shape, dtype or self.dtype, self.device, padded=padded)
-        self.weight_bytes += weight.untyped_storage().nbytes()
-        return weight
+    def cache(self, need: CacheNeed) -> int:
+        """The index of the layer's tensor in every step's `caches`."""
+        self.declared.caches.append(replace(need, for_drafts=self.in_draft_head))
+        return len(self.declared.caches) - 1
 
-    def replicated(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        target = self.empty(*shape, dtype=dtype)
-        self.weights[name] = Weight(target, shape)
-        return target
+    def shared_encoding(self, parts: Sequence[Projection]) -> Encoding:
+        """For projections that one kernel reads together."""
+        encodings = {part.name: self.encoding_of(part.name) for part in parts}
+        if (encoding := next(filter(None, encodings.values()), None)) is None:
+            return Plain(self.shape.dtype)
+        if other := next((name for name in encodings if encodings[name] != encoding), None):
+            warn_once(
+                f"{other} is not {encoding.label}, so those that are fused with it are widened too"
+            )
+            return Plain(self.shape.dtype)
+        return encoding
+
+    def matrix(self, parts: Sequence[Projection], encoding: Encoding) -> Parameter:
+        """The projections, one under the other."""
+        parameter = self._allocate(parts, encoding)
+        self._expect(parts, parameter, None)
+        return parameter
+
+    def stack(self, matrices: Sequence[Sequence[Projection]], encoding: Encoding) -> Parameter:
+        """[matrices, outputs, inputs]"""
+        parameter = self._allocate(matrices[0], encoding, len(matrices))
+        for index, parts in enumerate(matrices):
+            self._expect(parts, parameter, index)
+        return parameter
+
+    def bias(self, parts: Sequence[Projection]) -> Tensor:
+        ranges = row_ranges(parts)
+        parameter = self.weights.allocate(Plain(self.shape.dtype), ranges[-1].stop)
+        for part, rows in zip(parts, ranges, strict=True):
+            target = Target(parameter, (part.outputs,), part.index[:1], rows)
+            self.weights.targets[f"{part.name}.bias"] = target
+        return cast(Tensor, parameter.value)
+
+    def replicated(self, name: str, *shape: int, dtype: str | None = None) -> Tensor:
+        parameter = self.weights.allocate(Plain(dtype or self.shape.dtype), *shape)
+        self.weights.targets[name] = Target(parameter, shape)
+        return cast(Tensor, parameter.value)
 
     def shard(self, what: str, count: int, unit: int = 1, *, replicate: bool = False) -> slice:
         """This rank's share of `count` things of `unit` rows each.
@@ -77,3 +106,20 @@ class LayerContext:
             raise SplitError(f"{count} {what} cannot be split over {size} ranks")
         first = rank * count // size
         return slice(first * unit, (first + max(1, count // size)) * unit)
+
+    def _allocate(self, parts: Sequence[Projection], encoding: Encoding, *count: int) -> Parameter:
+        first, unit = parts[0], encoding.column_unit
+        if (inputs := first.size[1]) != first.inputs and inputs % unit:
+            raise SplitError(
+                f"The {first.inputs} inputs of {first.name} cannot be split over "
+                f"{self.group.size} ranks: that would cut through {encoding.label} blocks of {unit}"
+            )
+        outputs = sum(part.size[0] for part in parts)
+        return self.weights.allocate(encoding.cut_at(cuts_of(parts)), *count, outputs, inputs)
+
+    def _expect(
+        self, parts: Sequence[Projection], parameter: Parameter, matrix: int | None
+    ) -> None:
+        for part, rows in zip(parts, row_ranges(parts), strict=True):
+            target = Target(parameter, (part.outputs, part.inputs), part.index, rows, matrix)
+            self.weights.targets[f"{part.name}.weight"] = target

@@ -1,15 +1,17 @@
 """A linear layer, or a rank's share of its outputs or of its inputs."""
 
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.fp8 import BLOCK, Matrix, Scaled
-from vllm_rocm.kernels.interface import FoldedNorm
-from vllm_rocm.layers.context import LayerContext, Weight
-from vllm_rocm.layers.matrices import Projection, all_fp8, for_computing, row_ranges, stack_of
+from vllm_rocm.kernels.arguments import FoldedNorm
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.ops.folded_linear import FoldedLinear
+from vllm_rocm.ops.gemms import gemm_for
+from vllm_rocm.ops.quantize import Quantize
+from vllm_rocm.weights.projection import Projection
 
 
 class Unnormalized(NamedTuple):
@@ -30,51 +32,40 @@ class Linear:
         ctx: LayerContext,
         *parts: Projection,
         bias: bool = False,
-        may_be_fp8: bool = True,
-        after_norm: bool = False,
+        always_plain: bool = False,
+        after_rms_norm: bool = False,
     ) -> None:
-        use, self._kernels = ctx.use, ctx.kernels
-        fp8 = may_be_fp8 and all_fp8(ctx, parts)
-        self.weight = stack_of(ctx, [parts], fp8=fp8, padded=fp8 and use.pads_fp8)[0]
-        n, k = self.weight.shape
-        # How whoever makes the input should quantize it.
-        self.input_fp8 = use.shape.activations_fp8 if fp8 else None
-        if isinstance(self.weight, Scaled) and not use.widens_on_load:
-            use.fp8_weights[n, k] = min(self.weight.block_rows, use.fp8_weights.get((n, k), BLOCK))
+        dtype = ctx.shape.dtype
+        self.weight = ctx.matrix(
+            parts, Plain(dtype) if always_plain else ctx.shared_encoding(parts)
+        )
+        encoding, (n, k) = self.weight.encoding, self.weight.value.shape
+        self._gemm = ctx.kernel(gemm := gemm_for(encoding, (n, k)))
+        if not ctx.kernels.is_wrapped:  # a wrapper runs references, which cannot read it packed
+            self.weight.pack = gemm.packer(ctx.kernels.choices.of(gemm).values())
+        # Whoever makes the input should give it this form, which saves a launch.
+        form = self.input_form = encoding.input_form
+        self._quantize = ctx.kernel(Quantize(dtype, k, form)) if form else None
+        folded = FoldedLinear(dtype, (n, k), encoding)
+        can_fold = after_rms_norm or folded.pays_without_a_norm
+        self._folded = ctx.optional_kernel(folded) if can_fold else None
+        self._folded_alone = self._folded if folded.pays_without_a_norm else None
+        self.folds_norm = self._folded is not None  # for one token
+        self.bias = ctx.bias(parts) if bias else None
+        if parts[0].index[1].start:  # the sum over ranks must hold it once
+            self.bias = None
+
+    def __call__(self, x: Input, *, with_silu_gate: bool = False) -> Tensor:
+        """Only an `Unnormalized` input can have the gate applied."""
+        weight, bias = self.weight.value, self.bias
+        out: Tensor
+        if isinstance(x, Unnormalized):
+            assert self._folded is not None
+            out = self._folded(x.x, weight, bias, x.norm, with_silu_gate)
+        elif self._folded_alone and isinstance(x, Tensor) and len(x) == 1:
+            out = self._folded_alone(x, weight, bias, None, False)
+        elif self._quantize and isinstance(x, Tensor):
+            out = self._gemm(self._quantize(x, self.input_form), weight, bias)
         else:
-            use.weights.add((n, k))
-        if foldable := after_norm or fp8:  # else there is no launch to save
-            use.foldable.add((n, k))
-        self.folds = foldable and (n, k) in ctx.folded  # for one token
-        self.bias = None
-        if bias:
-            loaded = ctx.empty(n)
-            for part, rows in zip(parts, row_ranges(parts), strict=True):
-                ctx.weights[f"{part.name}.bias"] = Weight(
-                    loaded[rows], (part.outputs,), part.index[:1]
-                )
-            self.bias = None if parts[0].index[1].start else loaded  # a sum must hold it once
-        ctx.after_loading.append(partial(self._finish, ctx))
-
-    def _finish(self, ctx: LayerContext) -> None:
-        self.weight = for_computing(ctx, self.weight)
-        if ctx.pack is not None and isinstance(self.weight, Tensor):
-            self.weight = ctx.pack(self.weight)
-
-    def __call__(self, x: Input) -> Tensor:
-        if isinstance(x, Unnormalized):
-            return self._kernels.folded_linear(x.x, self.weight, self.bias, x.norm, False)
-        if not isinstance(self.weight, Scaled):
-            assert isinstance(x, Tensor)
-            return self._kernels.linear(x, self.weight, self.bias)
-        if self.folds and isinstance(x, Tensor) and len(x) == 1:
-            return self._kernels.folded_linear(x, self.weight, self.bias, None, False)
-        if self.input_fp8 is not None and isinstance(x, Tensor):
-            x = self._kernels.quantize(x, self.input_fp8)
-        return self._kernels.fp8_linear(x, self.weight, self.bias)
-
-    def gated(self, x: Input, fp8: Fp8Config | None) -> Matrix:
-        """SiLU of the first half of its outputs, times the second."""
-        if isinstance(x, Unnormalized):
-            return self._kernels.folded_linear(x.x, self.weight, self.bias, x.norm, True)
-        return self._kernels.silu_and_mul(self(x), fp8)
+            out = self._gemm(x, weight, bias)
+        return out

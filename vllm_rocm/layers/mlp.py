@@ -8,10 +8,13 @@ from torch.nn import functional
 
 from vllm_rocm import checks
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Input, Linear
-from vllm_rocm.layers.matrices import Projection
+from vllm_rocm.layers.linear import Input, Linear, Unnormalized
+from vllm_rocm.ops.common.gated import GatedActivation
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
+from vllm_rocm.weights.projection import Projection
 
 GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
+_GATED: dict[str, type[GatedActivation]] = {"silu": SiluAndMul, "swish": SiluAndMul}
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -30,22 +33,28 @@ def gated_projections(
     *,
     whole: bool = False,
 ) -> tuple[Projection, Projection, Projection]:
-    hidden = ctx.use.shape.hidden_size
+    hidden = ctx.shape.hidden_size
     share = None if whole else ctx.shard("feed-forward channels", inner)
     gate, up = (Projection(f"{name}.{part}", inner, hidden, rows=share) for part in names[:2])
     return gate, up, Projection(f"{name}.{names[2]}", hidden, inner, columns=share)
 
 
 class GatedMLP:
-    def __init__(self, ctx: LayerContext, name: str, inner: int, bias: bool) -> None:
-        self._group = ctx.group
+    def __init__(
+        self, ctx: LayerContext, name: str, inner: int, activation: str, bias: bool
+    ) -> None:
+        checks.one_of("hidden_act in config.json", activation, _GATED)
         gate, up, down = gated_projections(ctx, name, inner)
-        ctx.use.mlp_size, ctx.use.gated = max(ctx.use.mlp_size, gate.size[0]), True
-        self.gate_up = self.reader = Linear(ctx, gate, up, bias=bias, after_norm=True)
+        self.gate_up = self.first_gemm = Linear(ctx, gate, up, bias=bias, after_rms_norm=True)
         self.down = Linear(ctx, down, bias=bias)
+        gating = _GATED[activation](ctx.shape.dtype, gate.size[0], self.down.input_form)
+        self._activate, self._folds, self._group = ctx.kernel(gating), gating.FOLDS, ctx.group
+        ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, gating.size)
 
     def of_this_rank(self, x: Input) -> Tensor:
-        return self.down(self.gate_up.gated(x, self.down.input_fp8))
+        if self._folds and isinstance(x, Unnormalized):
+            return self.down(self.gate_up(x, with_silu_gate=True))
+        return self.down(self._activate(self.gate_up(x), self.down.input_form))
 
     def __call__(self, x: Input) -> Tensor:
         return self._group.all_reduce(self.of_this_rank(x))
@@ -57,8 +66,8 @@ class PlainMLP:
     ) -> None:
         checks.one_of("The config's activation function", activation, _ACTIVATIONS)
         self._activation, self._group = _ACTIVATIONS[activation], ctx.group
-        hidden, share = ctx.use.shape.hidden_size, ctx.shard("feed-forward channels", inner)
-        ctx.use.mlp_size = share.stop - share.start
+        hidden, share = ctx.shape.hidden_size, ctx.shard("feed-forward channels", inner)
+        ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, share.stop - share.start)
         self.up = Linear(ctx, Projection(up, inner, hidden, rows=share), bias=bias)
         self.down = Linear(ctx, Projection(down, hidden, inner, columns=share), bias=bias)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from vllm_rocm.kernels.interface import Angles
+from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.layers.step_input import StepInput
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import PagedBatch
+from vllm_rocm.kernels.arguments import PagedBatch
 
 
 @dataclass(slots=True)
@@ -16,7 +16,7 @@ class StepInput:
     places: Tensor  # where its KV goes: block * block size + offset
 
     batch: PagedBatch
-    caches: tuple[Tensor, ...]  # one for each layer
+    caches: tuple[Tensor, ...]  # by the index that each layer got when it declared its need
     wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
 
 

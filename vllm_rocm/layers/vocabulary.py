@@ -1,27 +1,34 @@
 """A table with a row for each token, split over ranks: the embedding, the head, or both."""
 
+from typing import cast
+
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.layers.context import LayerContext, Weight
+from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.ops.gemms import gemm_for
+from vllm_rocm.weights.table import Target
 
 _ROW_UNIT = 16  # of a share, so that its GEMM stays aligned
 
 
 class VocabularyTable:
     def __init__(self, ctx: LayerContext, name: str, vocab_size: int, hidden_size: int) -> None:
-        self._linear, self._group, self._vocab_size = ctx.kernels.linear, ctx.group, vocab_size
+        self._group, self._vocab_size = ctx.group, vocab_size
         unit = 1 if ctx.group.size == 1 else _ROW_UNIT
         rows = -(-vocab_size // (ctx.group.size * unit)) * unit
         self._first = ctx.group.rank * rows
         end = max(self._first, min(self._first + rows, vocab_size))
-        self.weight = ctx.empty(rows, hidden_size)
-        ctx.use.weights.add((rows, hidden_size))
-        if end - self._first < rows:
-            self.weight[end - self._first :] = 0
-        ctx.weights[f"{name}.weight"] = Weight(
-            self.weight[: end - self._first], (vocab_size, hidden_size), (slice(self._first, end),)
+        table = ctx.weights.allocate(Plain(ctx.shape.dtype), rows, hidden_size)
+        self.weight, held = cast(Tensor, table.value), end - self._first
+        if held < rows:
+            self.weight[held:] = 0
+        ctx.weights.targets[f"{name}.weight"] = Target(
+            table, (vocab_size, hidden_size), (slice(self._first, end),), slice(held)
         )
+        self.gemm = gemm_for(table.encoding, (rows, hidden_size))
+        self._linear = ctx.kernel(self.gemm)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:

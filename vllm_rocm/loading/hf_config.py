@@ -17,7 +17,8 @@ from vllm_rocm.logger import warn_once
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.weights import files
-from vllm_rocm.weights.quantization import read_quantization
+from vllm_rocm.weights.dialects.base import Destination
+from vllm_rocm.weights.dialects.registry import dialect_of
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _SIZES = (
@@ -62,27 +63,24 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
     dynamic = _rope(hf)["rope_type"] == "dynamic"
-    stored = getattr(hf, "quantization_config", None) or getattr(hf, "compression_config", None)
-    fp8, quantization = read_quantization(stored, args.quantization, device, env)
+    dtype = _dtype(args, hf, device)
+    dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
     return ModelConfig(
         hf_config=hf,
         architecture=hf.architectures[0],
         shape=ModelShape(
-            dtype=_dtype(args, hf, device),
+            dtype=dtype,
             vocab_size=hf.vocab_size,
             hidden_size=hf.hidden_size,
             num_layers=hf.num_hidden_layers,
             num_heads=hf.num_attention_heads,
-            num_kv_heads=_kv_heads(hf),
-            head_size=_head_size(hf),
-            fp8=fp8,
             cache_format=None if args.kv_cache_dtype == "auto" else device.stored_fp8,
         ),
         max_model_len=_max_model_len(args, hf, env),
         eos_token_ids=tuple(dict.fromkeys(eos)),
         sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
-        quantization=quantization,
+        weight_format=str(dialect.facts()),
     )
 
 
@@ -95,11 +93,6 @@ def _kv_heads(hf: Any) -> int:
     return int(
         hf.num_key_value_heads if _has(hf, "num_key_value_heads") else hf.num_attention_heads
     )
-
-
-def _head_size(hf: Any) -> int:
-    given = getattr(hf, "head_dim", None) if _has(hf, "rope_parameters") else None
-    return int(given or hf.hidden_size // hf.num_attention_heads)
 
 
 def _has(hf: Any, name: str) -> bool:

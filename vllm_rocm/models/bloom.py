@@ -29,8 +29,7 @@ class Bloom(Model):
             attention = SelfAttention(
                 ctx,
                 f"{name}.self_attention",
-                hf.n_head,
-                hf.n_head,
+                heads=hf.n_head,
                 out_name="dense",
                 qkv_bias=True,
                 out_bias=True,
@@ -54,6 +53,6 @@ class Bloom(Model):
 
     def forward(self, step: StepInput) -> Tensor:
         x = self.embedding_norm(self.embedding.embed(step.token_ids))
-        for layer, cache in zip(self.layers, step.caches, strict=True):
-            x = layer(x, step, cache)
+        for layer in self.layers:
+            x = layer(x, step)
         return self.norm(only(step.wanted, x))

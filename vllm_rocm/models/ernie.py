@@ -1,5 +1,6 @@
 """ERNIE 4.5: Llama that turns neighbouring dimensions, and the same with experts."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Linear
-from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.llama import FeedForward, Llama
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
+from vllm_rocm.weights.projection import Projection
 
 
 class Ernie(Llama):
@@ -24,7 +25,7 @@ class Ernie(Llama):
         return {"qkv_bias": hf.use_bias, "out_bias": hf.use_bias, "rotation": "interleaved"}
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
-        return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, hf.use_bias)
+        return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, hf.hidden_act, hf.use_bias)
 
 
 class ErnieMoe(Ernie):
@@ -32,8 +33,9 @@ class ErnieMoe(Ernie):
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        if not ctx.use.draft_head:
+        if not ctx.wants_draft_head:
             return
+        ctx = replace(ctx, in_draft_head=True)
         name, size = "model.mtp_block.0", hf.hidden_size
         dense = partial(super().feed_forward, ctx, name, hf, 0)
         self._draft_layer = self._layer(ctx, name, hf, 0, dense)
@@ -60,17 +62,18 @@ class ErnieMoe(Ernie):
             return super().feed_forward(ctx, name, hf, layer)
         name, count, inner = f"{name}.mlp", hf.moe_num_experts, hf.moe_intermediate_size
         # This router was trained in float32, and picks other experts in 16 bits.
-        gate = ctx.replicated(f"{name}.gate.weight", count, hf.hidden_size, dtype=torch.float32)
+        gate = ctx.replicated(f"{name}.gate.weight", count, hf.hidden_size, dtype="float32")
         bias_name = f"{name}.moe_statics.e_score_correction_bias"
-        bias = ctx.replicated(bias_name, 1, count, dtype=torch.float32)[0]
+        bias = ctx.replicated(bias_name, 1, count, dtype="float32")[0]
         shared = None
         if width := inner * (hf.moe_num_shared_experts or 0):
-            shared = GatedMLP(ctx, f"{name}.shared_experts", width, hf.use_bias)
+            shared = GatedMLP(ctx, f"{name}.shared_experts", width, hf.hidden_act, hf.use_bias)
         return MixtureOfExperts(
             ctx,
             f"{name}.experts",
             count,
             inner,
+            hf.hidden_act,
             lambda x: functional.linear(x.float(), gate),
             Routing(hf.moe_k, hf.moe_norm_min, bias),
             shared=shared,

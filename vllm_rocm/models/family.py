@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.vocabulary import VocabularyTable
+from vllm_rocm.ops.sample import Sample
 from vllm_rocm.weights.checkpoint import Checkpoint
 
 
@@ -21,6 +22,7 @@ class Model(ABC):
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         """`hf` is the config as transformers reads it."""
         self.vocab_size: int = hf.vocab_size
+        self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
         self.embedding = VocabularyTable(ctx, self.EMBEDDING, self.vocab_size, width)
         self.head = (

@@ -31,12 +31,11 @@ class GPT2(Model):
         self.layers = []
         for index in range(hf.n_layer):
             name = f"transformer.h.{index}"
-            scale = ctx.use.shape.head_size**-0.5 if hf.scale_attn_weights else 1.0
+            scale = (hf.n_embd // hf.n_head) ** -0.5 if hf.scale_attn_weights else 1.0
             attention = SelfAttention(
                 ctx,
                 f"{name}.attn",
-                hf.n_head,
-                hf.n_head,
+                heads=hf.n_head,
                 out_name="c_proj",
                 qkv_bias=True,
                 out_bias=True,
@@ -58,6 +57,6 @@ class GPT2(Model):
 
     def forward(self, step: StepInput) -> Tensor:
         x = self.embedding.embed(step.token_ids).add_(self.positions[step.positions])
-        for layer, cache in zip(self.layers, step.caches, strict=True):
-            x = layer(x, step, cache)
+        for layer in self.layers:
+            x = layer(x, step)
         return self.norm(only(step.wanted, x))

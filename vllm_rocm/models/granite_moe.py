@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.models.llama import FeedForward, Llama
@@ -36,6 +36,7 @@ class GraniteMoe(Llama):
             f"{name}.experts",
             count,
             hf.intermediate_size,
+            hf.hidden_act,
             linear_router(ctx, f"{name}.router.layer", count),
             Routing(hf.num_experts_per_tok, least_total=0.0),
         )

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm import checks
 from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import GatedMLP
@@ -17,7 +16,13 @@ from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 
 FeedForward = GatedMLP | MixtureOfExperts
-Layer = tuple[RMSNorm, SelfAttention, RMSNorm, FeedForward]
+
+
+class Layer(NamedTuple):
+    first_norm: RMSNorm
+    attention: SelfAttention
+    second_norm: RMSNorm
+    mlp: FeedForward
 
 
 class Llama(Model):
@@ -25,8 +30,8 @@ class Llama(Model):
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        checks.one_of("hidden_act in config.json", hf.hidden_act, ("silu", "swish"))
-        self.rotary = Rotary(hf, ctx.use.shape.head_size, ctx.device)
+        self.head_size = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+        self.rotary = Rotary(hf, self.head_size, ctx.device)
         self.layers = []
         for index in range(hf.num_hidden_layers):
             name = f"model.layers.{index}"
@@ -35,27 +40,22 @@ class Llama(Model):
         self.norm = RMSNorm(ctx, "model.norm", hf.rms_norm_eps)
 
     def _layer(
-        self, ctx: LayerContext, name: str, hf: Any, index: int, mlp: Callable[[], FeedForward]
+        self, ctx: LayerContext, name: str, hf: Any, index: int, make_mlp: Callable[[], FeedForward]
     ) -> Layer:
-        heads, options = (
-            (hf.num_attention_heads, hf.num_key_value_heads),
-            self.attention_options(hf, index),
-        )
-        first_norm = RMSNorm(ctx, f"{name}.input_layernorm", hf.rms_norm_eps)
-        attention = SelfAttention(ctx, f"{name}.self_attn", *heads, **options)
-        attention.input_norm = first_norm
-        return (
-            first_norm,
-            attention,
-            RMSNorm(ctx, f"{name}.post_attention_layernorm", hf.rms_norm_eps),
-            mlp(),
-        )
+        sizes = {"heads": hf.num_attention_heads, "kv_heads": hf.num_key_value_heads}
+        options = {**sizes, "head_size": self.head_size, **self.attention_options(hf, index)}
+        attention = SelfAttention(ctx, f"{name}.self_attn", after_rms_norm=True, **options)
+        mlp, norm = make_mlp(), partial(RMSNorm, ctx, eps=hf.rms_norm_eps)
+        first_norm = attention.input_norm = norm(f"{name}.input_layernorm", next_gemm=attention.qkv)
+        second_norm = norm(f"{name}.post_attention_layernorm", next_gemm=mlp.first_gemm)
+        return Layer(first_norm, attention, second_norm, mlp)
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return {"qkv_bias": hf.attention_bias, "out_bias": hf.attention_bias}
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
-        return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, getattr(hf, "mlp_bias", False))
+        bias = getattr(hf, "mlp_bias", False)
+        return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, hf.hidden_act, bias)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding.embed(token_ids)
@@ -69,12 +69,12 @@ class Llama(Model):
 
     def _decode(self, x: Tensor, layers: list[Layer], step: StepInput) -> Tensor:
         residual, angles = None, self.rotary(step)
-        for layer, cache in zip(layers, step.caches, strict=True):
+        for layer in layers:
             first_norm, attention, second_norm, mlp = layer
             # Once the last layer has their keys and values, most tokens of a prompt are done.
             wanted = step.wanted if layer is layers[-1] else None
-            normalized, residual = first_norm.feeding(attention.qkv, x, residual)
-            x = self.branch(attention(normalized, angles, step, cache, wanted))
-            normalized, residual = second_norm.feeding(mlp.reader, x, only(wanted, residual))
+            normalized, residual = first_norm.for_next_gemm(x, residual)
+            x = self.branch(attention(normalized, angles, step, wanted))
+            normalized, residual = second_norm.for_next_gemm(x, only(wanted, residual))
             x = self.branch(mlp(normalized))
         return self.norm(x, residual)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.models.llama import FeedForward
@@ -26,6 +26,7 @@ class Mixtral(Mistral):
             f"{name}.experts",
             count,
             hf.intermediate_size,
+            hf.hidden_act,
             linear_router(ctx, f"{name}.gate", count),
             Routing(hf.num_experts_per_tok, least_total=0.0),
             names=("w1", "w3", "w2"),

@@ -9,11 +9,11 @@ from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.classic_block import ClassicBlock
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Linear
-from vllm_rocm.layers.matrices import Projection
 from vllm_rocm.layers.mlp import PlainMLP
 from vllm_rocm.layers.norm import LayerNorm
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
+from vllm_rocm.weights.projection import Projection
 
 _UNUSED_POSITIONS = 2  # at the start of their table
 
@@ -40,8 +40,7 @@ class OPT(Model):
             attention = SelfAttention(
                 ctx,
                 f"{name}.self_attn",
-                hf.num_attention_heads,
-                hf.num_attention_heads,
+                heads=hf.num_attention_heads,
                 out_name="out_proj",
                 qkv_bias=bias,
                 out_bias=bias,
@@ -65,8 +64,8 @@ class OPT(Model):
     def forward(self, step: StepInput) -> Tensor:
         x = self.embedding.embed(step.token_ids)
         x = (self.project_in(x) if self.project_in else x).add_(self.positions[step.positions])
-        for layer, cache in zip(self.layers, step.caches, strict=True):
-            x = layer(x, step, cache)
+        for layer in self.layers:
+            x = layer(x, step)
         x = only(step.wanted, x)
         x = self.norm(x) if self.norm else x
         return self.project_out(x) if self.project_out else x

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_rocm.kernels.interface import Routing
+from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.models.llama import FeedForward
@@ -24,6 +24,7 @@ class Qwen3Moe(Qwen3):
             f"{name}.mlp.experts",
             count,
             hf.moe_intermediate_size,
+            hf.hidden_act,
             linear_router(ctx, f"{name}.mlp.gate", count),
             Routing(hf.num_experts_per_tok, least_total=0.0 if hf.norm_topk_prob else None),
         )

@@ -35,10 +35,15 @@ class Risks:
     @cached_property
     def _file(self) -> VerdictFile:
         config = self._config
-        use = {"shape": asdict(config.model.shape), "ranks": config.args.tensor_parallel_size}
+        model = {
+            "shape": asdict(config.model.shape),
+            "family": config.model.architecture,
+            "weights": config.model.weight_format,
+            "ranks": config.args.tensor_parallel_size,
+        }
         folder = cache_dir.writable(config.env, "tuning")
         crash_notes.record_crashes(
-            file := VerdictFile(folder, setup_fingerprint(config.device) | use)
+            file := VerdictFile(folder, setup_fingerprint(config.device) | model)
         )
         return file
 

@@ -1,24 +1,24 @@
 """Chooses a kernel for each site: trusted by default, and verified on this card once."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from vllm_rocm import cache_dir
+from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import EngineConfig
-from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.envs import Env
-from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.logger import logger, warn_once
-from vllm_rocm.platforms import binding, dispatch, native
-from vllm_rocm.platforms.launch_shapes import launch_shapes
-from vllm_rocm.platforms.site import NATIVE, ONEDNN, TORCH, TRITON, Site
+from vllm_rocm.ops import dispatch
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import NATIVE, ONEDNN, TORCH, TRITON, Site
+from vllm_rocm.platforms import native
 from vllm_rocm.tuning import crash_notes, verdicts
-from vllm_rocm.tuning.probes import Inputs, probe_for
 from vllm_rocm.tuning.risks import GRAPHS, NATIVE_LIBRARY, Risks
 from vllm_rocm.tuning.trial import judge
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, Verdict, VerdictFile
@@ -32,23 +32,36 @@ class KernelError(RuntimeError):
 
 
 class Selector:
-    def __init__(self, config: EngineConfig, use: KernelUse, cache_blocks: int) -> None:
+    def __init__(
+        self, config: EngineConfig, operations: list[Operation], cache: CacheLayout, blocks: int
+    ) -> None:
+        """`blocks` is at least the number that the cache will have."""
         device, env = config.device, config.env
         self._risks = Risks(config)
-        library, self.native_trouble = _native_library(device, use, env, self._risks)
+        library, self.native_trouble = _native_library(operations, Setup(device, env), self._risks)
         self._device = replace(device, runs_native=False) if self.native_trouble else device
-        self._use, self._env = use, env
+        self._setup, self._env = Setup(self._device, env), env
         self._can_time = config.wants_graphs and GRAPHS not in self._risks.crashes()
-        self._inputs = Inputs(device, use, cache_blocks)
+        self._inputs = Inputs(device, config.model.shape.dtype, blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
-        most = config.scheduler.max_num_batched_tokens
-        self.sites = [s for s in dispatch.sites(self._device, use, env) if s.rows[0] <= most]
+        sites, budget = (
+            dispatch.sites_of(operations, self._setup),
+            config.scheduler.max_num_batched_tokens,
+        )
+        self.sites = {site: uses for site, uses in sites.items() if site.rows[0] <= budget}
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
-            fingerprint = _fingerprint(device, use, cache_blocks, library)
+            layer_bytes = blocks * max(
+                need.block_size * need.bytes_per_token for need in cache.needs
+            )
+            fingerprint = verdicts.setup_fingerprint(device) | {
+                "library": library and library.digest,  # another compiler may make other faults
+                "model": sorted(map(repr, operations)),
+                "offset_bits": max(31, layer_bytes.bit_length()),
+            }
             self.file = VerdictFile(cache_dir.writable(env, "tuning"), fingerprint)
 
-    def choose(self, *, search: bool = False) -> dict[Site, str]:
+    def choose(self, *, search: bool = False) -> dispatch.Choices:
         """With `search`, time everything anew, for longer, and try other launch shapes too."""
         started = time.perf_counter()
         if self.file is not None:
@@ -64,7 +77,7 @@ class Selector:
                 "Checked the kernels in %.1f s. The verdicts are in %s", seconds, self.file.path
             )
         self._report_dropped()
-        return chosen
+        return dispatch.Choices(self.sites, chosen)
 
     def verdicts_at(self, site: Site) -> dict[str, Verdict]:
         known = self.file.verdicts.get(str(site), {}) if self.file else {}
@@ -74,7 +87,7 @@ class Selector:
         """The rivals, then their other launch shapes."""
         if TRITON not in site.rivals:
             return list(site.rivals)
-        others = launch_shapes(site, self._device, self._use, search=True)
+        others = dispatch.launch_shapes(self.sites[site][0], site, self._device, search=True)
         return list(dict.fromkeys([*site.rivals, *others]))
 
     def _try_all(self, site: Site, search: bool) -> None:
@@ -83,14 +96,17 @@ class Selector:
         wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
         if not (names := [name for name in wanted if self._is_due(known.get(name), search)]):
             return
-        probe = probe_for(site, self._inputs)
-        expected = probe.outputs(probe.reference or getattr(binding.REFERENCES, site.operation))
+        uses = self.sites[site]
+        probes = [operation.probe(site, self._inputs) for operation in uses]
+        expected = [
+            p.outputs(p.reference or use.reference) for p, use in zip(probes, uses, strict=True)
+        ]
         repeats = (_LONG_REPEATS if search else _QUICK_REPEATS) if self._can_time else 0
         for name in names:
-            kernel = binding.bind(site, name, self._device, self._use, self._env)
+            kernel = dispatch.bind(uses[0], site, name, self._setup)
             note = partial(crash_notes.on_trial, self.file.path, str(site), name)
             graphs_note = partial(self._risks.taking, GRAPHS)
-            verdict = judge(kernel, probe, expected, self._device, repeats, note, graphs_note)
+            verdict = judge(kernel, probes, expected, self._device, repeats, note, graphs_note)
             self.file.record(str(site), name, verdict)
             if verdict.status == CRASHED:
                 self.file.save({})
@@ -98,7 +114,7 @@ class Selector:
                     f"The {name} kernel for {site} faulted, and this process cannot use the GPU "
                     f"any more. The next start will do without that kernel. {verdict.detail}"
                 )
-        del probe, expected
+        del probes, expected
         if self._device.is_gpu:
             torch.cuda.empty_cache()
 
@@ -126,21 +142,16 @@ class Selector:
         default = next(iter(sound))
         times = {name: took for name, took in sound.items() if took is not None}
         fastest = min(times, key=times.__getitem__) if default in times else default
-        return (
-            fastest
-            if fastest != default and times[default] >= CLEARLY_FASTER * times[fastest]
-            else default
-        )
+        displaces = fastest != default and times[default] >= CLEARLY_FASTER * times[fastest]
+        return fastest if displaces else default
 
     def _pin(self, site: Site) -> str | None:
         """A file that pins a weight's GEMMs may lack some sites. Those must not override it."""
         if str(site) in self._pinned or site.weight is None:
             return self._pinned.get(str(site))
-        takes_over = site.operation == "folded_linear" or (
-            site.operation == "linear" and TRITON in site.rivals
-        )
         of_weight = "linear {}x{} ".format(*site.weight)
-        return TORCH if takes_over and any(of_weight in name for name in self._pinned) else None
+        is_pinned_elsewhere = any(of_weight in name for name in self._pinned)
+        return TORCH if site.yields_to_pins and is_pinned_elsewhere else None
 
     def _dropped(self) -> dict[tuple[str, str], tuple[Site, Verdict]]:
         """By operation and kernel. One that is wrong at any size is trusted at none."""
@@ -170,10 +181,11 @@ def _on_trial(site: Site) -> bool:
 
 
 def _native_library(
-    device: DeviceSpec, use: KernelUse, env: Env, risks: Risks
+    operations: list[Operation], setup: Setup, risks: Risks
 ) -> tuple[Library | None, str | None]:
     """If any site wants it: the library, or why it cannot be had."""
-    rivals = (name for site in dispatch.sites(device, use, env) for name in site.rivals)
+    device, env = setup.device, setup.env
+    rivals = (name for site in dispatch.sites_of(operations, setup) for name in site.rivals)
     try:
         if any(name.startswith(NATIVE) for name in rivals):
             if crash := risks.crashes().get(NATIVE_LIBRARY):
@@ -190,16 +202,3 @@ def _native_library(
         trouble = f"there are none for {device.arch}"
     logger.warning("Triton and the vendor library stand in for the native kernels: %s", trouble)
     return None, trouble
-
-
-def _fingerprint(
-    device: DeviceSpec, use: KernelUse, cache_blocks: int, library: Library | None
-) -> dict[str, object]:
-    shape = use.shape
-    layer_bytes = cache_blocks * use.block_size * shape.kv_bytes_per_token // shape.num_layers
-    unordered = {name: sorted(getattr(use, name)) for name in ("weights", "foldable", "windows")}
-    return verdicts.setup_fingerprint(device) | {
-        "library": library and library.digest,  # another compiler may make other faults
-        "model": asdict(use) | unordered | {"fp8_weights": sorted(use.fp8_weights.items())},
-        "offset_bits": max(31, layer_bytes.bit_length()),
-    }

@@ -9,9 +9,8 @@ import torch
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import microseconds
 from vllm_rocm.kernels.cases import relative_error
-from vllm_rocm.kernels.fp8 import Matrix
-from vllm_rocm.platforms.binding import Kernel
-from vllm_rocm.tuning.probes import Probe
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.ops.common.probe import Kernel, Probe
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, WRONG, Verdict
 
 Note = Callable[[], AbstractContextManager[None]]
@@ -19,32 +18,37 @@ Note = Callable[[], AbstractContextManager[None]]
 
 def judge(
     kernel: Kernel,
-    probe: Probe,
-    expected: Sequence[Matrix],
+    probes: Sequence[Probe],
+    expected: Sequence[Sequence[Matrix]],
     device: DeviceSpec,
     repeats: int,
     on_trial: Note,
     graphs_on_trial: Note,
 ) -> Verdict:
-    """With no `repeats` it is not timed. Only what happens within `on_trial` is held against it."""
+    """All probes are checked, and the first is timed, unless there are no `repeats`.
+
+    Only what happens within `on_trial` is held against the kernel.
+    """
     try:
         with on_trial():
-            errors = list(map(relative_error, probe.outputs(kernel), expected))
+            found = [
+                pair
+                for each in zip(probes, expected, strict=True)
+                for pair in _errors(kernel, *each)
+            ]
     except (torch.OutOfMemoryError, MemoryError):
         raise  # that says nothing of the kernel
     except Exception as failure:  # compilers and drivers raise many kinds
         return Verdict(FAILED if still_works(device) else CRASHED, detail=words_of(failure))
-    each = probe.tolerance
-    tolerances = each if isinstance(each, Sequence) else [each] * len(errors)
-    for error, tolerance in zip(errors, tolerances, strict=True):
+    for error, tolerance in found:
         if not error <= tolerance:
             detail = f"its error is {error:.2g}, and rounding explains {tolerance:.2g}"
             return Verdict(WRONG, error if math.isfinite(error) else None, detail=detail)
-    error = max(errors)
+    error = max(error for error, _ in found)
     if not repeats:
         return Verdict(OK, error)
     try:
-        calls, moved = probe.timed(kernel)
+        calls, moved = probes[0].timed(kernel)
         with on_trial():  # eagerly first, so that a fault at these sizes is not blamed on graphs
             for call in calls:  # each may take another path, as the experts' routes do
                 call()
@@ -57,6 +61,14 @@ def judge(
             return Verdict(CRASHED, detail=words_of(failure))
         return Verdict(OK, error, detail=f"It could not be timed. {words_of(failure)}")
     return Verdict(OK, error, round(took, 2), round(moved / took / 1e3, 1))
+
+
+def _errors(kernel: Kernel, probe: Probe, expected: Sequence[Matrix]) -> list[tuple[float, float]]:
+    """Of each output, with what rounding explains."""
+    each, errors = probe.tolerance, list(map(relative_error, probe.outputs(kernel), expected))
+    return list(
+        zip(errors, each if isinstance(each, Sequence) else [each] * len(errors), strict=True)
+    )
 
 
 def words_of(failure: Exception) -> str:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.plan import SCRATCH_BLOCK, BeamChoice, BeamStep, Extension
-from vllm_rocm.worker.cache_blocks import CacheBlocks
+from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.scoring import likeliest, slices
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.transfer import download, upload
 
 
 class Beams:
-    def __init__(self, tables: SlotTables, caches: list[CacheBlocks], group: Group) -> None:
+    def __init__(self, tables: SlotTables, caches: list[KVCache], group: Group) -> None:
         self._tables, self._caches, self._group = tables, caches, group
         self._totals = tables.tokens.new_zeros(len(tables.tokens), dtype=torch.float64)  # by slot
 
@@ -75,9 +75,9 @@ def _choose(
     offered = min(vocab_size, width + max(width, len(ending)))
     found = []
     for some in slices(len(rows), vocab_size):
-        own = raw[rows[some]]
-        values, tokens = likeliest(own if ruled is raw else ruled[rows[some]], offered)
-        logprobs = own.log_softmax(dim=1, dtype=torch.float32).gather(1, tokens)
+        unruled = raw[rows[some]]
+        values, tokens = likeliest(unruled if ruled is raw else ruled[rows[some]], offered)
+        logprobs = unruled.log_softmax(dim=1, dtype=torch.float32).gather(1, tokens)
         found.append((tokens, logprobs.masked_fill_(values == -math.inf, -math.inf)))
     tokens, logprobs = (
         torch.cat(each).view(len(before), 1, -1) for each in zip(*found, strict=True)

@@ -44,10 +44,10 @@ class CacheBlocks:
 
     def load(self, blocks: list[int], data: BlockData) -> None:
         shares = data.reshape(len(blocks), self._halves, -1, self._row_bytes)
-        own = shares[:, :, self._group.rank * shares.shape[2] // self._group.size]
+        share = shares[:, :, self._group.rank * shares.shape[2] // self._group.size]
         rows, at_once = self._rows(blocks), self._blocks_at_once(1)
         for at in range(0, len(blocks), at_once):
-            piece = upload(own[at : at + at_once], self._table.device).contiguous()
+            piece = upload(share[at : at + at_once], self._table.device).contiguous()
             self._table[rows[at : at + at_once]] = piece.view(self._table.dtype)
 
     def _blocks_at_once(self, ranks: int) -> int:

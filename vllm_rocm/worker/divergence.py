@@ -1,6 +1,6 @@
 """Runs a prompt with every kernel beside its reference, to find the first at which they part."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error, tolerance_for
-from vllm_rocm.kernels.fp8 import Matrix, Scaled, address_of
-from vllm_rocm.kernels.interface import Kernels
-from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, relative_error
+from vllm_rocm.kernels.encodings.base import Encoded, address_of
+from vllm_rocm.loading.context import dialect_for
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Kernel
+from vllm_rocm.ops.common.site import site_for
+from vllm_rocm.ops.dispatch import Choices
 from vllm_rocm.plan import SCRATCH_BLOCK, Admission, Plan, Sampling
-from vllm_rocm.platforms.binding import REFERENCES, Kernel
-from vllm_rocm.platforms.site import Site, serving, size_of
 from vllm_rocm.worker.worker import Worker
 
 NEW_TOKENS = 4
@@ -41,8 +42,8 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
     """Both get the same inputs at every call, so an error is blamed where it starts."""
     length, budget = len(prompt) + NEW_TOKENS, max(config.scheduler.max_num_batched_tokens, 8192)
     if not prompt or length > config.model.max_model_len or len(prompt) > budget:
-        most = min(budget, config.model.max_model_len - NEW_TOKENS)
-        raise ValueError(f"The prompt has {len(prompt)} tokens; it must have 1 to {most}")
+        longest = min(budget, config.model.max_model_len - NEW_TOKENS)
+        raise ValueError(f"The prompt has {len(prompt)} tokens; it must have 1 to {longest}")
     blocks = -(-length // config.scheduler.block_size)
     config = replace(
         config,
@@ -52,8 +53,9 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
     )
     witness = _Witness()
     worker = Worker(config, Group(), witness.wrap)
-    worker.runner.kv_cache.zero_()
-    witness.chosen = worker.by_site
+    for stack in worker.runner.cache.stacks:
+        stack.zero_()
+    witness.choices, witness.names = worker.choices, worker.weights.names_by_address()
     plan = Plan(
         admissions=[Admission(0, prompt, len(prompt), 0, Sampling())],
         new_blocks=[(0, 0, [SCRATCH_BLOCK + 1 + index for index in range(blocks)])],
@@ -66,12 +68,11 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         worker.runner.forward(step)
         worker.runner.sample(None)()
         plan = Plan()
-    seen = witness.differences
-    shape = config.model.shape
-    tolerance = tolerance_for(shape)
-    if shape.activations_fp8 or shape.cache_format:
+    seen, shape = witness.differences, config.model.shape
+    tolerance = TOLERANCE[shape.dtype]
+    if shape.cache_format or any(each.input_form for each in dialect_for(config).encodings):
         tolerance = 2 * FP8_TOLERANCE  # the kernel and its reference each round
-    beyond = (d for d in seen if d.error > (0 if d.operation == "sample" else tolerance))
+    beyond = (d for d in seen if d.error > (0 if d.operation in witness.exact else tolerance))
     return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
 
 
@@ -79,53 +80,27 @@ class _Witness:
     def __init__(self) -> None:
         self.step = -1  # warming up
         self.differences: list[Difference] = []
-        self.chosen: dict[Site, str] = {}
+        self.choices = Choices({}, {})
+        self.names: dict[int, str] = {}  # of the weights, by address
+        self.exact: set[str] = set()  # operations that may not differ at all
         self._layer = ""
 
-    def wrap(self, ctx: LayerContext) -> Kernels:
-        self._names = ctx.names
-        names = (field.name for field in fields(Kernels))
-        return Kernels(
-            **{name: partial(self._run, name, getattr(ctx.kernels, name)) for name in names}
-        )
+    def wrap(self, operation: Operation, kernel: Kernel) -> Kernel:
+        if operation.EXACT:
+            self.exact.add(operation.name)
+        return partial(self._run, operation, kernel)
 
-    def _run(self, operation: str, kernel: Kernel, *arguments: Any) -> Any:
+    def _run(self, operation: Operation, kernel: Kernel, *arguments: Any) -> Any:
         if self.step < 0:
             return kernel(*arguments)
         for argument in arguments[1:3]:
-            if isinstance(argument, Tensor | Scaled):
-                self._layer = self._names.get(address_of(argument), self._layer)
-        changed = _CHANGED_IN_PLACE.get(operation, ())
-        copies = [
-            a.clone() if i in changed and a is not None else a for i, a in enumerate(arguments)
-        ]
-        if operation == "folded_linear" and (norm := arguments[3]):
-            copies[3] = replace(norm, stream=norm.stream.clone())
-        expected = _results(operation, getattr(REFERENCES, operation)(*copies), copies)
+            if isinstance(argument, Tensor | Encoded):
+                self._layer = self.names.get(address_of(argument), self._layer)
+        copies = operation.scratch_copy(arguments)
+        expected = operation.results(operation.reference(*copies), copies)
         returned = kernel(*arguments)
-        error = max(map(relative_error, _results(operation, returned, list(arguments)), expected))
-        served_by = self.chosen[
-            serving(list(self.chosen), operation, size_of(operation, arguments))
-        ]
-        self.differences.append(Difference(self.step, self._layer, operation, served_by, error))
+        error = max(map(relative_error, operation.results(returned, arguments), expected))
+        chosen, layer = self.choices.of(operation), self._layer.removesuffix(".weight")
+        served_by = chosen[site_for(operation.rows_of(arguments), list(chosen))]
+        self.differences.append(Difference(self.step, layer, operation.name, served_by, error))
         return returned
-
-
-_CHANGED_IN_PLACE = {
-    "rms_norm": (3,),
-    "rope_and_cache": (0, 2),
-    "prefill_attention": (4,),
-    "decode_attention": (4,),
-}
-
-
-def _results(operation: str, returned: Any, arguments: list[Any]) -> list[Matrix]:
-    if operation == "rope_and_cache":
-        qkv, cache = arguments[0], arguments[2]
-        return [qkv[:, : -2 * cache.shape[2]], cache.float().transpose(2, 3).flatten(0, 2)]
-    if operation == "folded_linear" and arguments[3]:
-        return [returned, arguments[3].stream]
-    if operation == "route":
-        return [returned[1]]  # the experts could differ by rounding only where the weights tie
-    outputs = [returned, *(arguments[index] for index in _CHANGED_IN_PLACE.get(operation, ()))]
-    return [o[:, None] if operation == "sample" else o for o in outputs if o is not None]

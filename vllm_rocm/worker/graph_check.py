@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error
 from vllm_rocm.plan import SCRATCH_BLOCK
 from vllm_rocm.worker.graphs import DecodeGraphs
+from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout
 from vllm_rocm.worker.step_sampler import Forward
@@ -31,29 +32,30 @@ def replays_are_right(
     graphs: DecodeGraphs[Output],
     run: Callable[[StepLayout, Tensor], Output],
     tables: SlotTables,
-    cache: Tensor,
-    fill: int,
+    cache: KVCache,
+    target_parts: int,
     vocab_size: int,
 ) -> bool:
     """Of the smallest graph and the largest. Call it before any request, on all ranks at once."""
     steps = min(_MOST_STEPS, tables.block_size, tables.max_len)
-    first_block, device = SCRATCH_BLOCK + 1, cache.device
+    first_block, device = SCRATCH_BLOCK + 1, tables.tokens.device
 
     def outputs(size: int, *, replay: bool) -> list[Tensor]:
-        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.shape[2] - first_block)
+        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.num_blocks)
         slots, found = np.arange(count, dtype=np.int32), []
         # Unlike the padding that was captured, so that a graph that reads stale inputs shows.
         ids = np.arange(1, 1 + count * (steps + 1), dtype=np.int32).reshape(count, -1) % vocab_size
         tokens, blocks = tables.tokens[:count, : steps + 1], tables.blocks[:count, 0]
-        computed, kv = tables.computed[:count], cache[:, :, : first_block + count].view(torch.uint8)
-        with _restored(tokens, blocks, computed, kv):
+        computed = tables.computed[:count]
+        kv = [stack[:, :, : first_block + count].view(torch.uint8) for stack in cache.stacks]
+        with _restored(tokens, blocks, computed, *kv):
             tokens.copy_(upload(ids, device))
             blocks.copy_(upload(slots + first_block, device))
             for step in range(steps):
                 computed.fill_(step)
                 ones = np.ones_like(slots)
                 rows = Rows(slots, ones, ones + step, slots, np.zeros_like(slots))
-                layout = StepLayout.of(rows.padded_to(size, tables.spare_slot), fill)
+                layout = StepLayout.of(rows.padded_to(size, tables.spare_slot), target_parts)
                 output = (
                     graphs.replay(layout) if replay else run(layout, upload(layout.values, device))
                 )

@@ -20,13 +20,13 @@ _SHARING_SIZES = (4, 8, *range(16, 256, 16), *range(256, 513, 64))
 
 def graph_sizes(limits: SchedulerConfig, *, sharing: bool) -> list[int]:
     """Larger batches keep the GPU busy for longer than their launches take."""
-    most, sizes = limits.max_num_seqs, [*(_SHARING_SIZES if sharing else _SIZES)]
+    largest, sizes = limits.max_num_seqs, [*(_SHARING_SIZES if sharing else _SIZES)]
     if (drafts := limits.speculation) and not sharing:
         rows = drafts.num_speculative_tokens + 1
-        verified = rows * min(most, drafts.disable_by_batch_size)
-        most = min(max(most, verified), limits.max_num_batched_tokens)
+        verified = rows * min(largest, drafts.disable_by_batch_size)
+        largest = min(max(largest, verified), limits.max_num_batched_tokens)
         sizes += [rows, 2 * rows, 3 * rows]
-    return sorted({min(size, most) for size in sizes})
+    return sorted({min(size, largest) for size in sizes})
 
 
 class DecodeGraphs(Generic[Output]):

@@ -124,7 +124,7 @@ class GpuBudget:
 
 def most_blocks(config: EngineConfig, needs: Survey) -> int:
     """A number that the cache will not exceed, known before anything is loaded."""
-    token_bytes = needs.use.shape.kv_bytes_per_token
+    token_bytes = needs.cache.bytes_per_token
 
     def unused() -> int:
         return GpuMemory.now(config).for_cache(config, needs.weight_bytes, token_bytes)

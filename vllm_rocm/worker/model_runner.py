@@ -8,17 +8,16 @@ from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.layers.step_input import only
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.beams import Beams
-from vllm_rocm.worker.cache_blocks import CacheBlocks
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
 from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout
@@ -30,28 +29,24 @@ class ModelRunner:
     def __init__(
         self,
         model: Model,
-        kernels: Kernels,
         tables: SlotTables,
-        kv_cache: Tensor,
-        fill: int,
+        cache: KVCache,
+        target_parts: int,
         finder: PrefixFinder | None,
         group: Group,
         proposer: Proposer | None = None,
-        kv_heads: int = 1,
     ) -> None:
-        """`kv_cache` is [layers, ...], `fill` is from `parts_to_fill`. `kv_heads`: of all ranks."""
-        self.model, self.kv_cache, self.tables = model, kv_cache, tables
+        """`target_parts` is from `parts_to_fill`."""
+        self.model, self.cache, self.tables = model, cache, tables
         self.graphs: DecodeGraphs[Forward] | None = None
         self.steps_sharing_prefixes = 0
-        self._fill, self._finder, self._kv_heads = fill, finder, kv_heads
-        self._caches, self._device = kv_cache.unbind(), kv_cache.device
+        self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
         self.verifier = Verifier(proposer, tables, group) if proposer else None
-        caches = (
-            [kv_cache] if proposer is None or proposer.cache is None else [kv_cache, proposer.cache]
-        )
-        self._blocks = [CacheBlocks(cache, group) for cache in caches]
-        beams = Beams(tables, self._blocks, group)
-        self._sampler = StepSampler(model, kernels, tables, group, self.verifier, beams)
+        self._all_caches = [cache]
+        if proposer and proposer.cache and proposer.cache is not cache:
+            self._all_caches.append(proposer.cache)
+        beams = Beams(tables, self._all_caches, group)
+        self._sampler = StepSampler(model, tables, group, self.verifier, beams)
         self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
@@ -60,10 +55,10 @@ class ModelRunner:
     def forward(self, plan: Plan) -> None:
         self.tables.apply(plan)
         for blocks, data in plan.block_loads:
-            self._blocks[0].load(blocks, data)
+            self.cache.load(blocks, data)
         if copies := plan.block_copies:
             pairs = upload(np.array([list(copies), list(copies.values())]), self._device)
-            for cache in self._blocks:
+            for cache in self._all_caches:
                 cache.copy(pairs)
         (rows, order), spare = self._rows(plan), self.tables.spare_slot
         if self.verifier is not None:
@@ -82,10 +77,7 @@ class ModelRunner:
         else:
             every_token = bool(plan.prompt_spans or self.verifier)
             output = self._run_eagerly(self._layout(rows, groups), every_token)
-        reads = {
-            ticket: self._blocks[0].read(blocks, self._kv_heads)
-            for ticket, blocks in plan.block_reads.items()
-        }
+        reads = {ticket: self.cache.read(blocks) for ticket, blocks in plan.block_reads.items()}
         self._unsampled = self._sampler.prepare(plan, rows, order, output, reads)
 
     def drafts(self) -> dict[int, list[int]]:
@@ -108,7 +100,12 @@ class ModelRunner:
         ]
         self.graphs = DecodeGraphs(self._run, layouts, self._device)
         right = replays_are_right(
-            self.graphs, self._run, self.tables, self.kv_cache, self._fill, self.model.vocab_size
+            self.graphs,
+            self._run,
+            self.tables,
+            self.cache,
+            self._target_parts,
+            self.model.vocab_size,
         )
         if self.verifier and for_drafts:
             right &= self.verifier.proposer.capture_graphs(limits)
@@ -133,9 +130,9 @@ class ModelRunner:
         order = np.lexsort((-columns[2], kinds))
         offsets = np.zeros(len(order), np.int32)
         if count := len(plan.drafting):
-            own = np.arange(self.tables.num_drafts + 1, dtype=np.int32)
-            order = np.concatenate([order[:count].repeat(len(own)), order[count:]])
-            offsets = np.concatenate([np.tile(own, count), offsets[count:]])
+            per_slot = np.arange(self.tables.num_drafts + 1, dtype=np.int32)
+            order = np.concatenate([order[:count].repeat(len(per_slot)), order[count:]])
+            offsets = np.concatenate([np.tile(per_slot, count), offsets[count:]])
         slots, num_new, max_lens, samples = columns[:, order]
         token_slots = np.where(samples, slots, self.tables.spare_slot)
         return Rows(slots, num_new, max_lens + offsets, token_slots, offsets), order.tolist()
@@ -147,21 +144,20 @@ class ModelRunner:
 
     def _layout(self, rows: Rows, groups: list[PrefixGroup] | None) -> StepLayout:
         if groups is None or self._finder is None:
-            return StepLayout.of(rows, self._fill)
-        if (
-            self._split is None
-            or self._split[0] is not groups
-            or self._split[1] != rows.num_decodes
-        ):
+            return StepLayout.of(rows, self._target_parts)
+        last = self._split
+        is_current = last is not None and last[0] is groups and last[1] == rows.num_decodes
+        if last is None or not is_current:
             slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
-            self._split = groups, len(slots), split_prefixes(groups, slots, self._fill, per_read)
-        return StepLayout.of(rows, self._fill, self._split[2])
+            split = split_prefixes(groups, slots, self._target_parts, per_read)
+            last = self._split = groups, len(slots), split
+        return StepLayout.of(rows, self._target_parts, last[2])
 
     def _run_eagerly(self, layout: StepLayout, every_token: bool = False) -> Forward:
         return self._run(layout, upload(layout.values, self._device), every_token)
 
     def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
-        step, token_slots = layout.advance(values, self.tables, self._caches)
+        step, token_slots = layout.advance(values, self.tables, self.cache.layers)
         lasts = step.batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
         step.wanted = None if every_token else lasts
         hidden = self.model.forward(step)

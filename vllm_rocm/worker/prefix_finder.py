@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from vllm_rocm.kernels.interface import KernelUse
 from vllm_rocm.kernels.prefix_split import PrefixGroup
+from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.dispatch import Choices
+from vllm_rocm.ops.shared_prefix import SharedPrefix
 from vllm_rocm.plan import BeamStep, Plan
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints
@@ -15,11 +17,29 @@ _LEAST_LENGTH = 128
 _LOOK_AGAIN_TOKENS = 32
 
 
+def finder_for(choices: Choices, tables: SlotTables, *, forced: bool) -> "PrefixFinder | None":
+    """None unless every layer can share. The reference decoding could not take in the results."""
+    layers = {
+        each
+        for uses in choices.sites.values()
+        for each in uses
+        if isinstance(each, DecodeAttention)
+    }
+    sharing = [SharedPrefix.before(decode) for decode in layers]
+    if not all(map(choices.has_kernel, [*layers, *sharing])):
+        return None
+    rows_per_read = min(each.rows_per_read for each in sharing)
+    token_bytes = min(each.cache.bytes_per_token for each in sharing)
+    return PrefixFinder(tables, rows_per_read, token_bytes, forced=forced)
+
+
 class PrefixFinder:
-    def __init__(self, tables: SlotTables, use: KernelUse, *, forced: bool) -> None:
-        self.rows_per_read = use.rows_per_prefix_read
-        self._blocks, self._block_size, self._forced = tables.blocks_on_host, use.block_size, forced
-        self._token_bytes = use.shape.kv_bytes_per_token // use.shape.num_layers
+    def __init__(
+        self, tables: SlotTables, rows_per_read: int, token_bytes: int, *, forced: bool
+    ) -> None:
+        """`token_bytes` is of one layer."""
+        self.rows_per_read, self._token_bytes, self._forced = rows_per_read, token_bytes, forced
+        self._blocks, self._block_size = tables.blocks_on_host, tables.block_size
         self._key: tuple[bytes, int] | None = None
         self._groups: list[PrefixGroup] = []
         self._saved = 0
@@ -70,10 +90,11 @@ class PrefixFinder:
             first, saved = last, 0
             groups: list[PrefixGroup] = []
             while stack[-1][0] > length:
-                own_length, first, inner, inner_saved = stack.pop()
+                prefix, first, inner, inner_saved = stack.pop()
                 groups, saved, count = inner + groups, inner_saved + saved, last + 1 - first
-                if (own := (count - -(-count // self.rows_per_read)) * own_length) > saved:
-                    groups, saved = [PrefixGroup(rows[first : last + 1], own_length)], own
+                reads = -(-count // self.rows_per_read)
+                if (saved_by_prefix := (count - reads) * prefix) > saved:
+                    groups, saved = [PrefixGroup(rows[first : last + 1], prefix)], saved_by_prefix
             if stack[-1][0] == length:
                 _, first, inner, inner_saved = stack.pop()
                 groups, saved = inner + groups, inner_saved + saved

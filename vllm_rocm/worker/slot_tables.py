@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import Setting, encode_settings
+from vllm_rocm.kernels.arguments import Setting, encode_settings
 from vllm_rocm.plan import SCRATCH_BLOCK, BeamStep, Plan
 from vllm_rocm.worker.transfer import staged, upload
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vllm_rocm.kernels.arguments import PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import PART_FIELDS, split_decodes
-from vllm_rocm.kernels.interface import PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -62,11 +62,13 @@ class StepLayout:
     prefix_results: int  # the room for them; 0 if no prefix is shared
 
     @staticmethod
-    def of(rows: Rows, fill: int, shared: PrefixSplit | None = None) -> "StepLayout":
+    def of(rows: Rows, target_parts: int, shared: PrefixSplit | None = None) -> "StepLayout":
         decodes = rows.num_decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
         heads = None if shared is None else shared.heads
-        parts, merges = split_decodes(rows.max_lens[:decodes], rows.slots[:decodes], fill, heads)
+        parts, merges = split_decodes(
+            rows.max_lens[:decodes], rows.slots[:decodes], target_parts, heads
+        )
         arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts]
         arrays += [parts.ravel(), merges.ravel()]
         arrays += [] if shared is None else [shared.pieces.ravel(), shared.members.ravel()]
@@ -105,7 +107,7 @@ class StepLayout:
             token = torch.arange(self.num_tokens, device=values.device)
             row = torch.searchsorted(starts[1:].long(), token, right=True)
             slot, positions = slot[row], token + (positions - starts[:-1])[row]
-        block_size = caches[0].shape[3]
+        block_size = tables.block_size
         blocks = tables.blocks[slot, positions // block_size]
         batch = PagedBatch(
             tables.blocks,

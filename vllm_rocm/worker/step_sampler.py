@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.interface import NO_TOKEN, Kernels
+from vllm_rocm.kernels.arguments import NO_TOKEN
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import BlockData, Plan, PromptSpan, StepResult, TokenMasks, TokenScore
 from vllm_rocm.worker.beams import Beams
@@ -35,14 +35,13 @@ class StepSampler:
     def __init__(
         self,
         model: Model,
-        kernels: Kernels,
         tables: SlotTables,
         group: Group,
         verifier: Verifier | None,
         beams: Beams,
     ) -> None:
         self._group, self._verifier, self._beams = group, verifier, beams
-        self._model, self._sample, self._tables = model, kernels.sample, tables
+        self._model, self._sample, self._tables = model, model.sample, tables
         self._rules, self._scorer = LogitRules(tables, model.vocab_size), SampleScorer()
 
     def prepare(

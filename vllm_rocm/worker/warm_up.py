@@ -5,8 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.ops.dispatch import Choices
 from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
-from vllm_rocm.platforms.site import TRITON, Site
 from vllm_rocm.worker.model_runner import ModelRunner
 
 _PLAIN = Sampling(temperature=1.0, top_p=0.9)
@@ -20,24 +20,23 @@ _EVERY_RULE = Sampling(
 )
 
 
-def warm_up(runner: ModelRunner, limits: SchedulerConfig, sites: Collection[Site]) -> None:
+def warm_up(runner: ModelRunner, limits: SchedulerConfig, choices: Collection[Choices]) -> None:
     """Call it before any request: the slots' block tables must still point at the scratch block."""
-    longest, most = runner.tables.max_len, limits.max_num_batched_tokens
-    _step(runner, _lengths(most, limits.max_num_seqs, longest), _EVERY_RULE)
+    longest, budget = runner.tables.max_len, limits.max_num_batched_tokens
+    _step(runner, _lengths(budget, limits.max_num_seqs, longest), _EVERY_RULE)
     _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
     if (drafts := limits.speculation) and (rows := drafts.num_speculative_tokens + 1) < longest:
-        count = min(limits.max_num_seqs, drafts.disable_by_batch_size, most // rows)
+        count = min(limits.max_num_seqs, drafts.disable_by_batch_size, budget // rows)
         for sequences in {1, count} if count else ():
             _step(runner, [1] * sequences, _EVERY_RULE, drafting=True)
     runner.warm_up_sharing(limits.max_num_seqs)
-    # Triton's GEMMs have a launch shape for each range of sizes.
-    starts = {site.rows[0] for site in sites if TRITON in site.rivals}
-    head = runner.model.head.weight
-    most_scored = max((site.rows[1] for site in sites if site.operation == "linear"), default=0)
-    for tokens in sorted(tokens for tokens in {1, *starts} if tokens <= most):
+    sizes, head = {1}.union(*(each.warm_up_tokens() for each in choices)), runner.model.head
+    head_sites = [site for each in choices for site in each.of(head.gemm)]
+    most_scored = max((site.rows[1] for site in head_sites), default=0)
+    for tokens in sorted(size for size in sizes if size <= budget):
         _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
         if limits.max_num_seqs < tokens <= most_scored:  # a prompt's scores take more rows
-            runner.model.logits(head.new_zeros(tokens, head.shape[1]))
+            runner.model.logits(head.weight.new_zeros(tokens, head.weight.shape[1]))
 
 
 def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:

@@ -15,14 +15,16 @@ from vllm_rocm import checks, envs
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
+from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.survey import possible_splits, survey
-from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.dispatch import sites_of
+from vllm_rocm.platforms import detect, diagnosis, rocm
 from vllm_rocm.text.tokenizer import encode, load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
-from vllm_rocm.worker.loading import selector_for
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens
+from vllm_rocm.worker.rank_model import selector_for
 
 Report = dict[str, Any]
 _LLAMA_8B = {
@@ -61,8 +63,8 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
     try:
         config = resolve_config(args, rocm.for_arch(arch) if arch else None)
         report |= {"device": asdict(config.device), "dtype": config.model.shape.dtype}
-        shape = config.model.shape
-        report |= {"fp8": shape.fp8 and asdict(shape.fp8), "cache_dtype": shape.cache_dtype}
+        report |= {"fp8": None, **dialect_for(config).facts()}
+        report["cache_dtype"] = config.model.shape.cache_dtype
         report |= _defaults(config) if arch else kernels(config, search=False)
         if config.device.is_gpu and not arch:
             report["faults"] += Risks(config).crashes().values()
@@ -87,7 +89,7 @@ def kernels(config: EngineConfig, *, search: bool) -> Report:
             "chosen": name,
             "verdicts": {kernel: asdict(v) for kernel, v in selector.verdicts_at(site).items()},
         }
-        for site, name in selector.choose(search=search).items()
+        for site, name in selector.choose(search=search).by_site.items()
     ]
     return {
         "kernels": rows,
@@ -97,7 +99,7 @@ def kernels(config: EngineConfig, *, search: bool) -> Report:
 
 
 def _defaults(config: EngineConfig) -> Report:
-    sites = dispatch.sites(config.device, survey(config).use, config.env)
+    sites = sites_of(survey(config).operations, Setup(config.device, config.env))
     rows = [
         {"site": str(site), "chosen": site.default, "rivals": site.rivals[1:]} for site in sites
     ]
@@ -107,14 +109,14 @@ def _defaults(config: EngineConfig) -> Report:
 def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
     """An estimate. A real start measures the working memory."""
     needs, limits, shape = survey(config), config.scheduler, config.model.shape
-    per_token = (3 * needs.use.mlp_size + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
+    per_token = (3 * needs.widest_mlp + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
     logits = 6 * limits.max_num_seqs * shape.vocab_size
-    working = GIB + (EXPERTS_SCRATCH_BYTES if needs.use.experts else 0)
+    working = GIB + max(operation.SCRATCH_BYTES for operation in needs.operations)
     working += per_token * limits.max_num_batched_tokens + logits
     allowed = memory.allowed(config)
     models = [needs, survey(config.draft)] if config.draft else [needs]
     weights = sum(each.weight_bytes for each in models)
-    token_bytes = sum(each.kv_bytes_per_token for each in models)
+    token_bytes = sum(each.cache.bytes_per_token for each in models)
     asked, taken = asked_cache_tokens(config, token_bytes), weights + working
     room = allowed - taken if asked else memory.for_cache(config, taken, token_bytes)
     tokens = max(0, room) // token_bytes

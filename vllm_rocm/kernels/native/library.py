@@ -14,18 +14,6 @@ DTYPE_CODES = {
     torch.float8_e4m3fnuz: 3,
     torch.float32: 4,
 }
-_ENTRY_POINTS = (
-    "paged_attention",
-    "skinny_stream",
-    "skinny_matrix",
-    "skinny_fp8_stream",
-    "skinny_fp8_matrix",
-    "skinny_folded",
-    "all_reduce",
-    "mailbox_make",
-    "mailbox_link",
-    "mailbox_open",
-)
 
 
 class NativeError(RuntimeError):
@@ -37,18 +25,16 @@ class NativeError(RuntimeError):
 class Library:
     def __init__(self, path: Path) -> None:
         self.digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        library = ctypes.CDLL(str(path))
+        library = self._library = ctypes.CDLL(str(path))
         self._error_text = library.vllm_rocm_error_text
         self._error_text.restype = ctypes.c_char_p
         self.launches_early = ctypes.c_int32.in_dll(library, "vllm_rocm_launches_early")
-        self._functions = {name: getattr(library, f"vllm_rocm_{name}") for name in _ENTRY_POINTS}
-        for function in self._functions.values():
-            function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
 
     def launch(self, entry_point: str, arguments: ctypes.Structure, device: torch.device) -> None:
         """On torch's current stream, so that a graph captures it. The emulator has no streams."""
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-        if code := self._functions[entry_point](ctypes.byref(arguments), stream):
+        function = getattr(self._library, f"vllm_rocm_{entry_point}")
+        if code := function(ctypes.byref(arguments), ctypes.c_void_p(stream)):
             raise NativeError(entry_point, code, self._error_text(code).decode())
 
 

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 
 
@@ -59,5 +59,5 @@ def decode_attention(
 
 def _waves(batch: PagedBatch) -> int:
     """What a shared prefix leaves is short. Many small workgroups then hide each other's waits."""
-    rows, fill = batch.num_decodes, len(batch.parts) - batch.num_decodes
-    return 4 if batch.shared is None or rows < 1.5 * fill else 2
+    rows, target_parts = batch.num_decodes, len(batch.parts) - batch.num_decodes
+    return 4 if batch.shared is None or rows < 1.5 * target_parts else 2

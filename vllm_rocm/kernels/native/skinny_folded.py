@@ -4,8 +4,9 @@ import ctypes
 
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import Matrix, Scaled, parts_of
-from vllm_rocm.kernels.interface import FoldedNorm
+from vllm_rocm.kernels.arguments import FoldedNorm
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import Scaled, parts_of
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
 

@@ -4,7 +4,8 @@ import ctypes
 
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import Matrix, Scaled, parts_of
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import Scaled, parts_of
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 
 

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels import fp8
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, PART_FIELDS
-from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
 from vllm_rocm.kernels.triton.pointers import of_any_size

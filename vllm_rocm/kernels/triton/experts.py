@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.arguments import Routes
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
-from vllm_rocm.kernels.interface import Routes
 from vllm_rocm.kernels.triton.activation import quantize, silu, silu_and_mul
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments

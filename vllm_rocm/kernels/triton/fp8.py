@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels import fp8 as formats
-from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.encodings import fp8 as formats
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import Scaled
 
 _SMALLEST_PEAK = tl.constexpr(formats.SMALLEST_PEAK)
 _COLUMNS = 4096

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels.fp8 import BLOCK, Matrix, parts_of
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import BLOCK, parts_of
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.early import wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments

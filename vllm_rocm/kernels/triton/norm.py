@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.fp8 import Matrix
+from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_rocm.kernels import fp8
-from vllm_rocm.kernels.fp8 import Matrix, Scaled
+from vllm_rocm.kernels.encodings import fp8
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.fp8 import widen
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels import fp8
-from vllm_rocm.kernels.interface import Angles, RopeParams
+from vllm_rocm.kernels.arguments import Angles, RopeParams
+from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import in_range, narrow
 from vllm_rocm.kernels.triton.pointers import of_any_size

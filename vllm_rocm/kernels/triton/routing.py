@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels.interface import Routes, Routing
+from vllm_rocm.kernels.arguments import Routes, Routing
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels import interface
-from vllm_rocm.kernels.interface import Setting
+from vllm_rocm.kernels import arguments
+from vllm_rocm.kernels.arguments import Setting
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _BLOCK = 8192
 _INF = tl.constexpr(float("inf"))
-_NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
+_NO_TOKEN = tl.constexpr(arguments.NO_TOKEN)
 _TEMPERATURE = tl.constexpr(Setting.TEMPERATURE.value)
 _TOP_P = tl.constexpr(Setting.TOP_P.value)
 _MIN_P = tl.constexpr(Setting.MIN_P.value)

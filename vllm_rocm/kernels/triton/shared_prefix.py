@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.kernels import fp8
-from vllm_rocm.kernels.interface import AttentionParams, PagedBatch
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.early import wait_for_inputs

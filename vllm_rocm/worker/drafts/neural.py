@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.kernels.interface import Kernels
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.family import Model
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout
 from vllm_rocm.worker.transfer import upload
@@ -21,22 +21,16 @@ from vllm_rocm.worker.transfer import upload
 class _NeuralProposer(Proposer):
     """It runs on every step's rows too, so its cache covers whatever the model's does."""
 
-    cache: Tensor
+    cache: KVCache
     AHEAD = 0  # at a position it reads the token so far ahead
 
     def __init__(
-        self,
-        model: Model,
-        kernels: Kernels,
-        tables: SlotTables,
-        cache: Tensor,
-        fill: int,
-        vocab: int,
+        self, model: Model, tables: SlotTables, cache: KVCache, target_parts: int, vocab_size: int
     ) -> None:
-        """`vocab` is the size of the verifying model's vocabulary."""
-        self.cache, self._caches, self._device = cache, cache.unbind(), cache.device
-        self._model, self._sample, self._tables = model, kernels.sample, tables
-        self._fill, self._vocab_size = fill, vocab
+        """`vocab_size` is the verifying model's."""
+        self.cache, self._caches, self._device = cache, cache.layers, tables.tokens.device
+        self._model, self._sample, self._tables = model, model.sample, tables
+        self._target_parts, self._vocab_size = target_parts, vocab_size
 
     @abstractmethod
     def _forward(self, step: StepInput) -> Tensor: ...
@@ -60,10 +54,17 @@ class _NeuralProposer(Proposer):
 
     def capture_graphs(self, limits: SchedulerConfig) -> bool:
         sizes, spare = graph_sizes(limits, sharing=False), self._tables.spare_slot
-        layouts = [StepLayout.of(Rows.padding([1] * size, spare), self._fill) for size in sizes]
+        layouts = [
+            StepLayout.of(Rows.padding([1] * size, spare), self._target_parts) for size in sizes
+        ]
         self.graphs = DecodeGraphs(self._run_layout, layouts, self._device)
         return replays_are_right(
-            self.graphs, self._run_layout, self._tables, self.cache, self._fill, self._vocab_size
+            self.graphs,
+            self._run_layout,
+            self._tables,
+            self.cache,
+            self._target_parts,
+            self._vocab_size,
         )
 
     def _run(self, rows: Rows) -> Tensor:
@@ -71,8 +72,8 @@ class _NeuralProposer(Proposer):
         decodes = self.graphs and rows.num_decodes == count
         if self.graphs and decodes and (size := self.graphs.size_for(count, sharing=False)):
             padded = rows.padded_to(size, self._tables.spare_slot)
-            return self.graphs.replay(StepLayout.of(padded, self._fill))[:count]
-        layout = StepLayout.of(rows, self._fill)
+            return self.graphs.replay(StepLayout.of(padded, self._target_parts))[:count]
+        layout = StepLayout.of(rows, self._target_parts)
         return self._run_layout(layout, upload(layout.values, self._device))
 
     def _run_layout(self, layout: StepLayout, values: Tensor) -> Tensor:

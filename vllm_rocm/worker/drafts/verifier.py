@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.interface import NO_TOKEN
+from vllm_rocm.kernels.arguments import NO_TOKEN
 from vllm_rocm.plan import NO_DRAFT
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.slot_tables import SlotTables

@@ -1,0 +1,136 @@
+"""The arguments that all kernels of an operation share.
+
+The KV cache of a layer is [2, blocks, KV heads, block size, head size]: keys, then values. Places
+that no token has been written to may hold anything, NaN included. It is in the model's type or FP8.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_rocm.kernels.encodings.fp8 import value_if_read_as_fn
+from vllm_rocm.plan import Sampling
+
+
+@dataclass(slots=True)
+class SharedPrefixes:
+    """Leading blocks that are read once for several rows. The tables are from `split_prefixes`."""
+
+    pieces: Tensor
+    members: Tensor
+    most_results: int
+    _results: tuple[Tensor, Tensor] | None = None
+
+    def results(self, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Attention over a piece [results, heads, size], and the base-2 logarithm of its weight."""
+        if self._results is None:
+            size = (self.most_results, *query.shape[1:])
+            empty = partial(query.new_empty, dtype=torch.float32)
+            self._results = empty(size), empty(size[:2])
+        return self._results
+
+
+@dataclass(slots=True)
+class PagedBatch:
+    """One step's sequences, a row each. The rows that compute a single token come first."""
+
+    block_table: Tensor  # int32 [slots, blocks]
+    slots: Tensor  # int32 [rows]
+    seq_lens: Tensor  # int32 [rows], this step's tokens included
+    query_starts: Tensor  # int32 [rows + 1]
+    num_decodes: int
+    parts: Tensor  # int32 [n, 8] and
+    merges: Tensor  # int32 [m, 4], both from `split_decodes`
+    shared: SharedPrefixes | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionParams:
+    scale: float
+    window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
+    alibi_slopes: Tensor | None = None  # float32 [heads]
+    cache_scales: tuple[float, float] = (1.0, 1.0)  # what multiplies FP8 keys, and FP8 values
+
+    def folded_scales(self, cache: Tensor) -> tuple[float, float]:
+        """Of the scores and of the result, for a kernel that reads FP8 as unscaled e4m3fn."""
+        byte, (key, value) = value_if_read_as_fn(cache.dtype), self.cache_scales
+        return self.scale * key * byte, value * byte
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """RMS norm of each query head and key head, before the rotation."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class FoldedNorm:
+    """A residual add and RMS norm that a GEMM applies to its input."""
+
+    weight: Tensor
+    eps: float
+    residual: Tensor | None
+    stream: Tensor  # takes the sum, if there is a residual. That is still being read.
+
+
+@dataclass(frozen=True, slots=True)
+class RopeParams:
+    norm: HeadNorm | None = None
+    interleaved: bool = False  # a dimension turns with its neighbour, not with the other half's
+    cache_scales: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """A token's experts have the largest softmax shares, which become their weights."""
+
+    top_k: int
+    least_total: float | None  # weights are divided by their sum, or this if more; None: not
+    bias: Tensor | None = None  # float32 [experts], added to the shares for the choice alone
+    # The first and the end of this rank's experts. Routes count from the first. One to any other
+    # expert has weight 0, and the id after the last.
+    held: tuple[int, int] | None = None  # None: all
+
+
+Rotation = Literal["halves", "interleaved"] | None
+Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, head size / 2]
+Routes = tuple[Tensor, Tensor]  # int32 experts and float32 weights, both [tokens, top k]
+
+
+class Setting(IntEnum):
+    """The columns of a slot's sampler settings. Floats are stored as their int32 bits."""
+
+    TEMPERATURE = 0
+    TOP_P = 1
+    MIN_P = 2
+    TOP_K = 3
+    SEED_LOW = 4
+    SEED_HIGH = 5
+
+
+def encode_settings(sampling: Sampling) -> NDArray[np.int32]:
+    row = np.zeros(len(Setting), np.int32)
+    floats, unsigned = row.view(np.float32), row.view(np.uint32)
+    floats[Setting.TEMPERATURE] = sampling.temperature
+    floats[Setting.TOP_P] = sampling.top_p
+    floats[Setting.MIN_P] = sampling.min_p
+    row[Setting.TOP_K] = sampling.top_k
+    unsigned[Setting.SEED_HIGH], unsigned[Setting.SEED_LOW] = divmod(sampling.seed, 2**32)
+    return row
+
+
+NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or nothing but -inf
+
+# (query [tokens, heads, size], cache, batch, params, out): fills the rows of its phase in out.
+AttentionKernel = Callable[[Tensor, Tensor, PagedBatch, AttentionParams, Tensor], None]

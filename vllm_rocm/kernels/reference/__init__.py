@@ -1,1 +1,0 @@
-"""Plain torch: the oracle of every other kernel, and the CPU path."""

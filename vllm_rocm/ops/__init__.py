@@ -1,0 +1,1 @@
+"""The operations that layers call. One file each: reference, rivals, launch shapes and probe."""

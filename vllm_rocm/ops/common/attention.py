@@ -1,0 +1,112 @@
+"""What the operations on the KV cache share. Probes reach its first and last blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.config import DTYPE_BYTES
+from vllm_rocm.kernels.capture import copies_to_outlast_caches
+from vllm_rocm.kernels.cases import AttentionCase, attention_case
+from vllm_rocm.kernels.decode_split import parts_to_fill
+from vllm_rocm.kernels.tiles import padded
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Setup
+
+_MAX_HEAD_SIZE = 256
+_MAX_HEADS_PER_KV_HEAD = 64
+_LONGEST_WINDOW = 32768  # whose edge is checked
+Lengths = Sequence[int]
+
+
+@dataclass(frozen=True)
+class CacheOperation(Operation):
+    heads: int  # of queries, on one rank
+    cache: CacheNeed
+
+    @property
+    def variant(self) -> str:
+        return f"{self.heads}x{self.cache.kv_heads}x{self.cache.head_size}"
+
+    def empty_cache(self, inputs: Inputs, blocks: int) -> Tensor:
+        dtype = getattr(torch, self.cache.dtype)
+        return torch.empty(self.cache.shape(blocks), device=inputs.device, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Attention(CacheOperation):
+    """Its kernels take the query [tokens, heads, size], the cache, the batch and the params."""
+
+    window: int = 0
+    alibi: bool = False
+
+    @property
+    def heads_per_kv_head(self) -> int:
+        return self.heads // self.cache.kv_heads
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one head in a Triton tile."""
+        return padded(self.cache.head_size) * DTYPE_BYTES[self.dtype]
+
+    def suits_triton(self, setup: Setup) -> bool:
+        return (
+            setup.runs_triton(self.dtype)
+            and self.cache.head_size <= _MAX_HEAD_SIZE
+            and self.heads_per_kv_head <= _MAX_HEADS_PER_KV_HEAD
+        )
+
+    def past_the_window(self, length: int) -> int:
+        return length + min(self.window, _LONGEST_WINDOW)
+
+    def compact_case(
+        self, inputs: Inputs, lens: Lengths, query_lens: Lengths | None = None
+    ) -> AttentionCase:
+        """In a cache that it fills."""
+        cache = self.empty_cache(inputs, self._blocks_for(lens))
+        return self._case(inputs, cache, lens, query_lens)
+
+    def spread_case(
+        self, inputs: Inputs, lens: Lengths, query_lens: Lengths | None = None
+    ) -> AttentionCase:
+        """Over all of a cache that is as large as the real one."""
+        needed = self._blocks_for(lens)
+        cache = self.empty_cache(inputs, max(inputs.cache_blocks, needed))
+        blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
+        return self._case(inputs, cache, lens, query_lens, blocks=blocks)
+
+    def probe_on(self, inputs: Inputs, cases: Sequence[AttentionCase], *typical: Lengths) -> Probe:
+        """The cases are checked. A step of the `typical` contexts and queries is timed."""
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            case = self.compact_case(inputs, *typical)
+            out = case.query.new_empty(case.query.shape)
+            calls: Calls = [
+                partial(kernel, case.query, cache, case.batch, case.params, out)
+                for cache in clones_of(case.cache, 16)
+            ]
+            return calls, case.cache.nbytes + 2 * out.nbytes
+
+        return Probe(lambda kernel: [case.run(kernel) for case in cases], timed, inputs.tolerance)
+
+    def target_parts(self, inputs: Inputs) -> int:
+        return parts_to_fill(inputs.spec, self.cache.kv_heads)
+
+    def _blocks_for(self, lens: Lengths) -> int:
+        return sum(-(-length // self.cache.block_size) for length in lens)
+
+    def _case(self, inputs: Inputs, cache: Tensor, *lengths: Any, **options: Any) -> AttentionCase:
+        options |= {"dtype": inputs.dtype, "window": self.window, "alibi": self.alibi}
+        parts = self.target_parts(inputs)
+        return attention_case(cache, self.heads, *lengths, target_parts=parts, **options)
+
+
+def clones_of(cache: Tensor, limit: int) -> list[Tensor]:
+    more = copies_to_outlast_caches(cache.nbytes, limit) - 1
+    return [cache, *(cache.clone() for _ in range(more))]

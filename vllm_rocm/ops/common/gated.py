@@ -1,0 +1,34 @@
+"""What the gated activations share. They take [tokens, gate and up] and the form of the result."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+
+
+@dataclass(frozen=True)
+class GatedActivation(Operation):
+    size: int  # of the result
+    form: Fp8Config | None = None
+
+    FOLDS: ClassVar[bool] = False  # `folded_linear` can apply it
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_activation)]
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        def outputs(kernel: Kernel) -> list[Matrix]:
+            return [kernel(inputs.random(3, 2 * self.size), self.form)]
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            many = inputs.random(4096, 2 * self.size)
+            written = (many.numel() if self.form else many.nbytes) // 2
+            return [partial(kernel, many, self.form)], many.nbytes + written
+
+        return Probe(outputs, timed, inputs.tolerance_in(self.form), unquantized(self.reference))

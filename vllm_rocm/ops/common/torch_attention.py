@@ -1,0 +1,116 @@
+"""Paged attention in torch: queries of like size are padded to one batch and attended together.
+
+It reads the lengths on the host, so it cannot be captured in a graph.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.encodings.fp8 import as_bytes
+
+_PIECE_TOKENS = 256  # longer queries are cut, which bounds the masks
+_BUCKET_ELEMENTS = 2**24  # of one bucket's gathered keys, and of its scores
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """Padding repeats a real query or key, so nothing unwritten is ever loaded."""
+
+    queries: Tensor  # [pieces, queries], tokens of the batch
+    keys: Tensor  # [pieces * KV heads * keys], rows of the flattened cache
+    distance: Tensor  # [pieces, 1, queries, keys], key position less query position
+    visible: Tensor  # the same shape
+    real: Tensor  # which of the flattened queries are not padding
+    targets: Tensor  # their tokens of the batch
+
+
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    params: AttentionParams,
+    out: Tensor,
+    rows: range,
+) -> None:
+    """Fills the tokens of these rows in `out`."""
+    (_, heads, size), kv_heads = query.shape, cache.shape[2]
+    if (memo_key := (rows, params.window)) not in batch.memo:
+        batch.memo[memo_key] = _buckets(batch, rows, params.window, heads, cache.shape)
+    for bucket in batch.memo[memo_key]:
+        pieces, length = bucket.queries.shape
+        key, value = (
+            half.view(-1, size).index_select(0, bucket.keys).view(pieces, kv_heads, -1, size)
+            for half in as_bytes(cache)
+        )
+        if cache.itemsize == 1:
+            key, value = (
+                half.view(cache.dtype).float().mul_(scale).to(query.dtype)
+                for half, scale in zip((key, value), params.cache_scales, strict=True)
+            )
+        mask, q = bucket.visible, query[bucket.queries].transpose(1, 2)
+        if params.alibi_slopes is not None:
+            bias = params.alibi_slopes[:, None, None] * bucket.distance
+            mask, q, key, value = bias.where(mask, -math.inf), q.float(), key.float(), value.float()
+        if length == 1:  # the heads that share keys become the queries of one head
+            q = q.reshape(pieces, kv_heads, -1, size)
+            if mask.shape[1] > 1:
+                mask = mask.reshape(pieces, kv_heads, -1, mask.shape[-1])
+        result = functional.scaled_dot_product_attention(
+            q, key, value, mask, scale=params.scale, enable_gqa=length > 1
+        )
+        result = result.reshape(pieces, heads, length, size).transpose(1, 2).flatten(0, 1)
+        real = result if length == 1 else result[bucket.real]
+        out.index_copy_(0, bucket.targets, real.to(out.dtype))
+
+
+def _buckets(
+    batch: PagedBatch, rows: range, window: int, heads: int, cache_shape: torch.Size
+) -> list[_Bucket]:
+    _, _, kv_heads, block_size, size = cache_shape
+    slots, lens, starts = batch.slots.tolist(), batch.seq_lens.tolist(), batch.query_starts.tolist()
+    alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
+    for row in rows:
+        for token in range(starts[row], starts[row + 1], _PIECE_TOKENS):
+            queries = min(_PIECE_TOKENS, starts[row + 1] - token)
+            position = lens[row] - (starts[row + 1] - token)
+            first_key = max(0, position - window + 1) if window else 0
+            keys = position + queries - first_key
+            piece = (slots[row], token, queries, position, first_key, keys)
+            alike[queries.bit_length(), max(keys, 64).bit_length()].append(piece)
+    buckets = []
+    for (query_bits, key_bits), pieces in alike.items():
+        at_once = max(
+            1, (_BUCKET_ELEMENTS >> key_bits) // max(kv_heads * size, heads << query_bits)
+        )
+        for some in torch.tensor(pieces, device=batch.slots.device).split(at_once):
+            buckets.append(_bucket(some, batch.block_table, window, kv_heads, block_size))
+    return buckets
+
+
+def _bucket(pieces: Tensor, table: Tensor, window: int, kv_heads: int, block_size: int) -> _Bucket:
+    slot, token, queries, position, first_key, keys = pieces[:, :, None].unbind(dim=1)
+    query_index = torch.arange(int(queries.max()), device=pieces.device)
+    key_index = torch.arange(int(keys.max()), device=pieces.device)
+    query_offset = query_index.minimum(queries - 1)
+    key_position = first_key + key_index.minimum(keys - 1)
+    blocks = table[slot, key_position // block_size].long()[:, None]
+    head = torch.arange(kv_heads, device=pieces.device)[:, None]
+    cache_rows = (blocks * kv_heads + head) * block_size + (key_position % block_size)[:, None]
+    distance = (first_key + key_index).int()[:, None] - (position + query_offset).int()[:, :, None]
+    visible = (distance <= 0) & (distance > -window) if window else distance <= 0
+    real = (query_index < queries).flatten().nonzero()[:, 0]
+    tokens = token + query_offset
+    return _Bucket(
+        tokens,
+        cache_rows.flatten(),
+        distance[:, None],
+        visible[:, None],
+        real,
+        tokens.flatten()[real],
+    )

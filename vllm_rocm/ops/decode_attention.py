@@ -1,0 +1,79 @@
+"""Attention for the rows that compute one token."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
+from vllm_rocm.kernels.native import paged_attention
+from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, padded, searched_tiles
+from vllm_rocm.ops.common.attention import Attention
+from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import NATIVE, TRITON, RowRange, Site, ranges_ending_at
+from vllm_rocm.ops.common.torch_attention import attend
+from vllm_rocm.ops.shared_prefix import SharedPrefix, may_share_prefixes, sharing_case
+
+
+class DecodeAttention(Attention):
+    NAME = "decode_attention"
+    REFERENCE_WAITS = True
+    CHANGES = (4,)
+
+    @staticmethod
+    def reference(
+        query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, out: Tensor
+    ) -> None:
+        attend(query, cache, batch, params, out, range(batch.num_decodes))
+
+    @staticmethod
+    def rows_of(arguments: Sequence[Any]) -> int:
+        batch: PagedBatch = arguments[2]
+        return batch.num_decodes
+
+    def row_ranges(self) -> list[RowRange]:
+        return ranges_ending_at([16])
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        suits_native = (
+            setup.runs_native_matrices(self.dtype)
+            and self.cache.head_size in (64, 128)
+            and self.heads_per_kv_head <= 16
+            and self.cache.block_size >= 16
+        )
+        return [
+            Rival(NATIVE, suits_native, setup.env.native_attention),
+            Rival(TRITON, self.suits_triton(setup), setup.env.triton_decode_attention),
+        ]
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        if name == NATIVE:
+            return partial(paged_attention.decode_attention, library=setup.library())
+        from vllm_rocm.kernels.triton.decode_attention import decode_attention
+
+        return decode_attention
+
+    def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
+        radeon = device.matrix_instructions == "wmma"  # larger tiles spill registers on RDNA 3
+        tile_bytes = 32768 if is_hopper_class(device) else 8192 if radeon else 16384
+        keys = 16 if self.dtype == "float32" else min(128, max(16, tile_bytes // self.row_bytes))
+        queries = padded(self.heads_per_kv_head)
+        default = Tiles(
+            queries, keys, warps=4, stages=3 if device.matrix_instructions == "mma" else 1
+        )
+        return [default, *(searched_tiles(device, [(queries, 2), (queries, 4)]) if search else [])]
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        lens = [self.past_the_window(1100), 130, 33, 17, 15, *[1] * site.rows[0]]
+        case = self.spread_case(inputs, lens)
+        # A large card cuts such short contexts so finely that no loop would repeat. So also
+        # unsplit, and in the most parts that a row can have.
+        cases = [case, case.split(lens, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]
+        if may_share_prefixes(self):
+            cases.append(sharing_case(self, inputs))
+            cases[-1].run_prefixes(SharedPrefix.reference)
+        return self.probe_on(inputs, cases, [2048] * 4 if site.rows[1] else range(1536, 0, -12))

@@ -1,0 +1,109 @@
+"""The gated experts of a layer, in any encoding."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.arguments import Routes, Routing
+from vllm_rocm.kernels.capture import copies_to_outlast_caches
+from vllm_rocm.kernels.cases import on_fp8_grid
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
+from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import TRITON, RowRange, Site, ranges_ending_at
+from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.quantize import quantized
+from vllm_rocm.ops.route import Route
+from vllm_rocm.ops.silu_and_mul import SiluAndMul
+
+_TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Experts(Operation):
+    count: int
+    top_k: int
+    held: int  # how many of them a rank has
+    hidden: int
+    inner: int  # of one rank
+    gate_up: Encoding
+    down: Encoding
+
+    ACTIVATIONS = ("silu", "swish")
+    REFERENCE_WAITS = True
+    SCRATCH_BYTES = EXPERTS_SCRATCH_BYTES
+
+    @property
+    def name(self) -> str:
+        return f"{self.down.PREFIX}experts"
+
+    @property
+    def variant(self) -> str:
+        return f"{self.top_k}of{self.count}x{self.inner}"
+
+    @staticmethod
+    def reference(
+        x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, form: Fp8Config | None
+    ) -> Tensor:
+        """The weighted sum of each token's experts. Both GEMMs get their inputs in that form."""
+        linear = PlainLinear.reference if isinstance(down, Tensor) else Gemm.reference
+        ids, weights = routes[0].flatten(), routes[1].flatten()
+        out = torch.zeros_like(x, dtype=torch.float32)
+        groups = ids.argsort().split(ids.bincount().tolist())
+        for expert, pairs in enumerate(groups[: down.shape[0]]):
+            if len(pairs):
+                tokens = pairs // routes[0].shape[1]
+                inner = linear(quantized(x[tokens], form), gate_up[expert], None)
+                result = linear(SiluAndMul.reference(inner, form), down[expert], None)
+                out.index_add_(0, tokens, result * weights[pairs, None])
+        return out.to(x.dtype)
+
+    def row_ranges(self) -> list[RowRange]:
+        ends = (load * self.count // self.top_k for load in _TOKENS_PER_EXPERT_ENDS)
+        return ranges_ending_at([most_ungrouped_tokens(self.count, self.top_k), *ends])
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        readable = self.down.triton_bytes is not None and setup.multiplies(self.down.input_form)
+        return [Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe)]
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        from vllm_rocm.kernels.triton.experts import experts
+
+        return partial(experts, shares=self.count // self.held)
+
+    def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
+        # Routing is uneven, and an expert that overflows its tile has its weights read again.
+        tokens = -(-2 * site.typical_rows * self.top_k // self.count)
+        size = gemm_size(self.gate_up, tokens, (2 * self.inner, self.hidden), may_split=False)
+        return gemm_shapes(size, device, search=search)
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        count, held, form = self.count, self.held, self.down.input_form
+        x = on_fp8_grid(inputs.random(site.typical_rows, self.hidden, seed=1), form)
+        gate_up = self.gate_up.for_probes((held, 2 * self.inner, self.hidden), inputs.device)
+        down = self.down.for_probes((held, self.hidden, self.inner), inputs.device, seed=2)
+
+        def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
+            logits = inputs.random(tokens, count, seed=seed).float()
+            logits[:, -1] += favour
+            return Route.reference(logits, Routing(self.top_k, 0.0, held=(count - held, count)))
+
+        def outputs(kernel: Kernel) -> list[Tensor]:
+            # Nearly every token visits the last expert, which so fills several tiles.
+            tokens = min(site.rows[0] + 2, len(x))
+            return [kernel(x[:tokens], routes(tokens, 3, favour=4), gate_up, down, form)]
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            visited = max(1, int((routes(len(x), 0)[0].unique() < held).sum()))
+            moved = (gate_up.nbytes + down.nbytes) // held * visited
+            varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
+            return [partial(kernel, x, each, gate_up, down, form) for each in varied], moved
+
+        return Probe(outputs, timed, inputs.tolerance_in(form), unquantized(self.reference))

@@ -1,0 +1,68 @@
+"""From a router's logits to each token's experts and their weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm.kernels.arguments import Routes, Routing
+from vllm_rocm.kernels.cases import TOLERANCE
+from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.ops.common.operation import Operation
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+
+
+@dataclass(frozen=True)
+class Route(Operation):
+    count: int
+    top_k: int
+    held: int  # how many experts a rank has
+    biased: bool = False
+    least_total: float | None = None
+
+    NAME = "route"
+
+    @staticmethod
+    def reference(logits: Tensor, routing: Routing) -> Routes:
+        """Ties go to the lower expert. A row of NaN gets NaN weights, but distinct experts."""
+        shares = logits.float().softmax(dim=-1)
+        scores = logits.float() if routing.bias is None else shares + routing.bias
+        order = scores.nan_to_num(0.0).argsort(dim=-1, descending=True, stable=True)
+        ids = order[:, : routing.top_k]
+        weights = shares.gather(1, ids)
+        if routing.least_total is not None:
+            weights /= weights.sum(dim=-1, keepdim=True).clamp(min=routing.least_total)
+        first, end = routing.held or (0, logits.shape[1])
+        away = (ids < first) | (ids >= end)
+        return (ids.masked_fill(away, end) - first).int().contiguous(), weights.masked_fill_(
+            away, 0
+        )
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)]
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        from vllm_rocm.kernels.triton.routing import route
+
+        return route
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        count = self.count
+        bias = inputs.random(count, seed=1).float() / count if self.biased else None
+        routing = Routing(self.top_k, self.least_total, bias, (count - self.held, count))
+
+        def outputs(kernel: Kernel) -> list[Tensor]:
+            return list(kernel(inputs.random(5, count), routing))
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            many = inputs.random(8192, count)
+            return [partial(kernel, many, routing)], many.nbytes
+
+        return Probe(outputs, timed, (0.0, TOLERANCE["float32"]))
+
+    def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
+        return [returned[1]]  # the experts could differ by rounding only where the weights tie

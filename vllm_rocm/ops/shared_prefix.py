@@ -1,0 +1,103 @@
+"""Attention over the leading blocks that decoding rows share. The decode kernel takes it in."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.cases import AttentionCase
+from vllm_rocm.kernels.encodings.fp8 import as_bytes
+from vllm_rocm.kernels.prefix_split import PrefixGroup
+from vllm_rocm.kernels.tiles import PREFIX_QUERIES, Tiles, searched_tiles
+from vllm_rocm.ops.common.attention import Attention, clones_of
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import ALL_ROWS, TRITON, RowRange, Site
+from vllm_rocm.ops.prefill_attention import prompt_tiles
+
+
+@dataclass(frozen=True)
+class SharedPrefix(Attention):
+    decode: Attention = field(kw_only=True)  # of the same layer
+
+    NAME = "shared_prefix"
+    OPTIONAL = True
+
+    @staticmethod
+    def before(decode: Attention) -> "SharedPrefix":
+        sizes = (decode.dtype, decode.heads, decode.cache, decode.window, decode.alibi)
+        return SharedPrefix(*sizes, decode=decode)
+
+    @property
+    def rows_per_read(self) -> int:
+        return PREFIX_QUERIES // self.heads_per_kv_head
+
+    @staticmethod
+    def reference(query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams) -> None:
+        """Only to check the kernel with. The reference decoding reads every context whole."""
+        assert batch.shared is not None
+        (outs, log_totals), block_size = batch.shared.results(query), cache.shape[3]
+        for slot, start, end, first, count, index, *_ in batch.shared.pieces.tolist():
+            rows, results = batch.shared.members[first : first + count].long().unbind(dim=1)
+            at = torch.arange(start, end, device=query.device)
+            blocks = batch.block_table[slot, at // block_size].long()
+            key, value = (
+                (
+                    half[blocks, :, at % block_size].view(cache.dtype).float() * scale
+                ).repeat_interleave(query.shape[1] // cache.shape[2], dim=1)
+                for half, scale in zip(as_bytes(cache), params.cache_scales, strict=True)
+            )
+            scores = torch.einsum("qhd,khd->qhk", query[rows].float(), key) * params.scale
+            if params.alibi_slopes is not None:
+                scores += params.alibi_slopes[:, None] * (at + 1 - batch.seq_lens[rows, None, None])
+            outs[results + index] = torch.einsum("qhk,khd->qhd", scores.softmax(dim=-1), value)
+            log_totals[results + index] = scores.logsumexp(dim=-1) / math.log(2)
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        has_a_taker = bool(setup.rank(*self.decode.rivals(setup, ALL_ROWS)))
+        fits = self.suits_triton(setup) and has_a_taker and may_share_prefixes(self)
+        return [Rival(TRITON, fits, setup.env.shared_prefix)]
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        from vllm_rocm.kernels.triton.shared_prefix import shared_prefix
+
+        return shared_prefix
+
+    def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
+        default = replace(prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
+        programs = [(PREFIX_QUERIES, 2), (PREFIX_QUERIES, 4)]
+        return [default, *(searched_tiles(device, programs) if search else [])]
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        case = sharing_case(self, inputs)
+        assert case.batch.shared is not None
+        used = int(case.batch.shared.pieces[:, 4].sum())
+
+        def outputs(kernel: Kernel) -> list[Tensor]:
+            return [each[:used].clone() for each in case.run_prefixes(kernel)]
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            groups = [PrefixGroup(list(range(first, first + 4)), 2048) for first in range(0, 32, 4)]
+            many = self.compact_case(inputs, [2049] * 32).sharing(groups, self.target_parts(inputs))
+            calls: Calls = [
+                partial(kernel, many.query, cache, many.batch, many.params)
+                for cache in clones_of(many.cache, 4)
+            ]
+            return calls, many.cache.nbytes // 4
+
+        return Probe(outputs, timed, inputs.tolerance)
+
+
+def may_share_prefixes(attention: Attention) -> bool:
+    """A window hides the start of a context, which is the part that is shared."""
+    return 2 * attention.heads_per_kv_head <= PREFIX_QUERIES and not attention.window
+
+
+def sharing_case(attention: Attention, inputs: Inputs) -> AttentionCase:
+    case = attention.spread_case(inputs, [700, 520, 600, 70, 513, 90])
+    groups = [PrefixGroup([0, 2, 1, 4], 512), PrefixGroup([5, 3], 48)]
+    return case.sharing(groups, min(attention.target_parts(inputs), 3))

@@ -1,0 +1,1 @@
+"""How files spell their weights. One file for each `quant_method`."""

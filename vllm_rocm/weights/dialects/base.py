@@ -1,0 +1,60 @@
+"""What every dialect offers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.engine_args import QUANTIZATIONS
+from vllm_rocm.envs import Env
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.weights.tensor_files import Stored
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A weight of the checkpoint. One that is encoded has a row of each tensor for each row."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+    read: Callable[[], Matrix]
+    encoding: Encoding | None = None  # in which it is to be held; None: the model's plain type
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What the choice of an encoding depends on, besides the files."""
+
+    dtype: str
+    device: DeviceSpec
+    env: Env
+
+
+class Dialect:
+    """As it stands, that of plain files."""
+
+    is_stored = False  # the files hold encoded weights, and so say which those are
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        """All that it may give."""
+        return []
+
+    def encoding_of(self, projection: str) -> Encoding | None:
+        """By the config alone."""
+        return None
+
+    def entries(self, tensors: Mapping[str, Stored]) -> dict[str, Entry]:
+        """Joins the tensors that make up one weight, under the name of a plain one."""
+        return {name: Entry(each.shape, each.dtype, each.read) for name, each in tensors.items()}
+
+    def facts(self) -> dict[str, Any]:
+        """For `doctor`'s report."""
+        return {}
+
+
+def unsupported(quantization: str) -> ValueError:
+    return ValueError(
+        f"The model is quantized with {quantization}, which is not supported. "
+        f"These are, in FP8: {', '.join(QUANTIZATIONS)}"
+    )
