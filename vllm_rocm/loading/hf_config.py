@@ -16,6 +16,7 @@ from vllm_rocm.loading.config_class import build_config
 from vllm_rocm.logger import warn_once
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text_files import read_json
 from vllm_rocm.weights import files
 from vllm_rocm.weights.quantization import read_quantization
 
@@ -111,7 +112,7 @@ def _has(hf: Any, name: str) -> bool:
 def _load_hf_config(args: EngineArgs) -> Any:
     if (path := files.find(args, "config.json")) is None:
         raise ValueError(f"{args.model} has no config.json")
-    values = files.read_json(path)
+    values = read_json(path)
     with _naming(path):
         hf = build_config(args, values)
     if callable(args.hf_overrides):
@@ -164,7 +165,7 @@ def _generation_config(args: EngineArgs) -> dict[str, Any]:
     if not path.read_bytes().strip():  # transformers goes by config.json then
         warn_once(f"{path} is empty, so the EOS ids come from config.json")
         return {}
-    generation = files.read_json(path)
+    generation = read_json(path)
     with _naming(path):
         for token in _as_list(generation.get("eos_token_id")):
             checks.integer("eos_token_id", token)

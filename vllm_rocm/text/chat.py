@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.logger import warn_once
-from vllm_rocm.text.files import read_text
 from vllm_rocm.text.messages import fitted
 from vllm_rocm.text.messages import text_of as text_of
 from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
 from vllm_rocm.text.tokenizer import encode
+from vllm_rocm.text_files import read_text
 
 
 def read_template(template: str | None) -> str | None:

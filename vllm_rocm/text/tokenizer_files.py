@@ -9,8 +9,7 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.text.files import read_text
-from vllm_rocm.weights.files import read_json
+from vllm_rocm.text_files import read_json, read_text
 from vllm_rocm.weights.repository import Repository
 
 _SETTINGS = (
@@ -110,7 +109,7 @@ def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
             settings.pop("fast_tokenizer_files", None)  # the chosen one is tokenizer.json here
             copy.write_text(json.dumps(settings))
         elif name.endswith((".json", ".jinja", ".txt")):
-            copy.write_text(read_text(str(path)).replace("\r\n", "\n"), encoding="utf-8")
+            copy.write_text(read_text(path).replace("\r\n", "\n"), encoding="utf-8")
         else:
             shutil.copyfile(path, copy)
 

@@ -14,6 +14,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.logger import logger, warn_once
 from vllm_rocm.platforms import detect
+from vllm_rocm.text_files import read_json
 
 FORMAT_VERSION = 1
 OK, WRONG, CRASHED, FAILED = "ok", "wrong", "crashed", "failed"
@@ -98,9 +99,9 @@ def pinned_choices(path: Path) -> dict[str, str]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
     except (OSError, ValueError) as error:
-        raise ValueError(f"The tuning file {path} cannot be read: {error}") from None
-    if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
+        raise ValueError(f"The tuning file cannot be read: {error}") from None
+    if content.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"{path} is not a tuning file of format_version {FORMAT_VERSION}")
     return content

@@ -1,11 +1,10 @@
 """Finds a model's config files and its one set of weights."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.text_files import read_json
 from vllm_rocm.weights.repository import Repository
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
@@ -21,16 +20,6 @@ def _repository(args: EngineArgs) -> Repository:
 def find(args: EngineArgs, name: str) -> Path | None:
     """The file, downloaded if need be, or None if the model has none of that name."""
     return _repository(args).find(name)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
 
 
 def weight_files(args: EngineArgs) -> list[Path]:

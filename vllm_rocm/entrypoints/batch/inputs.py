@@ -1,6 +1,5 @@
 """A batch's input, read a line at a time. A few bytes a line are all that is kept of it."""
 
-import codecs
 import hashlib
 import os
 from array import array
@@ -13,11 +12,8 @@ import numpy as np
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols import wire
-from vllm_rocm.text.files import encoding_of
+from vllm_rocm.text_files import stream_lines
 
-# A stray byte becomes a lone surrogate, which spoils only its own line.
-_SPOIL = "vllm_rocm.spoil"
-codecs.register_error(_SPOIL, lambda error: ("\udc80", getattr(error, "end", 0)))
 _ID_HASH_BYTES = 16
 
 
@@ -90,16 +86,11 @@ class Input:
                 yield line._replace(repeats=0 if owner == line.number else owner)
 
     def _read(self, model: str) -> Iterator[Line]:
-        with self._path.open("rb") as file:
-            encoding = encoding_of(start := file.read(64))
-        if encoding != "utf-16" and b"\0" in start:
-            raise ValueError(f"{self._path} holds NUL bytes, so it is not text. Save it as UTF-8.")
-        with self._path.open(encoding=encoding, errors=_SPOIL) as lines:
-            for number, line in enumerate(lines, 1):
-                if text := line.strip().removeprefix("\ufeff"):  # joined files keep each BOM
-                    named = f"{model}\n{text}".encode(errors="surrogatepass")
-                    digest = int.from_bytes(hashlib.sha256(named).digest()[:8], "big")
-                    yield Line(number, text, digest or 1)
+        for number, line in enumerate(stream_lines(self._path), 1):
+            if text := line.strip().removeprefix("\ufeff"):  # joined files keep each BOM
+                named = f"{model}\n{text}".encode(errors="surrogatepass")
+                digest = int.from_bytes(hashlib.sha256(named).digest()[:8], "big")
+                yield Line(number, text, digest or 1)
 
 
 def custom_id_of(fields: wire.Json) -> str:

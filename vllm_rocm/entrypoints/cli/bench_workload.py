@@ -12,7 +12,7 @@ from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.sampling_params import SamplingParams
-from vllm_rocm.text.files import read_text
+from vllm_rocm.text_files import read_text
 from vllm_rocm.version import __version__
 
 

@@ -6,7 +6,7 @@ import sys
 
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.llm import LLM
-from vllm_rocm.text.files import read_lines
+from vllm_rocm.text_files import read_lines
 
 _MAX_TOKENS = 256
 

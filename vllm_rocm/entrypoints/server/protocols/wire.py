@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, text_files
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 
 MAX_BODY_BYTES = 2**24
@@ -53,10 +53,7 @@ def with_member(content: Json, name: str, text: str) -> str:
 def loads(data: bytes | str) -> Json:
     """An object, without the fields that are null."""
     too_deep = ValueError(f"The JSON is nested more than {MAX_NESTING} deep")
-    try:
-        text = data.decode("utf-8-sig") if isinstance(data, bytes) else data
-    except UnicodeDecodeError as error:
-        raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
+    text = text_files.decode("The body", data) if isinstance(data, bytes) else data
     if text.count(",") > MAX_COMMAS or text.count("[") + text.count("{") > MAX_BRACKETS:
         raise ValueError(
             f"The JSON has more than {MAX_COMMAS} commas, or {MAX_BRACKETS} opening brackets"

@@ -1,0 +1,56 @@
+"""Turns a user's file or body into text. `json.detect_encoding` reads the byte order mark."""
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_MARK_STRAY_BYTES = "vllm_rocm.mark_stray_bytes"
+codecs.register_error(_MARK_STRAY_BYTES, lambda error: ("\udc80", getattr(error, "end", 0)))
+
+
+def decode(name: str | Path, data: bytes) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    _refuse_binary(name, text)
+    return text
+
+
+def read_text(name: str | Path) -> str:
+    """`-` is standard input."""
+    return decode(name, sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+
+
+def read_lines(name: str) -> list[str]:
+    """Those that are not blank. Unlike str.splitlines, it leaves U+2028 and the like alone."""
+    return [line for line in re.split(r"\r\n|\r|\n", read_text(name)) if line.strip()]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def stream_lines(path: Path) -> Iterator[str]:
+    """A stray byte becomes a lone surrogate, and so spoils only its own line."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(start := file.read(64))
+    _refuse_binary(path, start.decode(encoding, _MARK_STRAY_BYTES))
+    with path.open(encoding=encoding, errors=_MARK_STRAY_BYTES) as lines:
+        yield from lines
+
+
+def _refuse_binary(name: str | Path, text: str) -> None:
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
