@@ -4,19 +4,17 @@ They are pickles, so nobody else may send one. A socket pair has no address at a
 both ends first prove that they know a secret.
 """
 
-import os
 import pickle
 import socket
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 _HANDSHAKE_SECONDS = 5
-_ONE_WRITE_BYTES = 2**16
 
 
 def encoded(*message: Any) -> bytes:
@@ -58,9 +56,19 @@ class Channel:
         message: tuple[Any, ...] = pickle.loads(data)
         return message
 
-    def receive_bytes(self, most: int) -> bytes:
+    def receive_bytes(self, max_bytes: int) -> bytes:
         """For a peer that is trusted with data, but not with code. Raises OSError or EOFError."""
-        return self._connection.recv_bytes(most)
+        return self._connection.recv_bytes(max_bytes)
+
+    def shares_secret(self, secret: bytes, *, accepted: bool) -> bool:
+        """Each end challenges the other. The one that accepted the connection begins."""
+        turns = [deliver_challenge, answer_challenge]
+        try:
+            for turn in turns if accepted else reversed(turns):
+                turn(self._connection, secret)
+        except (AuthenticationError, AssertionError, EOFError, OSError):
+            return False
+        return True
 
     def messages(self) -> Iterator[tuple[Any, ...]]:
         return iter(self.receive, None)
@@ -74,19 +82,6 @@ class Channel:
         return socket.socket(fileno=socket.dup(self.fileno()))
 
 
-def send_to_all(channels: Sequence[Channel], data: bytes) -> None:
-    """From the only thread that writes to them. A step's plan takes one system call a channel."""
-    if len(data) > _ONE_WRITE_BYTES:
-        for channel in channels:
-            channel.send_encoded(data)
-        return
-    frame = struct.pack("!i", len(data)) + data  # as a Connection frames it
-    for channel in channels:
-        sent = os.write(channel.fileno(), frame)
-        while sent < len(frame):
-            sent += os.write(channel.fileno(), frame[sent:])
-
-
 def authenticated(
     end: socket.socket, secret: bytes, *, accepted: bool, seconds: float = _HANDSHAKE_SECONDS
 ) -> Channel | None:
@@ -94,12 +89,9 @@ def authenticated(
     end.setblocking(True)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    channel, turns = Channel(end), [deliver_challenge, answer_challenge]
+    channel = Channel(end)
     channel.limit_waits(seconds)
-    try:
-        for turn in turns if accepted else reversed(turns):
-            turn(channel._connection, secret)
-    except (AuthenticationError, AssertionError, EOFError, OSError):
+    if not channel.shares_secret(secret, accepted=accepted):
         channel.close()
         return None
     channel.limit_waits(0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.distributed.channel import Channel, encoded, send_to_all
+from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.distributed.rendezvous import Seat, Table
 from vllm_rocm.envs import Env
 from vllm_rocm.executor.diagnosis import Failure, RankError, diagnose
@@ -89,7 +89,9 @@ class Ranks:
         if not self._stop.alive:
             raise RankError(self._error)
         try:
-            send_to_all(self._launch.commands, encoded(*batch))
+            data = encoded(*batch)
+            for channel in self._launch.commands:
+                channel.send_encoded(data)
         except OSError as error:
             self._fail(self._seconds if isinstance(error, BlockingIOError) else None)
         except BaseException:

@@ -1,33 +1,28 @@
 """The bytes and text of single tokens, each on its own, and scores in the form that callers get."""
 
 import functools
-import json
 import re
 from typing import Any
 
 from vllm_rocm.logprobs import Logprob
 from vllm_rocm.plan import TokenScore
 
-# A byte-level vocabulary spells printable Latin-1 as itself, and the other bytes from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_OTHERS)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         self._backend = tokenizer.backend_tokenizer
-        self._texts: dict[int, str] = {}
+        # The decoders of tokenizers give only text, in which a part of a character is lost.
+        self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        self._decoder_json = decoder.__getstate__() if (decoder := self._backend.decoder) else b""
         self.bytes_of = functools.cache(self._bytes_of)
+        self.text_of = functools.cache(self._text_of)
 
     @functools.cached_property
-    def _decoder(self) -> str:
-        decoder = self._backend.decoder
-        return json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
-
-    @functools.cached_property
-    def _added(self) -> set[int]:
+    def _added_ids(self) -> set[int]:
         return set(self._backend.get_added_tokens_decoder())
 
     @functools.cached_property
@@ -41,18 +36,16 @@ class Vocabulary:
     def _bytes_of(self, token: int) -> bytes:
         """What it adds to a text. That may be part of a character, or begin with a space."""
         piece: str = self._backend.id_to_token(token) or ""  # a model may have spare ids
-        if token in self._added:
+        if token in self._added_ids:
             return piece.encode()
-        if '"ByteLevel"' in self._decoder and all(letter in _BYTE_OF for letter in piece):
-            return bytes(_BYTE_OF[letter] for letter in piece)
-        if '"ByteFallback"' in self._decoder and (byte := _BYTE_TOKEN.fullmatch(piece)):
+        if b'"ByteLevel"' in self._decoder_json and self._byte_of.keys() >= set(piece):
+            return bytes(self._byte_of[letter] for letter in piece)
+        if b'"ByteFallback"' in self._decoder_json and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def text_of(self, token: int) -> str:
-        if (text := self._texts.get(token)) is None:
-            text = self._texts[token] = self.bytes_of(token).decode(errors="replace")
-        return text
+    def _text_of(self, token: int) -> str:
+        return self.bytes_of(token).decode(errors="replace")
 
     def unique_text_of(self, token: int) -> str:
         """As OpenAI spells a token that holds part of a character."""
@@ -67,11 +60,11 @@ class Vocabulary:
 
 def logprobs_at(token: int, score: TokenScore, vocabulary: Vocabulary | None) -> dict[int, Logprob]:
     text_of = vocabulary.text_of if vocabulary else _no_text
-    place = {token: Logprob(score.logprob, score.rank or None, text_of(token))}
+    logprobs = {token: Logprob(score.logprob, score.rank or None, text_of(token))}
     if score.top_tokens:
         for index, each in enumerate(score.top_tokens):
-            place[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
-    return place
+            logprobs[each] = Logprob(score.top_logprobs[index], index + 1, text_of(each))
+    return logprobs
 
 
 def _no_text(token: int) -> None:
