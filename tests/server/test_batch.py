@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -81,6 +82,14 @@ def test_half_a_character_spoils_only_its_line_and_a_list_is_refused(tmp_path):
     path.write_text("[\n{}\n]")
     with pytest.raises(ValueError, match="one object on each line"):
         Input(path, "")
+
+
+def test_a_compressed_file_is_refused_but_a_nul_further_on_is_left_to_its_line(tmp_path):
+    (path := tmp_path / "in").write_bytes(gzip.compress(request("a").encode()))
+    with pytest.raises(ValueError, match="so it is not text"):
+        Input(path, "")
+    path.write_text(f"{request('a')}\n\0\n")
+    assert Input(path, "").count == 2
 
 
 def test_two_runs_cannot_write_one_file(tmp_path):

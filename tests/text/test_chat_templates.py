@@ -7,7 +7,7 @@ import transformers
 
 from tests.support.tiny_models import byte_level_tokenizer
 from vllm_rocm.text import chat
-from vllm_rocm.text.messages import MAX_PARTS
+from vllm_rocm.text.messages import MAX_PARTS, text_of
 from vllm_rocm.text.template_traits import TemplateTraits, traits_of
 
 
@@ -229,7 +229,7 @@ def test_the_template_for_tools_is_the_one_that_is_examined(tokenizer, monkeypat
 def test_a_final_message_in_parts_is_continued(render):
     final = said("assistant", parts("a", "b"))
     assert render(ONLY_PARTS, HI, final, continue_final_message=True) == "<hi><a><b"
-    assert [chat.text_of(each) for each in (final, YES, calling("{}"))] == ["a\nb", "yes", ""]
+    assert [text_of(each) for each in (final, YES, calling("{}"))] == ["a\nb", "yes", ""]
 
 
 def test_tools_that_the_template_cannot_show_are_told(render, monkeypatch):

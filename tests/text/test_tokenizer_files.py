@@ -8,7 +8,8 @@ from tests.support.engines import SMOL
 from tests.support.tiny_models import TEMPLATE, byte_level_tokenizer, edit_json
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.text import chat
-from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.text.encoding import encode
+from vllm_rocm.text.tokenizer import load_tokenizer
 
 TEXT = "The quick brown fox\n\n1. jumps"
 

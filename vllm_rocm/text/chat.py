@@ -7,10 +7,9 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.logger import warn_once
-from vllm_rocm.text.messages import fitted
-from vllm_rocm.text.messages import text_of as text_of
+from vllm_rocm.text.encoding import encode
+from vllm_rocm.text.messages import fitted_to_template
 from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
-from vllm_rocm.text.tokenizer import encode
 from vllm_rocm.text_files import read_text
 
 
@@ -37,12 +36,9 @@ def _check_syntax(template: str) -> None:
 
 
 def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> Any:
-    return tokenized(tokenizer, render(tokenizer, messages, template, options))
-
-
-def tokenized(tokenizer: Any, text: str, *, special: bool = False) -> dict[str, Any]:
-    """The template has written the special tokens, so by default the tokenizer adds none."""
-    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=special)}
+    """The template writes the special tokens, so the tokenizer adds none."""
+    text = render(tokenizer, messages, template, options)
+    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
 
 
 def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
@@ -51,7 +47,7 @@ def render(tokenizer: Any, messages: Any, template: str | None, options: dict[st
     # A byte order mark also arrives inside tokenizer_config.json, and in text that a caller read.
     source = tokenizer.get_chat_template(template, options.get("tools")).removeprefix("\ufeff")
     traits = traits_of(tokenizer, source, bool(options.get("tools")))
-    conversation = fitted(messages, traits)
+    conversation = fitted_to_template(messages, traits)
     effort = options.get("reasoning_effort")
     if effort is not None and options.get("enable_thinking") is None:
         options = options | {"enable_thinking": effort != "none"}

@@ -13,14 +13,14 @@ class Completion:
     def __init__(self, index: int, prompt: list[int], style: OutputStyle) -> None:
         self._index, self._style, params = index, style, style.params
         self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
-        self._total = 0.0 if params.chooses or params.logprobs is not None else None
+        self._cumulative_logprob = 0.0 if params.chooses or params.logprobs is not None else None
         self.token_ids: list[int] = []
         self.drafts: SpecDecodeMetrics | None = None
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._params = params
         self._pieces: list[str] = []  # of text, joined only when it is shown
-        self._reported = 0  # tokens that earlier deltas held
+        self._reported_tokens = 0  # tokens that earlier deltas held
         self._detokenizer = self._scanner = None
         if style.tokenizer is not None and params.detokenize:
             self._detokenizer = Detokenizer(
@@ -50,11 +50,11 @@ class Completion:
             if finish_reason is not None:
                 self._pieces.append(detokenizer.flush())
         self.token_ids += tokens
-        if scores and self._total is not None:
+        if scores and self._cumulative_logprob is not None:
             for token, score in zip(tokens, scores, strict=False):
-                self._total += score.logprob
+                self._cumulative_logprob += score.logprob
                 if self._logprobs is not None:
-                    self._logprobs.append(self._style.place(token, score))
+                    self._logprobs.append(self._style.logprobs_at(token, score))
         if finish_reason is not None and self.finish_reason is None:
             self.finish_reason, self._stop_reason = finish_reason, error
             if finish_reason == "stop":
@@ -65,13 +65,13 @@ class Completion:
         assert self._detokenizer is not None
         assert self._scanner is not None
         for count, token in enumerate(shown, 1):
-            if self._stops(self._detokenizer.step(token), count):
+            if self._write_until_stop(self._detokenizer.step(token), count):
                 return count
-        if is_last and not self._stops(self._detokenizer.flush(), total):
+        if is_last and not self._write_until_stop(self._detokenizer.flush(), total):
             self._pieces.append(self._scanner.flush())
         return total
 
-    def _stops(self, piece: str, new_tokens: int) -> bool:
+    def _write_until_stop(self, piece: str, new_tokens: int) -> bool:
         """Write the piece. Returns whether a stop string ended the output."""
         assert self._scanner is not None
         may_stop = len(self.token_ids) + new_tokens > self._params.min_tokens
@@ -87,16 +87,16 @@ class Completion:
         return bool(token == eos)
 
     def report(self) -> CompletionOutput:
-        text, first = "".join(self._pieces), self._reported
+        text, first = "".join(self._pieces), self._reported_tokens
         if self._params.output_kind is RequestOutputKind.DELTA:
-            self._pieces, self._reported = [], len(self.token_ids)
+            self._pieces, self._reported_tokens = [], len(self.token_ids)
         else:
             self._pieces = [text]
         return CompletionOutput(
             index=self._index,
             text=text,
             token_ids=self.token_ids[first:],
-            cumulative_logprob=self._total,
+            cumulative_logprob=self._cumulative_logprob,
             logprobs=None if self._logprobs is None else self._logprobs[first:],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,

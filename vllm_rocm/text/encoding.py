@@ -2,30 +2,35 @@
 
 from typing import Any
 
-from vllm_rocm.text.tokenizer import encode
-
 MAX_CHARACTERS_A_TOKEN, MIN_CHARACTER_LIMIT = 16, 2**19
 _USUAL_CHARACTERS_A_TOKEN, _SLICE_CHARACTERS = 4, 2**15
 _TOKENS_A_CUT = 32  # that a slice may have more than the same text within the whole
 
 
-def encode_within(tokenizer: Any, text: str, most: int, *, add_special_tokens: bool) -> list[int]:
+def encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return ids
+
+
+def encode_within(
+    tokenizer: Any, text: str, context: int, *, add_special_tokens: bool
+) -> list[int]:
     """Tokenizing takes hundreds of bytes a character. So a long text is counted in slices first.
 
-    The ids may still be a few more than `most`.
+    The ids may still be a few more than the `context` holds.
     """
-    if len(text) > (limit := max(MAX_CHARACTERS_A_TOKEN * most, MIN_CHARACTER_LIMIT)):
-        raise ValueError(f"{too_long(most)} {len(text)} characters, and the limit is {limit}")
-    if len(text) > max(_USUAL_CHARACTERS_A_TOKEN * most, _SLICE_CHARACTERS):
+    if len(text) > (limit := max(MAX_CHARACTERS_A_TOKEN * context, MIN_CHARACTER_LIMIT)):
+        raise ValueError(f"{too_long(context)} {len(text)} characters, and the limit is {limit}")
+    if len(text) > max(_USUAL_CHARACTERS_A_TOKEN * context, _SLICE_CHARACTERS):
         count = 0
         for at in range(0, len(text), _SLICE_CHARACTERS):
             piece = text[at : at + _SLICE_CHARACTERS]
             count += len(encode(tokenizer, piece, add_special_tokens=False)) - _TOKENS_A_CUT
-            if count > most:
-                raise ValueError(f"{too_long(most)} at least {count}")
+            if count > context:
+                raise ValueError(f"{too_long(context)} at least {count}")
     return encode(tokenizer, text, add_special_tokens=add_special_tokens)
 
 
-def too_long(most: int) -> str:
+def too_long(context: int) -> str:
     """Clients look for these words."""
-    return f"The maximum context length is {most} tokens, but the prompt has"
+    return f"The maximum context length is {context} tokens, but the prompt has"

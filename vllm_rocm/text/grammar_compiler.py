@@ -27,7 +27,7 @@ _REMEMBERED, _REMEMBERED_LARGE = 256, 4
 _LANES, _REQUESTS_UNTIL_RENEWAL = 8, 1024
 # Sets of tokens that llguidance admits whole. Its own stop at 10 characters, and a string that
 # is closer to its maxLength then costs a walk of the whole vocabulary.
-_SHORT_STRINGS = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8)]
+_SHORT_STRINGS = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (2, 4, 6, 8)]
 # By a part of llguidance's message, which would name options that callers do not have.
 _REASONS = {
     "NoExtension": "it matches nothing",
@@ -39,7 +39,7 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _GrammarKey:
     """Equal ones make the same grammar."""
 
     description: str
@@ -57,7 +57,7 @@ class GrammarCompiler:
         self._compile = functools.lru_cache(_REMEMBERED)(self._compile_anew)
         self._compile_large = functools.lru_cache(_REMEMBERED_LARGE)(self._compile_anew)
         self._source = functools.lru_cache(_REMEMBERED)(self._source_anew)
-        self._tools: tuple[Any, Any] | None = None
+        self._vocabulary_and_threads: tuple[Any, Any] | None = None
         self._requests = itertools.count()
         self._lock = threading.Lock()
 
@@ -69,11 +69,12 @@ class GrammarCompiler:
             vocabulary, threads = self.vocabulary_and_threads()
         is_large = len(description) > _LARGE_CHARACTERS
         layout = (form.thought, form.calls and (form.calls.frame, form.calls.only_one))
-        is_text = bool(constraint and (constraint.regex or constraint.grammar))
+        is_regex_or_lark = bool(constraint and (constraint.regex or constraint.grammar))
         # A few lines of Lark can expand to millions. Only a schema's cost follows from its size.
-        seconds = SECONDS_FOR_A_LARGE_SCHEMA if is_large and not is_text else SECONDS_TO_COMPILE
+        is_large_schema = is_large and not is_regex_or_lark
+        seconds = SECONDS_FOR_A_LARGE_SCHEMA if is_large_schema else SECONDS_TO_COMPILE
         must_try = is_large or bool(constraint and constraint.grammar)
-        wanted = _Wanted(description, layout, form, must_try, seconds)
+        key = _GrammarKey(description, layout, form, must_try, seconds)
         compiled, lanes = (self._compile_large, 1) if is_large else (self._compile, _LANES)
         stop_ids, beams = params.stop_token_ids or (), params.use_beam_search
         endings = Endings(vocabulary.vocab_size, self._eos_ids, stop_ids, beams=beams)
@@ -81,25 +82,25 @@ class GrammarCompiler:
         def grammar() -> Grammar:
             count = next(self._requests)
             with _refusing():
-                matcher = compiled(wanted, count % lanes, count // _REQUESTS_UNTIL_RENEWAL)
+                matcher = compiled(key, count % lanes, count // _REQUESTS_UNTIL_RENEWAL)
             return Grammar(matcher, threads, endings, params.min_tokens)
 
         return grammar
 
-    def _compile_anew(self, wanted: _Wanted, lane: int, age: int) -> Any:
-        source = self._source_anew if len(wanted.description) > _LARGE_CHARACTERS else self._source
-        matcher = build_matcher(self.vocabulary_and_threads()[0], source(wanted))
+    def _compile_anew(self, key: _GrammarKey, lane: int, renewals: int) -> Any:
+        source = self._source_anew if len(key.description) > _LARGE_CHARACTERS else self._source
+        matcher = build_matcher(self.vocabulary_and_threads()[0], source(key))
         if error := str(matcher.get_error()).replace("<non-verbose/>", "").strip():
             raise ValueError(next((_REASONS[part] for part in _REASONS if part in error), error))
         return matcher
 
-    def _source_anew(self, wanted: _Wanted) -> str:
-        text = wanted.description
-        if wanted.must_try or grammar_source.regex_characters(text) > _UNTRIED_REGEX_CHARACTERS:
-            parts = tried_subgrammars(text, wanted.form, wanted.seconds_to_compile)
+    def _source_anew(self, key: _GrammarKey) -> str:
+        text = key.description
+        if key.must_try or grammar_source.regex_characters(text) > _UNTRIED_REGEX_CHARACTERS:
+            parts = tried_subgrammars(text, key.form, key.seconds_to_compile)
         else:
             parts = grammar_source.subgrammars(text)
-        return grammar_source.source(parts, wanted.form, self._special_id)
+        return grammar_source.source(parts, key.form, self._special_id)
 
     def _special_id(self, text: str) -> int | None:
         """llguidance matches such a token by its id alone, and never as text."""
@@ -112,14 +113,14 @@ class GrammarCompiler:
         from llguidance import LLExecutor, LLTokenizer, hf
 
         with self._lock:
-            if self._tools is None:
+            if self._vocabulary_and_threads is None:
                 if not self._eos_ids:
                     raise ValueError("the model has no EOS token with which to end")
                 size = max(self._vocab_size, len(self._tokenizer))
                 slices = [*_SHORT_STRINGS, *LLTokenizer.general_slices()]
                 vocabulary = hf.from_tokenizer(self._tokenizer, size, self._eos_ids, slices)
-                self._tools = vocabulary, LLExecutor()
-            return self._tools
+                self._vocabulary_and_threads = vocabulary, LLExecutor()
+            return self._vocabulary_and_threads
 
 
 @contextmanager

@@ -75,7 +75,8 @@ def source(parts: str, form: ReplyForm, special_id: Callable[[str], int | None])
         token = special_id(text) if text else None
         return json.dumps(text) if token is None else f"<[{token}]>"
 
-    answers = ["@answer"] * parts.startswith('{"name": "answer"') + ["calls"] * bool(form.calls)
+    has_answer = parts.startswith('{"name": "answer"')
+    answers = ["@answer"] * has_answer + ["calls"] * bool(form.calls)
     rules = [
         f"start: {thought} ({' | '.join(answers)})",
         "thought: spelt_out" + ("" if closing is None else f" | TEXT <[{closing}]>"),
@@ -144,9 +145,9 @@ def _json(schema: Any, spacing: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
     json_schemas.tighten(schema)
-    if not isinstance(own := schema.get("x-guidance", {}), dict):
+    if not isinstance(given := schema.get("x-guidance", {}), dict):
         raise ValueError("x-guidance must be a JSON object")
-    options = own if "whitespace_flexible" in own else spacing | own
+    options = given if "whitespace_flexible" in given else spacing | given
     return {"json_schema": schema | {"x-guidance": options}}
 
 

@@ -26,9 +26,9 @@ MAX_BYTES = 200 * 2**20
 # Of a processor, so that other work plays no part.
 SECONDS_TO_COMPILE, SECONDS_FOR_A_LARGE_SCHEMA, SECONDS_A_TOKEN = 1.2, 6.0, 0.4
 # llguidance recurses along a grammar's rules. What needs more than the most fails its trial.
-_LEAST_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MOST_STACK_BYTES = 2**24, 2**11, 2**27
+_MIN_STACK_BYTES, _STACK_BYTES_A_CHARACTER, _MAX_STACK_BYTES = 2**24, 2**11, 2**27
 _STACK_SIZE_LOCK = threading.Lock()
-_MOST_ALTERNATIVES = 2**15  # that the parser may follow at once
+_MAX_ALTERNATIVES = 2**15  # that the parser may follow at once
 _WALK_BYTES, _WALK_SECONDS = 2048, 0.1
 _POLL_SECONDS = 0.02
 # A thread that checks a request sets this, so that a trial ends when the request is aborted.
@@ -40,8 +40,8 @@ def build_matcher(vocabulary: Any, source: str) -> Any:
 
     def build() -> Any:
         limits = LLParserLimits(
-            max_items_in_row=_MOST_ALTERNATIVES,
-            step_max_items=4 * _MOST_ALTERNATIVES,
+            max_items_in_row=_MAX_ALTERNATIVES,
+            step_max_items=4 * _MAX_ALTERNATIVES,
             verbose_errors=False,
         )
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
@@ -105,8 +105,8 @@ def _walk(matcher: Any) -> None:
 
 
 def _stack_for(text: str) -> int:
-    size = _LEAST_STACK_BYTES + _STACK_BYTES_A_CHARACTER * len(text)
-    return min(size, _MOST_STACK_BYTES) // 2**16 * 2**16
+    size = _MIN_STACK_BYTES + _STACK_BYTES_A_CHARACTER * len(text)
+    return min(size, _MAX_STACK_BYTES) // 2**16 * 2**16
 
 
 def _with_stack(size: int, work: Callable[[], Any]) -> Any:

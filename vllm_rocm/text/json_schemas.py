@@ -38,8 +38,9 @@ def tighten(root: Any) -> None:
 
 def _close(schema: Schema, parts: list[Schema]) -> None:
     declares = any(part.keys() & _DECLARING for part in parts)
-    has_a_say = any(part.keys() & {"additionalProperties", "enum", "const"} for part in parts)
-    if not declares or has_a_say or any("patternProperties" in part for part in parts[1:]):
+    is_settled = any(part.keys() & {"additionalProperties", "enum", "const"} for part in parts)
+    others_have_patterns = any("patternProperties" in part for part in parts[1:])
+    if not declares or is_settled or others_have_patterns:
         return
     names = [name for part in parts for name in _members(part, "properties")]
     for required in (part.get("required") for part in parts):
@@ -51,9 +52,9 @@ def _close(schema: Schema, parts: list[Schema]) -> None:
 
 def _parts(schema: Schema, root: Any) -> list[Schema]:
     """Itself and, unless it only chooses among them, the others that describe the same value."""
-    own = bool(schema.keys() & {*_DECLARING, "required"}) + ("$ref" in schema)
-    choices = len(schema.keys() & {"anyOf", "oneOf"})
-    if own + choices + len(_schemas(schema.get("allOf"))) < 2:
+    declares = bool(schema.keys() & {*_DECLARING, "required"})
+    others = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + len(_schemas(schema.get("allOf")))
+    if declares + others < 2:
         return [schema]
     found: dict[int, Schema] = {}
     waiting = [schema]

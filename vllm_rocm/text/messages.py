@@ -28,11 +28,11 @@ _TEXT_FIELDS = {
 _MEDIA = ("image", "audio", "video", "file", "input_")  # how the types of other parts begin
 
 
-def fitted(messages: Any, traits: TemplateTraits) -> list[Message]:
-    conversation, room = [], MAX_PARTS
+def fitted_to_template(messages: Any, traits: TemplateTraits) -> list[Message]:
+    conversation, parts_left = [], MAX_PARTS
     for given in checks.items("messages", messages):
-        conversation.append(message := _checked(given, room))
-        room -= len(parts) if isinstance(parts := message.get("content"), tuple) else 0
+        conversation.append(message := _checked(given, parts_left))
+        parts_left -= len(parts) if isinstance(parts := message.get("content"), tuple) else 0
     if not conversation:
         raise ValueError("messages must not be empty")
     for message in conversation:
@@ -57,7 +57,7 @@ def _fields(value: Any) -> Any:
     )
 
 
-def _checked(given: Any, room: int) -> Message:
+def _checked(given: Any, parts_left: int) -> Message:
     """Its content is absent, a string, a tuple of parts, or data, such as a tool returns."""
     message: Message = _fields(given)
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
@@ -70,7 +70,7 @@ def _checked(given: Any, room: int) -> Message:
         message.setdefault("reasoning_content", message["reasoning"])
     content = message.get("content", "")
     if not (isinstance(content, str) or _is_data(content, role)):
-        if len(parts := checks.items("content", content)) > room:
+        if len(parts := checks.items("content", content)) > parts_left:
             raise ValueError(f"messages may hold at most {MAX_PARTS:,} content parts")
         message["content"] = tuple(map(_part, parts)) or ""
     return message
@@ -90,9 +90,8 @@ def _is_part(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
     kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
-    return _TEXT_FIELDS.get(kind, kind) in item and (
-        kind in _TEXT_FIELDS or kind.startswith(_MEDIA)
-    )
+    is_known_type = kind in _TEXT_FIELDS or kind.startswith(_MEDIA)
+    return is_known_type and _TEXT_FIELDS.get(kind, kind) in item
 
 
 def _part(given: Any) -> dict[str, Any]:
@@ -114,12 +113,13 @@ def _text(content: Any) -> str:
 def _with_instructions_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
     """Many templates have room for one system message, at the start. Then it takes in the rest."""
     found = [(at, m) for at, m in enumerate(conversation) if m["role"] in INSTRUCTION_ROLES]
-    if all(
+    all_are_shown = all(
         message["role"]
-        in (traits.second_instructions if at == count else traits.later_instructions)
-        for count, (at, message) in enumerate(found)
+        in (traits.second_instructions if at == earlier else traits.later_instructions)
+        for earlier, (at, message) in enumerate(found)
         if at
-    ):
+    )
+    if all_are_shown:
         return conversation
     texts = [_text(message.get("content", "")) for _, message in found]
     first = found[0][1] | {"content": "\n\n".join(filter(None, texts))}
@@ -128,7 +128,7 @@ def _with_instructions_shown(conversation: list[Message], traits: TemplateTraits
 
 def _with_data_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
     """A template that prints no data whole may yet read its fields, so it is tried with marks."""
-    result = [_fit(message, traits) for message in conversation]
+    result = [_fitted_message(message, traits) for message in conversation]
     doubted = {}
     for at, message in enumerate(conversation):
         if not isinstance(data := message.get("content", ""), str | tuple):
@@ -160,7 +160,7 @@ def _marked(data: Any, mark: str) -> Any:
     return [_marked(each, mark) for each in data] if isinstance(data, list) else mark
 
 
-def _fit(message: Message, traits: TemplateTraits) -> Message:
+def _fitted_message(message: Message, traits: TemplateTraits) -> Message:
     # Templates take the mere presence of the key for a call.
     calls = checks.items("tool_calls", message.pop("tool_calls", []))
     if message.get("function_call") and not traits.shows_legacy_call:

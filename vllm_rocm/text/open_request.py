@@ -45,7 +45,7 @@ class OpenRequest:
             return 0, False  # a stop string ended it, and the engine had gone on
         if self._prompt_logprobs is None and family.prompt_scores is not None and update.tokens:
             scored = zip(self.prompt_token_ids[1:], family.prompt_scores, strict=True)
-            self._prompt_logprobs = [None, *(self._style.place(*s) for s in scored)]
+            self._prompt_logprobs = [None, *(self._style.logprobs_at(*s) for s in scored)]
         self.metrics.num_preemptions = family.num_preemptions
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
@@ -56,10 +56,10 @@ class OpenRequest:
         if ended := completion.finish_reason is not None:
             self._unfinished -= 1
             # A search may find fewer paths than its width, and it fails as a whole.
-            found_all = family.search and (
+            search_is_over = family.search and (
                 update.error or update.index + 1 == len(family.search.finished)
             )
-            if found_all or not self._unfinished:
+            if search_is_over or not self._unfinished:
                 self.finish_reason = completion.finish_reason
         return kept, ended
 
@@ -72,12 +72,12 @@ class OpenRequest:
         is_delta = params.output_kind is RequestOutputKind.DELTA
         shown = sorted(self._with_news if is_delta else self._completions)
         outputs = [self._completions[index].report() for index in shown]
-        first, self._reported, self._with_news = not self._reported, True, set()
+        is_first, self._reported, self._with_news = not self._reported, True, set()
         return RequestOutput(
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self.prompt_token_ids,
-            prompt_logprobs=self._prompt_logprobs if first or not is_delta else None,
+            prompt_logprobs=self._prompt_logprobs if is_first or not is_delta else None,
             outputs=self._best(outputs) if params.chooses else outputs,
             finished=finished,
             metrics=self.metrics,

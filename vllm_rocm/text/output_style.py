@@ -27,6 +27,6 @@ class OutputStyle:
             shown = vocabulary.special_among(markers).values()
             self.skipped = vocabulary.special - set(shown) if shown else vocabulary.special
 
-    def place(self, token: int, score: TokenScore) -> Any:
+    def logprobs_at(self, token: int, score: TokenScore) -> Any:
         """Packed scores are for another process. Sending objects would hold up both for seconds."""
         return score.packed() if self._packs_scores else logprobs_at(token, score, self._vocabulary)

@@ -47,13 +47,13 @@ class ReplyParser(ABC):
         self._emit(kind, "".join(self._held))
         self._held.clear()
 
-    def _advance(self, count: int, streams: Kind | None = None) -> None:
-        """Holds that many characters. With `streams`, they also go out at once."""
+    def _advance(self, count: int, emit_as: Kind | None = None) -> None:
+        """Holds that many characters. With `emit_as`, they also go out at once."""
         if piece := self._text[self._at : self._at + count]:
             self._held.append(piece)
             self._at += count
-            if streams:
-                self._emit(streams, piece)
+            if emit_as:
+                self._emit(emit_as, piece)
 
     def _peek(self, ahead: int = 0) -> Reading[str]:
         """Empty at the end of the reply."""
@@ -75,28 +75,28 @@ class ReplyParser(ABC):
         self._advance(len(word := (yield from self._sees(*words))))
         return word
 
-    def _take_run(self, letters: re.Pattern[str], streams: Kind | None = None) -> Reading[str]:
+    def _take_run(self, letters: re.Pattern[str], emit_as: Kind | None = None) -> Reading[str]:
         """`letters` matches any number of characters of one class."""
         start = len(self._held)
         while True:
             run = letters.match(self._text, self._at)
-            self._advance(run.end() - self._at if run else 0, streams)
+            self._advance(run.end() - self._at if run else 0, emit_as)
             if self._at < len(self._text) or self._ended:
                 return "".join(self._held[start:])
             yield
 
-    def _take_until(self, *markers: str, streams: Kind | None = None) -> Reading[str]:
+    def _take_until(self, *markers: str, emit_as: Kind | None = None) -> Reading[str]:
         """Stops before the first marker and returns it, or else takes all the rest."""
         while True:
-            yield from self._take_run(_all_but_the_starts_of(markers), streams)
+            yield from self._take_run(_all_but_the_starts_of(markers), emit_as)
             if (marker := (yield from self._sees(*markers))) or not (yield from self._peek()):
                 return marker
-            self._advance(1, streams)
+            self._advance(1, emit_as)
 
     def _copy_until(self, kind: Kind, *markers: str) -> Reading[str]:
         """Passes on what is held, and all before the first marker."""
         self._pass_on(kind)
-        marker = yield from self._take_until(*markers, streams=kind)
+        marker = yield from self._take_until(*markers, emit_as=kind)
         self._held.clear()
         return marker
 

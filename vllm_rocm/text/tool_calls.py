@@ -40,7 +40,8 @@ class CallParser(ReplyParser):
             if start and start not in self.ALSO_PROSE and not self._amid_prose:
                 return  # a grammar enforces a call here, so it was cut short
             self._after_prose = True
-            if not (yield from self._copy_until("content", *self.STARTS * self._amid_prose)):
+            later_starts = self.STARTS if self._amid_prose else ()
+            if not (yield from self._copy_until("content", *later_starts)):
                 return
 
     def _calls(self) -> Reading[bool]:
@@ -67,7 +68,7 @@ class CallParser(ReplyParser):
 
     def _members(self, *, marked: bool, wrapped: bool = False) -> Reading[bool]:
         """Of an object that has opened. Unless a marker came before it, it may be just JSON."""
-        start, name, arguments, has_more = len(self._held) - 1, None, None, False
+        start, name, arguments, has_other_keys = len(self._held) - 1, None, None, False
         # Unmarked JSON amid prose is a call only if it names one of the tools, and says no more.
         is_stray = not marked and (self._after_prose or not self._amid_prose)
         while key := (yield from self._key()):
@@ -85,19 +86,19 @@ class CallParser(ReplyParser):
                     self._emit("name", name)
                     self._emit("arguments", arguments or "")
             elif key in ("arguments", "parameters") and arguments is None:
-                if is_stray and has_more:
+                if is_stray and has_other_keys:
                     return False
                 if name is not None and not marked:
                     self._emit("name", name)
                 arguments = yield from self._arguments("arguments" if name else None)
             else:
-                has_more |= key not in ("id", "type")
+                has_other_keys |= key not in ("id", "type")
                 yield from self._value()
         if name is None or (arguments is None and not marked):
             return False
         # {} would run a tool without the arguments that the model meant to give, or had begun to.
         if (yield from self._take("}")) and arguments is None:
-            self._emit("arguments", "".join(self._held[start:]) if has_more else "{}")
+            self._emit("arguments", "".join(self._held[start:]) if has_other_keys else "{}")
         return True
 
     def _key(self) -> Reading[str | None]:
@@ -108,31 +109,31 @@ class CallParser(ReplyParser):
         yield from self._take_run(_BEFORE_A_VALUE)
         return _string(key) or key
 
-    def _arguments(self, streams: Kind | None) -> Reading[str]:
+    def _arguments(self, emit_as: Kind | None) -> Reading[str]:
         if (yield from self._peek()) == "{":
-            return (yield from self._value(streams))
+            return (yield from self._value(emit_as))
         text = yield from self._value()
         if text.strip() in ("null", '""'):
             text = "{}"
         text = _string(text) or text  # some models quote them
-        if streams:
-            self._emit(streams, text)
+        if emit_as:
+            self._emit(emit_as, text)
         return text
 
-    def _value(self, streams: Kind | None = None) -> Reading[str]:
+    def _value(self, emit_as: Kind | None = None) -> Reading[str]:
         """The text of one JSON value, or as much of it as there is."""
         if (yield from self._peek()) not in ('"', "{", "["):
-            return (yield from self._take_run(_BARE_VALUE, streams))
+            return (yield from self._take_run(_BARE_VALUE, emit_as))
         start, depth, in_string = len(self._held), 0, False
         while letter := (yield from self._peek()):
-            self._advance(1, streams)
+            self._advance(1, emit_as)
             if letter == "\\" and (yield from self._peek()):
-                self._advance(1, streams)
+                self._advance(1, emit_as)
             in_string ^= letter == '"'
             depth += (letter in "{[") - (letter in "}]")
             if not (depth or in_string):
                 break
-            yield from self._take_run(_IN_A_STRING if in_string else _BETWEEN_STRINGS, streams)
+            yield from self._take_run(_IN_A_STRING if in_string else _BETWEEN_STRINGS, emit_as)
         return "".join(self._held[start:])
 
     def _bare_call(self, name: str) -> Reading[bool]:

@@ -17,9 +17,12 @@ class Vocabulary:
         self._backend = tokenizer.backend_tokenizer
         # The decoders of tokenizers give only text, in which a part of a character is lost.
         self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
-        self._decoder_json = decoder.__getstate__() if (decoder := self._backend.decoder) else b""
         self.bytes_of = functools.cache(self._bytes_of)
         self.text_of = functools.cache(self._text_of)
+
+    @functools.cached_property
+    def _decoder_json(self) -> bytes:
+        return decoder.__getstate__() if (decoder := self._backend.decoder) else b""
 
     @functools.cached_property
     def _added_ids(self) -> set[int]:

@@ -55,7 +55,7 @@ class VerdictFile:
 
     def _load(self) -> dict[str, dict[str, Verdict]]:
         try:
-            stored = _read(self.path)["verdicts"] if self.path.exists() else {}
+            stored = _read_tuning_file(self.path)["verdicts"] if self.path.exists() else {}
             return {site: {k: Verdict(**v) for k, v in at.items()} for site, at in stored.items()}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             warn_once(f"Checking the kernels again, for {self.path} is unusable: {error}")
@@ -67,9 +67,9 @@ class VerdictFile:
 
     def save(self, chosen: dict[str, str], *, forget: tuple[str, str] | None = None) -> None:
         """By rename, so that jobs that share the folder never read half a file."""
-        for site, by_kernel in self._load().items():  # what other jobs found in the meantime
-            own = self.verdicts.setdefault(site, {})
-            own |= {k: v for k, v in by_kernel.items() if k not in own or v.status == CRASHED}
+        for site, theirs in self._load().items():  # what other jobs found in the meantime
+            ours = self.verdicts.setdefault(site, {})
+            ours |= {k: v for k, v in theirs.items() if k not in ours or v.status == CRASHED}
         if forget:  # a site and a kernel
             self.verdicts.get(forget[0], {}).pop(forget[1], None)
         content = {
@@ -91,13 +91,13 @@ class VerdictFile:
 
 
 def pinned_choices(path: Path) -> dict[str, str]:
-    chosen = _read(path).get("chosen")
+    chosen = _read_tuning_file(path).get("chosen")
     if not (isinstance(chosen, dict) and all(isinstance(name, str) for name in chosen.values())):
         raise ValueError(f'The tuning file {path} needs "chosen": an object from site to kernel')
     return chosen
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_tuning_file(path: Path) -> dict[str, Any]:
     try:
         content = read_json(path)
     except (OSError, ValueError) as error:

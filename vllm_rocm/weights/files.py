@@ -9,7 +9,7 @@ from vllm_rocm.weights.repository import Repository
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _FORMATS = {"auto": [_SAFETENSORS, _PICKLES], "safetensors": [_SAFETENSORS], "pt": [_PICKLES]}
-_BESIDE = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
+_FOREIGN = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
 
 
@@ -24,33 +24,33 @@ def find(args: EngineArgs, name: str) -> Path | None:
 
 def weight_files(args: EngineArgs) -> list[Path]:
     """Some repositories hold the weights twice, so the names that transformers reads come first."""
-    files, wholes = _repository(args), _FORMATS[args.load_format]
-    config = files.find("config.json")
+    repository, unsharded_names = _repository(args), _FORMATS[args.load_format]
+    config = repository.find("config.json")
     if config and (named := read_json(config).get("transformers_weights")):
-        return _expanded(files, *_listed_in(config, files, [str(named)]))
-    for whole in wholes:
-        for name in (whole, f"{whole}.index.json"):
-            if path := files.find(name):
-                return _expanded(files, path)
-        if shards := files.matching(whole.replace(".", "-*-of-*.")):
-            extras = _extras(files) if whole == _SAFETENSORS else []
-            return _one_set(args, files, shards + extras)
-    loose = files.matching("*.safetensors") if _SAFETENSORS in wholes else []
-    if names := [name for name in loose if not name.startswith(_BESIDE)] or loose:
-        return _one_set(args, files, names)
-    kinds = " or ".join(wholes)
-    if files.listing_failure:
-        raise OSError(f"{args.model} has no {kinds}, and no index. {files.listing_failure}")
+        return _shards_of(repository, *_listed_in(config, repository, [str(named)]))
+    for unsharded in unsharded_names:
+        for name in (unsharded, f"{unsharded}.index.json"):
+            if path := repository.find(name):
+                return _shards_of(repository, path)
+        if shards := repository.matching(unsharded.replace(".", "-*-of-*.")):
+            extras = _extras(repository) if unsharded == _SAFETENSORS else []
+            return _one_set(args, repository, shards + extras)
+    loose = repository.matching("*.safetensors") if _SAFETENSORS in unsharded_names else []
+    if names := [name for name in loose if not name.startswith(_FOREIGN)] or loose:
+        return _one_set(args, repository, names)
+    kinds = " or ".join(unsharded_names)
+    if repository.listing_failure:
+        raise OSError(f"{args.model} has no {kinds}, and no index. {repository.listing_failure}")
     raise ValueError(f"{args.model} has no weights: there is no {kinds}, whole or in shards")
 
 
-def _extras(files: Repository) -> list[str]:
+def _extras(repository: Repository) -> list[str]:
     """Such as a head that was saved apart, but no second copy, as model.fp16.safetensors is."""
-    names = files.matching("*.safetensors")
-    return [n for n in names if not (n.startswith((*_BESIDE, "model.")) or _SHARD.fullmatch(n))]
+    names = repository.matching("*.safetensors")
+    return [n for n in names if not (n.startswith((*_FOREIGN, "model.")) or _SHARD.fullmatch(n))]
 
 
-def _expanded(files: Repository, path: Path) -> list[Path]:
+def _shards_of(repository: Repository, path: Path) -> list[Path]:
     """The shards of an index, or else the file itself."""
     if not path.name.endswith(".index.json"):
         return [path]
@@ -58,21 +58,22 @@ def _expanded(files: Repository, path: Path) -> list[Path]:
     names = list(shard_of.values()) if isinstance(shard_of, dict) else []
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f"{path} needs a weight_map that names the file of each tensor")
-    return _listed_in(path, files, sorted(set(names)))
+    return _listed_in(path, repository, sorted(set(names)))
 
 
-def _listed_in(lister: Path, files: Repository, names: list[str]) -> list[Path]:
-    found = {name: files.find(name) for name in names}
+def _listed_in(lister: Path, repository: Repository, names: list[str]) -> list[Path]:
+    found = {name: repository.find(name) for name in names}
     if lost := [name for name, path in found.items() if path is None]:
         raise ValueError(f"{lister} lists {', '.join(lost)}, which the model lacks")
     return [path for path in found.values() if path]
 
 
-def _one_set(args: EngineArgs, files: Repository, names: list[str]) -> list[Path]:
+def _one_set(args: EngineArgs, repository: Repository, names: list[str]) -> list[Path]:
     """With no index, only their names tell whether shards belong together."""
     sets = [shard.groups() for name in names if (shard := _SHARD.fullmatch(name))]
-    if len(set(sets)) > 1 or (sets and len(sets) < int(sets[0][1])):
+    are_mixed, are_too_few = len(set(sets)) > 1, sets and len(sets) < int(sets[0][1])
+    if are_mixed or are_too_few:
         raise ValueError(
             f"{args.model} has no index, and its shards are not one whole set: {', '.join(names)}"
         )
-    return [path for name in names if (path := files.find(name))]
+    return [path for name in names if (path := repository.find(name))]

@@ -40,13 +40,13 @@ def weights_digest(args: EngineArgs) -> str:
     if args.load_format == "dummy":
         return digest_of("dummy")
     stored = TensorFiles(paths := files.weight_files(args)).tensors
-    most, samples = max(2, _PIECES // max(1, len(stored))), dict[str, str]()
+    piece_limit, samples = max(2, _PIECES // max(1, len(stored))), dict[str, str]()
     for path in paths:
         if path.suffix == ".safetensors":
-            samples.update(_sample_safetensors(path, most))
+            samples.update(_sample_safetensors(path, piece_limit))
     for name, tensor in stored.items():  # in the order of the files
         if name not in samples:
-            samples[name] = _sample_mapped(tensor.read(), most)
+            samples[name] = _sample_mapped(tensor.read(), piece_limit)
     return digest_of({name: (tensor.shape, samples[name]) for name, tensor in stored.items()})
 
 
@@ -58,7 +58,7 @@ def _essentials(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _INCIDENTAL}
 
 
-def _sample_safetensors(path: Path, most: int) -> Iterator[tuple[str, str]]:
+def _sample_safetensors(path: Path, limit: int) -> Iterator[tuple[str, str]]:
     """Not through a mapping, which reads far ahead at each of tens of thousands of tensors."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -66,17 +66,17 @@ def _sample_safetensors(path: Path, most: int) -> Iterator[tuple[str, str]]:
         data_start = file.tell()
         for name, entry in header.items():
             start, end = (data_start + offset for offset in entry["data_offsets"])
-            pieces = (os.pread(file.fileno(), size, at) for at, size in _pieces(start, end, most))
+            pieces = (os.pread(file.fileno(), size, at) for at, size in _pieces(start, end, limit))
             yield name, hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
-def _sample_mapped(tensor: Tensor, most: int) -> str:
+def _sample_mapped(tensor: Tensor, limit: int) -> str:
     data = tensor.flatten().contiguous().view(torch.uint8).numpy()
-    pieces = (data[at : at + size].tobytes() for at, size in _pieces(0, len(data), most))
+    pieces = (data[at : at + size].tobytes() for at, size in _pieces(0, len(data), limit))
     return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
-def _pieces(start: int, end: int, most: int) -> list[tuple[int, int]]:
+def _pieces(start: int, end: int, limit: int) -> list[tuple[int, int]]:
     """Their places and sizes, evenly spread. They cover a range that is small enough."""
-    size, count = min(_PIECE_BYTES, end - start), min(most, -(-(end - start) // _PIECE_BYTES))
+    size, count = min(_PIECE_BYTES, end - start), min(limit, -(-(end - start) // _PIECE_BYTES))
     return [(start + (end - start - size) * n // max(1, count - 1), size) for n in range(count)]

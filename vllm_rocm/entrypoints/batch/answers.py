@@ -23,12 +23,12 @@ _JOBS: dict[str, type[Job]] = {"/v1/chat/completions": ChatJob, "/v1/completions
 class Answerer:
     def __init__(
         self,
-        start: Callable[[EngineArgs, ServiceOptions], Service],
+        start_service: Callable[[EngineArgs, ServiceOptions], Service],
         args: EngineArgs,
         options: ServiceOptions,
         made_with: Provenance,
     ) -> None:
-        self._service, self._seed = start(args, options), args.seed
+        self._service, self._seed = start_service(args, options), args.seed
         self.engine = self._service.engine
         # A replica may load hours after the job began, and from another host's disk.
         if changed := changes(made_with, provenance_of(args, options)):
@@ -40,7 +40,7 @@ class Answerer:
         try:
             fields = wire.loads(line.text)
             result = result._replace(custom_id=(custom_id := custom_id_of(fields)))
-            _check(line)
+            _check_line(line)
             body, is_cut = await self._run(custom_id, fields)
         except EngineDeadError:
             raise  # the line is not at fault
@@ -63,7 +63,7 @@ class Answerer:
             return "".join(await job.response(streams)), job.is_cut_by_context
 
 
-def _check(line: Line) -> None:
+def _check_line(line: Line) -> None:
     if line.repeats:
         raise ValueError(f"Line {line.repeats} has the same custom_id")
     try:

@@ -50,9 +50,9 @@ class Input:
                 hashes += hashlib.blake2b(name.encode(), digest_size=_ID_HASH_BYTES).digest()
                 numbers.append(line.number)
         keys = np.frombuffer(hashes, f"V{_ID_HASH_BYTES}")
-        _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-        repeated = np.flatnonzero(firsts[kinds] != np.arange(len(keys)))
-        self._repeats = {numbers[at]: numbers[firsts[kinds[at]]] for at in repeated}
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        repeated = np.flatnonzero(firsts[groups] != np.arange(len(keys)))
+        self._repeats = {numbers[at]: numbers[firsts[groups[at]]] for at in repeated}
         self._indexes: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # by the model's name
 
     def find(self, digest: int, model: str) -> int:

@@ -14,7 +14,7 @@ from vllm_rocm.entrypoints.batch.results import Result
 from vllm_rocm.entrypoints.ray_data import replica_life, start_replica
 from vllm_rocm.executor import ray_cluster
 
-_MOST_LINES_A_TASK = 64  # the work that is lost, at most, is a few tasks a replica
+_MAX_LINES_A_TASK = 64  # the work that is lost, at most, is a few tasks a replica
 _TASKS_A_REPLICA = 32  # at once: 2,048 lines keep the largest default batch fed
 _RETRIES = 3
 _QUEUED_BYTES = 2**25
@@ -52,11 +52,11 @@ def run_on_replicas(
     import ray
 
     gpus = ray_cluster.gpus_for(replicas * ranks, envs.read()) // replicas
-    size = min(_MOST_LINES_A_TASK, -(-count // (replicas * _TASKS_A_REPLICA)))
+    lines_a_task = min(_MAX_LINES_A_TASK, -(-count // (replicas * _TASKS_A_REPLICA)))
 
     def tasks(_: Any) -> Iterator[dict[str, Any]]:
         rest = lines()
-        while some := list(itertools.islice(rest, size)):
+        while some := list(itertools.islice(rest, lines_a_task)):
             yield {"lines": [pickle.dumps(some)]}
 
     context = ray.data.DataContext.get_current().copy()

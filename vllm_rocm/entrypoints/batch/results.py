@@ -55,7 +55,7 @@ class Results:
         self.done = bytearray(len(source.digests))  # by line number
         self.first_error: str | None = None
         self._old_failures: set[int] = set()  # those that are still in the file
-        self._context = 0  # the largest that a good result had
+        self._largest_context = 0  # that a good result had
         self._resume()
 
     @property
@@ -70,16 +70,17 @@ class Results:
         """False if its line has one already: Ray may run a task twice."""
         if self.done[result.number]:
             return False
-        if result.lacked_context and result.context < _SAME_CONTEXT * self._context:
+        context_has_shrunk = result.context < _SAME_CONTEXT * self._largest_context
+        if result.lacked_context and context_has_shrunk:
             message = (
                 f"It needs more than this engine's context of {result.context} tokens, which is "
-                f"all that its KV cache holds. Earlier results had {self._context}. Run again "
-                "with a larger KV cache, or give the line a max_tokens that fits."
+                f"all that its KV cache holds. Earlier results had {self._largest_context}. "
+                "Run again with a larger KV cache, or give the line a max_tokens that fits."
             )
             result = result.failed(ApiError(400, message))
         if not result.error:
-            self._context = max(self._context, result.context)
-        if not result.error or _failure(result.id, result.error) not in self._old_failures:
+            self._largest_context = max(self._largest_context, result.context)
+        if not result.error or _failure_hash(result.id, result.error) not in self._old_failures:
             head: Json = {"id": result.id, "custom_id": result.custom_id, "error": result.error}
             made_with = self.made_with() | {"max_model_len": result.context}
             head |= {"format_version": FORMAT_VERSION, "made_with": made_with}
@@ -92,11 +93,11 @@ class Results:
         return True
 
     def _resume(self) -> None:
-        kept, failed_ids, unended, cut = bytearray(), set(), False, 0
-        for place, line in enumerate(self._output.lines(), 1):
+        kept, failed_ids, unended, torn_bytes = bytearray(), set(), False, 0
+        for number_in_output, line in enumerate(self._output.lines(), 1):
             stored, unended = _parse(line), not line.endswith(b"\n")
             if stored is None and unended and _is_start_of_result(line):
-                cut = len(line)
+                torn_bytes = len(line)
             elif stored and stored.failure is not None:
                 self._old_failures.add(stored.failure)
                 failed_ids.add(stored.custom_id)
@@ -104,24 +105,24 @@ class Results:
             elif stored and (number := self._line_of(stored)):
                 kept.append(not self.done[number])
                 self.done[number] = _SUCCEEDED
-                self._context = max(self._context, (stored.made_with or {}).get("max_model_len", 0))
+                context = (stored.made_with or {}).get("max_model_len", 0)
+                self._largest_context = max(self._largest_context, context)
             elif not self._output.is_shared:
-                raise self._foreign(place)
-        # Any failed line may have been mended, so errors alone are known only by their custom_id.
-        is_unproven = failed_ids and not (self.count or self._output.is_shared)
-        if (
-            is_unproven
-            and None not in failed_ids
-            and failed_ids.isdisjoint(self._source.custom_ids())
-        ):
-            raise self._foreign(1)
+                raise self._foreign_line_error(number_in_output)
+        has_only_errors = failed_ids and not (self.count or self._output.is_shared)
+        if has_only_errors and not self._may_be_of_this_input(failed_ids):
+            raise self._foreign_line_error(1)
         self.made_with()  # a model that cannot load is refused before the file changes
-        if cut:
-            self._output.cut_off(cut)
+        if torn_bytes:
+            self._output.cut_off(torn_bytes)
         elif unended:
             self._output.write(b"\n")
         if 0 in kept and self._output.keep_only(bytes(kept)):
             self._old_failures.clear()
+
+    def _may_be_of_this_input(self, failed_ids: set[str | None]) -> bool:
+        """Any failed line may have been mended, so errors are known only by their custom_id."""
+        return None in failed_ids or not failed_ids.isdisjoint(self._source.custom_ids())
 
     def _line_of(self, stored: _Stored) -> int:
         """The number of the line that a good result answers, or 0."""
@@ -135,10 +136,10 @@ class Results:
             )
         return number
 
-    def _foreign(self, place: int) -> ValueError:
+    def _foreign_line_error(self, number_in_output: int) -> ValueError:
         return ValueError(
-            f"{self._output.path} exists, and its line {place} is no result for this input and "
-            "model. Name another output file, or remove that one."
+            f"{self._output.path} exists, and its line {number_in_output} is no result for this "
+            "input and model. Name another output file, or remove that one."
         )
 
 
@@ -146,7 +147,7 @@ def _parse(line: bytes) -> _Stored | None:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         result = json.loads(line)
         if result["format_version"] == FORMAT_VERSION and (found := _ID.fullmatch(result["id"])):
-            failure = _failure(result["id"], result["error"]) if result["error"] else None
+            failure = _failure_hash(result["id"], result["error"]) if result["error"] else None
             return _Stored(int(found[1], 16), result["custom_id"], failure, result.get("made_with"))
     return None
 
@@ -156,5 +157,5 @@ def _is_start_of_result(line: bytes) -> bool:
     return _START.startswith(line) or bool(_CUT_IN_OR_AFTER_ID.fullmatch(line))
 
 
-def _failure(result_id: str, error: Json) -> int:
+def _failure_hash(result_id: str, error: Json) -> int:
     return hash((result_id, error["message"]))

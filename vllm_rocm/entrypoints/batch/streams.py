@@ -33,22 +33,22 @@ def taken_over(descriptors: list[int]) -> Iterator[Callable[[bytes], None]]:
     with open(os.dup(descriptors[0]), "ab") as stream:
         flags = fcntl.fcntl(stream, fcntl.F_GETFL)
         fcntl.fcntl(stream, fcntl.F_SETFL, (flags | os.O_APPEND) & ~os.O_NONBLOCK)
-        turn = threading.Lock()
+        writing = threading.Lock()
 
         def write(line: bytes) -> None:
-            with turn:
+            with writing:
                 stream.write(line)
                 stream.flush()
 
         with _log_through(write) if STDERR in descriptors else nullcontext(STDERR) as log:
-            _point(descriptors, log)
+            _redirect(descriptors, log)
             try:
                 yield write
             finally:
-                _point(descriptors, stream.fileno())
+                _redirect(descriptors, stream.fileno())
 
 
-def _point(descriptors: list[int], target: int) -> None:
+def _redirect(descriptors: list[int], target: int) -> None:
     for buffered in (sys.stdout, sys.stderr):
         buffered.flush()
     for descriptor in descriptors:

@@ -18,7 +18,8 @@ from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES
 from vllm_rocm.loading.survey import possible_splits, survey
 from vllm_rocm.platforms import detect, diagnosis, dispatch, rocm
-from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.text.encoding import encode
+from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
 from vllm_rocm.worker.loading import selector_for

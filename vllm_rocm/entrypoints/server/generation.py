@@ -49,10 +49,10 @@ class Answer(Reply):
     """For a route that needs no engine."""
 
     def __init__(
-        self, service: Service, reader: Callable[[Service, Json], Json], body: bytes
+        self, service: Service, answer_to: Callable[[Service, Json], Json], body: bytes
     ) -> None:
         super().__init__()
-        self._read = partial(service.read, reader, body)
+        self._read = partial(service.read, answer_to, body)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         await json_response(await self._read())(scope, receive, send)
@@ -61,14 +61,14 @@ class Answer(Reply):
 class Generation(Reply):
     """Sends its status only once the engine has taken the job."""
 
-    def __init__(self, service: Service, kind: type[Job], body: bytes) -> None:
+    def __init__(self, service: Service, job_class: type[Job], body: bytes) -> None:
         super().__init__()
-        self._read = partial(service.read, kind, body)
+        self._read = partial(service.read, job_class, body)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = await self._read()
         async with job.running() as streams:
-            if not job.streams:
+            if not job.is_streamed:
                 whole = await job.response(streams)
                 length = (b"content-length", b"%d" % sum(map(len, whole)))
                 await _send_head(send, [(b"content-type", b"application/json"), length])

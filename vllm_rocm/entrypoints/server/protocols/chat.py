@@ -14,18 +14,18 @@ from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text import chat, reasoning
 from vllm_rocm.text.encoding import too_long
+from vllm_rocm.text.messages import text_of
 from vllm_rocm.text.reasoning import ReasoningParser, Thought
 from vllm_rocm.text.reply_form import ReplyForm
 from vllm_rocm.text.reply_reader import ReplyReader
 
 
-def chat_prompt(service: Service, body: Json, tools: list[Json] | None, most: int) -> Json:
-    """`most` is a number of tokens, as for `Service.tokenized`."""
+def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_limit: int) -> Json:
     variables = without_nulls("chat_template_kwargs", body.get("chat_template_kwargs", {}))
     # A template is a program, and the other arguments are not the template's.
     arguments = inspect.signature(service.tokenizer.apply_chat_template).parameters
-    if refused := sorted(variables.keys() & arguments.keys() | body.keys() & {"chat_template"}):
-        raise ValueError(f"A request cannot set {', '.join(refused)}")
+    if refused := (variables.keys() & arguments.keys()) | (body.keys() & {"chat_template"}):
+        raise ValueError(f"A request cannot set {', '.join(sorted(refused))}")
     continues = flag(body, "continue_final_message")
     options = {
         "add_generation_prompt": flag(body, "add_generation_prompt", default=not continues),
@@ -34,12 +34,12 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, most: in
         "documents": body.get("documents"),
         **({"reasoning_effort": body["reasoning_effort"]} if "reasoning_effort" in body else {}),
     }
-    if len(messages := checks.items("messages", body.get("messages"))) > most:
-        raise ValueError(f"{too_long(most)} {len(messages)} messages")
+    if len(messages := checks.items("messages", body.get("messages"))) > token_limit:
+        raise ValueError(f"{too_long(token_limit)} {len(messages)} messages")
     text = chat.render(
         service.tokenizer, messages, service.options.chat_template, options | variables
     )
-    return service.tokenized(text, special=flag(body, "add_special_tokens"), most=most)
+    return service.tokenized(text, special=flag(body, "add_special_tokens"), most=token_limit)
 
 
 class ChatJob(Job):
@@ -48,36 +48,36 @@ class ChatJob(Job):
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
-        if self.streams and "prompt_logprobs" in body:
+        if self.is_streamed and "prompt_logprobs" in body:
             raise ValueError("A streamed chat has no place for prompt_logprobs")
         options = {"max_tokens": None} | sampling_options(body, service.engine.sampling_defaults)
         if flag(body, "logprobs"):
             options["logprobs"] = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0)
         elif body.get("top_logprobs"):
             raise ValueError("top_logprobs needs logprobs to be true")
-        use = read_tool_use(body, service.options.tool_parser, options["structured_outputs"])
-        options["structured_outputs"], self._tool_use = use.constraint, use
-        prompt = chat_prompt(service, body, use.tools, service.engine.max_model_len)
+        tool_use = read_tool_use(body, service.options.tool_parser, options["structured_outputs"])
+        options["structured_outputs"], self._tool_use = tool_use.constraint, tool_use
+        prompt = chat_prompt(service, body, tool_use.tools, service.engine.max_model_len)
         self._thought = self._thought_after(prompt["prompt"], body)
-        self._markers = use.parser.MARKERS if use.parser else ()
+        self._markers = tool_use.parser.MARKERS if tool_use.parser else ()
         if self._thought != "over":
             self._markers += (reasoning.OPEN, reasoning.CLOSE)
         max_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
-        self._settle(
-            [prompt], options, max_tokens, ReplyForm(self._thought, use.calls, self._markers)
+        self._make_order(
+            [prompt], options, max_tokens, ReplyForm(self._thought, tool_use.calls, self._markers)
         )
         self._shows_reasoning = flag(body, "include_reasoning", default=True)
         self._messages: dict[int, MessageWriter] = {}
         if self._returns_ids:
-            self._once["prompt_token_ids"] = prompt["prompt_token_ids"]
+            self._first_fields["prompt_token_ids"] = prompt["prompt_token_ids"]
         if flag(body, "return_prompt_text"):
-            self._once["prompt_text"] = prompt["prompt"]
+            self._first_fields["prompt_text"] = prompt["prompt"]
 
     def _thought_after(self, prompt: str, body: Json) -> Thought:
         if (parser := self._service.options.reasoning_parser) is None:
             return "over"
         continues = flag(body, "continue_final_message")
-        begun = chat.text_of(body["messages"][-1]) if continues else None
+        begun = text_of(body["messages"][-1]) if continues else None
         thought = reasoning.thought_after(prompt, begun)
         # R1 thinks even where no tag opens. Under a grammar, it must write the tag if it wants to.
         always_thinks = parser == "deepseek_r1" and not self._tool_use.has_grammar
@@ -91,20 +91,20 @@ class ChatJob(Job):
         # Under a grammar, what looks like a stray marker is text of the answer.
         hides = self.params.skip_special_tokens and not self._tool_use.has_grammar
         hidden = vocabulary.special_among(self._markers) if hides else ()
-        reader = ReplyReader(thinking, calls, tuple(hidden))
-        return MessageWriter(reader, self._tool_use.only_one, self._shows_reasoning)
+        reply_reader = ReplyReader(thinking, calls, tuple(hidden))
+        return MessageWriter(reply_reader, self._tool_use.only_one, self._shows_reasoning)
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         role = self._service.options.response_role
         if scores := output.prompt_logprobs:
-            self._once["prompt_logprobs"] = self._scores.of_a_prompt(
+            self._first_fields["prompt_logprobs"] = self._scores.of_a_prompt(
                 output.prompt_token_ids, scores
             )
         for each in output.outputs:
             base: Json = {"index": each.index, "logprobs": None, "finish_reason": None}
             if (message := self._messages.get(each.index)) is None:
                 message = self._messages[each.index] = self._new_message()
-                if self.streams:
+                if self.is_streamed:
                     yield base | {"delta": {"role": role, "content": ""}}
             delta = message.delta(each.text, each.finish_reason)
             if (count := self.params.logprobs) is not None:
@@ -113,15 +113,15 @@ class ChatJob(Job):
             if self._returns_ids:
                 base["token_ids"] = each.token_ids
             if each.finish_reason is not None:
-                called = message.calls and each.finish_reason == "stop"
+                called = message.call_count and each.finish_reason == "stop"
                 base["finish_reason"] = (
                     self._tool_use.finish_reason if called else each.finish_reason
                 )
                 base["stop_reason"] = each.stop_reason
-            if not self.streams:
+            if not self.is_streamed:
                 for call in delta.get("tool_calls", []):
                     del call["index"]
-                content = None if message.calls else ""
+                content = None if message.call_count else ""
                 yield base | {"message": {"role": role, "content": content, **delta}}
             elif delta or each.finish_reason or each.logprobs or self._returns_ids:
                 yield base | {"delta": delta}
@@ -130,17 +130,17 @@ class ChatJob(Job):
 class MessageWriter:
     """One choice's text, as the fields of a message."""
 
-    def __init__(self, reader: ReplyReader, only_one: bool, shows_reasoning: bool) -> None:
-        self._reader, self._only_one, self._shows_reasoning = reader, only_one, shows_reasoning
-        self.calls = 0
+    def __init__(self, reply_reader: ReplyReader, only_one: bool, shows_reasoning: bool) -> None:
+        self._reply_reader, self._only_one = reply_reader, only_one
+        self._shows_reasoning, self.call_count = shows_reasoning, 0
 
     def delta(self, text: str, finish_reason: str | None) -> Json:
         texts: dict[str, list[str]] = {}
         calls: list[Json] = []
-        for kind, piece in self._reader.feed(text, finish_reason):
-            self.calls += kind == "name"
+        for kind, piece in self._reply_reader.feed(text, finish_reason):
+            self.call_count += kind == "name"
             if kind in ("name", "arguments"):
-                if self.calls == 1 or not self._only_one:
+                if self.call_count == 1 or not self._only_one:
                     self._add_to_call(calls, kind, piece)
             elif kind == "content" or self._shows_reasoning:
                 texts.setdefault(kind, []).append(piece)
@@ -151,7 +151,7 @@ class MessageWriter:
 
     def _add_to_call(self, calls: list[Json], kind: str, piece: str) -> None:
         if kind == "name" or not calls:
-            calls.append({"index": self.calls - 1, "function": {"arguments": ""}})
+            calls.append({"index": self.call_count - 1, "function": {"arguments": ""}})
         if kind == "name":
             # Nine letters and digits are the only ids that Mistral's templates take back.
             name = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

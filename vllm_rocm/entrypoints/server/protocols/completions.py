@@ -46,11 +46,11 @@ class CompletionJob(Job):
             options.setdefault("prompt_logprobs", options["logprobs"])
         if self._echo and max_tokens == 0:  # the prompt alone: one token is made, and not shown
             self._shows_tokens, max_tokens = False, 1
-        self._settle(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
+        self._make_order(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
 
     def _prompts(self, body: Json) -> Iterator[Json]:
         special, count = flag(body, "add_special_tokens", default=True), 0
-        listed = _listed(body.get("prompt"))
+        listed = _as_prompt_list(body.get("prompt"))
         for given in listed:
             if isinstance(given, str):
                 prompt = self._service.tokenized(checks.text("prompt", given), special=special)
@@ -80,11 +80,10 @@ class CompletionJob(Job):
             if self._returns_ids:
                 choice["token_ids"] = tokens
             if self.params.logprobs is not None:
-                own = self._scores.for_completions(tokens, (each.logprobs or [])[: len(tokens)])
-                own["text_offset"] = LongList.of(self._output_offsets(index, tokens))
-                choice["logprobs"] = own | {
-                    k: head + own[k] for k, head in opening.logprobs.items()
-                }
+                made = self._scores.for_completions(tokens, (each.logprobs or [])[: len(tokens)])
+                made["text_offset"] = LongList.of(self._output_offsets(index, tokens))
+                with_echo = {name: echo + made[name] for name, echo in opening.logprobs.items()}
+                choice["logprobs"] = made | with_echo
             shows_each_token = self._returns_ids or self.params.logprobs is not None
             if choice["text"] or each.finish_reason or opening.fields or shows_each_token:
                 yield choice
@@ -119,7 +118,8 @@ class CompletionJob(Job):
             if text.startswith(piece, at):
                 at += vocabulary.characters_in(token)
             elif token not in vocabulary.special:
-                at += vocabulary.characters_in(token) - (piece[:1] == " " != text[at : at + 1])
+                space_was_added = piece.startswith(" ") and not text.startswith(" ", at)
+                at += vocabulary.characters_in(token) - space_was_added
         return offsets
 
     def _output_offsets(self, index: int, tokens: list[int]) -> list[int]:
@@ -131,7 +131,7 @@ class CompletionJob(Job):
         return offsets
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_prompt_list(given: Any) -> list[Any]:
     """A text, token ids, or a list of either."""
     prompts = [given] if isinstance(given, str) else checks.items("prompt", given)
     if not prompts or not isinstance(prompts[0], str | list):

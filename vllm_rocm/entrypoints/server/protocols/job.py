@@ -51,18 +51,18 @@ class Job(ABC):
         shown_id = checks.text("request_id", body.get("request_id") or self._name)
         if len(shown_id) > _MAX_ID_CHARACTERS:
             raise checks.invalid("request_id", f"{_MAX_ID_CHARACTERS} characters or less", shown_id)
-        self._head = {
+        self._common_fields = {
             "id": f"{self.ID_PREFIX}-{shown_id}",
             "created": int(self._arrival),
             "model": service.check_model(body),
         }
-        self.streams, self._returns_ids = flag(body, "stream"), flag(body, "return_token_ids")
+        self.is_streamed, self._returns_ids = flag(body, "stream"), flag(body, "return_token_ids")
         self._priority = checks.integer("priority", body.get("priority", 0))
         self._salt = checked_salt(body.get("cache_salt"))
-        self._transfer = body.get("kv_transfer_params")
+        self._kv_transfer_params = body.get("kv_transfer_params")
         self._scores = ScoreWording(service.vocabulary, flag(body, "return_tokens_as_token_ids"))
-        self._once: Json = {}  # for the whole response, or a stream's first chunk
-        self._tail: Json = {}  # for the whole response, or a stream's chunk of usage
+        self._first_fields: Json = {}  # for the whole response, or a stream's first chunk
+        self._last_fields: Json = {}  # for the whole response, or a stream's chunk of usage
         self._drafts: dict[tuple[int, int], tuple[int, ...]] = {}  # by prompt and sample
         self._usage_options = without_nulls("stream_options", body.get("stream_options", {}))
         self._prompt_tokens = self._cached_tokens = self._made_tokens = 0
@@ -71,7 +71,7 @@ class Job(ABC):
         for name in ("include_usage", "continuous_usage_stats"):
             flag(self._usage_options, name)
 
-    def _settle(
+    def _make_order(
         self, prompts: list[Json], options: Json, max_tokens: object, form: ReplyForm
     ) -> None:
         """`max_tokens` is the caller's, which must fit. A default just ends with the context."""
@@ -86,7 +86,7 @@ class Job(ABC):
             )
         prompts = [prompt | {"cache_salt": self._salt} for prompt in prompts]
         if len(prompts) == 1:  # they name the KV of one prompt
-            prompts[0]["kv_transfer_params"] = self._transfer
+            prompts[0]["kv_transfer_params"] = self._kv_transfer_params
         options = options | {"max_tokens": needed or options["max_tokens"]}
         self.params = SamplingParams(**options)
         self._order = Order(prompts, self.params, self._arrival, self._priority, form)
@@ -95,8 +95,8 @@ class Job(ABC):
         self, seeds: Random | None = None
     ) -> AbstractAsyncContextManager[list[OutputStream]]:
         """If the request has no seed, each prompt draws one from `seeds`, or else the engine's."""
-        own = [None if seeds is None else seeds.getrandbits(64) for _ in self._order.prompts]
-        return self._service.running(self._name, replace(self._order, seeds=own))
+        drawn = [None if seeds is None else seeds.getrandbits(64) for _ in self._order.prompts]
+        return self._service.running(self._name, replace(self._order, seeds=drawn))
 
     @abstractmethod
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
@@ -107,18 +107,18 @@ class Job(ABC):
         async for some in self._worded(streams, lambda choice: choice):
             choices.update(some)
         in_order = LongList([choices[index] for index in sorted(choices)])
-        whole = self._head | {"object": self.OBJECT, "choices": in_order}
-        return pieces_of(whole | self._once | self._summary())
+        whole = self._common_fields | {"object": self.OBJECT, "choices": in_order}
+        return pieces_of(whole | self._first_fields | self._summary())
 
     async def chunks(self, streams: list[OutputStream]) -> AsyncIterator[list[Pieces]]:
         """Those that are ready together come together."""
-        head = self._head | {"object": self.CHUNK_OBJECT}
+        head = self._common_fields | {"object": self.CHUNK_OBJECT}
         wants_usage = self._usage_options.get("include_usage")
-        always = wants_usage and self._usage_options.get("continuous_usage_stats")
+        usage_in_each = wants_usage and self._usage_options.get("continuous_usage_stats")
 
         def chunk(choice: Json) -> Json:
-            usage = {"usage": self._usage() if always else None} if wants_usage else {}
-            once, self._once = self._once, {}
+            usage = {"usage": self._usage() if usage_in_each else None} if wants_usage else {}
+            once, self._first_fields = self._first_fields, {}
             return {**head, "choices": [choice], **usage, **once}
 
         async for some in self._worded(streams, chunk):
@@ -134,7 +134,7 @@ class Job(ABC):
         for index, stream in enumerate(streams):
             is_first = True
             async for output in stream:
-                self._count(index, output, is_first)
+                self._take_account_of(index, output, is_first)
                 made = ((c["index"], pieces_of(wrap(c))) for c in self._choices(index, output))
                 if self._items_in(output, is_first) > _QUICK_ITEMS:
                     while choice := await self._service.write(partial(next, made, None)):
@@ -151,7 +151,7 @@ class Job(ABC):
             count += scores_in(scores)
         return count + sum(len(each.text) + len(each.token_ids) for each in output.outputs)
 
-    def _count(self, index: int, output: RequestOutput, is_first: bool) -> None:
+    def _take_account_of(self, index: int, output: RequestOutput, is_first: bool) -> None:
         room = self._service.engine.max_model_len - len(output.prompt_token_ids)
         wants_more = self.params.max_tokens is None or self.params.max_tokens > room
         for each in output.outputs:
@@ -162,7 +162,7 @@ class Job(ABC):
                 self._drafts[index, each.index] = each.spec_decode_metrics.acceptance_histogram
             self._made_tokens += len(each.token_ids) * self._shows_tokens
         if output.kv_transfer_params is not None:
-            self._tail["kv_transfer_params"] = output.kv_transfer_params
+            self._last_fields["kv_transfer_params"] = output.kv_transfer_params
         if is_first:
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached_tokens += output.num_cached_tokens
@@ -170,8 +170,8 @@ class Job(ABC):
     def _summary(self) -> Json:
         if self._drafts:
             total = SpecDecodeMetrics(tuple(map(sum, zip(*self._drafts.values(), strict=True))))
-            self._tail["metrics"] = {"speculative_decoding": total.to_dict()}
-        return {"usage": self._usage(), **self._tail}
+            self._last_fields["metrics"] = {"speculative_decoding": total.to_dict()}
+        return {"usage": self._usage(), **self._last_fields}
 
     def _usage(self) -> Json:
         return {

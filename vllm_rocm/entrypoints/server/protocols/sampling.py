@@ -17,7 +17,7 @@ _PASSED_ON = (
     *("truncate_prompt_tokens", "logits_processors", "logprob_token_ids", "thinking_token_budget"),
     *("repetition_detection", "watermarking"),
 )
-_GUIDED = ("json", "regex", "choice", "grammar")
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # older: guided_json
 
 
 def sampling_options(body: Json, defaults: Mapping[str, Any]) -> Json:
@@ -30,24 +30,20 @@ def sampling_options(body: Json, defaults: Mapping[str, Any]) -> Json:
     if flag(body, "use_beam_search"):
         options["length_penalty"] = body.get("length_penalty")
         defaults = {"max_tokens": defaults.get("max_tokens")}  # a search takes no penalties
-    streams = flag(body, "stream")
-    kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
+    kind = RequestOutputKind.DELTA if flag(body, "stream") else RequestOutputKind.FINAL_ONLY
     return {**defaults, **options, "output_kind": kind, "structured_outputs": _constraint(body)}
 
 
 def _constraint(body: Json) -> StructuredOutputsParams | None:
     fields = without_nulls("structured_outputs", body.get("structured_outputs", {}))
     fields |= without_nulls("guided_decoding", body.get("guided_decoding", {}))
-    fields |= {kind: body[f"guided_{kind}"] for kind in _GUIDED if f"guided_{kind}" in body}
-    if "guided_whitespace_pattern" in body:
-        fields["whitespace_pattern"] = body["guided_whitespace_pattern"]
+    fields |= {name: body[f"guided_{name}"] for name in _GUIDED if f"guided_{name}" in body}
     wanted = without_nulls("response_format", body.get("response_format", {"type": "text"}))
-    checks.one_of(
-        "The type of response_format", wanted.get("type"), ("text", "json_object", "json_schema")
-    )
-    if wanted["type"] == "json_schema":
+    kind = wanted.get("type")
+    checks.one_of("The type of response_format", kind, ("text", "json_object", "json_schema"))
+    if kind == "json_schema":
         described = without_nulls("response_format's json_schema", wanted.get("json_schema"))
         fields["json"] = described.get("schema", {"type": "object"})
-    elif wanted["type"] == "json_object" and "json" not in fields:
+    elif kind == "json_object" and "json" not in fields:
         fields["json_object"] = True
     return StructuredOutputsParams(**fields) if fields else None

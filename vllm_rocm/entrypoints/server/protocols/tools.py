@@ -60,8 +60,8 @@ def read_tool_use(
             "--tool-call-parser. Name a tool, or say required or none."
         )
     parser = TOOL_PARSERS[auto_parser]
-    instead = Calls(parser.FRAME, dict.fromkeys(schemas), only_one) if constraint else None
-    return ToolUse(tools, constraint, instead, parser, names, only_one)
+    admitted = Calls(parser.FRAME, dict.fromkeys(schemas), only_one) if constraint else None
+    return ToolUse(tools, constraint, admitted, parser, names, only_one)
 
 
 def _function(tool: Any) -> tuple[str, Json]:

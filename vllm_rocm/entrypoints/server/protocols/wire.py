@@ -15,7 +15,7 @@ MAX_PROMPTS = 2048
 MAX_TOKENS_IN_ALL, MAX_CHARACTERS_IN_ALL = 2**20, 2**22  # of a request with several prompts
 Json = dict[str, Any]
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 class ApiError(Exception):
@@ -34,7 +34,7 @@ class ApiError(Exception):
 
     @property
     def body(self) -> Json:
-        kind = _TYPES.get(min(self.status, 500), "invalid_request_error")
+        kind = _ERROR_TYPES.get(min(self.status, 500), "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()  # it may quote the caller
         return {
             "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
