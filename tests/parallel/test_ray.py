@@ -45,7 +45,7 @@ def busiest_engine(below=None):
     def writes(pid):
         return int(re.search(r"syscw: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
 
-    return max(running("engine_process", below), key=writes)
+    return max(running("vllm_rocm.engine.process", below), key=writes)
 
 
 def test_it_listens_on_loopback_and_its_workers_find_the_users_home():
