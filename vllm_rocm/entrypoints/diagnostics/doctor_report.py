@@ -20,7 +20,8 @@ from vllm_rocm.loading.survey import possible_splits, survey
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import sites_of
 from vllm_rocm.platforms import detect, diagnosis, rocm
-from vllm_rocm.text.tokenizer import encode, load_tokenizer
+from vllm_rocm.text.encoding import encode
+from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens

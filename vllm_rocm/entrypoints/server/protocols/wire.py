@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, text_files
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 
 MAX_BODY_BYTES = 2**24
@@ -15,7 +15,7 @@ MAX_PROMPTS = 2048
 MAX_TOKENS_IN_ALL, MAX_CHARACTERS_IN_ALL = 2**20, 2**22  # of a request with several prompts
 Json = dict[str, Any]
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 class ApiError(Exception):
@@ -34,7 +34,7 @@ class ApiError(Exception):
 
     @property
     def body(self) -> Json:
-        kind = _TYPES.get(min(self.status, 500), "invalid_request_error")
+        kind = _ERROR_TYPES.get(min(self.status, 500), "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()  # it may quote the caller
         return {
             "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
@@ -53,10 +53,7 @@ def with_member(content: Json, name: str, text: str) -> str:
 def loads(data: bytes | str) -> Json:
     """An object, without the fields that are null."""
     too_deep = ValueError(f"The JSON is nested more than {MAX_NESTING} deep")
-    try:
-        text = data.decode("utf-8-sig") if isinstance(data, bytes) else data
-    except UnicodeDecodeError as error:
-        raise ValueError(f"The body is not UTF-8, at byte {error.start}") from None
+    text = text_files.decode("The body", data) if isinstance(data, bytes) else data
     if text.count(",") > MAX_COMMAS or text.count("[") + text.count("{") > MAX_BRACKETS:
         raise ValueError(
             f"The JSON has more than {MAX_COMMAS} commas, or {MAX_BRACKETS} opening brackets"
