@@ -14,7 +14,7 @@ codecs.register_error(_MARK_STRAY_BYTES, lambda error: ("\udc80", getattr(error,
 
 def decode(name: str | Path, data: bytes) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
@@ -45,10 +45,15 @@ def read_json(path: Path) -> dict[str, Any]:
 def stream_lines(path: Path) -> Iterator[str]:
     """A stray byte becomes a lone surrogate, and so spoils only its own line."""
     with path.open("rb") as file:
-        encoding = json.detect_encoding(start := file.read(64))
+        encoding = _encoding_of(start := file.read(64))
     _refuse_binary(path, start.decode(encoding, _MARK_STRAY_BYTES))
     with path.open(encoding=encoding, errors=_MARK_STRAY_BYTES) as lines:
         yield from lines
+
+
+def _encoding_of(start: bytes) -> str:
+    """A byte order that no mark gives is a guess. Such text is refused, for its NUL bytes."""
+    return "utf-8" if (name := json.detect_encoding(start)).endswith(("-le", "-be")) else name
 
 
 def _refuse_binary(name: str | Path, text: str) -> None:

@@ -118,3 +118,10 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path_factory, lin
 @given(st.integers(0, 10**6), st.sampled_from([("", 1), ("k", 1000), ("K", 1024), ("G", 2**30)]))
 def test_sizes_take_a_suffix(number, unit):
     assert size(f"{number}{unit[0]}") == number * unit[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark_is_refused_and_never_read_in_the_wrong_order(tmp_path, encoding):
+    (path := tmp_path / "prompts").write_text("一二三", encoding)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        read_lines(str(path))

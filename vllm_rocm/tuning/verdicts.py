@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_rocm import kernels
+from vllm_rocm import kernels, ops
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.logger import logger, warn_once
@@ -32,8 +32,9 @@ class Verdict:
 @functools.cache
 def kernel_source_hash() -> str:
     digest = hashlib.sha256(builder.source_hash().encode())
-    for path in sorted(Path(kernels.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for package in (kernels, ops):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
