@@ -7,7 +7,6 @@ from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.gemm import linear
 from vllm_rocm.ops.rms_norm import RmsNorm
 from vllm_rocm.ops.rope_and_cache import RopeAndCache
-from vllm_rocm.ops.silu_and_mul import SiluAndMul
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -23,9 +22,10 @@ def test_rms_norm_matches_its_reference(dtype, size, with_residual):
 
 
 @pytest.mark.parametrize("size", [100, 4096, 9000])
-def test_silu_and_mul_matches_its_reference(dtype, size):
-    x = randn(3, 2 * size, dtype=dtype) * 8
-    assert_close(kernel("silu_and_mul", "triton")(x, None), SiluAndMul.reference(x, None), dtype)
+@pytest.mark.parametrize("gated", ["silu_and_mul", "gelu_and_mul"])
+def test_a_gated_activation_matches_its_reference(dtype, size, gated):
+    x = randn(3, 2 * size, dtype=dtype) * torch.tensor([[8], [1], [30]], device=DEVICE)
+    assert_close(kernel(gated, "triton")(x, None), kernel(gated, "torch")(x, None), dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (9, 3, 64), (2, 1, 80)])

@@ -96,7 +96,7 @@ def assert_rounded(quantized, exact, fp8):
     ("size", "blockwise", "power_of_two"),
     [(96, True, False), (1216, True, False), (1216, True, True), (1216, False, False)],
 )
-def test_activations_are_quantized_alone_and_after_norm_and_silu(
+def test_activations_are_quantized_alone_and_after_norm_and_gate(
     format, name, dtype, size, blockwise, power_of_two
 ):
     fp8 = fp8_config(blockwise, format=format, power_of_two=power_of_two)
@@ -110,6 +110,7 @@ def test_activations_are_quantized_alone_and_after_norm_and_silu(
             [x, weight, 1e-5, None],
             RmsNorm.reference(x.float(), weight, 1e-5, None, None),
         ),
+        ("gelu_and_mul", [pair], kernel("gelu_and_mul", "torch")(pair.float(), None)),
         ("silu_and_mul", [pair], SiluAndMul.reference(pair.float(), None)),
     ]:
         assert_rounded(kernel(operation, name)(*arguments, fp8), exact, fp8)

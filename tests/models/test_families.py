@@ -56,6 +56,7 @@ def test_a_tiny_checkpoint_matches_transformers(name, tmp_path, monkeypatch):
     ("name", "flags", "operations"),
     [
         ("ernie-moe", ["MOE", "ROPE"], {"route", "experts", "rope_and_cache"}),
+        ("llama-gelu", ["ACTIVATION"], {"gelu_and_mul"}),
         ("bloom", ["FLASH", "ROPE"], {"prefill_attention", "rope_and_cache"}),
     ],
 )
@@ -68,6 +69,12 @@ def test_logits_match_transformers_on_the_triton_kernels(
     assert {worker_of(llm).choices.summary()[operation] for operation in operations} == {"triton"}
     expected = load_oracle(model)(torch.tensor([[*PROMPT, 7]])).logits[0, -2:]
     torch.testing.assert_close(logits_of(llm, 2), expected, atol=1e-4, rtol=0)
+
+
+def test_experts_refuse_an_activation_that_their_kernels_lack(tmp_path):
+    model = write_model(tmp_path, "mixtral", num_local_experts=2, hidden_act="gelu_pytorch_tanh")
+    with pytest.raises(ValueError, match="hidden_act"):
+        start(model)
 
 
 @pytest.mark.hub

@@ -61,11 +61,15 @@ def test_a_flag_changes_the_kernel_that_runs_and_the_logits_only_by_rounding(
     assert (off - on).norm() / off.norm() < 4e-3
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("qwen2", None), ("llama", "fp8")])
+@pytest.mark.parametrize(
+    ("family", "quantization", "activation"),
+    [("qwen2", None, "silu"), ("llama", "fp8", "silu"), ("llama", None, "gelu_pytorch_tanh")],
+)
 def test_one_token_runs_folded_gemms_and_the_logits_change_only_by_rounding(
-    tmp_path, monkeypatch, launches, family, quantization
+    tmp_path, monkeypatch, launches, family, quantization, activation
 ):
-    model, logits = write_model(tmp_path, family, hidden_size=48, intermediate_size=48), []
+    sizes = {"hidden_size": 48, "intermediate_size": 48}
+    model, logits = write_model(tmp_path, family, hidden_act=activation, **sizes), []
     monkeypatch.setenv(ATTENTION, "0")
     monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "0")
     monkeypatch.setattr(context, "widens_on_load", lambda *_: False)

@@ -59,7 +59,7 @@ MODELS = {
     "odd-sizes": _model(
         "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
     ),
-    "wide-heads": _model("qwen3", 64, 1, 256),
+    "wide-heads": _model("qwen3", 64, 1, 256, hidden_act="gelu_pytorch_tanh"),
     "float32": _model("llama", options={"dtype": "float32"}),
     "experts": _model("qwen3_moe", **_EXPERTS),
     "fp8-experts": _model("qwen3_moe", options=_FP8, **_EXPERTS),

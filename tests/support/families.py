@@ -24,6 +24,7 @@ MODELS = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     ),
+    "llama-gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
     "rope-llama3": (
         "llama",
         rope(

@@ -18,6 +18,7 @@ from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.decode_attention import DecodeAttention
 from vllm_rocm.ops.dispatch import bind
 from vllm_rocm.ops.fp8_linear import Fp8Linear
+from vllm_rocm.ops.gelu_and_mul import GeluAndMul
 from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.quantize import Quantize
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -41,7 +42,12 @@ def operation_named(name, dtype="float32", heads=1, kv_heads=1, size=16):
     operations = (
         *(RopeAndCache(*attention), PrefillAttention(*attention), DecodeAttention(*attention)),
         SharedPrefix.before(DecodeAttention(*attention)),
-        *(RmsNorm(dtype, size), SiluAndMul(dtype, size), Quantize(dtype, size, fp8)),
+        *(
+            RmsNorm(dtype, size),
+            SiluAndMul(dtype, size),
+            GeluAndMul(dtype, size),
+            Quantize(dtype, size, fp8),
+        ),
         *(Sample(dtype, size), Route(dtype, 1, 1, 1), Fp8Linear(dtype, (1, 1), Fp8(dtype, fp8))),
     )
     return next(each for each in operations if each.name == name)

@@ -10,11 +10,16 @@ from vllm_rocm import checks
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, Unnormalized
 from vllm_rocm.ops.common.gated import GatedActivation
+from vllm_rocm.ops.gelu_and_mul import GeluAndMul
 from vllm_rocm.ops.silu_and_mul import SiluAndMul
 from vllm_rocm.weights.projection import Projection
 
 GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
-_GATED: dict[str, type[GatedActivation]] = {"silu": SiluAndMul, "swish": SiluAndMul}
+_GATED: dict[str, type[GatedActivation]] = {
+    "silu": SiluAndMul,
+    "swish": SiluAndMul,
+    "gelu_pytorch_tanh": GeluAndMul,
+}
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,

@@ -1,4 +1,6 @@
-"""SiLU of the gate times the up projection, and quantizing. Either, or both in one pass."""
+"""An activation of the gate times the up projection, and quantizing. Either, or both in one pass."""
+
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -16,9 +18,15 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """The tanh form. Half of 1 + tanh(u) is the logistic function of 2u."""
+    return x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+
+
+@triton.jit
 def _activate(
     x_ptr: tl.tensor,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,  # silu, gelu or none
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     scales_stride: int,
@@ -34,22 +42,21 @@ def _activate(
     token = (tl.program_id(0) // per_token).to(tl.int64)
     first = tl.program_id(0) % per_token * BLOCK
     column = first + tl.arange(0, BLOCK)
-    x_ptr += token * (2 * SIZE if GATED else SIZE) + column
+    x_ptr += token * (SIZE if GATE == "none" else 2 * SIZE) + column
     y = tl.load(x_ptr, mask=column < SIZE, other=0.0).to(tl.float32)
-    if GATED:
-        y = silu(y) * tl.load(x_ptr + SIZE, mask=column < SIZE, other=0.0).to(tl.float32)
+    if GATE != "none":
+        y = gelu(y) if GATE == "gelu" else silu(y)
+        y *= tl.load(x_ptr + SIZE, mask=column < SIZE, other=0.0).to(tl.float32)
     store_row(y, token, first, out_ptr, scales_ptr, scales_stride, SIZE, GROUP, FNUZ, POWER_OF_TWO)
 
 
-def silu_and_mul(x: Tensor, fp8: Fp8Config | None) -> Matrix:
+def _launch(gate: str, x: Tensor, form: Fp8Config | None) -> Matrix:
     assert x.is_contiguous()
-    out, programs, arguments = row_output(x, x.shape[1] // 2, fp8)
-    _activate[(programs,)](x, True, **arguments, **EARLY)
+    out, programs, arguments = row_output(x, x.shape[1] // (1 if gate == "none" else 2), form)
+    _activate[(programs,)](x, gate, **arguments, **EARLY)
     return out
 
 
-def quantize(x: Tensor, fp8: Fp8Config) -> Matrix:
-    assert x.is_contiguous()
-    out, programs, arguments = row_output(x, x.shape[1], fp8)
-    _activate[(programs,)](x, False, **arguments, **EARLY)
-    return out
+silu_and_mul = partial(_launch, "silu")
+gelu_and_mul = partial(_launch, "gelu")
+quantize = partial(_launch, "none")
