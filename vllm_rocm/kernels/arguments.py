@@ -26,15 +26,14 @@ class SharedPrefixes:
     pieces: Tensor
     members: Tensor
     most_results: int
-    _results: tuple[Tensor, Tensor] | None = None
+    _results: dict[tuple[int, ...], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def results(self, query: Tensor) -> tuple[Tensor, Tensor]:
         """Attention over a piece [results, heads, size], and the base-2 logarithm of its weight."""
-        if self._results is None:
-            size = (self.most_results, *query.shape[1:])
+        if (size := (self.most_results, *query.shape[1:])) not in self._results:
             empty = partial(query.new_empty, dtype=torch.float32)
-            self._results = empty(size), empty(size[:2])
-        return self._results
+            self._results[size] = empty(size), empty(size[:2])
+        return self._results[size]
 
 
 @dataclass(slots=True)

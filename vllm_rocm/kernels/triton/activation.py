@@ -1,4 +1,4 @@
-"""An activation of the gate times the up projection, and quantizing. Either, or both in one pass."""
+"""A gated activation, and quantizing. Either, or both in one pass."""
 
 from functools import partial
 

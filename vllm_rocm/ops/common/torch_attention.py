@@ -40,7 +40,7 @@ def attend(
 ) -> None:
     """Fills the tokens of these rows in `out`."""
     (_, heads, size), kv_heads = query.shape, cache.shape[2]
-    if (memo_key := (rows, params.window)) not in batch.memo:
+    if (memo_key := (rows, params.window, heads, cache.shape)) not in batch.memo:
         batch.memo[memo_key] = _buckets(batch, rows, params.window, heads, cache.shape)
     for bucket in batch.memo[memo_key]:
         pieces, length = bucket.queries.shape
