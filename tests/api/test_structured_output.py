@@ -145,7 +145,7 @@ def test_a_bad_grammar_is_refused_with_its_reason(llm, constraint, reason):
 
 
 def test_a_grammar_that_fails_later_ends_its_request_in_an_error_and_no_other(llm, monkeypatch):
-    monkeypatch.setattr(Grammar, "advance", lambda self, token: self._matcher.consume_token(0))
+    monkeypatch.setattr(Grammar, "advance", lambda self, token: self.matcher.consume_token(0))
     failed, other = llm.generate(["the"] * 2, [constrained({"regex": "[a-z]{50}"}, n=1), greedy(5)])
     assert failed.outputs[0].finish_reason == "error"
     assert "The grammar failed" in failed.outputs[0].stop_reason

@@ -17,7 +17,7 @@ from tests.support.fake_executor import (
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core import scheduler
 from vllm_rocm.core.beam_search import BeamSettings
-from vllm_rocm.core.sequence import Family, Request
+from vllm_rocm.core.sequence import Request, SequenceGroup
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.plan import Sampling
 
@@ -46,10 +46,10 @@ class Harness:
             if update.finish_reason:
                 self.ended.add(key)
             assert update.error is None
-            if search := update.family.search:
+            if search := update.group.search:
                 self._expect_no_more_than(request, len(request.prompt) + search._max_tokens)
             if request.prompt_logprobs is not None:
-                scores = [score.logprob for score in update.family.prompt_scores]
+                scores = [score.logprob for score in update.group.prompt_scores]
                 assert scores == digests(request.prompt)[:-1]
 
     def _expect_no_more_than(self, request, max_len):
@@ -73,7 +73,7 @@ class Harness:
         assert not self.scheduler.num_running + self.scheduler.num_waiting, "it is stuck"
         assert self.scheduler.kv.pool.num_free == self.device.num_blocks
         for name, request in self.requests.items():
-            seeds = (seq.sampling.seed for seq in Family(request, 0).members.values())
+            seeds = (seq.sampling.seed for seq in SequenceGroup(request, 0).seqs.values())
             outputs = [expected_output(request, seed) for seed in seeds]
             for index, expected in enumerate(expected_beams(request) if request.beams else outputs):
                 tokens, whole = self.tokens[name, index], not self.cut & {name, (name, index)}
@@ -107,7 +107,7 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
         prompt = rng.choice(stems)[: rng.randint(1, 14)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
         beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
         scored = {"prompt_logprobs": 0 if rng.random() < 0.3 else None}
-        forks = rng.choice([{}, {"samples": rng.randint(2, 10)}, {"beams": beams}])
+        forks = rng.choice([{}, {"num_samples": rng.randint(2, 10)}, {"beams": beams}])
         harness.add(
             str(index),
             prompt,
@@ -133,7 +133,7 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
 def test_the_prompt_is_computed_once_even_with_no_prefix_cache(overlap, new_tokens):
     harness = Harness(prefix_caching=False, overlap=overlap)
     for name in "abc":  # the third must leave the others' slots alone
-        harness.add(name, [1, 2, 3] * 5, new_tokens, samples=4)
+        harness.add(name, [1, 2, 3] * 5, new_tokens, num_samples=4)
     harness.finish()
     assert harness.computed == 3 * (14 + 4 * new_tokens)
     assert len(harness.device.plans[1].block_copies) == 2 * 3

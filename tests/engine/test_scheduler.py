@@ -93,9 +93,9 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed, monkeypatch)
             harness.scheduler.restart()
     harness.finish()
     for name, update in harness.ended.items():
-        if update and update.family.exported is not None:
+        if update and update.group.exported_kv is not None:
             expected = block_data(harness.requests[name].prompt, block_size)
-            assert update.family.exported.tolist() == expected.tolist()
+            assert update.group.exported_kv.tolist() == expected.tolist()
 
 
 @either_way
@@ -187,7 +187,7 @@ def test_a_fully_cached_prompt_recomputes_its_last_block_and_still_extends(overl
     for name, prompt in [("first", [1] * 8), ("again", [1] * 8), ("longer", [1] * 8 + [2])]:
         harness.add(name, prompt, 2)
         harness.finish()
-    assert [update.family.num_cached_tokens for update in harness.ended.values()] == [0, 4, 8]
+    assert [update.group.num_cached_tokens for update in harness.ended.values()] == [0, 4, 8]
 
 
 @either_way
@@ -197,7 +197,7 @@ def test_generated_tokens_are_cached(overlap):
     harness.finish()
     harness.add("turn 2", [1, 2, *harness.tokens["turn 1"], 3], 1)
     harness.finish()
-    assert harness.ended["turn 2"].family.num_cached_tokens == 12
+    assert harness.ended["turn 2"].group.num_cached_tokens == 12
 
 
 def test_requests_of_one_step_share_a_prefix_unless_their_salts_differ():
@@ -223,8 +223,8 @@ def test_the_least_urgent_request_is_the_one_preempted(overlap):
     harness.step()
     harness.add("urgent", [2] * 4, 16)
     harness.finish()
-    assert harness.ended["early"].family.num_preemptions > 0
-    assert harness.ended["urgent"].family.num_preemptions == 0
+    assert harness.ended["early"].group.num_preemptions > 0
+    assert harness.ended["urgent"].group.num_preemptions == 0
 
 
 @either_way

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from vllm_rocm.speculation import Speculation
 
-_LONGEST_PAUSE = 16
-_MOST_CREDIT = 32
+_MAX_PAUSE = 16
+_MAX_CREDIT = 32
 
 
 def worth_of_a_draft(speculation: Speculation) -> int:
@@ -15,21 +15,24 @@ def worth_of_a_draft(speculation: Speculation) -> int:
 
 @dataclass(slots=True)
 class Backoff:
-    """It drafts while that has paid. In debt, each failed try adds a step to the pause."""
+    """A sequence drafts at every step while it has credit, which accepted drafts earn.
+
+    Each try that fails costs one. In debt, it pauses between tries, a step for each that it owes.
+    """
 
     credit: int = 2  # in tries
-    pause: int = 0
+    pause: int = 0  # in steps
 
     def is_due(self) -> bool:
         """Call it once a step."""
         if self.pause:
             self.pause -= 1
             return False
-        self.pause = min(max(0, -self.credit), _LONGEST_PAUSE)  # the verdict may come a step late
+        self.pause = min(max(0, -self.credit), _MAX_PAUSE)  # the verdict may come a step late
         return True
 
     def record(self, earned: int) -> None:
         if earned:
-            self.credit, self.pause = min(max(self.credit, 0) + earned, _MOST_CREDIT), 0
+            self.credit, self.pause = min(max(self.credit, 0) + earned, _MAX_CREDIT), 0
         else:
             self.credit -= 1

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from vllm_rocm.core.beam_search import BeamSearch, BeamSettings, Path
+from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
 from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.plan import BlockData, Sampling, TokenScore
 
-_NO_OUTPUT = Path()
+_NO_OUTPUT = BeamPath()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
 
 
@@ -23,7 +23,7 @@ class Request:
     priority: int = 0
     cache_salt: bytes = b""
     reads_prefix_cache: bool = True
-    samples: int = 1
+    num_samples: int = 1
     beams: BeamSettings | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None  # at its start. Each sequence takes a copy.
@@ -38,84 +38,85 @@ class Update:
     index: int
     tokens: list[int]
     scores: list[TokenScore] | None
-    family: "Family"
+    group: "SequenceGroup"
     finish_reason: str | None = None
     error: str | None = None
     drafted: int = 0
     accepted: int = 0
 
 
-class Family:
+class SequenceGroup:
     """A request's unfinished sequences: its samples, or its live beams."""
 
     def __init__(self, request: Request, arrival: int) -> None:
         self.request, self.arrival = request, arrival
         max_tokens = request.max_len - len(request.prompt)
         self.search = BeamSearch(request.beams, max_tokens) if request.beams else None
-        self.members = {index: Sequence(self, index) for index in range(request.samples)}
+        # By the index of their output.
+        self.seqs = {index: Sequence(self, index) for index in range(request.num_samples)}
         # Entry i scores token i + 1 of the prompt.
         self.prompt_scores: list[TokenScore] | None = (
             None if request.prompt_logprobs is None else []
         )
         self.reads_prefix_cache = request.reads_prefix_cache
-        self.blocks_wanted = 0  # by a beam search that ran out of them, before it starts again
+        self.blocks_wanted = 0  # a preempted beam search waits until so many are free
         self.num_cached_tokens = 0
         self.num_preemptions = 0
         self.scheduled_ts: float | None = None
         # The KV of the prompt's full blocks before its last token, from or for another server.
-        self.received: BlockData | None = None  # until it has all gone to the device
-        self.num_loaded = 0
+        self.received_kv: BlockData | None = None  # until it has all gone to the device
+        self.num_loaded_blocks = 0
         self.awaits_export = request.exports_kv
-        self.exported: BlockData | None = None
+        self.exported_kv: BlockData | None = None
 
 
 class Sequence:
     """Tokens, and how many of them are computed. A step works on the difference.
 
-    `computed` and `pending` run ahead of the device: they count the steps that are still queued,
-    with every draft in them as accepted.
+    `num_computed` and `num_pending` run ahead of the device: they count the steps that are still
+    queued, with every draft in them as accepted.
     """
 
     __slots__ = (
-        "backoff",
         "block_hashes",
         "blocks",
-        "computed",
-        "family",
+        "draft_backoff",
         "grammar",
+        "group",
         "index",
-        "num_published",
-        "num_shared",
+        "num_borrowed_blocks",
+        "num_computed",
+        "num_pending",
+        "num_published_blocks",
         "path",
-        "pending",
-        "rank",
         "request",
         "slot",
+        "sort_key",
         "ticket",
         "tokens",
     )
 
-    def __init__(self, family: Family, index: int) -> None:
-        self.family, self.request, self.index = family, family.request, index
+    def __init__(self, group: SequenceGroup, index: int) -> None:
+        self.group, self.request, self.index = group, group.request, index
         # Lower runs first and is preempted last.
-        self.rank = (self.request.priority, family.arrival, index)
+        self.sort_key = (self.request.priority, group.arrival, index)
         # Those that the host has seen. A sample shares the prompt's list until it is admitted.
         self.tokens = self.request.prompt
-        self.pending = 0  # sampled, or about to be, and not yet seen
-        self.computed = 0
+        self.num_pending = 0  # tokens that are sampled, or about to be, and not yet seen
+        self.num_computed = 0  # tokens whose KV is in the cache
         self.ticket: int | None = None  # None unless it is running
         self.slot = -1
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []  # of the full blocks of `tokens`, filled on demand
-        self.num_shared = 0  # leading blocks that came from the prefix cache
-        self.num_published = 0  # leading blocks that were offered to it
+        self.num_borrowed_blocks = 0  # leading ones, from the prefix cache or another server
+        self.num_published_blocks = 0  # leading ones that were offered to the prefix cache
         self.grammar: Grammar | None = None
         self.path = _NO_OUTPUT  # of a beam
-        self.backoff = Backoff()
+        self.draft_backoff = Backoff()
 
     @property
-    def is_live(self) -> bool:
-        return self.family.members.get(self.index) is self
+    def is_unfinished(self) -> bool:
+        return self.group.seqs.get(self.index) is self
 
     @property
     def sampling(self) -> Sampling:
@@ -124,8 +125,8 @@ class Sequence:
             return sampling
         return replace(sampling, seed=(sampling.seed + self.index * _SEED_STEP) % 2**64)
 
-    def begin(self) -> None:
-        """Take copies of what a waiting sequence only borrows."""
+    def copy_on_admission(self) -> None:
+        """Until its first admission, it shares the request's tokens and has no grammar."""
         if self.tokens is self.request.prompt:
             self.tokens = self.tokens[:]
             self.grammar = self.request.grammar and self.request.grammar.copy()

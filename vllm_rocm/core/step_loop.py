@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.core.results import apply_result
 from vllm_rocm.core.scheduler import Scheduler
 from vllm_rocm.core.sequence import Update
 from vllm_rocm.executor.interface import Executor, PendingResult
@@ -24,12 +25,12 @@ class EngineCore:
             if plan is not None:
                 self.executor.forward(plan)
                 masks = None
-                if constrained := self.scheduler.constrained(plan):
+                if tickets := self.scheduler.tickets_with_grammar(plan):
                     # A mask needs the tokens before it. The device has the forward pass meanwhile.
                     self._collect(leaving=0)
                     drafts = self.executor.drafts() if plan.drafting else {}
                     with self.executor.span("masks"):
-                        masks = self.scheduler.masks(constrained, drafts)
+                        masks = self.scheduler.grammar_masks(tickets, drafts)
                 self._queued.append(self.executor.sample(masks))
             self._collect(leaving=self._steps_ahead if plan is not None else 0)
         except BaseException:
@@ -44,4 +45,4 @@ class EngineCore:
             with self.executor.span("wait"):
                 result = self._queued.popleft()()
             with self.executor.span("update"):
-                self.scheduler.update(result)
+                apply_result(self.scheduler, result)

@@ -33,20 +33,20 @@ class OpenRequest:
 
     def take(self, update: Update) -> tuple[int, bool]:
         """Returns how many tokens it kept, and whether that output has now ended."""
-        family = update.family
+        group = update.group
         if (completion := self._completions.get(update.index)) is None:
             completion = self._completions[update.index] = Completion(
                 update.index, self.prompt_token_ids, self._style
             )
             completion.drafts = self._no_drafts
-            self._num_cached_tokens = family.num_cached_tokens
-            self.metrics.scheduled_ts = family.scheduled_ts or 0.0
+            self._num_cached_tokens = group.num_cached_tokens
+            self.metrics.scheduled_ts = group.scheduled_ts or 0.0
         elif completion.finish_reason is not None:
             return 0, False  # a stop string ended it, and the engine had gone on
-        if self._prompt_logprobs is None and family.prompt_scores is not None and update.tokens:
-            scored = zip(self.prompt_token_ids[1:], family.prompt_scores, strict=True)
+        if self._prompt_logprobs is None and group.prompt_scores is not None and update.tokens:
+            scored = zip(self.prompt_token_ids[1:], group.prompt_scores, strict=True)
             self._prompt_logprobs = [None, *(self._style.place(*s) for s in scored)]
-        self.metrics.num_preemptions = family.num_preemptions
+        self.metrics.num_preemptions = group.num_preemptions
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
         self._with_news.add(update.index)
@@ -56,8 +56,8 @@ class OpenRequest:
         if ended := completion.finish_reason is not None:
             self._unfinished -= 1
             # A search may find fewer paths than its width, and it fails as a whole.
-            found_all = family.search and (
-                update.error or update.index + 1 == len(family.search.finished)
+            found_all = group.search and (
+                update.error or update.index + 1 == len(group.search.finished)
             )
             if found_all or not self._unfinished:
                 self.finish_reason = completion.finish_reason

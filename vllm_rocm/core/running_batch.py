@@ -1,0 +1,164 @@
+"""The sequences that hold a slot and blocks, and the plan that records each change to them."""
+
+import bisect
+from collections.abc import Iterator
+from operator import attrgetter
+
+from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.core.cache.manager import KVManager, Prefix
+from vllm_rocm.core.sequence import Sequence
+from vllm_rocm.plan import Admission, BeamStep, Plan, PromptSpan
+
+_SORT_KEY = attrgetter("sort_key")
+
+
+class RunningBatch:
+    def __init__(self, config: SchedulerConfig, num_blocks: int, tickets: Iterator[int]) -> None:
+        slots = range(config.max_num_seqs)
+        self.kv = KVManager(num_blocks, config.block_size, config.prefix_caching)
+        self.running: list[Sequence] = []  # in the order of their sort keys
+        # A result names tickets. Those of sequences that have since left are simply not here.
+        self.by_ticket: dict[int, Sequence] = {}
+        self.free_slots = list(reversed(slots))
+        self.plan = Plan(releases=list(slots))
+        self.load_budget = 0  # bytes of received KV that this plan may still copy to the device
+        self._tickets = tickets
+        self._chunk_sizes: dict[Sequence, int] = {}  # in this plan, of those that have siblings
+
+    def take_plan(self) -> Plan:
+        plan, self.plan, self._chunk_sizes = self.plan, Plan(), {}
+        return plan
+
+    def num_forkable(self, seq: Sequence) -> int:
+        """Its tokens whose KV is there before this plan runs, and so can be copied."""
+        return seq.num_computed - self._chunk_sizes.get(seq, 0)
+
+    def admit(self, seq: Sequence, prefix: Prefix) -> bool:
+        if not self.kv.admit(seq, prefix):
+            return False
+        # Samples all name the one list, which never changes, so it goes to the ranks once.
+        tokens = seq.tokens if seq.tokens is seq.request.prompt else seq.tokens[:]
+        seq.copy_on_admission()
+        if (received := seq.group.received_kv) is not None:
+            seq.group.num_loaded_blocks = len(prefix.blocks)
+            seq.num_borrowed_blocks = max(seq.num_borrowed_blocks, len(received))
+            seq.num_computed = max(seq.num_computed, len(received) * self.kv.block_size)
+        seq.slot, seq.ticket = self.free_slots.pop(), next(self._tickets)
+        self.by_ticket[seq.ticket] = seq
+        bisect.insort(self.running, seq, key=_SORT_KEY)
+        prompt_len = len(seq.request.prompt)
+        self.plan.admissions.append(
+            Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling)
+        )
+        self.plan.new_blocks.append((seq.slot, 0, seq.blocks[:]))
+        if prefix.partial_block is not None:
+            self._copy_block(prefix.partial_block, seq.blocks[len(prefix.blocks)])
+        return True
+
+    def grow(self, seq: Sequence, length: int) -> bool:
+        held = len(seq.blocks)
+        if not self.kv.grow(seq, length):
+            return False
+        self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
+        return True
+
+    def load_received_kv(self, seq: Sequence) -> bool:
+        """Put more of its received KV in the plan. Returns whether that was the last."""
+        group, received = seq.group, seq.group.received_kv
+        assert received is not None
+        first, block_bytes = group.num_loaded_blocks, received[0].nbytes
+        affordable = max(0, -(-self.load_budget // block_bytes))  # rounded up, or none might fit
+        if first < (end := min(len(received), first + affordable)):
+            self.plan.block_loads.append((seq.blocks[first:end], received[first:end]))
+            group.num_loaded_blocks = end
+            self.load_budget -= (end - first) * block_bytes
+        if group.num_loaded_blocks >= len(received):
+            group.received_kv = None
+        return group.received_kv is None
+
+    def add_decode(self, seq: Sequence, num_drafts: int) -> None:
+        """A quick `add_chunk` for one token past the prompt. Drafts may follow it."""
+        assert seq.ticket is not None
+        plan = self.plan
+        if num_drafts:
+            plan.drafting.append(len(plan.tickets))
+        plan.tickets.append(seq.ticket)
+        plan.slots.append(seq.slot)
+        plan.num_new.append(1)
+        plan.max_lens.append(seq.num_computed + 1)
+        plan.samples.append(True)
+        seq.num_computed += 1 + num_drafts
+        seq.num_pending += 1 + num_drafts
+
+    def add_beams(self, beams: list[Sequence], step: BeamStep) -> None:
+        """Put the last token of each in the plan."""
+        plan, count = self.plan, len(beams)
+        for beam in beams:
+            beam.num_computed = step.length
+            beam.num_pending += 1
+        plan.beams.append(step)
+        plan.tickets += step.tickets
+        plan.slots += step.slots
+        plan.num_new += [1] * count
+        plan.max_lens += [step.length] * count
+        plan.samples += [True] * count
+
+    def add_chunk(self, seq: Sequence, count: int) -> None:
+        """Put its next `count` uncomputed tokens in the plan."""
+        assert seq.ticket is not None
+        plan, group = self.plan, seq.group
+        if group.prompt_scores is not None:
+            self._score_prompt(seq, count, len(group.prompt_scores))
+        if len(group.seqs) > 1:
+            self._chunk_sizes[seq] = count
+        seq.num_computed += count
+        will_sample = seq.num_computed == len(seq.tokens) + seq.num_pending
+        seq.num_pending += will_sample
+        plan.tickets.append(seq.ticket)
+        plan.slots.append(seq.slot)
+        plan.num_new.append(count)
+        plan.max_lens.append(seq.num_computed)
+        plan.samples.append(will_sample)
+        if group.awaits_export and seq.num_computed >= len(seq.request.prompt) - 1:
+            group.awaits_export = False
+            if num_full := (len(seq.request.prompt) - 1) // self.kv.block_size:
+                plan.block_reads[seq.ticket] = seq.blocks[:num_full]
+        if count > 1:  # a decoded token is published when the next one arrives
+            self.kv.publish(seq)
+
+    def evict(self, seq: Sequence) -> None:
+        """Queued steps may still write these blocks, but they run before the next owner's."""
+        assert seq.ticket is not None
+        del self.by_ticket[seq.ticket]
+        del self.running[bisect.bisect_left(self.running, seq.sort_key, key=_SORT_KEY)]
+        self._withdraw(seq)
+        self.kv.release(seq)
+        self.free_slots.append(seq.slot)
+        self.plan.releases.append(seq.slot)
+        seq.ticket, seq.num_computed, seq.num_pending = None, 0, 0
+
+    def _withdraw(self, seq: Sequence) -> None:
+        """Drop what this plan prepares for it, since the same plan may hand its blocks on."""
+        plan = self.plan
+        plan.admissions = [new for new in plan.admissions if new.slot != seq.slot]
+        plan.new_blocks = [new for new in plan.new_blocks if new[0] != seq.slot]
+        if plan.block_loads or plan.block_copies:
+            freed = set(seq.blocks)  # a block that is being filled has no other holder
+            plan.block_loads = [load for load in plan.block_loads if freed.isdisjoint(load[0])]
+            plan.block_copies = {
+                target: source
+                for target, source in plan.block_copies.items()
+                if target not in freed
+            }
+
+    def _copy_block(self, source: int, target: int) -> None:
+        copies = self.plan.block_copies
+        copies[target] = copies.get(source, source)  # the source may itself await its content
+
+    def _score_prompt(self, seq: Sequence, count: int, num_scored: int) -> None:
+        assert seq.ticket is not None
+        first = max(seq.num_computed, num_scored)
+        end = min(seq.num_computed + count, len(seq.request.prompt) - 1)
+        if first < end:
+            alternatives = seq.request.prompt_logprobs or 0
+            self.plan.prompt_spans.append(PromptSpan(seq.ticket, first, end, alternatives))
