@@ -7,15 +7,17 @@ As in the PagedAttention paper: blocks saved over blocks without sharing, summed
 import argparse
 from pathlib import Path
 
-from vllm_rocm import EngineArgs, LLMEngine, SamplingParams
+from vllm_rocm import EngineArgs, SamplingParams
+from vllm_rocm.engine.text_engine import TextEngine
 
 TEXT = Path(__file__).with_name("passage.txt")
 
 
-def saved(engine: LLMEngine, prompts: list[list[int]], params: SamplingParams) -> float:
+def saved(engine: TextEngine, prompts: list[list[int]], params: SamplingParams) -> float:
+    settings = engine.builder.settings(params)
     for index, prompt in enumerate(prompts):
-        engine.add_request(str(index), prompt, params)
-    scheduler, held, unshared = engine._scheduler, 0, 0
+        engine.add(str(index), prompt, settings, arrival=None, priority=0)
+    scheduler, held, unshared = engine.scheduler, 0, 0
     while engine.has_unfinished_requests():
         engine.step()
         held += scheduler.kv.pool.num_blocks - scheduler.kv.pool.num_free
@@ -31,8 +33,8 @@ def main() -> None:
     parser.add_argument("--input-len", type=int, default=200)
     parser.add_argument("--output-len", type=int, default=300)
     args = parser.parse_args()
-    engine = LLMEngine(EngineArgs(args.model, enable_prefix_caching=False, disable_log_stats=True))
-    tokens, size = engine.get_tokenizer().encode(TEXT.read_text()), args.input_len
+    engine = TextEngine(EngineArgs(args.model, enable_prefix_caching=False, disable_log_stats=True))
+    tokens, size = engine.tokenizer.encode(TEXT.read_text()), args.input_len
     prompts = [tokens[at : at + size] for at in range(0, args.prompts * size, size)]
     if len(prompts[-1]) < size:
         parser.error(f"{TEXT.name} has only {len(tokens)} tokens to cut into prompts")

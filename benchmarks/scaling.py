@@ -47,7 +47,7 @@ def start(folder: Path) -> LLM:
             folder, load_format="dummy", dtype="float32", num_gpu_blocks_override=10_000, **limits
         )
     model, logits = (
-        llm.llm_engine._core.executor.worker.runner.model,
+        llm._engine.executor.worker.runner.model,  # noqa: SLF001
         torch.randn(SLOTS, VOCABULARY),
     )
     model.forward = lambda step: only(step.wanted, step.token_ids)[:, None]

@@ -8,10 +8,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from vllm_rocm import kv_transfer_config, speculation
-from vllm_rocm.engine.llm_engine import LACKING_REQUEST_OPTIONS
+from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import serve
 from vllm_rocm.envs import Env
+from vllm_rocm.options import OTHER_VLLM_OPTIONS
 from vllm_rocm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -36,8 +37,8 @@ Switches have a `--no-` form. Sizes on the command line take a suffix: `32k` is 
 ## Environment variables
 
 They are read when an engine starts, and a bad value is an error. Each optimized path has a flag.
-Unset, the engine chooses. 1 forces the path wherever it is eligible. 0 forbids it, and the next
-rival or the reference runs.
+If you leave a flag unset, the engine chooses. 1 turns the path on wherever it can run. 0 turns it
+off, and another kernel or the torch reference runs instead.
 
 | Flag | Path |
 |---|---|
@@ -79,7 +80,7 @@ def differences_page() -> str:
 
     classes = (EngineArgs, SamplingParams, BeamSearchParams, StructuredOutputsParams)
     rows = [
-        *((cls.__name__, *cls._vllm_options) for cls in classes),
+        *((cls.__name__, *OTHER_VLLM_OPTIONS[cls]) for cls in classes),
         ("generate", (), LACKING_REQUEST_OPTIONS),
         ("speculative_config", speculation.IGNORED_KEYS, ()),
         ("kv_transfer_config", kv_transfer_config.IGNORED_KEYS, kv_transfer_config.LACKING_KEYS),

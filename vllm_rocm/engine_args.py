@@ -116,116 +116,166 @@ class EngineArgs:
     """None means the default."""
 
     model: str = _option("", str, "A name on the Hugging Face hub, or a folder.")
-    tokenizer: str | None = _option(None, str, "Another name or folder for the tokenizer.")
+    tokenizer: str | None = _option(
+        None, str, "A name or folder to load the tokenizer from. The default is the model's."
+    )
     skip_tokenizer_init: bool = _option(False, bool, "Take and return token ids only.")
     trust_remote_code: bool = _option(False, bool, "Run config and tokenizer code from the hub.")
     revision: str | None = _option(None, str, "A branch, tag or commit of the model.")
-    tokenizer_revision: str | None = _option(None, str, "The same for the tokenizer.")
+    tokenizer_revision: str | None = _option(None, str, "A branch, tag or commit of the tokenizer.")
     download_dir: str | None = _option(None, str, "Where hub files are cached.")
     hf_token: str | bool | None = _option(None, str, "A hub token, for gated models.")
     served_model_name: str | None = _option(None, str, "The `model_name` label of the metrics.")
     dtype: str = _option(
-        "auto", str, "`auto` follows the checkpoint where the device is fast at it.", *DTYPE_NAMES
+        "auto",
+        str,
+        "The type that the model computes in. `auto` takes the checkpoint's, if the device is fast "
+        "at it.",
+        *DTYPE_NAMES,
     )
     load_format: str = _option(
         "auto",
         str,
-        "`pt` reads `.bin` files. `dummy` makes random weights.",
+        "The kind of weight files to read. `pt` reads `.bin` files, and `dummy` makes random "
+        "weights.",
         "auto",
         "safetensors",
         "pt",
         "dummy",
     )
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _option(
-        None, json_object, "Values that replace those of config.json, or a function of the config."
+        None,
+        json_object,
+        "Values that replace those in config.json, or a function that changes the config.",
     )
     rope_scaling: Mapping[str, Any] | None = _option(
-        None, json_object, "Older: one of those values."
+        None, json_object, "An older way to set `rope_scaling` in `hf_overrides`."
     )
-    rope_theta: float | None = _option(None, float, "Older: one of those values.")
+    rope_theta: float | None = _option(
+        None, float, "An older way to set `rope_theta` in `hf_overrides`."
+    )
     generation_config: str = _option(
-        "auto", str, "Sampling defaults: the model's (`auto`), none (`vllm`), or a folder's."
+        "auto",
+        str,
+        "Where the default sampling parameters come from. `auto` reads the model's generation "
+        "config, `vllm` reads none, and a folder's path reads the one there.",
     )
     override_generation_config: Mapping[str, Any] | None = _option(
-        None, json_object, "Values that replace those sampling defaults."
+        None, json_object, "Values that replace those of the generation config."
     )
     chat_template: str | None = _option(None, str, "A Jinja chat template, or a file with one.")
     seed: int | None = _option(
         None,
         int,
-        "Seeds the requests that have none. Default: 0, but random for a server or batch.",
+        "The seed for requests that have none. The default is 0, but a server or a batch draws a "
+        "random one.",
     )
     max_model_len: int | None = _option(
         None,
         size,
-        "The most tokens of prompt and output together. Default, or -1: the model's, or what the "
-        "KV cache holds if that is less.",
+        "The most tokens that a prompt and its output may have together. By default, or with -1, "
+        "it is the model's context, or what the KV cache holds if that is less.",
     )
     max_num_seqs: int | None = _option(
-        None, size, "Sequences in a step. Default: 1024 on a GPU of 70 GiB, else 256."
+        None,
+        size,
+        "The most sequences in one step. The default is 1024 on a GPU of at least 70 GiB, and "
+        "otherwise 256.",
     )
     max_num_batched_tokens: int | None = _option(
-        None, size, "Tokens in a step. Default: 16384 on a GPU of 70 GiB, 8192 below, CPU 512."
+        None,
+        size,
+        "The most tokens in one step. The default is 16384 on a GPU of at least 70 GiB, 8192 on a "
+        "smaller one, and 512 on a CPU.",
     )
     block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
     gpu_memory_utilization: float | None = _option(
         None,
         float,
-        "This engine's share of the GPU's memory. Default: 0.9, or what is free, and less on a GPU "
-        "that uses the host's memory.",
+        "The share of the GPU's memory that this engine takes. The default is 0.9, or what is free "
+        "if that is less. It is lower on a GPU that uses the host's memory.",
     )
-    kv_cache_memory_bytes: int | None = _option(None, size, "An exact size for the KV cache.")
+    kv_cache_memory_bytes: int | None = _option(
+        None, size, "The exact size of the KV cache, in bytes."
+    )
     num_gpu_blocks_override: int | None = _option(None, size, "An exact number of KV blocks.")
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV of tokens seen before.")
     enable_chunked_prefill: bool = _option(True, bool, "Split prompts over several steps.")
     scheduling_policy: str = _option(
-        "fcfs", str, "With `priority`, lower numbers run first.", "fcfs", "priority"
+        "fcfs",
+        str,
+        "With `fcfs`, requests run in their order of arrival. With `priority`, lower numbers run "
+        "first.",
+        "fcfs",
+        "priority",
     )
     enforce_eager: bool = _option(False, bool, "Capture no graphs.")
     disable_log_stats: bool = _option(
-        False, bool, "No periodic log line of throughput. `LLM` defaults to True."
+        False, bool, "Do not log the throughput at intervals. For `LLM`, the default is True."
     )
     quantization: str | None = _option(
-        None, str, "Default: the checkpoint's. `fp8` also quantizes a wider one.", *QUANTIZATIONS
+        None,
+        str,
+        "By default it is the checkpoint's. `fp8` also quantizes a checkpoint that is not "
+        "quantized.",
+        *QUANTIZATIONS,
     )
     max_logprobs: int = _option(
-        20, int, "The most alternatives that a request may ask for. -1: the whole vocabulary."
+        20,
+        int,
+        "The most log-probabilities that a request may ask for at each position. -1 allows the "
+        "whole vocabulary.",
     )
-    disable_cascade_attn: bool = _option(False, bool, "No shared-prefix attention.")
+    disable_cascade_attn: bool = _option(False, bool, "Turn off shared-prefix attention.")
     kv_cache_dtype: str = _option(
         "auto",
         str,
-        "`auto` is the model's type. FP8 holds twice the tokens.",
+        "The type of the KV cache. `auto` is the model's type, and FP8 holds twice as many tokens.",
         "auto",
         "fp8",
         "fp8_e4m3",
     )
-    tensor_parallel_size: int = _option(1, size, "GPUs that share the model. Also `-tp`.")
+    tensor_parallel_size: int = _option(
+        1, size, "The number of GPUs that the model is split over. Its short flag is `-tp`."
+    )
     enable_expert_parallel: bool = _option(
-        False, bool, "Each rank holds whole experts, not a slice of every one. Also `-ep`."
+        False,
+        bool,
+        "Give each rank whole experts, instead of a slice of every expert. Its short flag is "
+        "`-ep`.",
     )
     distributed_executor_backend: str | None = _option(
         None,
         str,
-        "Where ranks run: this process, this host or Ray. Default: `uni` for one, else `mp`.",
+        "Where ranks run: in this process (`uni`), in processes on this host (`mp`), or on Ray. "
+        "The default is `uni` for one rank, and `mp` for more.",
         "uni",
         "mp",
         "ray",
     )
     device_ids: Sequence[int] | None = _option(
-        None, integers, "With `mp`, each rank's GPU among the visible ones. Default: 0, 1, ..."
+        None,
+        integers,
+        "With the `mp` backend, the GPU of each rank, counted among the visible ones. The default "
+        "is 0, 1, and so on.",
     )
-    disable_custom_all_reduce: bool = _option(False, bool, "RCCL makes every sum.")
+    disable_custom_all_reduce: bool = _option(False, bool, "Use RCCL for every all-reduce.")
     speculative_config: Mapping[str, Any] | None = _option(
-        None, json_object, "Drafts from `ngram`, `draft_model` or `mtp`: see speculation.md."
+        None,
+        json_object,
+        "Turns on speculative decoding, with drafts from `ngram`, `draft_model` or `mtp`. See "
+        "speculation.md.",
     )
     kv_transfer_config: Mapping[str, Any] | None = _option(
-        None, json_object, "A role in a fleet with prefill and decode apart: see fleet.md."
+        None,
+        json_object,
+        "This server's role when prefill and decode run on separate servers. See fleet.md.",
     )
     reasoning_parser: str | None = _option(
         None,
         str,
-        "The model thinks in think tags: a constraint holds after them, and chat sets them apart.",
+        "Set it for a model that reasons between think tags. Structured output then applies after "
+        "the reasoning, and chat replies give the reasoning separately.",
         "deepseek_r1",
         "qwen3",
     )
@@ -278,19 +328,6 @@ class EngineArgs:
                     f"device_ids needs the mp backend, and {ranks} entries: one a rank"
                 )
 
-    def _with_absolute_paths(self) -> "EngineArgs":
-        """For a process that has another working folder."""
-        names = ("model", "tokenizer", "generation_config", "download_dir")
-        paths: dict[str, Any] = {name: getattr(self, name) for name in names}
-        found: dict[str, Any] = {
-            name: os.path.abspath(path)
-            for name, path in paths.items()
-            if path and os.path.isdir(path)
-        }
-        if (drafts := self.speculative_config) and os.path.isdir(drafts.get("model") or ""):
-            found["speculative_config"] = {**drafts, "model": os.path.abspath(drafts["model"])}
-        return replace(self, **found)
-
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         group = parser.add_argument_group("engine options")
@@ -316,6 +353,18 @@ class EngineArgs:
 
 
 AsyncEngineArgs = EngineArgs
+
+
+def with_absolute_paths(args: EngineArgs) -> EngineArgs:
+    """For a process that has another working folder."""
+    names = ("model", "tokenizer", "generation_config", "download_dir")
+    paths: dict[str, Any] = {name: getattr(args, name) for name in names}
+    found: dict[str, Any] = {
+        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
+    }
+    if (drafts := args.speculative_config) and os.path.isdir(drafts.get("model") or ""):
+        found["speculative_config"] = {**drafts, "model": os.path.abspath(drafts["model"])}
+    return replace(args, **found)
 
 
 def _flag(name: str) -> str:

@@ -69,77 +69,97 @@ class Env:
     native_attention: Switch = _switch(
         "VLLM_USE_ROCM_CUSTOM_PAGED_ATTN",
         "VLLM_ROCM_CUSTOM_PAGED_ATTN",
-        doc="Native paged attention on matrix cores, for decoding.",
+        doc="Decode with the native paged attention kernel, which runs on matrix cores.",
     )
     skinny_gemm: Switch = _switch(
         "VLLM_USE_ROCM_SKINNY_GEMM",
         "VLLM_ROCM_USE_SKINNY_GEMM",
-        doc="Native GEMMs for 1 to 16 tokens, FP8 ones too.",
+        doc="Use the native GEMMs in steps of 1 to 16 tokens, for FP8 weights too.",
     )
     folded_gemm: Switch = _switch(
         "VLLM_ROCM_FOLDED_GEMM",
-        doc="For one token, a native GEMM that includes the norm and the activation, and does not "
-        "quantize its input. Unset: unless a flag names a kernel that it would stand in for.",
+        doc="In a step of one token, use a native GEMM that includes the norm and the activation, "
+        "and does not quantize its input. On by default, unless you set the flag of a kernel "
+        "that it replaces.",
     )
     triton_prefill_attention: Switch = _switch(
-        "VLLM_USE_TRITON_FLASH_ATTN", doc="Triton paged flash attention for prompts."
+        "VLLM_USE_TRITON_FLASH_ATTN", doc="Compute prompts with Triton's paged flash attention."
     )
     triton_decode_attention: Switch = _switch(
-        "VLLM_ROCM_TRITON_DECODE_ATTN", doc="Triton split attention for decoding."
+        "VLLM_ROCM_TRITON_DECODE_ATTN",
+        doc="Decode with Triton's attention, which splits a long context into parts.",
     )
     shared_prefix: Switch = _switch(
         "VLLM_ROCM_SHARED_PREFIX_ATTN",
-        doc="Rows that share leading blocks read them once. It needs a decode kernel other "
-        "than the reference. Unset: in the steps where that pays.",
+        doc="Read the blocks that several sequences begin with only once for all of them. It needs "
+        "the native or the Triton decode kernel. By default it is used in the steps where it "
+        "saves time.",
     )
-    triton_norm: Switch = _switch("VLLM_ROCM_TRITON_NORM", doc="Fused residual add and RMS norm.")
+    triton_norm: Switch = _switch(
+        "VLLM_ROCM_TRITON_NORM", doc="Add the residual and apply RMS norm in one Triton kernel."
+    )
     triton_rope: Switch = _switch(
-        "VLLM_ROCM_TRITON_ROPE", doc="Fused query and key norm, rotary and cache write."
+        "VLLM_ROCM_TRITON_ROPE",
+        doc="Normalize and rotate queries and keys, and write the KV cache, in one Triton kernel.",
     )
     triton_activation: Switch = _switch(
-        "VLLM_ROCM_TRITON_ACTIVATION", doc="Fused SiLU and multiply, and quantizing to FP8."
+        "VLLM_ROCM_TRITON_ACTIVATION",
+        doc="Use Triton kernels for the gated SiLU and GELU, and for quantizing to FP8.",
     )
     triton_sampler: Switch = _switch(
-        "VLLM_ROCM_TRITON_SAMPLER", doc="The one-kernel sampler, with no sort and no host sync."
+        "VLLM_ROCM_TRITON_SAMPLER",
+        doc="Sample in one Triton kernel, which neither sorts nor waits for the host.",
     )
     triton_moe: Switch = _switch(
-        "VLLM_ROCM_TRITON_MOE", doc="Fused routing and grouped GEMMs for experts."
+        "VLLM_ROCM_TRITON_MOE",
+        doc="Use Triton kernels to route tokens to experts, and for the experts' GEMMs.",
     )
     triton_gemm: Switch = _switch(
-        "VLLM_ROCM_TRITON_GEMM", doc="The Triton GEMM for 17 to 64 tokens."
+        "VLLM_ROCM_TRITON_GEMM", doc="Use the Triton GEMM in steps of 17 to 64 tokens."
     )
-    triton_fp8_gemm: Switch = _switch("VLLM_ROCM_TRITON_FP8_GEMM", doc="The Triton FP8 GEMM.")
+    triton_fp8_gemm: Switch = _switch(
+        "VLLM_ROCM_TRITON_FP8_GEMM", doc="Use the Triton GEMM for FP8 weights."
+    )
     scaled_mm: Switch = _switch(
-        "VLLM_ROCM_SCALED_MM", doc="The vendor's FP8 GEMM, wherever it takes the scales."
+        "VLLM_ROCM_SCALED_MM",
+        doc="Use the GPU vendor's FP8 GEMM for the weights whose scales it supports.",
     )
     fp8_activations: Switch = _switch(
         "VLLM_ROCM_FP8_ACTIVATIONS",
-        doc="FP8 layers quantize their inputs. With 0, the GEMMs widen the weights instead.",
+        doc="FP8 layers quantize their inputs too. With 0, the inputs keep the model's type, and "
+        "the GEMMs convert the weights to it.",
     )
     moe_padding: Switch = _switch(
-        "VLLM_MOE_PADDING", "VLLM_ROCM_MOE_PADDING", doc="Pad the rows of experts. Unset: on AMD."
+        "VLLM_MOE_PADDING",
+        "VLLM_ROCM_MOE_PADDING",
+        doc="Pad the rows of the experts' weights. On by default on AMD GPUs.",
     )
     fp8_padding: Switch = _switch(
         "VLLM_FP8_PADDING",
         "VLLM_ROCM_FP8_PADDING",
-        doc="Pad the rows of dense FP8 weights. Unset: on AMD.",
+        doc="Pad the rows of dense FP8 weights. On by default on AMD GPUs.",
     )
     onednn_linear: Switch = _switch(
-        "VLLM_ROCM_ONEDNN_LINEAR", doc="On an x86 CPU, GEMMs go through oneDNN, on packed weights."
+        "VLLM_ROCM_ONEDNN_LINEAR",
+        doc="On an x86 CPU, pack the weights and run GEMMs through oneDNN.",
     )
     custom_all_reduce: Switch = _switch(
         "VLLM_ROCM_CUSTOM_ALL_REDUCE",
-        doc="The native all-reduce, up to 32 MiB. Unset: at the sizes where it beats RCCL, and "
-        "on AMD only over xGMI.",
+        doc="Sum tensors of up to 32 MiB across GPUs with the native all-reduce. By default it is "
+        "used at the sizes where it is faster than RCCL, and on AMD only between GPUs that "
+        "xGMI links.",
     )
     early_launch: Switch = _switch(
         "VLLM_ROCM_EARLY_LAUNCH",
-        doc="On NVIDIA cards from the H100 on, a kernel starts before the last one has ended. "
-        "It holds for all engines of a process.",
+        doc="On NVIDIA cards from the H100 on, start a kernel before the previous one has ended. "
+        "The setting applies to all engines of a process.",
     )
-    graphs: Switch = _switch("VLLM_ROCM_GRAPHS", doc="Decode steps replay captured graphs.")
+    graphs: Switch = _switch(
+        "VLLM_ROCM_GRAPHS", doc="Replay captured graphs in the steps that only decode."
+    )
     overlap: Switch = _switch(
-        "VLLM_ROCM_OVERLAP", doc="A step is queued before the last one's tokens reach the host."
+        "VLLM_ROCM_OVERLAP",
+        doc="Queue each step before the previous step's tokens have reached the host.",
     )
     reference_kernels: bool = _variable(
         "VLLM_ROCM_REFERENCE_KERNELS",
@@ -151,24 +171,27 @@ class Env:
         "VLLM_ROCM_STRICT_KERNELS",
         parse=_boolean,
         default=False,
-        doc="A kernel or graph that fails its check, or a kernel that does not build, is an error "
-        "instead of a warning.",
+        doc="Raise an error, instead of a warning, if a kernel does not build or if a kernel or "
+        "graph fails its check.",
     )
     tuning_file: Path | None = _variable(
         "VLLM_ROCM_TUNING_FILE",
         parse=_path,
-        doc="Pin the kernels that this file chose, wherever they pass their check.",
+        doc="A file that `vllm-rocm tune` wrote. The kernels that it names are used, as long as "
+        "they pass their check.",
     )
     target_device: str | None = _variable(
         "VLLM_TARGET_DEVICE",
         parse=_choice("rocm", "cuda", "cpu"),
-        doc="`rocm`, `cuda` or `cpu`. Unset: the GPU if torch sees one, else the CPU.",
+        doc="`rocm`, `cuda` or `cpu`. The default is the GPU if torch sees one, and otherwise the "
+        "CPU.",
     )
     cache_root: Path = _variable(
         "VLLM_CACHE_ROOT",
         parse=_path,
         default=Path("~/.cache/vllm"),
-        doc="Kernels and verdicts go in `vllm_rocm/` below it. It may be shared or read-only.",
+        doc="Compiled kernels and the results of their checks are kept in `vllm_rocm/` in this "
+        "folder. It may be shared or read-only.",
     )
     cpu_kv_cache_gib: float = _variable(
         "VLLM_CPU_KVCACHE_SPACE",
@@ -179,8 +202,8 @@ class Env:
     host_memory_bytes: int | None = _variable(
         "VLLM_ROCM_HOST_MEMORY_BYTES",
         parse=_count,
-        doc="The most that an engine takes of the host's memory, on GPUs that use it. Unset: what "
-        "the host can spare, or a replica's part of that.",
+        doc="On a GPU that uses the host's memory, an engine takes at most this many bytes of it. "
+        "The default is what the host can spare, divided among the replicas.",
     )
     allow_long_max_model_len: bool = _variable(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
@@ -201,75 +224,92 @@ class Env:
         doc="Where `--profile` and `stop_profile` write traces.",
     )
     api_key: str | None = _variable(
-        "VLLM_API_KEY", parse=str, doc="The server's key, if `--api-key` gives none."
+        "VLLM_API_KEY", parse=str, doc="The server's API key, unless you give `--api-key`."
     )
     kv_transfer_secret: str | None = _variable(
         "VLLM_ROCM_KV_TRANSFER_SECRET",
         parse=str,
-        doc="Shared by the servers that hand each other KV: at least 16 characters.",
+        doc="A secret of at least 16 characters. Servers that send each other KV need the same "
+        "one.",
     )
     host: str = _variable(
         "VLLM_ROCM_HOST",
         parse=str,
         default="127.0.0.1",
-        doc="Where the server listens without `--host`. The Docker image sets `0.0.0.0`.",
+        doc="The address that the server listens on, unless you give `--host`. The Docker image "
+        "sets `0.0.0.0`.",
     )
     accumulated_requests: int = _variable(
         "VLLM_SYNC_SERVER_ACCUM_REQUESTS",
         parse=_count,
         default=1,
-        doc="A server's busy engine takes in new requests once this many wait.",
+        doc="While a server's engine is busy, it takes in new requests once this many are waiting.",
     )
     steps_between_polls: int = _variable(
         "VLLM_SYNC_SERVER_ENGINE_STEPS_BETWEEN_POLLS",
         parse=_count,
         default=1,
-        doc="After this many steps it takes them in anyway.",
+        doc="After this many steps, a busy engine takes in new requests however few are waiting.",
     )
     step_timeout: float = _variable(
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
         parse=_seconds,
         default=300,
-        doc="Ranks that take longer over a step, or to connect, count as hung.",
+        doc="A rank counts as hung if it takes more seconds than this for a step, or to connect.",
     )
     ready_timeout: float = _variable(
         "VLLM_ENGINE_READY_TIMEOUT_S",
         parse=_seconds,
         default=3600,
-        doc="The same for downloading, loading and warming up.",
+        doc="A rank counts as hung if it takes more seconds than this to download, load and warm "
+        "up the model.",
     )
     host_ip: str | None = _variable(
-        "VLLM_HOST_IP", parse=str, doc="This host's address for other hosts' ranks. Unset: Ray's."
+        "VLLM_HOST_IP",
+        parse=str,
+        doc="The address at which ranks on other hosts reach this one. The default is the address "
+        "that Ray uses.",
     )
     nccl_path: Path | None = _variable(
-        "VLLM_NCCL_SO_PATH", parse=_path, doc="RCCL's library. Unset: the one that torch loads."
+        "VLLM_NCCL_SO_PATH",
+        parse=_path,
+        doc="The path of the RCCL library. The default is the one that torch loads.",
     )
     ray_address: str | None = _variable(
-        "RAY_ADDRESS", parse=str, doc="Ray's own: the cluster to join, or `local` for a new one."
+        "RAY_ADDRESS",
+        parse=str,
+        doc="Ray's variable for the cluster to join. `local` starts a new one.",
     )
     rocm_archs: tuple[str, ...] | None = _variable(
         "PYTORCH_ROCM_ARCH",
         parse=_archs,
-        doc="The targets that installing builds for. Unset: the cards present, or else all.",
+        doc="The GPU targets that kernels are built for when you install. The default is the cards "
+        "that are present, or all targets if there are none.",
     )
     rocm_path: Path | None = _variable(
         "ROCM_PATH",
         parse=_path,
-        doc="Where `bin/hipcc` is. Unset: AMD's wheels, the PATH, then `/opt/rocm`.",
+        doc="The folder that has `bin/hipcc`. By default it is looked for in AMD's wheels, on the "
+        "PATH, and then in `/opt/rocm`.",
     )
     cuda_home: Path | None = _variable(
         "CUDA_HOME",
         parse=_path,
-        doc="Where `bin/nvcc` is. Unset: the PATH, then `/usr/local/cuda`.",
+        doc="The folder that has `bin/nvcc`. By default it is looked for on the PATH, and then in "
+        "`/usr/local/cuda`.",
     )
     triton_cache_dir: Path | None = _variable(
-        "TRITON_CACHE_DIR", parse=_path, doc="Triton's own. It overrides `VLLM_CACHE_ROOT`."
+        "TRITON_CACHE_DIR",
+        parse=_path,
+        doc="Triton's variable for its cache. If it is set, Triton's kernels go there instead of "
+        "under `VLLM_CACHE_ROOT`.",
     )
     triton_interpret: bool = _variable(
         "TRITON_INTERPRET",
         parse=_boolean,
         default=False,
-        doc="Triton's own. On a CPU, it lets a flag set to 1 run its Triton kernel, slowly.",
+        doc="Triton's variable for its interpreter. With it, a CPU runs the Triton kernels whose "
+        "flags you set to 1, slowly.",
     )
 
 
@@ -290,9 +330,9 @@ def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 def for_other_hosts() -> dict[str, str]:
     """What a process that Ray starts for this one should inherit."""
-    own = ("VLLM_HOST_IP", "VLLM_API_KEY", "VLLM_ROCM_KV_TRANSFER_SECRET")
+    local = ("VLLM_HOST_IP", "VLLM_API_KEY", "VLLM_ROCM_KV_TRANSFER_SECRET")
     prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_", "HSA_NO_SCRATCH_RECLAIM")
-    return {n: value for n, value in os.environ.items() if n.startswith(prefixes) and n not in own}
+    return {n: v for n, v in os.environ.items() if n.startswith(prefixes) and n not in local}
 
 
 def with_defaults(defaults: Mapping[str, str]) -> dict[str, str]:

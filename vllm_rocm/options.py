@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from vllm_rocm import checks
 
 Options = TypeVar("Options", bound=type)
+# By class, its ignored and its lacking options. docs/differences.md lists them.
+OTHER_VLLM_OPTIONS: dict[type, tuple[Collection[str], Collection[str]]] = {}
 
 
 def takes_vllm_options(
@@ -28,7 +30,7 @@ def takes_vllm_options(
             object.__setattr__(self, name, value)
 
         cls.__init__, cls.__setattr__ = checked_init, checked_setattr
-        cls._vllm_options = (ignored, lacking)  # docs/differences.md lists them
+        OTHER_VLLM_OPTIONS[cls] = (ignored, lacking)
         for name in (*ignored, *lacking):
             setattr(cls, name, next(iter(lacking.get(name, ())), None))
         return cls

@@ -119,8 +119,12 @@ class SamplingParams:
     def _check_beams(self) -> None:
         """Beams are ranked by the model's own log-probabilities, and their text comes last."""
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        unfit = {"stop strings": self.stop, "penalties": penalties, "logit_bias": self.logit_bias}
-        if found := [name for name, given in unfit.items() if given]:
+        unsupported = {
+            "stop strings": self.stop,
+            "penalties": penalties,
+            "logit_bias": self.logit_bias,
+        }
+        if found := [name for name, given in unsupported.items() if given]:
             raise ValueError(f"Beam search does not take {' or '.join(found)}")
         if len(self.stop_token_ids or ()) > MAX_BEAM_STOP_TOKENS:
             raise ValueError(f"Beam search takes at most {MAX_BEAM_STOP_TOKENS} stop_token_ids")
@@ -159,8 +163,8 @@ class SamplingParams:
     def _check_ending(self) -> None:
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        most = self.max_tokens or math.inf
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, most)
+        limit = self.max_tokens or math.inf
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, limit)
         given = self.stop_token_ids
         self.stop_token_ids = [] if given is None else _token_ids("stop_token_ids", given)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -200,8 +204,8 @@ class BeamSearchParams:
 
 def _bias_token(token: Any) -> int:
     # JSON keys are strings.
-    spelt = isinstance(token, str) and token.isdecimal()
-    return checks.integer("a token id in logit_bias", int(token) if spelt else token, 0)
+    is_digits = isinstance(token, str) and token.isdecimal()
+    return checks.integer("a token id in logit_bias", int(token) if is_digits else token, 0)
 
 
 def _token_ids(name: str, ids: Any) -> list[int]:
@@ -210,12 +214,12 @@ def _token_ids(name: str, ids: Any) -> list[int]:
     return list(dict.fromkeys(checks.integer(label, each, 0) for each in listed))
 
 
-def _strings(name: str, values: Any, most: int, most_characters: int) -> list[str]:
+def _strings(name: str, values: Any, max_entries: int, max_characters: int) -> list[str]:
     strings = [] if values is None else checks.items(name, values)
-    _check_size(name, len(strings), "entries", most)
+    _check_size(name, len(strings), "entries", max_entries)
     if not all(checks.text(f"each entry of {name}", string) for string in strings):
         raise ValueError(f"{name} must not hold an empty string")
-    _check_size(name, sum(map(len, strings)), "characters in all", most_characters)
+    _check_size(name, sum(map(len, strings)), "characters in all", max_characters)
     return strings
 
 
@@ -225,8 +229,13 @@ def _check_size(name: str, size: int, unit: str, limit: int) -> None:
 
 
 def checked_copy(params: Any) -> SamplingParams:
-    """The caller may have set a field since it was made, and may yet set another."""
+    """The caller may have set a field since it was made, and may yet set another.
+
+    In the copy, a constraint is always under `structured_outputs`.
+    """
     if not isinstance(params, SamplingParams):
         raise checks.invalid("sampling_params", "a SamplingParams", params)
-    (own := copy.copy(params)).__post_init__()
-    return own
+    (checked := copy.copy(params)).__post_init__()
+    if checked.guided_decoding is not None:
+        checked.structured_outputs, checked.guided_decoding = checked.guided_decoding, None
+    return checked

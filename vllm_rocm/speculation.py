@@ -10,7 +10,6 @@ from vllm_rocm import checks
 MAX_DRAFTS = 16
 # Up to about this many rows a step is bound by reading the weights, so drafts ride along.
 _CHEAP_ROWS = 128
-_OLDER_METHODS = {"ngram_gpu": "ngram", "ernie_mtp": "mtp"}
 IGNORED_KEYS = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
 
 
@@ -31,10 +30,11 @@ class Speculation:
         found = {name: value for name, value in found.items() if value is not None}
         if isinstance(model := found.get("model"), os.PathLike):
             model = found["model"] = os.fspath(model)
-        if model in ("ngram", "[ngram]"):
+        if model == "ngram":
             found = {"method": "ngram"} | found | {"model": None}
         method = checks.text("method", found.get("method", "draft_model" if model else ""))
-        method = _OLDER_METHODS.get(method, method)
+        if method == "ngram_gpu":  # vLLM's name for a search on the device, which ours always is
+            method = "ngram"
         checks.one_of("speculative_config's method", method, ("ngram", "draft_model", "mtp"))
         if (method == "draft_model") != (found.get("model") is not None):
             raise ValueError("speculative_config takes a model with draft_model, and only then")
@@ -42,14 +42,14 @@ class Speculation:
             checks.text(f"speculative_config's {name}", found.get(name) or "")
         name = "num_speculative_tokens"
         count = checks.integer(name, found.get(name, 1 if method == "mtp" else None), 1, MAX_DRAFTS)
-        largest = found.get("disable_by_batch_size", _CHEAP_ROWS // (count + 1))
+        max_batch_size = found.get("disable_by_batch_size", _CHEAP_ROWS // (count + 1))
         shortest = checks.integer("prompt_lookup_min", found.get("prompt_lookup_min", 1), 1, 64)
         longest = found.get("prompt_lookup_max", max(shortest, Speculation.prompt_lookup_max))
         longest = checks.integer("prompt_lookup_max", longest, shortest, 64)
         return Speculation(
             method,
             count,
-            checks.integer("disable_by_batch_size", largest, 1),
+            checks.integer("disable_by_batch_size", max_batch_size, 1),
             found.get("model"),
             found.get("revision"),
             found.get("prompt_lookup_min", min(longest, Speculation.prompt_lookup_min)),

@@ -49,11 +49,6 @@ class StructuredOutputsParams:
 class GuidedDecodingParams(StructuredOutputsParams):
     """The older name."""
 
-    @classmethod
-    def from_optional(cls, **options: Any) -> "GuidedDecodingParams | None":
-        given = {name: value for name, value in options.items() if value is not None}
-        return cls(**given) if given.keys() & set(_KINDS) else None
-
 
 def checked(name: str, value: Any) -> StructuredOutputsParams | None:
     """A copy that has been checked anew. A dict of the fields will do."""

@@ -82,7 +82,7 @@ def test_overlap_and_preemption_change_nothing_and_masks_follow_the_forward_pass
     expected = [output.outputs for output in llm.generate(prompts, settings)]
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
     crowded, masks = start(tiny, num_gpu_blocks_override=10), Grammar.masks
-    runner = crowded.llm_engine._core.executor.worker.runner
+    runner = crowded._engine.executor.worker.runner
 
     def while_the_model_runs(grammars):
         assert runner._unsampled is not None
@@ -231,7 +231,7 @@ def test_offline_a_thought_comes_first_only_with_a_reasoning_parser(tiny, llm):
 
 
 def test_prompts_that_share_their_params_share_one_copy_of_what_follows_from_them(llm, monkeypatch):
-    added, scheduler = [], llm.llm_engine._scheduler
+    added, scheduler = [], llm._engine.scheduler
     add = scheduler.add
     monkeypatch.setattr(scheduler, "add", lambda *both: added.append(both[0]) or add(*both))
     llm.generate(["a", "b"], SamplingParams(max_tokens=1, bad_words=["fox"], logit_bias={5: 1}))

@@ -69,7 +69,7 @@ def assert_holds_nothing(*llms):
 )
 def test_the_consumer_computes_at_most_a_block_and_gives_the_same_tokens(tiny, options):
     sources, alone = [producer(tiny, **options) for _ in range(2)], start(tiny, **options)
-    ports = [each.llm_engine._exchange.address.port for each in sources]
+    ports = [each._engine.exchange.address.port for each in sources]
     llm = consumer(tiny, *ports, **options)
     for at, length in enumerate((70, 64, 65, 16, 1, 90)):
         prompt, params = random_prompts(length, seed=at)[0], SamplingParams(n=1 + at % 3, seed=at)
@@ -127,7 +127,7 @@ def test_a_bad_transfer_is_counted_and_the_prompt_computed_here(
             buffer=100 if fault == "full" else None,
         )
         if fault == "old":
-            wait_until(lambda: not source.llm_engine._exchange._offers.held_bytes)
+            wait_until(lambda: not source._engine.exchange._offers.held_bytes)
         output = run(llm, offer, greedy())
         if fault == "unlisted":
             silent.setblocking(False)

@@ -10,7 +10,7 @@ from vllm_rocm import envs
 from vllm_rocm.distributed import rank_group
 from vllm_rocm.distributed.rendezvous import Seat
 from vllm_rocm.executor import ray_cluster
-from vllm_rocm.executor.diagnosis import Whereabouts, diagnose
+from vllm_rocm.executor.diagnosis import RankStatus, diagnose
 from vllm_rocm.executor.local_launch import spawn_rank
 from vllm_rocm.executor.rank_process import Rank
 from vllm_rocm.platforms import rocm
@@ -61,7 +61,7 @@ def test_rdna_4_avoids_the_protocol_that_deadlocks(monkeypatch, arch, own, proto
 
 @pytest.mark.parametrize("on_gpus", [True, False])
 def test_gpus_that_all_hang_in_one_collective_get_advice(on_gpus):
-    message = diagnose({}, {}, [Whereabouts(3, None, "")] * 2, "Nothing came.", on_gpus)
+    message = diagnose({}, {}, [RankStatus(3, None, "")] * 2, "Nothing came.", on_gpus)
     assert ("NCCL_P2P_DISABLE=1" in message) == on_gpus
 
 

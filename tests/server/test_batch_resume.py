@@ -45,14 +45,15 @@ def run(engine, tiny, tmp_path, monkeypatch):
     """Runs these lines, or else the last ones, in a folder with a copy of the model."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny, MODEL)
-    monkeypatch.setattr(engine, "shutdown", lambda: None)
+    client = engine._client
+    monkeypatch.setattr(client, "shutdown", lambda: None)
 
     def start(args):
         fitted = min(args.max_model_len or 256, 16 * (args.num_gpu_blocks_override or 16))
-        monkeypatch.setattr(engine, "max_model_len", fitted)
-        return engine
+        monkeypatch.setattr(client, "max_model_len", fitted)
+        return client
 
-    monkeypatch.setattr(service_flags, "AsyncLLMEngine", start)
+    monkeypatch.setattr(service_flags, "EngineClient", start)
 
     def run(*lines, flags="", model=MODEL, output=OUT):
         if lines:
@@ -174,7 +175,8 @@ def test_a_setting_that_nobody_classified_counts_and_is_not_shown(tiny):
 
 
 def test_weights_that_change_while_an_engine_starts_are_refused(run, engine, monkeypatch, capsys):
-    monkeypatch.setattr(service_flags, "AsyncLLMEngine", lambda _: change_one_weight() or engine)
+    client = engine._client
+    monkeypatch.setattr(service_flags, "EngineClient", lambda _: change_one_weight() or client)
     assert run(A) == 1
     assert "what the job began with: weights" in capsys.readouterr().err
     assert not OUT.read_bytes()

@@ -17,9 +17,9 @@ from tests.support.servers import has_ended, self_signed, serving, wait_until
 from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
-from vllm_rocm.engine.llm_engine import Prepared
 from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.process import EngineLoop
+from vllm_rocm.engine.text_engine import PreparedRequest
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.executor import child
 from vllm_rocm.sampling_params import RequestOutputKind
@@ -98,7 +98,7 @@ def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
         AsyncLLMEngine.from_engine_args(args),
         complete(llm, "the", greedy(9, logprobs=1)),
     )
-    assert engine.max_model_len == 6000 * 16  # what the server advertises is what the cache holds
+    assert engine._client.max_model_len == 6000 * 16  # the server advertises what the cache holds
 
     async def all_of(outputs):
         return [output async for output in outputs]
@@ -124,11 +124,11 @@ def test_the_async_engine_generates_aborts_and_shuts_down(tiny, llm):
             p[5].decoded_token for p in offline.prompt_logprobs[1:]
         ]
         # With the engine stopped, this message cannot be sent. The loop must go on all the same.
-        engine._process.send_signal(signal.SIGSTOP)
+        engine._client._process.send_signal(signal.SIGSTOP)
         large = asyncio.ensure_future(all_of(engine.generate([300] * 10**6, greedy(), "a")))
-        while not engine._names:
+        while not engine._client._names:
             await asyncio.sleep(0.01)
-        engine._process.send_signal(signal.SIGCONT)
+        engine._client._process.send_signal(signal.SIGCONT)
         with pytest.raises(ValueError, match="1000000 tokens"):
             await large
         with pytest.raises(ValueError, match="prompt_token_ids"):
@@ -175,13 +175,15 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
         return [] if len(steps) < 8 else 1 / 0
 
     engine = SimpleNamespace(
-        _config=SimpleNamespace(env=envs.read(flags)),
-        _builder=SimpleNamespace(settings=lambda *_, **__: None),
-        _prepare=lambda name, *_: Prepared(SimpleNamespace(request_id=name), None, None, None),
-        _submit=lambda *_: taken.append(len(steps)),
+        config=SimpleNamespace(env=envs.read(flags)),
+        builder=SimpleNamespace(settings=lambda *_, **__: None),
+        prepare=lambda name, *_: PreparedRequest(
+            SimpleNamespace(request_id=name), None, None, None
+        ),
+        submit=lambda *_: taken.append(len(steps)),
         has_unfinished_requests=lambda: bool(taken),
         step=step,
-        _exchange=None,
+        exchange=None,
     )
     inbox.put(("add", ["first"], ORDER, False))
     with pytest.raises(ZeroDivisionError):
@@ -192,15 +194,15 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
 def test_a_request_that_is_aborted_before_its_check_begins_is_never_checked():
     checked, busy = [], threading.Event()
     engine = SimpleNamespace(
-        _builder=SimpleNamespace(settings=lambda *_, **__: checked.append(1) or busy.wait()),
-        _exchange=None,
-        abort_request=lambda _: None,
+        builder=SimpleNamespace(settings=lambda *_, **__: checked.append(1) or busy.wait()),
+        exchange=None,
+        abort=lambda _: None,
     )
     loop = EngineLoop(engine, None, SimpleQueue())
     for name in "abcdefgh":
-        loop._obey("add", [name], ORDER, True)
+        loop._run_command("add", [name], ORDER, True)
     wait_until(lambda: len(checked) == 4)
-    loop._obey("abort", [*"abcdefgh"])
+    loop._run_command("abort", [*"abcdefgh"])
     busy.set()
     loop._checkers.shutdown()
     assert len(checked) == 4
@@ -216,8 +218,8 @@ def test_the_trial_of_an_aborted_requests_grammar_is_killed(llm, monkeypatch):
 
     monkeypatch.setattr(child, "spawn", spawn_stopped)
     params = greedy(structured_outputs={"grammar": 'root ::= "aborted"'})
-    loop = EngineLoop(llm.llm_engine, None, SimpleQueue())
-    loop._obey("add", ["a"], encoded(Order([{"prompt_token_ids": [1]}], params, 0, 0)), True)
+    loop = EngineLoop(llm._engine, None, SimpleQueue())
+    loop._run_command("add", ["a"], encoded(Order([{"prompt_token_ids": [1]}], params, 0, 0)), True)
     wait_until(lambda: trials)
-    loop._obey("abort", ["a"])
+    loop._run_command("abort", ["a"])
     wait_until(lambda: trials[0].poll() == -signal.SIGKILL)

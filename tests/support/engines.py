@@ -38,7 +38,7 @@ def metric(llm, name):
 
 
 def worker_of(llm):
-    return llm.llm_engine._core.executor.worker
+    return llm._engine.executor.worker
 
 
 def cache_scales(worker):

@@ -11,7 +11,7 @@ EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": 387}  # the vocabulary ne
 
 
 def ranks_of(llm):
-    return llm.llm_engine._core.executor.ranks
+    return llm._engine.executor.ranks
 
 
 def start_on(ranks, model, **options):

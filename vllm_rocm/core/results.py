@@ -38,7 +38,7 @@ def _append(
     if seq.grammar is not None and _end_if_grammar_failed(scheduler, seq):
         return
     seq.num_pending -= 1
-    request, tokens = seq.request, seq.tokens
+    request, tokens, reason = seq.request, seq.tokens, None
     scores = result.scores.get(ticket) if result.scores else None
     update = Update(request.request_id, seq.index, new_tokens, scores, seq.group)
     if ticket in result.drafted:
@@ -56,14 +56,14 @@ def _append(
         if stopped or len(tokens) >= request.max_len:
             update.tokens = tokens[old_length:]  # without the drafts that were accepted after it
             update.scores = scores and scores[: len(update.tokens)]
-            update.finish_reason = "stop" if stopped else "length"
+            update.finish_reason = reason = "stop" if stopped else "length"
             break
         if seq.grammar is not None:
             seq.grammar.advance(token)
     if len(tokens) // scheduler.config.block_size > seq.num_published_blocks:
         scheduler.kv.publish(seq)
     scheduler.updates.append(update)
-    if update.finish_reason is not None:
+    if reason is not None:
         scheduler.abort(request.request_id, seq.index)
 
 

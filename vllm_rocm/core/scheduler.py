@@ -159,20 +159,21 @@ class Scheduler:
     def _schedule_running(self, budget: int) -> tuple[int, int]:
         """Returns the budget that is left, and the free slots that beams are yet to take."""
         batch, block_size = self.batch, self.config.block_size
-        reserved_slots, last_search = 0, None
+        reserved_slots, last_search, may_draft = 0, None, self._num_drafts > 0
         for seq in list(self.running):
             if not budget:
                 break
             if seq.ticket is None:
                 continue  # preempted just now
-            if search := seq.group.search:
+            group = seq.group
+            if search := group.search:
                 if search is not last_search:  # its beams are adjacent, and the first acts for all
                     last_search = search
-                    budget -= self._schedule_beams(seq.group, budget)
-                    beams = seq.group.seqs.values()
+                    budget -= self._schedule_beams(group, budget)
+                    beams = group.seqs.values()
                     reserved_slots += search.width - len([1 for b in beams if b.ticket is not None])
                 continue
-            if seq.group.received_kv is not None and not batch.load_received_kv(seq):
+            if group.received_kv is not None and not batch.load_received_kv(seq):
                 continue
             length, request = len(seq.tokens) + seq.num_pending, seq.request
             if length >= request.max_len:
@@ -183,7 +184,7 @@ class Scheduler:
             # Only its last token is left to compute, and that is one which it generated.
             is_decoding = seq.num_computed == length - 1 and length > len(request.prompt)
             if is_decoding:
-                num_drafts = self._num_drafts and self._reserve_drafts(seq, length, budget)
+                num_drafts = self._reserve_drafts(seq, length, budget) if may_draft else 0
                 batch.add_decode(seq, num_drafts)
                 budget -= 1 + num_drafts
             else:

@@ -34,9 +34,9 @@ class Gloo:
 
     def __init__(self, rendezvous: Rendezvous, seconds: float) -> None:
         backend: Any = dist.ProcessGroupGloo
-        seat, options = rendezvous.seat, backend._Options()
-        options._devices = [backend.create_device(hostname=seat.address)]
-        options._timeout = timedelta(seconds=seconds)
+        seat, options = rendezvous.seat, backend._Options()  # noqa: SLF001
+        options._devices = [backend.create_device(hostname=seat.address)]  # noqa: SLF001
+        options._timeout = timedelta(seconds=seconds)  # noqa: SLF001
         self._store, self._size = _Store(rendezvous), seat.size
         self._group = backend(self._store, seat.rank, seat.size, options)
 

@@ -21,7 +21,7 @@ class CollectiveError(RuntimeError):
     """The cause is most likely on another rank."""
 
 
-class Table:
+class RendezvousTable:
     """The engine's side."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What an `AsyncLLMEngine` sends to its process, and how the answers reach their streams."""
+"""What an `EngineClient` sends to its engine, and how the answers reach their streams."""
 
 import copy
 from collections import defaultdict
@@ -55,34 +55,33 @@ class Order:
         return bool(is_long or params.bad_words or is_constrained(params, self.form))
 
 
-class Router:
+class OutputDispatcher:
     """Hands the engine's messages to the event loops that wait for them."""
 
     def __init__(self) -> None:
         self.streams: dict[str, OutputStream] = {}
         self.calls: dict[int, Future[Any]] = {}
-        self.died: Future[None] = Future()
-        self._cause = ""
-
-    def error(self) -> EngineDeadError:
-        return EngineDeadError(f"The engine has stopped{self._cause}")
+        self.death: Future[str] = Future()  # why the engine has stopped
 
     def run(self, messages: Iterable[tuple[Any, ...]]) -> None:
+        why = "The engine has stopped"
         try:
             for kind, first, second in messages:
                 if kind == "news":
-                    self._deliver(_judge, first)
+                    self._deliver(_accept_or_fail, first)
                     self._deliver(_extend, second)
                 elif kind == "died":
-                    self._cause = f": {first}"
+                    why += f": {first}"
                 elif (answer := self.calls.get(first)) and answer.set_running_or_notify_cancel():
                     answer.set_result(second)
         finally:
-            self.died.set_result(None)
-            self._deliver(_judge, [(name, self.error()) for name in list(self.streams)])
+            self.death.set_result(why)
+            self._deliver(
+                _accept_or_fail, [(name, EngineDeadError(why)) for name in list(self.streams)]
+            )
             for answer in list(self.calls.values()):
                 if not answer.done() and answer.set_running_or_notify_cancel():
-                    answer.set_exception(self.error())
+                    answer.set_exception(EngineDeadError(why))
 
     def _deliver(self, apply: Callable[..., None], entries: list[tuple[Any, ...]]) -> None:
         by_loop = defaultdict(list)
@@ -100,16 +99,16 @@ def _apply_all(apply: Callable[..., None], work: list[tuple[Any, ...]]) -> None:
             apply(stream, *rest)
 
 
-def _judge(stream: OutputStream, refusal: Exception | None) -> None:
+def _accept_or_fail(stream: OutputStream, refusal: Exception | None) -> None:
     if refusal is not None:
         stream.fail(refusal)
     elif not stream.accepted.done():
         stream.accepted.set_result(None)
 
 
-def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, about: Any) -> None:
+def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, extras: Any) -> None:
     output = stream.output
     output.prompt_logprobs = scores or output.prompt_logprobs
-    output.num_cached_tokens, output.kv_transfer_params = about
+    output.num_cached_tokens, output.kv_transfer_params = extras
     output.metrics, output.finished = metrics, metrics is not None
     stream.take([CompletionOutput(*delta) for delta in deltas])

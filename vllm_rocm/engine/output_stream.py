@@ -20,8 +20,11 @@ class OutputStream:
         self.loop, self.output = asyncio.get_running_loop(), output
         self.accepted: asyncio.Future[None] = self.loop.create_future()
         self.finished: asyncio.Future[None] = self.loop.create_future()  # read or not
-        self._count, self._whole = params.n, params.output_kind is RequestOutputKind.FINAL_ONLY
-        self._fresh, self._done = asyncio.Event(), False
+        self._num_outputs, self._final_only = (
+            params.n,
+            params.output_kind is RequestOutputKind.FINAL_ONLY,
+        )
+        self._has_news, self._done = asyncio.Event(), False
         self._unread: dict[int, list[CompletionOutput]] = {}
         self._ended: set[int] = set()
         self._error: Exception | None = None
@@ -37,20 +40,20 @@ class OutputStream:
                 self._ended.add(delta.index)
         if self.output.finished:
             self.finished.set_result(None)
-        if self.output.finished or not self._whole:
-            self._fresh.set()
+        if self.output.finished or not self._final_only:
+            self._has_news.set()
 
     def fail(self, error: Exception) -> None:
         self._error = error
         if not self.accepted.done():
             self.accepted.set_exception(error)
-        self._fresh.set()
+        self._has_news.set()
 
     def abort(self) -> None:
         self.output.finished = True
         self.take([
             CompletionOutput(index, "", [], finish_reason="abort")
-            for index in range(self._count)
+            for index in range(self._num_outputs)
             if index not in self._ended
         ])  # fmt: skip
         if not self.accepted.done():
@@ -62,8 +65,8 @@ class OutputStream:
     async def __anext__(self) -> RequestOutput:
         if self._done:
             raise StopAsyncIteration
-        await self._fresh.wait()
-        self._fresh.clear()
+        await self._has_news.wait()
+        self._has_news.clear()
         if self._error is not None and not self.output.finished:
             raise self._error
         completions = [joined(self._unread[index]) for index in sorted(self._unread)]
@@ -72,14 +75,14 @@ class OutputStream:
         return shown
 
 
-def scores_in(places: Any) -> int:
+def scores_in(positions: Any) -> int:
     """Of packed log-probabilities, or None."""
-    return len(places) * len(places[-1] or ()) // PACKED_SCORE_BYTES if places else 0
+    return len(positions) * len(positions[-1] or ()) // PACKED_SCORE_BYTES if positions else 0
 
 
-def unpacked(places: Any) -> Iterator[Any]:
+def unpacked(positions: Any) -> Iterator[Any]:
     """A `TokenScore` for each, but None for a prompt's first token."""
-    return (place and TokenScore.unpacked(place) for place in places)
+    return (position and TokenScore.unpacked(position) for position in positions)
 
 
 def joined(deltas: list[CompletionOutput]) -> CompletionOutput:

@@ -1,4 +1,4 @@
-"""The process behind an `AsyncLLMEngine`. It ends when its channel closes, whatever it is doing."""
+"""The process behind an `EngineClient`. It ends when its channel closes, whatever it is doing."""
 
 import gc
 import itertools
@@ -13,14 +13,14 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
-from vllm_rocm.engine.llm_engine import LLMEngine, Prepared
 from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.text_engine import PreparedRequest, TextEngine
 from vllm_rocm.executor import child
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text import grammar_trial
 
-_THREADS_A_LANE = 4
+_THREADS_A_POOL = 4
 _INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
 _HEALTH_SECONDS = 1
 
@@ -28,39 +28,37 @@ _HEALTH_SECONDS = 1
 class EngineLoop:
     """Sends ("news", accepted or refused requests, outputs) and ("answer", call, result)."""
 
-    def __init__(self, engine: LLMEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
+    def __init__(self, engine: TextEngine, channel: Channel, inbox: SimpleQueue[Any]) -> None:
         self._engine, self._channel, self._inbox = engine, channel, inbox
         # Threads for slow checks, and for each server that KV is pulled from: one may hang.
-        self._checkers = ThreadPoolExecutor(_THREADS_A_LANE)
-        peers = engine._exchange.peers if engine._exchange else ()
-        self._pullers = {peer: ThreadPoolExecutor(_THREADS_A_LANE) for peer in peers}
+        self._checkers = ThreadPoolExecutor(_THREADS_A_POOL)
+        peers = engine.exchange.peers if engine.exchange else ()
+        self._pullers = {peer: ThreadPoolExecutor(_THREADS_A_POOL) for peer in peers}
         self._being_checked: dict[str, Future[Any]] = {}
-        self._held: dict[str, Prepared] = {}  # checked, and not yet taken in
-        self._verdicts: list[tuple[str, ValueError | None]] = []
+        self._held: dict[str, PreparedRequest] = {}  # checked, and not yet taken in
+        self._verdicts: list[tuple[str, ValueError | None]] = []  # unsent; None accepts a request
 
     def run(self) -> None:
-        engine, env, steps = self._engine, self._engine._config.env, 0
+        engine, env, steps = self._engine, self._engine.config.env, 0
         while True:
             busy = engine.has_unfinished_requests()
             deadline = time.monotonic() + _INTAKE_SECONDS
-            for _ in range(self._inbox.qsize() or not (busy or self._held)):
-                self._obey(*self._next_command())
+            is_idle = not (busy or self._held)  # then it waits for a command
+            for _ in range(self._inbox.qsize() or is_idle):
+                self._run_command(*self._next_command())
                 if busy and time.monotonic() > deadline:
                     break
             steps += 1
-            if (
-                not busy
-                or len(self._held) >= env.accumulated_requests
-                or steps >= env.steps_between_polls
-            ):
+            enough_are_held = len(self._held) >= env.accumulated_requests
+            if not busy or enough_are_held or steps >= env.steps_between_polls:
                 for name in list(self._held):
-                    engine._submit(self._held.pop(name))
+                    engine.submit(self._held.pop(name))
                 steps = 0
             self._send([])  # a stream's headers need not wait for a step
             if engine.has_unfinished_requests():
                 self._send(engine.step())
 
-    def _obey(self, command: str, *arguments: Any) -> None:
+    def _run_command(self, command: str, *arguments: Any) -> None:
         getattr(self, f"_on_{command}")(*arguments)
 
     def _next_command(self) -> Any:
@@ -68,7 +66,7 @@ class EngineLoop:
             try:
                 return self._inbox.get(timeout=_HEALTH_SECONDS)
             except Empty:
-                self._engine.check_health()
+                self._engine.executor.check_health()
 
     def _send(self, outputs: list[RequestOutput]) -> None:
         if outputs or self._verdicts:
@@ -76,14 +74,14 @@ class EngineLoop:
             self._verdicts = []
 
     def _on_add(self, names: list[str], packed: bytes, is_slow: bool) -> None:
-        def prepare() -> list[Prepared]:
+        def prepare() -> list[PreparedRequest]:
             grammar_trial.is_wanted.set(lambda: not is_slow or names[0] in self._being_checked)
             order: Order = pickle.loads(packed)[0]
             engine, seeds = self._engine, order.seeds or [None for _ in names]
-            settings = engine._builder.settings(order.params, order.form, packs_scores=True)
+            settings = engine.builder.settings(order.params, order.form, packs_scores=True)
             order.prompts.reverse()  # each is let go once the engine has its own copy
             return [
-                engine._prepare(
+                engine.prepare(
                     name, order.prompts.pop(), settings, order.arrival, order.priority, seed
                 )
                 for name, seed in zip(names, seeds, strict=True)
@@ -95,7 +93,10 @@ class EngineLoop:
             self._hold(names, prepare)
 
     def _hand_to(
-        self, threads: ThreadPoolExecutor, names: list[str], work: Callable[[], list[Prepared]]
+        self,
+        threads: ThreadPoolExecutor,
+        names: list[str],
+        work: Callable[[], list[PreparedRequest]],
     ) -> None:
         self._being_checked |= dict.fromkeys(names, Future())  # before the thread can look
         self._being_checked |= dict.fromkeys(names, future := threads.submit(work))
@@ -105,15 +106,15 @@ class EngineLoop:
         if wanted := [name for name in names if self._being_checked.pop(name, None)]:
             self._hold(wanted, done.result)
 
-    def _hold(self, names: list[str], prepare: Callable[[], list[Prepared]]) -> None:
+    def _hold(self, names: list[str], prepare: Callable[[], list[PreparedRequest]]) -> None:
         try:
             found = {each.request.request_id: each for each in prepare()}
         except Exception as error:  # whatever is wrong with one request must not end the others
             self._verdicts += zip(names, itertools.repeat(ValueError(str(error))))
             return
         for name in names:
-            if (source := found[name].source) is not None:
-                threads = self._pullers.get(source, self._checkers)  # those refuse it
+            if (source := found[name].kv_source) is not None:
+                threads = self._pullers.get(source, self._checkers)  # no peer: it fails at once
                 self._hand_to(threads, [name], partial(_with_kv, found[name]))
             else:
                 self._held[name] = found[name]
@@ -125,13 +126,13 @@ class EngineLoop:
             if work := self._being_checked.pop(name, None):
                 work.cancel()
             self._held.pop(name, None)
-        self._engine.abort_request(names)
+        self._engine.abort(names)
 
     def _on_call(self, call: int, method: str) -> None:
         self._channel.send("answer", call, getattr(self._engine, method)())
 
 
-def _with_kv(prepared: Prepared) -> list[Prepared]:
+def _with_kv(prepared: PreparedRequest) -> list[PreparedRequest]:
     return [prepared.with_kv()]
 
 
@@ -139,18 +140,18 @@ def _packed(output: RequestOutput) -> tuple[Any, ...]:
     """Tuples pickle several times as fast, and the other side knows the prompt."""
     completions = [tuple(vars(each).values()) for each in output.outputs]
     metrics = output.metrics if output.finished else None
-    about = (output.num_cached_tokens, output.kv_transfer_params)
-    return output.request_id, output.prompt_logprobs, completions, metrics, about
+    extras = (output.num_cached_tokens, output.kv_transfer_params)
+    return output.request_id, output.prompt_logprobs, completions, metrics, extras
 
 
 def main(descriptor: int) -> None:
     channel, inbox = Channel(descriptor), SimpleQueue[Any]()
     child.listen_until_closed(channel, inbox.put)
     try:
-        engine = LLMEngine(*inbox.get())
-        model, limits = engine.model_config, engine._config.scheduler
+        engine = TextEngine(*inbox.get())
+        model, limits = engine.config.model, engine.config.scheduler
         with suppress(Exception):  # a request that needs a grammar is told what went wrong
-            engine._builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
+            engine.builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
         gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
         channel.send(
             "ready", model.max_model_len, limits.max_num_seqs, dict(model.sampling_defaults)

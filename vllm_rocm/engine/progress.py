@@ -13,9 +13,11 @@ _REFRESH_SECONDS = 0.5
 
 class Progress:
     def __init__(self, use_tqdm: bool | Callable[..., Any], total: int, stats: Stats) -> None:
-        make = use_tqdm if callable(use_tqdm) else tqdm
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
         self._bar = (
-            make(total=total, desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
+            make_bar(total=total, desc="Processed prompts", dynamic_ncols=True)
+            if use_tqdm
+            else None
         )
         self._stats, self._before = stats, (stats.prompt_tokens, stats.generation_tokens)
         self._started = self._shown = time.monotonic()

@@ -23,6 +23,12 @@ from vllm_rocm.text.reasoning import CLOSE, OPEN, Thought, thought_after
 from vllm_rocm.text.reply_form import ReplyForm
 from vllm_rocm.text.vocabulary import Vocabulary
 
+LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "lora_request": (),
+    "tokenization_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "guided_options_request": (),
+}
 _GREEDY_BELOW = 1e-5  # as in vLLM
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _LACKING_KEYS: dict[str, tuple[Any, ...]] = {
@@ -52,16 +58,14 @@ class RequestBuilder:
         self._model, self._tokenizer = config.model, tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._by_priority = config.args.scheduling_policy == "priority"
-        self._thinks = config.args.reasoning_parser is not None
+        self._has_reasoning_parser = config.args.reasoning_parser is not None
         self._vocab_size = config.model.shape.vocab_size
         self._seeds = random.Random(config.args.seed or 0)
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
         self.grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids)
-        self._max_logprobs, self._max_num_seqs = (
-            config.args.max_logprobs,
-            config.scheduler.max_num_seqs,
-        )
+        self._max_logprobs = config.args.max_logprobs
+        self._max_num_seqs = config.scheduler.max_num_seqs
 
     def settings(
         self, params: SamplingParams, form: ReplyForm | None = None, *, packs_scores: bool = False
@@ -78,7 +82,7 @@ class RequestBuilder:
         if constrained or not params.ignore_eos:
             stop_ids |= self._eos_ids
         markers = form.markers if form else ()
-        if constrained and self._thinks:
+        if constrained and self._has_reasoning_parser:
             markers += (OPEN, CLOSE)  # so that the answer can be told from the thought
         style = OutputStyle(
             params, self._tokenizer, self._vocabulary, markers, packs_scores=packs_scores
@@ -88,13 +92,14 @@ class RequestBuilder:
     def build(
         self, request_id: str, prompt: Any, settings: Settings, priority: int, seed: int | None
     ) -> tuple[Request, str | None]:
-        """Returns the request, and the prompt's text if it had any. The params' seed is senior."""
+        """Returns the request, and the prompt's text if it had any. A seed in the params wins."""
         if checks.integer("priority", priority) and not self._by_priority:
             warn_once("Priorities have no effect unless scheduling_policy is 'priority'")
         params, (text, tokens, salt) = settings.style.params, self._read_prompt(prompt)
         if (seed := seed if params.seed is None else params.seed) is None:
             seed = self._seeds.getrandbits(64)
         room, limit = self._model.max_model_len - len(tokens), self._model.rope_rescales_after
+        # Past that limit, keys depend on the prompt's length, so only equally long ones may share.
         rescaled_for = len(tokens) if limit is not None and len(tokens) > limit else 0
         request = Request(
             request_id=request_id,
@@ -105,9 +110,9 @@ class RequestBuilder:
             priority=int(priority) if self._by_priority else 0,
             cache_salt=f"{rescaled_for}:{salt}".encode(),
             reads_prefix_cache=not params.skip_reading_prefix_cache,
-            samples=1 if params.use_beam_search else params.best_of or params.n,
+            num_samples=1 if params.use_beam_search else params.best_of or params.n,
             beams=self._beams(params),
-            prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+            prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=self._grammar(settings, tokens),
         )
         return request, text
@@ -117,7 +122,11 @@ class RequestBuilder:
         if not is_constrained(params, form):
             return None
         if form is None or form.thought is None:
-            tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]) if self._thinks else CLOSE
+            tail = (
+                self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
+                if self._has_reasoning_parser
+                else CLOSE
+            )
             thought = thought_after(tail)
             form = ReplyForm("over" if form and thought == "possible" else thought)
         if form.thought not in settings.grammars:
@@ -131,11 +140,11 @@ class RequestBuilder:
             raise ValueError(f"The beam width is {width}, but max_num_seqs is {self._max_num_seqs}")
         return BeamSettings(width, params.length_penalty)
 
-    def _alternatives(self, name: str, asked: int | None) -> int | None:
+    def _num_logprobs(self, name: str, asked: int | None) -> int | None:
         if asked is None:
             return None
         count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
-        if count > self._max_logprobs >= 0:
+        if self._max_logprobs != -1 and count > self._max_logprobs:
             raise ValueError(f"{name} is {asked}, but max_logprobs is {self._max_logprobs}")
         return count
 
@@ -147,8 +156,8 @@ class RequestBuilder:
         text, ids, salt = (given.get(key) for key in _PROMPT_KEYS)
         if ids is None:
             self._need_tokenizer("text prompts")
-            text, most = checks.text("prompt", text), self._model.max_model_len
-            ids = encode_within(self._tokenizer, text, most, add_special_tokens=True)
+            text, max_len = checks.text("prompt", text), self._model.max_model_len
+            ids = encode_within(self._tokenizer, text, max_len, add_special_tokens=True)
         tokens = self._in_vocabulary("prompt_token_ids", checks.items("prompt_token_ids", ids))
         if not tokens:
             raise ValueError("The prompt is empty: it must come to at least one token")
@@ -168,12 +177,12 @@ class RequestBuilder:
         banned = {*ending, *(words[0] for words in bad if len(words) == 1)}
         if allowed and banned.issuperset(allowed):
             raise ValueError("bad_words or min_tokens rule out every one of allowed_token_ids")
-        logprobs = self._alternatives("logprobs", params.logprobs)
+        logprobs = self._num_logprobs("logprobs", params.logprobs)
         if params.chooses:  # best_of ranks by them, and a beam's come with its choice
             logprobs = logprobs or (None if params.use_beam_search else 0)
-        draws = params.temperature >= _GREEDY_BELOW and not params.use_beam_search
+        is_greedy = params.temperature < _GREEDY_BELOW or params.use_beam_search
         return Sampling(
-            temperature=params.temperature if draws else 0.0,
+            temperature=0.0 if is_greedy else params.temperature,
             top_p=params.top_p,
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             min_p=params.min_p,
@@ -205,10 +214,10 @@ class RequestBuilder:
                 limit = f"{_MAX_BAD_WORD_TOKENS} tokens or less"
                 raise checks.invalid("A bad word", limit, spelling)
         sequences = sorted(set(map(tuple, found)) - {()})
-        every = self._in_vocabulary("bad_words", [token for ids in sequences for token in ids])
-        if len(every) > _MAX_BAD_WORDS_TOKENS:
+        all_ids = self._in_vocabulary("bad_words", [token for ids in sequences for token in ids])
+        if len(all_ids) > _MAX_BAD_WORDS_TOKENS:
             raise ValueError(
-                f"bad_words has {len(every)} tokens in all, with and without a leading space; "
+                f"bad_words has {len(all_ids)} tokens in all, with and without a leading space; "
                 f"the limit is {_MAX_BAD_WORDS_TOKENS}"
             )
         return tuple(sequences)
@@ -228,7 +237,7 @@ class RequestBuilder:
 
 
 def is_constrained(params: SamplingParams, form: ReplyForm | None) -> bool:
-    return bool(params.structured_outputs or params.guided_decoding or (form and form.calls))
+    return bool(params.structured_outputs or (form and form.calls))
 
 
 def checked_salt(salt: Any) -> str:

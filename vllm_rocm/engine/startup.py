@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm_rocm import envs, logger
 from vllm_rocm.config import EngineConfig, scheduler_config
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
 from vllm_rocm.executor.in_process import InProcessExecutor
 from vllm_rocm.executor.interface import Executor
 from vllm_rocm.executor.local_launch import LocalLaunch
@@ -40,17 +40,18 @@ def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> Engine
 
 def _draft_config(target: EngineConfig) -> EngineConfig | None:
     """Every rank holds all of it: a small model would spend its time in collectives."""
-    if (wanted := target.scheduler.speculation) is None or wanted.model is None:
+    if (speculation := target.scheduler.speculation) is None or speculation.model is None:
         return None
     shared = ("download_dir", "hf_token", "load_format", "kv_cache_dtype", "enforce_eager")
     args = EngineArgs(
-        wanted.model,
-        revision=wanted.revision,
+        speculation.model,
+        revision=speculation.revision,
         trust_remote_code=target.args.trust_remote_code,
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
         **{name: getattr(target.args, name) for name in shared},
-    )._with_absolute_paths()
+    )
+    args = with_absolute_paths(args)
     try:  # past its trained length it only guesses worse
         env = replace(target.env, allow_long_max_model_len=True)
         args = pinned(args)

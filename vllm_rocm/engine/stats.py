@@ -36,10 +36,12 @@ class Stats:
         self._first_token, self._between_tokens = _Durations(), _Durations()
         self._end_to_end, self._queued = _Durations(), _Durations()
         self._logged = (time.monotonic(), 0, 0)
-        self.no_drafts = None
-        if wanted := scheduler.config.speculation:
-            self.no_drafts = SpecDecodeMetrics.none_yet(wanted.num_speculative_tokens)
-        self._drafts = self.no_drafts
+        self.empty_draft_metrics = None
+        if speculation := scheduler.config.speculation:
+            self.empty_draft_metrics = SpecDecodeMetrics.none_yet(
+                speculation.num_speculative_tokens
+            )
+        self._drafts = self.empty_draft_metrics
 
     def record_drafts(self, accepted: int) -> None:
         assert self._drafts is not None

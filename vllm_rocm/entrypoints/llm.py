@@ -13,9 +13,10 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.engine.collector import no_full_collections
 from vllm_rocm.engine.interrupts import watching_for_interrupts
-from vllm_rocm.engine.llm_engine import LACKING_REQUEST_OPTIONS, LLMEngine
+from vllm_rocm.engine.llm_engine import LLMEngine
 from vllm_rocm.engine.progress import Progress
-from vllm_rocm.engine.request_builder import Settings
+from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS, Settings
+from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
@@ -40,14 +41,15 @@ class LLM:
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
         llm = cls.__new__(cls)
-        llm._start(engine_args)
+        cls._start(llm, engine_args)
         return llm
 
     def _start(self, args: EngineArgs) -> None:
         self._chat_template = chat.read_template(args.chat_template)
-        self.llm_engine = LLMEngine(args)
+        self._engine = TextEngine(args)
+        self.llm_engine = LLMEngine(self._engine)
         self._request_ids = map(str, itertools.count())
-        self._one_call = threading.RLock()
+        self._lock = threading.RLock()
 
     def generate(
         self,
@@ -70,39 +72,40 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         if isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params] * len(batch)
-        settings = _one_each("sampling_params", sampling_params, batch)
-        with self._call(batch, settings, priority) as ids:
+        all_params = _one_each("sampling_params", sampling_params, batch)
+        with self._added(batch, all_params, priority) as ids:
             return self._run(ids, use_tqdm)
 
     @contextmanager
-    def _call(
-        self, batch: list[Any], settings: list[Any], priority: Sequence[int] | None
+    def _added(
+        self, batch: list[Any], all_params: list[Any], priority: Sequence[int] | None
     ) -> Iterator[list[str]]:
         """Adds the requests, and gives their ids. If anything goes wrong, it aborts them."""
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
-        with self._one_call, no_full_collections(), watching_for_interrupts():
-            unused = (name for name in self._request_ids if name not in self.llm_engine._open)
+        with self._lock, no_full_collections(), watching_for_interrupts():
+            unused = (name for name in self._request_ids if name not in self._engine.open_requests)
             ids = list(itertools.islice(unused, len(batch)))
-            made: dict[int, Settings] = {}  # once for all the prompts that share their params
+            settings: dict[int, Settings] = {}  # made once for the prompts that share their params
             try:
-                for index, (name, params) in enumerate(zip(ids, settings, strict=True)):
+                for index, (name, params) in enumerate(zip(ids, all_params, strict=True)):
                     try:
-                        own = made[id(params)] = made.get(id(params)) or self._settings(params)
-                        self.llm_engine._add(name, batch[index], own, None, priorities[index])
+                        if (key := id(params)) not in settings:
+                            settings[key] = self._settings(params)
+                        self._engine.add(name, batch[index], settings[key], None, priorities[index])
                     except ValueError as error:
                         where = f"Prompt {index}: " if len(batch) > 1 else ""
                         raise ValueError(f"{where}{error}") from None
                 yield ids
             except BaseException:
-                self.llm_engine.abort_request(ids)
+                self._engine.abort(ids)
                 raise
 
     def _settings(self, given: Any) -> Settings:
         params = checked_copy(given)
         params.output_kind = RequestOutputKind.FINAL_ONLY
-        return self.llm_engine._builder.settings(params)
+        return self._engine.builder.settings(params)
 
     def _run(
         self,
@@ -111,10 +114,10 @@ class LLM:
         meanwhile: Callable[[], object] | None = None,
     ) -> list[RequestOutput]:
         """`meanwhile` is called once, when the device has its first step to work on."""
-        engine, wanted = self.llm_engine, set(ids)
+        engine, wanted = self._engine, set(ids)
         done: dict[str, RequestOutput] = {}
         others: list[RequestOutput] = []  # of requests added to the engine directly
-        progress = Progress(use_tqdm, len(ids), engine._stats)
+        progress = Progress(use_tqdm, len(ids), engine.stats)
         try:
             while len(done) < len(ids):
                 if not engine.has_unfinished_requests():
@@ -130,7 +133,7 @@ class LLM:
                     meanwhile()
                     meanwhile = None
         finally:
-            engine._undelivered[:0] = others
+            engine.put_back(others)
             progress.close()
         return [done[request_id] for request_id in ids]
 
@@ -154,7 +157,7 @@ class LLM:
         conversations = checks.items("messages", messages)
         if not conversations or isinstance(conversations[0], Mapping):
             conversations = [conversations]
-        settings = {
+        template_kwargs = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools or None,
@@ -162,7 +165,9 @@ class LLM:
         }
         template = chat.read_template(chat_template) or self._chat_template
         tokenizer = self.get_tokenizer()
-        prompts = [chat.to_prompt(tokenizer, each, template, settings) for each in conversations]
+        prompts = [
+            chat.to_prompt(tokenizer, each, template, template_kwargs) for each in conversations
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
     def beam_search(
@@ -179,17 +184,17 @@ class LLM:
         checks.known_options(unused, (), ("concurrency_limit",), LACKING_REQUEST_OPTIONS)
         if not isinstance(params, BeamSearchParams):
             raise checks.invalid("params", "a BeamSearchParams", params)
-        batch, settings = _as_batch(prompts), params.to_sampling_params()
+        batch, sampling_params = _as_batch(prompts), params.to_sampling_params()
         priorities = [priority] * len(batch) if isinstance(priority, int) else priority
-        with self._call(batch, [settings] * len(batch), priorities) as ids:
-            prompt_ids = [self.llm_engine._open[name].prompt_token_ids for name in ids]
+        with self._added(batch, [sampling_params] * len(batch), priorities) as ids:
+            prompt_ids = [self._engine.open_requests[name].prompt_token_ids for name in ids]
             unread = (self._decode(each, params.skip_special_tokens) for each in prompt_ids)
             texts: list[str | None] = []
             outputs = self._run(ids, use_tqdm, meanwhile=lambda: texts.extend(unread))
             return list(map(_with_prompt, outputs, texts))
 
     def _decode(self, tokens: list[int], skip: bool) -> str | None:
-        tokenizer = self.llm_engine._tokenizer
+        tokenizer = self._engine.tokenizer
         return None if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=skip)
 
     def get_tokenizer(self) -> Any:
@@ -200,7 +205,7 @@ class LLM:
         return SamplingParams(**self.llm_engine.model_config.sampling_defaults)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        with self._one_call:
+        with self._lock:
             return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def get_metrics(self) -> list[Metric]:

@@ -77,11 +77,15 @@ class LLMPredictor:
                 )
                 prompt = chat.to_prompt(tokenizer, prompt, self._template, options)
             async for output in self._engine.generate(prompt, params, uuid.uuid4().hex):
-                (made,) = output.outputs
+                (completion,) = output.outputs
         except ValueError as error:
             return "", "error", str(error)
-        failed = made.finish_reason == "error"
-        return made.text, str(made.finish_reason), str(made.stop_reason) if failed else ""
+        failed = completion.finish_reason == "error"
+        return (
+            completion.text,
+            str(completion.finish_reason),
+            str(completion.stop_reason) if failed else "",
+        )
 
 
 class _RowSeeds:
@@ -126,10 +130,11 @@ def _part_of_the_node(replicas: float) -> dict[str, str]:
     context = ray.get_runtime_context()
     (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
     key = f"vllm_rocm/spare/{context.get_job_id()}/{node['NodeID']}"
-    internal_kv._internal_kv_put(key, str(host_memory.read().spare), overwrite=False)
+    put, get = internal_kv._internal_kv_put, internal_kv._internal_kv_get  # noqa: SLF001
+    put(key, str(host_memory.read().spare), overwrite=False)
     gpus = node["Resources"]["GPU"]
-    places = gpus / context.get_assigned_resources().get("GPU", gpus)
-    return host_memory.allot(int(internal_kv._internal_kv_get(key)), min(places, replicas))
+    replicas_here = gpus / context.get_assigned_resources().get("GPU", gpus)
+    return host_memory.allot(int(get(key)), min(replicas_here, replicas))
 
 
 @contextmanager

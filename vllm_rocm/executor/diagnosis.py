@@ -17,7 +17,7 @@ class Failure(NamedTuple):
     summary: str
     stack: str
     refusal: str | None  # its message, if the user's options or files are the cause
-    secondary: bool
+    secondary: bool  # a collective failed, so the cause is most likely on another rank
 
     @staticmethod
     def of(error: Exception) -> "Failure":
@@ -30,8 +30,8 @@ class Failure(NamedTuple):
         )
 
 
-class Whereabouts(NamedTuple):
-    progress: int
+class RankStatus(NamedTuple):
+    progress: int  # the rank with the least is the furthest behind
     trouble: str | None
     stack: str
 
@@ -39,7 +39,7 @@ class Whereabouts(NamedTuple):
 def diagnose(
     failures: Mapping[int, Failure],
     ended: Mapping[int, str],
-    answers: Sequence[Whereabouts | None],
+    answers: Sequence[RankStatus | None],
     waited: str,
     on_gpus: bool,
 ) -> str:

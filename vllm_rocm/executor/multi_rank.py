@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm.config import EngineConfig
+from vllm_rocm.engine_args import with_absolute_paths
 from vllm_rocm.executor.interface import Executor, PendingResult
 from vllm_rocm.executor.rank_process import Rank
 from vllm_rocm.executor.ranks import Ranks
@@ -28,26 +29,24 @@ class MultiRankExecutor:
     @staticmethod
     def start(ranks: Ranks, config: EngineConfig) -> "MultiRankExecutor":
         # The config holds the overrides by now, and a function might not unpickle.
-        config = replace(
-            config, args=replace(config.args._with_absolute_paths(), hf_overrides=None)
-        )
+        config = replace(config, args=replace(with_absolute_paths(config.args), hf_overrides=None))
         ranks.ask_all(_add_custom_all_reduce, config)
         blocks = ranks.ask_all(_start, config, seconds=config.env.ready_timeout)
         return MultiRankExecutor(ranks, blocks[0])
 
     def forward(self, plan: Plan) -> None:
-        self.ranks.hold(_forward, plan)
+        self.ranks.queue(_forward, plan)
 
     def drafts(self) -> dict[int, list[int]]:
-        return dict(self.ranks.ask_first(_drafts))
+        return dict(self.ranks.ask_rank_zero(_drafts))
 
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         # It leaves with the request for a result, which the step loop makes next.
-        self.ranks.hold(_sample, step := next(self._steps), masks)
+        self.ranks.queue(_sample, step := next(self._steps), masks)
         return partial(self._collect, step)
 
     def _collect(self, step: int) -> StepResult:
-        answer: tuple[StepResult, bytes] = self.ranks.ask_first(_result, step)
+        answer: tuple[StepResult, bytes] = self.ranks.ask_rank_zero(_result, step)
         result, tokens = answer
         result.tokens = marshal.loads(tokens)
         return result

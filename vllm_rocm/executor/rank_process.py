@@ -12,17 +12,17 @@ from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.distributed.rendezvous import CollectiveError, Rendezvous, Seat
 from vllm_rocm.envs import Env
 from vllm_rocm.executor import child
-from vllm_rocm.executor.diagnosis import Failure, Whereabouts
+from vllm_rocm.executor.diagnosis import Failure, RankStatus
 from vllm_rocm.platforms import rocm
 
 if TYPE_CHECKING:
     from vllm_rocm.distributed.rank_group import RankGroup
 
 
-class Answering:
+class WhoAnswers:
     """Plain numbers, for an enum is slow to pickle."""
 
-    NONE, ALL, FIRST = range(3)
+    NONE, ALL, RANK_ZERO = range(3)
 
 
 class Rank:
@@ -36,7 +36,7 @@ class Rank:
         self.group: RankGroup | None = None
         self.state: Any = None  # for the commands to keep things in
 
-    def sit_down(self, seats: list[Seat], rank: int, env: Env) -> DeviceSpec:
+    def set_up(self, seats: list[Seat], rank: int, env: Env) -> DeviceSpec:
         # Not before now: importing torch takes long, and the process must not miss its end.
         from vllm_rocm.platforms.detect import claim_device
 
@@ -54,30 +54,30 @@ class Rank:
             envs.change(envs.with_defaults(rocm.rccl_defaults(self.device)))
             self.group = RankGroup(Rendezvous(self.commands, self.seat), self.device, self.env)
 
-    def whereabouts(self) -> Whereabouts:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
+    def status(self) -> RankStatus:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]  # noqa: SLF001
         stack = "".join(traceback.format_stack(frame, limit=6))
         if self.group is None:
-            return Whereabouts(0, None, stack)
-        return Whereabouts(self.group.progress, self.group.trouble(), stack)
+            return RankStatus(0, None, stack)
+        return RankStatus(self.group.progress, self.group.trouble(), stack)
 
-    def obey(self, answer: int, function: Callable[..., Any], *arguments: Any) -> None:
-        if answer == Answering.FIRST and self.seat.rank:
+    def run_command(self, who_answers: int, function: Callable[..., Any], *arguments: Any) -> None:
+        if who_answers == WhoAnswers.RANK_ZERO and self.seat.rank:
             return
         result = function(self, *arguments)
         if trouble := self.group and self.group.trouble():
             raise CollectiveError(trouble)
-        if answer:
+        if who_answers:
             self.commands.send("answer", result)
 
 
 def main(commands: int, questions: int) -> None:
     rank, asked = Rank(Channel(commands)), Channel(questions)
-    child.listen_until_closed(asked, lambda _: asked.send(rank.whereabouts()))
+    child.listen_until_closed(asked, lambda _: asked.send(rank.status()))
     try:
         for batch in rank.commands.messages():
             for command in batch:
-                rank.obey(*command)
+                rank.run_command(*command)
     except Exception as error:
         rank.commands.send("failure", Failure.of(error))
     threading.Event().wait()  # if it left now, its peers would fail too and hide the cause

@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Protocol
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.distributed.channel import Channel, encoded, send_to_all
-from vllm_rocm.distributed.rendezvous import Seat, Table
+from vllm_rocm.distributed.rendezvous import RendezvousTable, Seat
 from vllm_rocm.envs import Env
 from vllm_rocm.executor.diagnosis import Failure, RankError, diagnose
-from vllm_rocm.executor.rank_process import Answering, Rank
+from vllm_rocm.executor.rank_process import Rank, WhoAnswers
 
 _ANSWER_SECONDS = 3
 
@@ -29,9 +29,9 @@ class Launch(Protocol):
 
 class Ranks:
     def __init__(self, launch: Launch, env: Env) -> None:
-        self._launch, self._seconds, self._table = launch, env.step_timeout, Table()
+        self._launch, self._seconds, self._table = launch, env.step_timeout, RendezvousTable()
         self._stop = weakref.finalize(self, _stop, launch)
-        self._held: list[tuple[Any, ...]] = []
+        self._queued: list[tuple[Any, ...]] = []
         self._error = "The ranks have been stopped"
         self._failures: dict[int, Failure] = {}
         self._poller, self._rank_of = select.poll(), {}
@@ -41,7 +41,7 @@ class Ranks:
             channel.limit_waits(self._seconds)
             self._poller.register(channel, select.POLLIN)
             self._rank_of[channel.fileno()] = rank
-            channel.send((Answering.ALL, Rank.sit_down, launch.seats, rank, env))
+            channel.send((WhoAnswers.ALL, Rank.set_up, launch.seats, rank, env))
         self._devices = self._answers(len(launch.seats), env.ready_timeout)
 
     def join(self) -> DeviceSpec:
@@ -57,20 +57,20 @@ class Ranks:
         self.ask_all(Rank.join)
         return first
 
-    def hold(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def queue(self, function: Callable[..., Any], *arguments: Any) -> None:
         """A command for all ranks. It leaves with the next one, to save a message to each."""
-        self._held.append((Answering.NONE, function, *arguments))
+        self._queued.append((WhoAnswers.NONE, function, *arguments))
 
     def ask_all(
         self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None
     ) -> list[Any]:
-        self._held.append((Answering.ALL, function, *arguments))
+        self._queued.append((WhoAnswers.ALL, function, *arguments))
         self._flush()
         return self._answers(len(self._rank_of), seconds or self._seconds)
 
-    def ask_first(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def ask_rank_zero(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The others pass it over. So all get the same bytes, in one message."""
-        self._held.append((Answering.FIRST, function, *arguments))
+        self._queued.append((WhoAnswers.RANK_ZERO, function, *arguments))
         self._flush()
         return self._answers(1, self._seconds)[0]
 
@@ -85,7 +85,7 @@ class Ranks:
         self._stop()
 
     def _flush(self) -> None:
-        batch, self._held = self._held, []
+        batch, self._queued = self._queued, []
         if not self._stop.alive:
             raise RankError(self._error)
         try:
@@ -132,7 +132,8 @@ class Ranks:
         for rank, channel in enumerate(self._launch.questions):
             answered = _is_readable(channel, deadline - time.monotonic())
             answers.append(reply[0] if answered and (reply := channel.receive()) else None)
-            dead += [rank] if answered and answers[-1] is None else []
+            if answered and answers[-1] is None:  # its channel has closed
+                dead.append(rank)
         for rank, channel in enumerate(self._launch.commands):
             while _is_readable(channel, 0) and (message := channel.receive()):
                 if message[0] == "failure":
@@ -141,9 +142,9 @@ class Ranks:
         limit = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
         if waited != self._seconds:
             limit = "VLLM_ENGINE_READY_TIMEOUT_S"
-        patience = f"Nothing came for {waited:g} s ({limit})." if waited else ""
+        timeout_note = f"Nothing came for {waited:g} s ({limit})." if waited else ""
         ended, on_gpus = {r: endings[r] for r in dead}, any(each.is_gpu for each in self._devices)
-        self._error = diagnose(self._failures, ended, answers, patience, on_gpus)
+        self._error = diagnose(self._failures, ended, answers, timeout_note, on_gpus)
         if self.starting and (
             refusals := [f.refusal for f in self._failures.values() if f.refusal]
         ):

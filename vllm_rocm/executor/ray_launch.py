@@ -30,8 +30,8 @@ _KEEP_VISIBILITY = {
 }
 
 
-class _Keeper:
-    """The actor."""
+class _RankActor:
+    """Holds a rank's place in the cluster, and starts and ends its process there."""
 
     process: subprocess.Popen[bytes] | None = None
 
@@ -68,7 +68,7 @@ class _Keeper:
 class RayLaunch:
     def __init__(self, size: int, env: Env) -> None:
         ray_cluster.connect()
-        self._keepers: list[Any] = []
+        self._actors: list[Any] = []
         self._own_group = None
         try:
             self._place(size, env)
@@ -88,22 +88,22 @@ class RayLaunch:
             if not gpus and (cpus := ray.cluster_resources().get("CPU", 0)) < size:
                 raise ValueError(f"This needs {size} CPUs, but the Ray cluster has {cpus:g}")
             group = self._own_group = ray.util.placement_group([bundle] * size, "PACK")
-        keeper = ray.remote(_Keeper).options(
+        actor = ray.remote(_RankActor).options(
             num_cpus=1 - gpus,
             num_gpus=gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group),
             runtime_env={"env_vars": _KEEP_VISIBILITY},
         )
-        self._keepers = [keeper.remote() for _ in range(size)]
+        self._actors = [actor.remote() for _ in range(size)]
         try:
-            places = ray.get([k.place.remote() for k in self._keepers], timeout=env.step_timeout)
+            places = ray.get([a.place.remote() for a in self._actors], timeout=env.step_timeout)
         except ray.exceptions.GetTimeoutError:
             raise ValueError(
                 f"Ray found no room for {size} ranks in {env.step_timeout:g} s. "
                 f"It has these free: {ray.available_resources()}"
             ) from None
         order = sorted(range(size), key=places.__getitem__)  # neighbours get adjacent ranks
-        self._keepers, places = [self._keepers[i] for i in order], [places[i] for i in order]
+        self._actors, places = [self._actors[i] for i in order], [places[i] for i in order]
         nodes = {node for node, _, _ in places}
         self._all_here = nodes == {ray.get_runtime_context().get_node_id()}
         self.seats = [
@@ -120,8 +120,8 @@ class RayLaunch:
         with socket.create_server((host, 0), family=family) as listener:
             address, deadline = listener.getsockname()[:2], time.monotonic() + seconds
             starts = [
-                keeper.start.remote(self.seats, rank, address, secret, envs.for_other_hosts())
-                for rank, keeper in enumerate(self._keepers)
+                actor.start.remote(self.seats, rank, address, secret, envs.for_other_hosts())
+                for rank, actor in enumerate(self._actors)
             ]
             listener.settimeout(0.2)
             while absent := [s.rank for s in self.seats if (s.rank, 1) not in found]:
@@ -136,14 +136,14 @@ class RayLaunch:
     def stop(self) -> list[str]:
         import ray
 
-        endings = ["its Ray actor or node"] * len(self._keepers)
+        endings = ["its Ray actor or node"] * len(self._actors)
         if not ray.is_initialized():  # Ray has ended the actors, and closed channels end the ranks
             return endings
-        stops, deadline = [k.stop.remote() for k in self._keepers], time.monotonic() + _STOP_SECONDS
+        stops, deadline = [a.stop.remote() for a in self._actors], time.monotonic() + _STOP_SECONDS
         for rank, stop in enumerate(stops):
             with suppress(ray.exceptions.RayError):
                 endings[rank] = ray.get(stop, timeout=max(0, deadline - time.monotonic()))
-            ray.kill(self._keepers[rank])
+            ray.kill(self._actors[rank])
         if self._own_group is not None:
             ray.util.remove_placement_group(self._own_group)
         return endings

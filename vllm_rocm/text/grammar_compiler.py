@@ -63,7 +63,7 @@ class GrammarCompiler:
 
     def compile(self, params: SamplingParams, form: ReplyForm) -> Callable[[], Grammar]:
         """The result gives each request its grammar."""
-        constraint = params.structured_outputs or params.guided_decoding
+        constraint = params.structured_outputs
         with _refusing():
             description = grammar_source.described(constraint, form)
             vocabulary, threads = self.vocabulary_and_threads()

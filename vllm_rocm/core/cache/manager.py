@@ -45,7 +45,7 @@ class KVManager:
     def forked_prefix(self, parent: Sequence, length: int) -> Prefix:
         num_full, rest = divmod(length, self.block_size)
         partial_block = parent.blocks[num_full] if rest else None
-        # Borrowed blocks earn a failed request a second try. One that is on it gets no third.
+        # A NaN is retried if blocks were borrowed. On that retry, none count as borrowed.
         num_borrowed = parent.num_borrowed_blocks if parent.group.reads_prefix_cache else 0
         return Prefix(parent.blocks[:num_full], length, partial_block, num_borrowed)
 
@@ -56,10 +56,8 @@ class KVManager:
             return False
         self.pool.share(prefix.blocks)
         seq.blocks = prefix.blocks + self.pool.allocate(num_new)
-        seq.num_borrowed_blocks, seq.num_published_blocks = (
-            prefix.num_borrowed_blocks,
-            len(prefix.blocks),
-        )
+        seq.num_borrowed_blocks = prefix.num_borrowed_blocks
+        seq.num_published_blocks = len(prefix.blocks)
         seq.num_computed = prefix.length
         return True
 

@@ -81,7 +81,7 @@ async def load(args: argparse.Namespace, requests: list[BenchRequest]) -> list[T
 
     url = (args.base_url or f"http://{args.host}:{args.port}").rstrip("/").removesuffix("/v1")
     key, rng = args.api_key or envs.read().api_key, random.Random(args.seed)
-    turns = asyncio.Semaphore(args.max_concurrency or len(requests))
+    concurrency = asyncio.Semaphore(args.max_concurrency or len(requests))
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else {},
         connector=aiohttp.TCPConnector(limit=0),
@@ -96,7 +96,7 @@ async def load(args: argparse.Namespace, requests: list[BenchRequest]) -> list[T
         async def one(request: BenchRequest, delay: float) -> Timing:
             await asyncio.sleep(delay)
             body = {"model": model, "prompt": request.prompt, "max_tokens": request.output_len}
-            async with turns:
+            async with concurrency:
                 timing = Timing(time.perf_counter())
                 try:
                     await _stream(session, f"{url}/v1/completions", body, timing)
@@ -132,17 +132,19 @@ def summarize(timings: list[Timing]) -> dict[str, Any]:
     if not (done := [(t, t.usage) for t in timings if t.usage and not t.error]):
         raise RuntimeError(f"Every request failed. The first: {errors[0]}")
     duration = max(t.chunks[-1] for t, _ in done) - min(t.sent for t in timings)
-    read, made = (sum(u[key] for _, u in done) for key in ("prompt_tokens", "completion_tokens"))
+    inputs, outputs = (
+        sum(u[key] for _, u in done) for key in ("prompt_tokens", "completion_tokens")
+    )
     results = {
         "duration": duration,
         "completed": len(done),
         "failed": len(errors),
         "error": next(iter(errors), None),
-        "total_input_tokens": read,
-        "total_output_tokens": made,
+        "total_input_tokens": inputs,
+        "total_output_tokens": outputs,
         "request_throughput": len(done) / duration,
-        "output_throughput": made / duration,
-        "total_token_throughput": (read + made) / duration,
+        "output_throughput": outputs / duration,
+        "total_token_throughput": (inputs + outputs) / duration,
     }
     longer = [(t, u["completion_tokens"] - 1) for t, u in done if u["completion_tokens"] > 1]
     seconds = {

@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> int:
     if unknown and "prompts" in args and not any(word.startswith("-") for word in unknown):
         args.prompts += unknown  # argparse leaves over the prompts that follow a flag
     elif unknown:
-        hint = checks.suggestion(unknown[0].partition("=")[0], args.parser._option_string_actions)
+        hint = checks.suggestion(unknown[0].partition("=")[0], shared_flags.flags_of(args.parser))
         args.parser.exit(2, f"vllm-rocm: error: unknown argument {unknown[0]}.{hint}\n")
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the output
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -62,9 +62,9 @@ def run(args: argparse.Namespace) -> int:
 def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Each engine keeps its own defaults. Options that we ignore may matter to vLLM."""
     names = (*(option.name for option in fields(EngineArgs)), *IGNORED_OPTIONS)
-    unsaid = (("model", args.model), ("disable_log_stats", True), ("max_model_len", -1))
+    implied = (("model", args.model), ("disable_log_stats", True), ("max_model_len", -1))
     given = ((name, getattr(args, name)) for name in names)
-    return {name: value for name, value in given if not (value is None or (name, value) in unsaid)}
+    return {name: value for name, value in given if not (value is None or (name, value) in implied)}
 
 
 def _interpreter(given: str) -> str:

@@ -12,7 +12,7 @@ from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.server.service import Service
 
 # vLLM's other flags.
-_ALWAYS_SO = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
+_ALWAYS_ON = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
 IGNORED_FLAGS = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
 LACKING_FLAGS: dict[str, tuple[str, ...]] = {
     "chat_template_content_format": ("auto", "string"),
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("critical", "error", "warning", "info", "debug", "trace")
     add("--uvicorn-log-level", choices=levels, default="info")
     add("--disable-uvicorn-access-log", action="store_true")
-    for name in _ALWAYS_SO:
+    for name in _ALWAYS_ON:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
     for name in (*IGNORED_FLAGS, *LACKING_FLAGS):
         action = "store_true" if name.startswith("disable") else "store"

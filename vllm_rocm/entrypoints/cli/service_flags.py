@@ -3,8 +3,8 @@
 import argparse
 
 from vllm_rocm import envs, logger
-from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine
-from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.engine.client import EngineClient
+from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text import chat
@@ -12,8 +12,9 @@ from vllm_rocm.text.tool_calls import TOOL_PARSERS
 
 
 def add(parser: argparse.ArgumentParser) -> None:
-    parser._option_string_actions["--served-model-name"].nargs = "+"  # here a model has aliases
-    replicas = parser._option_string_actions["--data-parallel-size"]
+    flags = shared_flags.flags_of(parser)
+    flags["--served-model-name"].nargs = "+"  # here a model has aliases
+    replicas = flags["--data-parallel-size"]
     replicas.type, replicas.help = shared_flags.positive, "Engines, each with GPUs of its own."
     parser.add_argument("--response-role", default="assistant")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
@@ -32,7 +33,7 @@ def for_replicas(args: EngineArgs) -> EngineArgs:
 
     if args.device_ids is not None or args.distributed_executor_backend == "ray":
         raise ValueError("Replicas are given their GPUs: drop --device-ids and the ray backend")
-    return config_without_a_device(args).args._with_absolute_paths()
+    return with_absolute_paths(config_without_a_device(args).args)
 
 
 def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
@@ -53,4 +54,4 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
 
 def start(engine_args: EngineArgs, options: ServiceOptions) -> Service:
     logger.configure(envs.read().logging_level)
-    return Service(AsyncLLMEngine(engine_args), options)
+    return Service(EngineClient(engine_args), options)

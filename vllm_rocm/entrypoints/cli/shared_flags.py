@@ -40,6 +40,11 @@ def natural(value: str) -> int:
     return int(value)
 
 
+def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """argparse has no public way to list a parser's flags, or to find one."""
+    return parser._option_string_actions  # noqa: SLF001
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     EngineArgs.add_cli_args(parser)

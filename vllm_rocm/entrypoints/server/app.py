@@ -22,9 +22,9 @@ from vllm_rocm.version import __version__
 def build_app(service: Service) -> FastAPI:
     app, engine = app_without_routes(), service.engine
 
-    def post(path: str, reply: Callable[..., Response], reader: Callable[..., Any]) -> None:
+    def post(path: str, reply: Callable[..., Response], parse: Callable[..., Any]) -> None:
         async def route(request: Request) -> Response:
-            return reply(service, reader, await read_bytes(request))
+            return reply(service, parse, await read_bytes(request))
 
         app.add_route(path, route, methods=["POST"])
 
@@ -49,7 +49,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        await engine.check_health()
+        engine.check_health()
         return Response()
 
     @app.get("/version")

@@ -24,7 +24,7 @@ from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.kv_transfer_config import Address
 from vllm_rocm.logger import logger
 
-_LAST_WORDS_SECONDS = 1.0  # for errors to reach their clients, and a probe to see health fail
+_GRACE_SECONDS = 1.0  # for errors to reach their clients, and a probe to see health fail
 
 
 class Backend(NamedTuple):
@@ -34,11 +34,9 @@ class Backend(NamedTuple):
 
 @contextmanager
 def one_engine(start: Callable[[], Service]) -> Iterator[Backend]:
-    service, death = start(), Future[str]()
-    messages = service.engine._router
-    messages.died.add_done_callback(lambda _: death.set_result(str(messages.error())))
+    service = start()
     try:
-        yield Backend(build_app(service), death)
+        yield Backend(build_app(service), service.engine.death)
     finally:
         service.engine.shutdown()
 
@@ -82,9 +80,9 @@ def serve(args: Namespace, backend: AbstractContextManager[Backend]) -> None:
 
 def run(server: uvicorn.Server, listener: socket.socket, death: Future[str]) -> None:
     # A stream takes a descriptor, or two in a router, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.freeze()
     asyncio.run(_until_stopped(server, listener, death))
 
@@ -96,11 +94,11 @@ async def _until_stopped(
     died: asyncio.Future[Any] = asyncio.shield(asyncio.wrap_future(death))
     await asyncio.wait([serving, died], return_when=asyncio.FIRST_COMPLETED)
     if died.done():
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         server.should_exit, server.config.timeout_graceful_shutdown = True, 1
     await serving
     if cut_short := server.server_state.tasks:
-        await asyncio.wait(cut_short, timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait(cut_short, timeout=_GRACE_SECONDS)
 
 
 def url_of(host: str, port: int, *, tls: bool = False) -> str:

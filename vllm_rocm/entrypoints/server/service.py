@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from vllm_rocm import checks
-from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine
+from vllm_rocm.engine.client import EngineClient
 from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
 from vllm_rocm.text.encoding import encode_within
 
-Made = TypeVar("Made")
+Result = TypeVar("Result")
 _SMALL_BODY_BYTES = 2**16
 
 
@@ -32,7 +32,7 @@ class ServiceOptions:
 
 
 class Service:
-    def __init__(self, engine: AsyncLLMEngine, options: ServiceOptions) -> None:
+    def __init__(self, engine: EngineClient, options: ServiceOptions) -> None:
         self.engine, self.options, self.started = engine, options, int(time.time())
         self.vocabulary = engine.vocabulary
         self._open_sequences = 0
@@ -52,44 +52,45 @@ class Service:
             raise ApiError(404, message, "model")
         return name
 
-    def tokenized(self, text: str, *, special: bool, most: int | None = None) -> Json:
-        """A prompt. It is refused early if it is far beyond `most` tokens, or else the context."""
-        most = most or self.engine.max_model_len
-        ids = encode_within(self.tokenizer, text, most, add_special_tokens=special)
+    def tokenized(self, text: str, *, special: bool, limit: int | None = None) -> Json:
+        """A prompt. It is refused early if it is far beyond `limit` tokens, or else the context."""
+        limit = limit or self.engine.max_model_len
+        ids = encode_within(self.tokenizer, text, limit, add_special_tokens=special)
         return {"prompt": text, "prompt_token_ids": ids}
 
-    async def read(self, reader: Callable[["Service", Json], Made], body: Json | bytes) -> Made:
+    async def read(self, parse: Callable[["Service", Json], Result], body: Json | bytes) -> Result:
         """On a thread, since a template or a long text would hold up the streams."""
 
-        def read() -> Made:
-            return reader(self, wire.loads(body) if isinstance(body, bytes) else body)
+        def read() -> Result:
+            return parse(self, wire.loads(body) if isinstance(body, bytes) else body)
 
         is_large = isinstance(body, bytes) and len(body) > _SMALL_BODY_BYTES
         threads = self._large_bodies if is_large else None
         return await asyncio.get_running_loop().run_in_executor(threads, read)
 
-    async def write(self, writer: Callable[[], Made]) -> Made:
+    async def write(self, render: Callable[[], Result]) -> Result:
         """A long part of a reply, on a thread."""
-        return await asyncio.get_running_loop().run_in_executor(self._long_replies, writer)
+        return await asyncio.get_running_loop().run_in_executor(self._long_replies, render)
 
     @asynccontextmanager
     async def running(self, name: str, order: Order) -> AsyncIterator[list[OutputStream]]:
         """A prompt counts against the limit until the engine has finished it, read or not."""
-        each, most = order.params.best_of or order.params.n, self.options.max_queued_sequences
+        seqs_a_prompt = order.params.best_of or order.params.n
+        limit = self.options.max_queued_sequences
         unfinished = set(range(len(order.prompts)))
-        count = each * len(unfinished)
-        if most is not None and self._open_sequences + count > most:
+        count = seqs_a_prompt * len(unfinished)
+        if limit is not None and self._open_sequences + count > limit:
             message = f"This request has {count} sequences, {self._open_sequences} are open"
-            raise ApiError(400 if count > most else 429, f"{message}, and the limit is {most}")
+            raise ApiError(400 if count > limit else 429, f"{message}, and the limit is {limit}")
 
         def release(indices: list[int], _: object = None) -> None:
-            self._open_sequences -= each * len(unfinished.intersection(indices))
+            self._open_sequences -= seqs_a_prompt * len(unfinished.intersection(indices))
             unfinished.difference_update(indices)
 
         self._open_sequences += count
         try:
             ids = [f"{name}-{index}" for index in range(len(order.prompts))]
-            async with self.engine._opened(ids, order) as streams:
+            async with self.engine.open(ids, order) as streams:
                 for index, stream in enumerate(streams):
                     stream.finished.add_done_callback(partial(release, [index]))
                 yield streams

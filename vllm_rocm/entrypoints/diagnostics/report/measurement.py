@@ -24,7 +24,7 @@ class Measurement:
         """`save` is called at every finding, so that however this ends, none is lost."""
         self._names, self._save = names, save
         self._length_is_given = "max_model_len" in options
-        self._longest = 0  # the max_model_len that is tried first
+        self._first_max_model_len = 0  # that an engine is started with
         self.report: Report = {
             "format_version": 1,
             "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -65,10 +65,10 @@ class Measurement:
             raise ValueError(found.get("refusal", f"The model could not be read. {ending}"))
         if "checks" not in found:
             report["checks_error"] = _error(ending)
-        self._settle(**found["limits"])
+        self._fill_in_defaults(**found["limits"])
         self._save(report)
 
-    def _settle(self, vocab_size: int, max_model_len: int) -> None:
+    def _fill_in_defaults(self, vocab_size: int, max_model_len: int) -> None:
         """The defaults that depend on the model and the device."""
         report, options = self.report, self.report["options"]
         on_cpu = (report["checks"] or {}).get("device", {}).get("platform") == "cpu"
@@ -80,27 +80,27 @@ class Measurement:
         for name in self._names:
             workload = WORKLOADS[name].shrunk(report["shrink"])
             report["workloads"][name] = workload._asdict() | {"context": workload.context}
-        self._longest = options["max_model_len"]
+        self._first_max_model_len = options["max_model_len"]
 
     def _time(self, name: str, python: str | None) -> None:
         """An engine that fails in a workload is started again for the rest."""
         engine = self.report["engines"][name]
         engine["status"] = "started"
-        self._limit(engine, self.report["options"]["max_model_len"])
+        self._set_max_model_len(engine, self.report["options"]["max_model_len"])
         while True:
             print(f"Starting {name}", flush=True)
             started, ending = self._attempt(name, python)
             if engine["status"] == "absent":
                 break
-            left = self._left(engine)
+            left = self._remaining_workloads(engine)
             if not started:
                 if shorter := self._shorter_length(engine, ending):
-                    self._limit(engine, shorter)
+                    self._set_max_model_len(engine, shorter)
                     continue
                 engine |= {"status": "failed", "error": _error(ending)}
                 break
             if left:
-                engine["results"][left[0]] = _lost(ending)
+                engine["results"][left[0]] = _failed_result(ending)
                 self._save(self.report)
             if len(left) <= 1:
                 engine["status"] = "finished"
@@ -130,21 +130,21 @@ class Measurement:
             "model": report["model"],
             "options": report["options"] | {"max_model_len": engine["max_model_len"]},
             "sizes": {"vocab_size": report["vocab_size"], "shrink": report["shrink"]},
-            "workloads": self._left(engine),
+            "workloads": self._remaining_workloads(engine),
         }
         ending = processes.run(python, [workloads.__file__], job, handle)
         return started, ending
 
-    def _left(self, engine: Report) -> list[str]:
+    def _remaining_workloads(self, engine: Report) -> list[str]:
         return [name for name in self._names if name not in engine["results"]]
 
-    def _limit(self, engine: Report, length: int) -> None:
+    def _set_max_model_len(self, engine: Report, length: int) -> None:
         engine["max_model_len"] = length
-        for name in self._left(engine):
+        for name in self._remaining_workloads(engine):
             if (context := self.report["workloads"][name]["context"]) > length:
                 why = "the KV cache had no room for a request of that length"
-                if context > self._longest:
-                    why = f"max_model_len is {self._longest:,}"
+                if context > self._first_max_model_len:
+                    why = f"max_model_len is {self._first_max_model_len:,}"
                 reason = f"It needs a context of {context:,} tokens, but {why}."
                 engine["results"][name] = {"status": "skipped", "reason": reason}
 
@@ -152,7 +152,9 @@ class Measurement:
         """Neither engine starts unless one request of max_model_len fits in its KV cache."""
         if self._length_is_given or not failures.context_is_too_long(ending.log):
             return None
-        contexts = (self.report["workloads"][name]["context"] for name in self._left(engine))
+        contexts = (
+            self.report["workloads"][name]["context"] for name in self._remaining_workloads(engine)
+        )
         return max((each for each in contexts if each < engine["max_model_len"]), default=None)
 
 
@@ -178,7 +180,7 @@ def _error(ending: Ending) -> str:
     return f"{failures.excerpt(ending.log)}\n{ending}".lstrip("\n")
 
 
-def _lost(ending: Ending) -> Report:
+def _failed_result(ending: Ending) -> Report:
     if failures.ran_out_of_memory(error := _error(ending)):
         return {"status": "skipped", "reason": "It did not fit in memory.", "error": error}
     return {"status": "failed", "reason": str(ending), "error": error}

@@ -79,7 +79,7 @@ def run(
             prompts,
             params.BeamSearchParams(beam_width=width, max_tokens=limits[0], ignore_eos=True),
         )
-        made = (
+        generated = (
             sum(len(beam.tokens) for o in outputs for beam in o.sequences) - prompt_tokens * width
         )
     else:
@@ -87,16 +87,16 @@ def run(
             params.SamplingParams(max_tokens=n, ignore_eos=True, **sampling) for n in limits
         ]
         outputs = llm.generate(prompts, settings, use_tqdm=False)
-        made = sum(len(choice.token_ids) for o in outputs for choice in o.outputs)
+        generated = sum(len(choice.token_ids) for o in outputs for choice in o.outputs)
     seconds = time.perf_counter() - started
     expected = sum(limits) * (width or sampling.get("n", 1))
-    if made != expected:
-        raise SystemExit(f"{name}: {made} tokens came back, {expected} were asked for")
+    if generated != expected:
+        raise SystemExit(f"{name}: {generated} tokens came back, {expected} were asked for")
     return {
         "workload": name,
         "seconds": round(seconds, 3),
-        "output_tok_s": round(made / seconds, 1),
-        "total_tok_s": round((made + prompt_tokens) / seconds),
+        "output_tok_s": round(generated / seconds, 1),
+        "total_tok_s": round((generated + prompt_tokens) / seconds),
     }
 
 

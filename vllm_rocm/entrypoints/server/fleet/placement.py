@@ -14,13 +14,13 @@ _BUSY_FACTOR, _BUSY_MARGIN = 1.5, 4
 
 
 @dataclass
-class _Record:
+class _ReplicaState:
     index: int
     open_requests: int = 0
     last_turn: int = -1
     seen: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the stalest first
 
-    def known(self, beginnings: list[int]) -> int:
+    def num_known(self, beginnings: list[int]) -> int:
         return sum(1 for _ in itertools.takewhile(self.seen.__contains__, beginnings))
 
     def remember(self, beginnings: list[int]) -> None:
@@ -33,16 +33,17 @@ class _Record:
 
 class Placement:
     def __init__(self, replicas: int) -> None:
-        self._records, self._turns = list(map(_Record, range(replicas))), itertools.count()
+        self._records, self._turns = list(map(_ReplicaState, range(replicas))), itertools.count()
 
     @contextmanager
     def place(self, prompt: bytes | memoryview) -> Iterator[int]:
         """The replica's index. The request counts as its load until the block ends."""
         beginnings = list(_beginnings(prompt))
-        most = min(each.open_requests for each in self._records) * _BUSY_FACTOR + _BUSY_MARGIN
+        lowest_load = min(each.open_requests for each in self._records)
+        load_limit = lowest_load * _BUSY_FACTOR + _BUSY_MARGIN
         chosen = min(
-            (each for each in self._records if each.open_requests <= most),
-            key=lambda each: (-each.known(beginnings), each.open_requests, each.last_turn),
+            (each for each in self._records if each.open_requests <= load_limit),
+            key=lambda each: (-each.num_known(beginnings), each.open_requests, each.last_turn),
         )
         chosen.remember(beginnings)
         chosen.last_turn = next(self._turns)

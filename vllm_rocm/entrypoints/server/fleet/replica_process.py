@@ -17,7 +17,7 @@ from vllm_rocm.entrypoints.server.guards import Access, Guard
 from vllm_rocm.executor import child
 
 
-class _DeafServer(uvicorn.Server):
+class _ServerIgnoringSignals(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Signals to the whole group are for the router, which decides when requests are done."""
 
@@ -29,7 +29,7 @@ def main(channel_descriptor: int, listener_descriptor: int) -> None:
     try:
         with listener.one_engine(start) as (app, death):
             guarded = Guard(app, Access([key], loopback_name="localhost", origins=()))
-            server = _DeafServer(uvicorn.Config(guarded, log_level="error", ws="none"))
+            server = _ServerIgnoringSignals(uvicorn.Config(guarded, log_level="error", ws="none"))
 
             def stop_when_told() -> None:
                 inbox.get()

@@ -126,12 +126,12 @@ class _Relay(Reply):
                 return await whole(scope, receive, send)
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": reply.status, "headers": raw})
-            self._streaming, begun = True, bytearray()
+            self._streaming, partial_event = True, bytearray()
             async for piece in reply.content.iter_any():
                 # Only whole events, so that an error's can follow at any time.
                 events, end, rest = piece.rpartition(_END_OF_EVENT)
                 if end:
-                    body, begun = bytes(begun) + events + end, bytearray()
+                    body, partial_event = bytes(partial_event) + events + end, bytearray()
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                begun += rest
-        await send({"type": "http.response.body", "body": bytes(begun)})
+                partial_event += rest
+        await send({"type": "http.response.body", "body": bytes(partial_event)})

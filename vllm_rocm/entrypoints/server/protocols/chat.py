@@ -39,7 +39,7 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, most: in
     text = chat.render(
         service.tokenizer, messages, service.options.chat_template, options | variables
     )
-    return service.tokenized(text, special=flag(body, "add_special_tokens"), most=most)
+    return service.tokenized(text, special=flag(body, "add_special_tokens"), limit=most)
 
 
 class ChatJob(Job):

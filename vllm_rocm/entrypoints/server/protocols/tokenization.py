@@ -17,7 +17,7 @@ def tokenize(service: Service, body: Json) -> Json:
     else:
         text = checks.text("prompt", body.get("prompt"))
         special = flag(body, "add_special_tokens", default=True)
-        tokens = service.tokenized(text, special=special, most=most)["prompt_token_ids"]
+        tokens = service.tokenized(text, special=special, limit=most)["prompt_token_ids"]
     pieces = (
         service.tokenizer.convert_ids_to_tokens(tokens) if flag(body, "return_token_strs") else None
     )

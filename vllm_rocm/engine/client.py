@@ -1,0 +1,133 @@
+"""Starts an engine in a process of its own, and talks to it, for `AsyncLLMEngine` and servers."""
+
+import asyncio
+import itertools
+import pickle
+import secrets
+import socket
+import subprocess
+import threading
+import weakref
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from vllm_rocm.distributed.channel import Channel, encoded
+from vllm_rocm.engine.messages import EngineDeadError, Order, OutputDispatcher
+from vllm_rocm.engine.output_stream import OutputStream
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.executor import child
+from vllm_rocm.metrics import Metric
+from vllm_rocm.text.tokenizer import load_tokenizer
+from vllm_rocm.text.vocabulary import Vocabulary
+from vllm_rocm.weights.repository import pinned
+
+
+class EngineClient:
+    def __init__(self, engine_args: EngineArgs) -> None:
+        """Returns once the engine is ready."""
+        # Replicas and restarts of a service must not repeat each other's samples.
+        seed = secrets.randbits(64) if engine_args.seed is None else engine_args.seed
+        args = pinned(replace(engine_args, seed=seed))
+        if callable(args.hf_overrides):
+            raise ValueError("hf_overrides must be a dict here: the engine is another process")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = child.spawn("vllm_rocm.engine.process", [theirs.fileno()])
+        self._channel = Channel(ours)
+        self._stop = weakref.finalize(self, _stop, self._channel, self._process)
+        try:
+            self._start(args)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _start(self, args: EngineArgs) -> None:
+        self._channel.send(args)
+        tokenizer_error, messages = None, self._channel.messages()
+        try:
+            self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
+        except ValueError as error:  # a wrong model name is better told by the engine
+            tokenizer_error = error
+        kind, *details = next(messages, ("failed", "The engine's process died while it started"))
+        if kind == "failed" or tokenizer_error:
+            raise ValueError(details[0] if kind == "failed" else tokenizer_error)
+        self.max_model_len, self.max_num_seqs, self.sampling_defaults = details
+        self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
+        self._dispatcher, self._serial = OutputDispatcher(), itertools.count()
+        self.death = self._dispatcher.death
+        # The engine knows a request by a unique name, since its id may be used again at once.
+        self._names: dict[str, str] = {}
+        self._sender = ThreadPoolExecutor(1)  # a large message waits for the engine to read it
+        threading.Thread(target=self._dispatcher.run, args=(messages,), daemon=True).start()
+
+    @asynccontextmanager
+    async def open(self, ids: list[str], order: Order) -> AsyncIterator[list[OutputStream]]:
+        """Raises unless the engine takes all the prompts. Leaving aborts what has not ended."""
+        if taken := self._names.keys() & ids:
+            raise ValueError(f"The request id {min(taken)!r} is already in use")
+        try:  # packed on its own, so that one which cannot be unpacked fails alone
+            packed = encoded(order.for_the_engine())
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ValueError(f"The request cannot be sent to the engine: {error}") from None
+        names, streams = [f"{each}#{next(self._serial)}" for each in ids], order.streams(ids)
+        self._names.update(zip(ids, names, strict=True))
+        self._dispatcher.streams.update(zip(names, streams, strict=True))
+        try:
+            self.check_health()
+            self._send("add", names, packed, order.is_slow_to_check)
+            for stream in streams:
+                await stream.accepted
+            yield streams
+        finally:
+            for stream in streams:
+                if not stream.accepted.cancel() and not stream.accepted.cancelled():
+                    stream.accepted.exception()  # so that asyncio does not report it as unseen
+            pairs = zip(ids, names, strict=True)
+            self._drop([each for each, name in pairs if self._names.get(each) == name])
+
+    def _send(self, *message: Any) -> None:
+        self._sender.submit(self._channel.send, *message)
+
+    def _drop(self, request_ids: list[str]) -> list[OutputStream]:
+        """Returns the streams that had not ended."""
+        names = map(self._names.pop, request_ids)
+        streams = {name: self._dispatcher.streams.pop(name) for name in names}
+        if unfinished := [name for name in streams if not streams[name].output.finished]:
+            self._send("abort", unfinished)
+        return [streams[name] for name in unfinished]
+
+    def abort(self, request_ids: set[str]) -> None:
+        for stream in self._drop(list(request_ids & self._names.keys())):
+            stream.abort()
+
+    async def get_metrics(self) -> list[Metric]:
+        return list(await self._call("get_metrics"))
+
+    async def reset_prefix_cache(self) -> bool:
+        return bool(await self._call("reset_prefix_cache"))
+
+    async def _call(self, method: str) -> Any:
+        call, answer = next(self._serial), Future[Any]()
+        self._dispatcher.calls[call] = answer
+        try:
+            self.check_health()
+            self._send("call", call, method)
+            return await asyncio.wrap_future(answer)
+        finally:
+            del self._dispatcher.calls[call]
+
+    def check_health(self) -> None:
+        if self.death.done():
+            raise EngineDeadError(self.death.result())
+
+    def shutdown(self) -> None:
+        """Open requests raise `EngineDeadError`. Dropping the client does the same."""
+        self._stop()
+
+
+def _stop(channel: Channel, process: subprocess.Popen[bytes]) -> None:
+    channel.close()
+    child.reap([process])
