@@ -76,8 +76,8 @@ class RunningBatch:
             group.received_kv = None
         return group.received_kv is None
 
-    def add_decode(self, seq: Sequence, num_drafts: int) -> None:
-        """A quick `add_chunk` for one token past the prompt. Drafts may follow it."""
+    def add_decode(self, seq: Sequence, num_drafts: int) -> int:
+        """A quick `add_chunk` for one generated token and its drafts. Returns their number."""
         assert seq.ticket is not None
         plan = self.plan
         if num_drafts:
@@ -87,8 +87,10 @@ class RunningBatch:
         plan.num_new.append(1)
         plan.max_lens.append(seq.num_computed + 1)
         plan.samples.append(True)
-        seq.num_computed += 1 + num_drafts
-        seq.num_pending += 1 + num_drafts
+        count = 1 + num_drafts
+        seq.num_computed += count
+        seq.num_pending += count
+        return count
 
     def add_beams(self, beams: list[Sequence], step: BeamStep) -> None:
         """Put the last token of each in the plan."""

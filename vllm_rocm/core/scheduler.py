@@ -185,8 +185,7 @@ class Scheduler:
             is_decoding = seq.num_computed == length - 1 and length > len(request.prompt)
             if is_decoding:
                 num_drafts = self._reserve_drafts(seq, length, budget) if may_draft else 0
-                batch.add_decode(seq, num_drafts)
-                budget -= 1 + num_drafts
+                budget -= batch.add_decode(seq, num_drafts)
             else:
                 budget -= self._schedule_chunk(seq, budget)
         return budget, reserved_slots
