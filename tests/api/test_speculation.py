@@ -235,6 +235,7 @@ def test_a_proposer_that_does_not_suit_the_model_is_refused(tiny, near_twin, tmp
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_135m_drafts_for_360m():
     big, texts = SMOL.replace("135", "360"), ["def fibonacci(n):", "The capital of France is"]
     expected = tokens_of(start(big), texts, greedy(24))

@@ -129,6 +129,7 @@ def test_replicas_serve_as_one_server_does_under_a_key_and_tls(tiny, llm, tmp_pa
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_seeded_replicas_differ_but_repeat_and_all_end_when_one_dies(tiny, tmp_path):
     seeds = [each.seed for each in seeded_apart([EngineArgs(tiny, seed=7)] * 2)]
     anew = [complete(start(tiny, seed=each), "a", SamplingParams(**SAMPLED)).text for each in seeds]
@@ -162,6 +163,7 @@ def test_a_replica_that_cannot_start_ends_the_fleet_with_its_reason(tiny):
     assert descendants(os.getpid()).keys() <= before.keys()
 
 
+@pytest.mark.slow
 def test_the_example_gives_one_servers_tokens_from_pulled_kv_and_lets_nobody_else_in(
     tiny, llm, tmp_path, monkeypatch
 ):
@@ -214,6 +216,7 @@ def vllm_router(*flags):
         process.wait()
 
 
+@pytest.mark.slow
 def test_servers_started_by_hand_sample_apart_and_work_behind_vllm_router(
     tiny, llm, tmp_path, monkeypatch
 ):
@@ -239,6 +242,7 @@ def test_servers_started_by_hand_sample_apart_and_work_behind_vllm_router(
             assert totals(decode, 'kv_transfer_pulls_total.*"received"') == [1]
 
 
+@pytest.mark.slow
 def test_killing_the_prefill_server_in_a_transfer_loses_no_request(
     tiny, llm, tmp_path, monkeypatch
 ):

@@ -81,6 +81,7 @@ def test_experts_refuse_an_activation_that_their_kernels_lack(tmp_path):
 @pytest.mark.parametrize(
     "model", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
+@pytest.mark.slow
 def test_a_real_checkpoint_matches_transformers(model):
     llm = start(model)
     prompts = llm.get_tokenizer()(["The capital of France is", "def fibonacci(n):"]).input_ids
@@ -107,6 +108,7 @@ def test_smollm2_matches_transformers(monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_matches_transformers_on_the_triton_kernels(monkeypatch):
     force_triton(monkeypatch, "FLASH", "DECODE_ATTN", "NORM", "ROPE", "ACTIVATION", "SAMPLER")
     llm = start(SMOL)

@@ -53,14 +53,19 @@ def lose_a_start(verdicts, monkeypatch):
 def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     model, lose_a_start, monkeypatch, in_a_graph
 ):
-    def patch(patching, abort):
-        def probe(*args, real=DecodeAttention.probe):
-            calls = [lambda: None, (lambda: None) if in_a_graph else abort]
-            return replace(real(*args), timed=lambda _: (calls, 1))
+    def time_only(patching, *calls):
+        """The real sizes would take minutes in the emulator."""
+
+        def probe(*args):
+            return replace(real_probe(*args), timed=lambda _: (calls, 1))
 
         patching.setattr(DecodeAttention, "probe", probe)
+
+    def patch(patching, abort):
+        time_only(patching, lambda: None, (lambda: None) if in_a_graph else abort)
         patching.setattr(trial, "microseconds", abort)
 
+    real_probe = DecodeAttention.probe
     options = {"max_num_seqs": 1}
     for name in ("ROPE", "NORM", "ACTIVATION", "SAMPLER"):  # attention is then the first on trial
         monkeypatch.setenv(f"VLLM_ROCM_TRITON_{name}", "0")
@@ -68,6 +73,7 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     fake_graphs(monkeypatch)
     monkeypatch.setattr(EngineConfig, "wants_graphs", True)
     lose_a_start(lambda _: half(model, **options), patch)
+    time_only(monkeypatch, lambda: None)
     monkeypatch.setattr(trial, "microseconds", timer := mock.Mock(return_value=1.0))
     llm = half(model, **options)
     assert worker_of(llm).choices.summary()["decode_attention"] == (

@@ -158,6 +158,7 @@ def test_gfx1030_streams_for_real_and_its_stubs_return_an_error():
 
 
 @pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.slow
 def test_swapping_two_lanes_in_the_tile_header_is_caught(target, tmp_path):
     header = shutil.copytree(builder.SOURCES, tmp_path / "csrc") / "common/tile.h"
     right = "DEVICE int row(int) { return lane_id() % 16; }"

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("native_device")
         ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block", 4),
     ],
 )
+@pytest.mark.slow
 def test_a_benchmark_checks_each_kernel_and_writes_its_files(
     script, flags, rows, tmp_path, monkeypatch
 ):

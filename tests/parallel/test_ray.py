@@ -21,7 +21,7 @@ from vllm_rocm.entrypoints.ray_data import LLMPredictor, connect
 
 ray = pytest.importorskip("ray")
 usage_lib = pytest.importorskip("ray._common.usage.usage_lib")
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module", autouse=True)

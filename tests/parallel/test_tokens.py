@@ -121,6 +121,7 @@ def test_drafts(ranks, method, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_on_three_ranks():
     texts = ["The capital of France is", "def fibonacci(n):"]
     many = start(SMOL, tensor_parallel_size=3)

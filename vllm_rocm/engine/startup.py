@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm_rocm import envs, logger
 from vllm_rocm.config import EngineConfig, scheduler_config
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
 from vllm_rocm.executor.in_process import InProcessExecutor
 from vllm_rocm.executor.interface import Executor
 from vllm_rocm.executor.local_launch import LocalLaunch
@@ -13,7 +13,7 @@ from vllm_rocm.executor.multi_rank import MultiRankExecutor
 from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.loading.hf_config import load_model_config
-from vllm_rocm.loading.survey import survey as survey
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.weights.identity import model_digest as model_digest
@@ -40,17 +40,18 @@ def resolve_config(args: EngineArgs, device: DeviceSpec | None = None) -> Engine
 
 def _draft_config(target: EngineConfig) -> EngineConfig | None:
     """Every rank holds all of it: a small model would spend its time in collectives."""
-    if (wanted := target.scheduler.speculation) is None or wanted.model is None:
+    if (speculation := target.scheduler.speculation) is None or speculation.model is None:
         return None
     shared = ("download_dir", "hf_token", "load_format", "kv_cache_dtype", "enforce_eager")
     args = EngineArgs(
-        wanted.model,
-        revision=wanted.revision,
+        speculation.model,
+        revision=speculation.revision,
         trust_remote_code=target.args.trust_remote_code,
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
         **{name: getattr(target.args, name) for name in shared},
-    )._with_absolute_paths()
+    )
+    args = with_absolute_paths(args)
     try:  # past its trained length it only guesses worse
         env = replace(target.env, allow_long_max_model_len=True)
         args = pinned(args)
@@ -81,6 +82,11 @@ def config_without_a_device(args: EngineArgs) -> EngineConfig:
     config = resolve_config(args, cpu.describe(interprets_triton=False))
     survey(config)
     return config
+
+
+def transferred_bytes_per_token(config: EngineConfig) -> int:
+    """Refuses a model whose KV cannot be handed to another server."""
+    return survey(config).cache.transferred_bytes_per_token()
 
 
 def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:

@@ -11,5 +11,5 @@ def fp8_linear(x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
     (tokens, size), rows = x.shape, x.scales.stride(1)
     values = x.values.as_strided((rows, size), (size, 1))
     scales = x.scales.as_strided((rows, x.scales.shape[1]), (1, rows if x.blockwise else 1))
-    out = torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype)
+    out = torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype)  # noqa: SLF001
     return out[:tokens] if bias is None else out[:tokens].add_(bias)

@@ -58,7 +58,7 @@ class OPT(Model):
             if self.layers and not hf.do_layer_norm_before:
                 attention.input_norm = self.layers[-1].second_norm
             self.layers.append(block)
-        if hf.do_layer_norm_before and not hf._remove_final_layer_norm:
+        if hf.do_layer_norm_before and not hf._remove_final_layer_norm:  # noqa: SLF001
             self.norm = norm(f"{root}.final_layer_norm")
 
     def forward(self, step: StepInput) -> Tensor:

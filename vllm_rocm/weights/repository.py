@@ -118,7 +118,7 @@ class Repository:
         if self._is_local or hub.is_offline_mode():
             return False
         known = hub.try_to_load_from_cache(self._name, name, self._args.download_dir, self._commit)
-        if known is hub._CACHED_NO_EXIST:  # the client's note of a 404
+        if known is hub._CACHED_NO_EXIST:  # the client's note of a 404  # noqa: SLF001
             return False
         if self.matching(*self._essential) and not self._hub_answers:
             warn_once(f"The hub is down, so the cached files of {self._name} count as all of it")

@@ -31,11 +31,8 @@ HARMLESS = (
     # Speed. At most they round differently, as another batch size does.
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "scheduling_policy"),
     *("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "speculative_config"),
-    *("disable_cascade_attn", "disable_custom_all_reduce", "custom_all_reduce", "shared_prefix"),
-    *("native_attention", "skinny_gemm", "folded_gemm", "scaled_mm", "onednn_linear"),
-    *("triton_prefill_attention", "triton_decode_attention", "triton_norm", "triton_rope"),
-    *("triton_activation", "triton_sampler", "triton_moe", "triton_gemm", "triton_fp8_gemm"),
-    *("moe_padding", "fp8_padding", "early_launch", "graphs", "overlap", "tuning_file"),
+    *("disable_cascade_attn", "disable_custom_all_reduce", "tuning_file"),
+    *(name for name in envs.SWITCHES if name not in BY_VALUE),
     *("reference_kernels", "strict_kernels", "triton_interpret"),
     *("accumulated_requests", "steps_between_polls"),
     # Placement and memory.

@@ -39,7 +39,7 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_li
     text = chat.render(
         service.tokenizer, messages, service.options.chat_template, options | variables
     )
-    return service.tokenized(text, special=flag(body, "add_special_tokens"), most=token_limit)
+    return service.tokenized(text, special=flag(body, "add_special_tokens"), limit=token_limit)
 
 
 class ChatJob(Job):
@@ -146,7 +146,7 @@ class MessageWriter:
                 texts.setdefault(kind, []).append(piece)
         delta: Json = {kind: "".join(pieces) for kind, pieces in texts.items()}
         if "reasoning" in delta:
-            delta["reasoning_content"] = delta["reasoning"]  # the older name
+            delta["reasoning_content"] = delta["reasoning"]  # DeepSeek's name for it
         return delta | {"tool_calls": calls} if calls else delta
 
     def _add_to_call(self, calls: list[Json], kind: str, piece: str) -> None:
