@@ -1,6 +1,6 @@
 """A linear layer, or a rank's share of its outputs or of its inputs."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -58,7 +58,6 @@ class Linear:
     def __call__(self, x: Input, *, with_silu_gate: bool = False) -> Tensor:
         """Only an `Unnormalized` input can have the gate applied."""
         weight, bias = self.weight.value, self.bias
-        out: Tensor
         if isinstance(x, Unnormalized):
             assert self._folded is not None
             out = self._folded(x.x, weight, bias, x.norm, with_silu_gate)
@@ -68,4 +67,4 @@ class Linear:
             out = self._gemm(self._quantize(x, self.input_form), weight, bias)
         else:
             out = self._gemm(x, weight, bias)
-        return out
+        return cast(Tensor, out)
