@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from vllm_rocm import LLM, SamplingParams
+from vllm_rocm.text_files import read_text
 
 VARIANTS = {
     "bfloat16": {},
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("passage.txt"))
     args = parser.parse_args()
-    text, plain = args.text.read_text(encoding="utf-8-sig"), None
+    text, plain = read_text(args.text), None
     os.environ.setdefault("VLLM_ROCM_FP8_ACTIVATIONS", "1")
     for name, options in VARIANTS.items():
         found = perplexity(LLM(args.model, dtype="bfloat16", **options), text)

@@ -52,7 +52,7 @@ def start(folder: Path) -> LLM:
             folder, load_format="dummy", dtype="float32", num_gpu_blocks_override=10_000, **limits
         )
     model, logits = (
-        llm._engine.executor.worker.runner.model,  # noqa: SLF001
+        llm.llm_engine.text_engine.executor.worker.runner.model,
         torch.randn(SLOTS, VOCABULARY),
     )
     model.forward = lambda step: only(step.wanted, step.token_ids)[:, None]

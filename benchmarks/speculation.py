@@ -17,7 +17,6 @@ from race import MODELS, write_model
 from vllm_rocm import LLM, SamplingParams
 from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.outputs import SpecDecodeMetrics
-from vllm_rocm.worker.drafts.proposer import Proposer
 
 DRAFTS, TOKEN = 4, 1000
 QUESTIONS = [
@@ -26,12 +25,6 @@ QUESTIONS = [
     "Give me five tips for sleeping better.",
     "Write a short story about a lighthouse keeper.",
 ]
-
-
-class DraftingLLM(LLM):
-    @property
-    def proposer(self) -> Proposer:
-        return self._engine.executor.worker.runner.verifier.proposer
 
 
 def seconds_a_token(llm: LLM, prompt: list[int], params: SamplingParams) -> tuple[float, object]:
@@ -53,9 +46,9 @@ def cost(args: argparse.Namespace) -> None:
         plain = min(seconds_a_token(llm, prompt, params)[0] for _ in range(2))
         del llm
         config = {"method": "ngram", "num_speculative_tokens": DRAFTS}
-        llm = DraftingLLM(folder, speculative_config=config, **options)
+        llm = LLM(folder, speculative_config=config, **options)
     print(f"plain: {plain * 1e3:.2f} ms a step, {1 / plain:.0f} tokens/s")
-    proposer = llm.proposer
+    proposer = llm.llm_engine.text_engine.executor.worker.runner.verifier.proposer
     search, accuracy = proposer.propose, 0.0
 
     def propose(*arguments: object) -> torch.Tensor:

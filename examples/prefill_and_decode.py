@@ -48,8 +48,8 @@ def prefill_then_decode(replicas):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        return bound.getsockname()[1]
 
 
 args = build_parser().parse_args(["serve", "--host=127.0.0.1", *map(with_dashes, sys.argv[1:])])

@@ -31,7 +31,7 @@ def tokens(llm):
 
 options = dict(model=sys.argv[1], dtype="float32", num_gpu_blocks_override=64)
 two = LLM(**options, tensor_parallel_size=2, distributed_executor_backend="ray")
-print("Ranks at", *(seat.address for seat in two._engine.executor.ranks._launch.seats))
+print("Ranks at", *(seat.address for seat in two.llm_engine.text_engine.executor.ranks._launch.seats))
 assert tokens(two) == tokens(LLM(**options))
 print("They give one rank's tokens")
 PYTHON

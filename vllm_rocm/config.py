@@ -48,7 +48,7 @@ class ModelConfig:
     sampling_defaults: Mapping[str, Any]
     # Dynamic RoPE: past this length, the keys of a prompt depend on how long the prompt is.
     rope_rescales_after: int | None
-    weight_format: str = ""  # differs between models whose weights are computed with differently
+    weight_format: str  # for comparing: the dialect, and how its layers compute
 
 
 @dataclass(frozen=True)

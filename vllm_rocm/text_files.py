@@ -16,8 +16,9 @@ def decode(name: str | Path, data: bytes) -> str:
     try:
         text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        kind = error.encoding.upper().removesuffix("-SIG")
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(f"{name}, line {line}: not {kind} text, at byte {error.start}") from None
     _refuse_binary(name, text)
     return text
 
@@ -58,4 +59,4 @@ def _encoding_of(start: bytes) -> str:
 
 def _refuse_binary(name: str | Path, text: str) -> None:
     if "\0" in text:
-        raise ValueError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
+        raise ValueError(f"{name} holds NUL bytes, so it is not UTF-8 text")

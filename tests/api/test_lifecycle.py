@@ -187,3 +187,10 @@ def test_the_callers_autocast_and_default_type_stay_outside(tiny):
     finally:
         torch.set_default_dtype(torch.float32)
     assert not torch.equal(logits[0], logits[0].bfloat16().float())
+
+
+def test_deleting_an_llms_engine_frees_the_model(tiny):
+    llm = start(tiny)
+    worker = weakref.ref(worker_of(llm))
+    del llm.llm_engine
+    assert worker() is None

@@ -25,9 +25,12 @@ from tests.support.engines import (
 from tests.support.families import MODELS
 from tests.support.fp8_models import SIZES
 from tests.support.int8_format import Int8Dialect
+from tests.support.kernels import fp8_config
 from tests.support.tiny_models import build_model, edit_json, edit_weights, write_model
 from vllm_rocm import SamplingParams
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.encodings.fp8 import quantize_blocks
 from vllm_rocm.loading import context
 from vllm_rocm.models.llama import Llama
 from vllm_rocm.models.registry import FAMILIES
@@ -157,6 +160,24 @@ def test_a_running_engine_takes_other_weights_by_name(
     assert cache_scales(worker_of(llm)) == cache_scales(worker_of(fresh))
     assert torch.equal(after := logits_of(llm, 3), logits_of(fresh, 3))
     assert not torch.allclose(after, before, atol=0.1)
+
+
+@pytest.mark.parametrize(("blockwise", "block_rows"), [(True, 128), (False, 1)])
+def test_the_table_takes_fp8_with_any_scales(blockwise, block_rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "1")
+    llm = start(write_model(tmp_path, **SIZES), quantization="fp8")
+    table, name = worker_of(llm).weights, "model.layers.0.mlp.down_proj.weight"
+    rows, columns = table.targets[name].shape
+    wide = torch.randn(rows, columns) * torch.linspace(1, 50, rows)[:, None]
+    table.load(name, quantize_blocks(wide, block_rows, fp8_config(blockwise)))
+    assert relative_error(table.targets[name].view().widened().cpu(), wide) < 2**-4
+
+
+def test_a_layer_never_turns_by_the_angles_of_another_head_size(tmp_path, monkeypatch):
+    sizes = {"heads": 12, "kv_heads": 4, "head_size": 8}
+    monkeypatch.setattr(Llama, "attention_options", lambda _, hf, layer: sizes)
+    with pytest.raises(AssertionError, match="another Rotary"):
+        tokens_of(start(write_model(tmp_path)), [PROMPT], greedy(1))
 
 
 def test_the_table_refuses_a_wrong_name_or_shape(llm):

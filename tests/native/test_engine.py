@@ -180,11 +180,8 @@ def test_the_doctor_names_the_first_layer_and_kernel_that_part(
 
     monkeypatch.setenv(ATTENTION, "1")
     status, report = examine()
-    assert (status, report["faults"], report["comparison"]["first_beyond_tolerance"]) == (
-        0,
-        [],
-        None,
-    )
+    assert (status, report["faults"]) == (0, [])
+    assert report["comparison"]["first_beyond_tolerance"] is None
     (verdict,) = (
         row["verdicts"]["native"] for row in report["kernels"] if row["site"].endswith("17-")
     )

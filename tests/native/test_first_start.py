@@ -90,7 +90,7 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
     use = operation_named("decode_attention", "float16", 1, 1, 64)
     probe = use.probe(Site("decode_attention"), Inputs(card, "float16", 128))
     expected = probe.outputs(DecodeAttention.reference)
-    assert judge(kernel, [probe], [expected], card, 0, nullcontext, nullcontext).status == "wrong"
+    assert judge([kernel], [probe], [expected], card, 0, nullcontext, nullcontext).status == "wrong"
 
 
 def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
@@ -100,7 +100,7 @@ def test_a_kernel_that_cannot_be_timed_still_runs(monkeypatch):
     monkeypatch.setattr(trial, "microseconds", refuse)
     probe = Probe(lambda kernel: [torch.ones(1, 1)], lambda kernel: ([], 0), 0.0)
     verdict = judge(
-        None, [probe], [probe.outputs(None)], cpu.describe(False), 5, nullcontext, nullcontext
+        [None], [probe], [probe.outputs(None)], cpu.describe(False), 5, nullcontext, nullcontext
     )
     assert (verdict.status, verdict.microseconds) == ("ok", None)
 

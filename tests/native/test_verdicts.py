@@ -87,8 +87,8 @@ def test_a_crash_condemns_the_kernel_on_trial_and_a_kill_does_not(
 def test_a_rival_wins_only_when_it_is_clearly_faster(
     model, verdicts, monkeypatch, capsys, rival_time, winner
 ):
-    def timed(kernel, *_):
-        return selector.Verdict("ok", 0.0, 10.0 if isinstance(kernel, partial) else rival_time)
+    def timed(kernels, *_):
+        return selector.Verdict("ok", 0.0, 10.0 if isinstance(kernels[0], partial) else rival_time)
 
     monkeypatch.setattr(selector, "judge", timed)
     monkeypatch.delenv(GEMM)
@@ -99,12 +99,12 @@ def test_a_rival_wins_only_when_it_is_clearly_faster(
 
 
 def test_later_starts_use_the_launch_shape_that_tune_found(model, verdicts, monkeypatch):
-    def timed(kernel, *_):
+    def timed(kernels, *_):
         return selector.Verdict(
             "ok",
             0.0,
             1.0
-            if str(getattr(kernel, "keywords", {}).get("tiles")).startswith("128x32x8")
+            if str(getattr(kernels[0], "keywords", {}).get("tiles")).startswith("128x32x8")
             else 2.0,
         )
 

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from tests.support.tiny_models import edit_json
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.platforms.diagnosis import faults
+from vllm_rocm.tuning.verdicts import pinned_choices
 
 
 @pytest.fixture
@@ -79,3 +81,19 @@ def test_the_doctor_reports_a_bad_flag_instead_of_dying_of_it(monkeypatch, capsy
     monkeypatch.setenv("VLLM_ROCM_GRAPHS", "maybe")
     assert main(["doctor"]) == 1
     assert "FAULT     VLLM_ROCM_GRAPHS='maybe' is not valid" in capsys.readouterr().out
+
+
+def test_every_pin_of_a_released_tuning_file_names_a_site_and_one_of_its_rivals(tmp_path, capsys):
+    """The file has the last rival of each site, as the first release named them for this model."""
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    config |= {"hidden_size": 2048, "intermediate_size": 14336, "vocab_size": 128256}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
+    config |= {"num_hidden_layers": 2, "mlp_only_layers": [0]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = ["--arch=gfx942", "--quantization=fp8", "--kv-cache-dtype=fp8", "--json"]
+    assert main(["doctor", str(tmp_path), *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["kernels"]
+    pins = pinned_choices(Path(__file__).with_name("pins_version_1.json"))
+    assert pins.keys() == {row["site"] for row in rows}
+    assert [row for row in rows if pins[row["site"]] not in (row["chosen"], *row["rivals"])] == []

@@ -55,7 +55,7 @@ class Machine:
     def start(self, layers, ranks=1, others_grow_by=0, **options):
         """Takes memory in the worker's order. Returns the cache's tokens."""
         needs = survey(config := self.config(layers, **options))
-        budget = GpuBudget(config, needs.weight_bytes, needs.kv_bytes_per_token, ranks)
+        budget = GpuBudget(config, needs.weight_bytes, needs.cache.bytes_per_token, ranks)
         most = most_blocks(config, needs)
         self.taken, self.others = needs.weight_bytes, self.others + others_grow_by
 
@@ -63,9 +63,9 @@ class Machine:
             self.taken += WORKING
 
         measure = partial(budget.left_for_cache, step)
-        blocks = count_blocks(config, needs.kv_bytes_per_token, measure)
+        blocks = count_blocks(config, needs.cache.bytes_per_token, measure)
         assert blocks <= most
-        self.taken += blocks * 16 * needs.kv_bytes_per_token
+        self.taken += blocks * 16 * needs.cache.bytes_per_token
         return blocks * 16
 
 

@@ -37,8 +37,6 @@ class Int8(Encoding):
 
 
 class Int8Dialect(Dialect):
-    is_stored = True
-
     def __init__(self, config, to):
         self._encoding = Int8(to.dtype)
 

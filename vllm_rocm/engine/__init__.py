@@ -1,1 +1,1 @@
-"""The engines with text on both sides, under vLLM's import paths, and what they are made of."""
+"""The engines that take prompts and return text, under vLLM's import paths."""

@@ -18,12 +18,9 @@ from vllm_rocm.sampling_params import SamplingParams, checked_copy
 class LLMEngine:
     """Not thread-safe: call it from one thread at a time."""
 
-    def __init__(self, engine_args: EngineArgs | TextEngine) -> None:
-        if isinstance(engine_args, TextEngine):  # an `LLM` shares the one that it has started
-            self._engine = engine_args
-        else:
-            self._engine = TextEngine(engine_args)
-        self.model_config = self._engine.config.model
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.text_engine = TextEngine(engine_args)  # internal, like all that the docs do not show
+        self.model_config = self.text_engine.config.model
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
@@ -43,45 +40,45 @@ class LLMEngine:
         """Queue a request, or raise ValueError and change nothing."""
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
         given = params or sampling_params  # the second is the older spelling
-        settings = self._engine.builder.settings(checked_copy(given))
-        self._engine.add(request_id, prompt, settings, arrival_time, priority)
+        settings = self.text_engine.builder.settings(checked_copy(given))
+        self.text_engine.add(request_id, prompt, settings, arrival_time, priority)
         return request_id
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are passed over."""
-        self._engine.abort([request_ids] if isinstance(request_ids, str) else request_ids)
+        self.text_engine.abort([request_ids] if isinstance(request_ids, str) else request_ids)
 
     def step(self) -> list[RequestOutput]:
         """Run one step. Returns the requests that have news, which may be none."""
-        return self._engine.step()
+        return self.text_engine.step()
 
     def has_unfinished_requests(self) -> bool:
-        return self._engine.has_unfinished_requests()
+        return self.text_engine.has_unfinished_requests()
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._engine.open_requests)
+        return len(self.text_engine.open_requests)
 
     def get_tokenizer(self) -> Any:
-        if self._engine.tokenizer is None:
+        if self.text_engine.tokenizer is None:
             raise ValueError("With skip_tokenizer_init there is no tokenizer")
-        return self._engine.tokenizer
+        return self.text_engine.tokenizer
 
     def get_metrics(self) -> list[Metric]:
-        return self._engine.get_metrics()
+        return self.text_engine.get_metrics()
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Returns False, and does nothing, if requests are running and are not to be recomputed."""
-        return self._engine.reset_prefix_cache(reset_running_requests)
+        return self.text_engine.reset_prefix_cache(reset_running_requests)
 
     def check_health(self) -> None:
         """Raises RuntimeError if a rank has died."""
-        self._engine.executor.check_health()
+        self.text_engine.executor.check_health()
 
     def start_profile(self) -> None:
-        self._engine.executor.start_profile()
+        self.text_engine.executor.start_profile()
 
     def stop_profile(self) -> Path:
         """Write the trace under VLLM_TORCH_PROFILER_DIR and return its file."""
-        path = self._engine.executor.stop_profile()
+        path = self.text_engine.executor.stop_profile()
         logger.info("Wrote the profile to %s", path)
         return path

@@ -44,7 +44,7 @@ class EngineLoop:
             busy = engine.has_unfinished_requests()
             deadline = time.monotonic() + _INTAKE_SECONDS
             is_idle = not (busy or self._held)  # then it waits for a command
-            for _ in range(self._inbox.qsize() or is_idle):
+            for _ in range(max(self._inbox.qsize(), 1 if is_idle else 0)):
                 self._run_command(*self._next_command())
                 if busy and time.monotonic() > deadline:
                     break

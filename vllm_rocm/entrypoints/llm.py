@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.engine.collector import no_full_collections
 from vllm_rocm.engine.interrupts import watching_for_interrupts
 from vllm_rocm.engine.llm_engine import LLMEngine
-from vllm_rocm.engine.progress import Progress
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS, Settings
 from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.offline.collector import no_full_collections
+from vllm_rocm.entrypoints.offline.progress import Progress
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
@@ -46,10 +46,14 @@ class LLM:
 
     def _start(self, args: EngineArgs) -> None:
         self._chat_template = chat.read_template(args.chat_template)
-        self._engine = TextEngine(args)
-        self.llm_engine = LLMEngine(self._engine)
+        self.llm_engine = LLMEngine(args)
         self._request_ids = map(str, itertools.count())
         self._lock = threading.RLock()
+
+    @property
+    def _engine(self) -> TextEngine:
+        """No reference of its own, since vLLM's users free a model with `del llm.llm_engine`."""
+        return self.llm_engine.text_engine
 
     def generate(
         self,

@@ -93,7 +93,9 @@ class SelfAttention:
         """With `wanted`, the result is of those tokens alone."""
         tokens, batch, cache = len(step.places), step.batch, step.caches[self._cache_index]
         qkv = self.qkv(x).view(tokens, -1, self._need.head_size)
-        self._rope_and_cache(qkv, angles if self._rotates else None, cache, step.places, self._rope)
+        angles = angles if self._rotates else None
+        assert not angles or 2 * angles[0].shape[1] == qkv.shape[2], "its heads need another Rotary"
+        self._rope_and_cache(qkv, angles, cache, step.places, self._rope)
         query = qkv[:, : self._heads]
         out = query.new_empty(query.shape)
         if batch.shared is not None:

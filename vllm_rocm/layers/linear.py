@@ -51,9 +51,9 @@ class Linear:
         self._folded = ctx.optional_kernel(folded) if can_fold else None
         self._folded_alone = self._folded if folded.pays_without_a_norm else None
         self.folds_norm = self._folded is not None  # for one token
-        self.bias = ctx.bias(parts) if bias else None
-        if parts[0].index[1].start:  # the sum over ranks must hold it once
-            self.bias = None
+        loaded = ctx.bias(parts) if bias else None
+        has_first_inputs = parts[0].index[1].start == 0  # the sum over ranks must hold it once
+        self.bias = loaded if has_first_inputs else None
 
     def __call__(self, x: Input, *, with_silu_gate: bool = False) -> Tensor:
         """Only an `Unnormalized` input can have the gate applied."""

@@ -46,15 +46,15 @@ class MixtureOfExperts:
             gated_projections(ctx, f"{name}.{index}", inner, names, whole=whole)
             for index in range(count)
         ]
-        parts, experts = [part for expert in experts for part in expert], experts[held]
+        parts = [part for expert in experts for part in expert]
         ctx.weights.foreign |= {f"{part.name}.weight" for part in parts if whole}
         encoding = replace(ctx.shared_encoding(parts), padded=ctx.pads_experts)
-        self.gate_up = ctx.stack([expert[:2] for expert in experts], encoding)
-        self.down = ctx.stack([expert[2:] for expert in experts], encoding)
+        self.gate_up = ctx.stack([expert[:2] for expert in experts[held]], encoding)
+        self.down = ctx.stack([expert[2:] for expert in experts[held]], encoding)
         self._input_form = encoding.input_form
-        (held_count, hidden, width), biased = self.down.value.shape, routing.bias is not None
+        held_count, hidden, width = self.down.value.shape
         sizes = (dtype, count, top_k, held_count)
-        self._route = ctx.kernel(Route(*sizes, biased, routing.least_total))
+        self._route = ctx.kernel(Route(*sizes, routing.bias is not None, routing.least_total))
         encodings = (self.gate_up.encoding, self.down.encoding)
         self._experts = ctx.kernel(Experts(*sizes, hidden, width, *encodings))
 

@@ -81,7 +81,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         eos_token_ids=tuple(dict.fromkeys(eos)),
         sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
-        weight_format=str(dialect.facts()),
+        weight_format=str(dialect),
     )
 
 

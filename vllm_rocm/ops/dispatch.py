@@ -33,13 +33,20 @@ def sites_of(operations: Iterable[Operation], setup: Setup) -> Sites:
         first = next(iter(offers))
         rivals = [name for name in offers[first] if all(name in each for each in offers.values())]
         if TRITON in rivals:
-            rivals += launch_shapes(first, place, setup.device, search=False)
+            rivals += shared_launch_shapes(list(offers), place, setup.device, search=False)
         if rivals or not first.OPTIONAL:
             found[replace(place, rivals=tuple(dict.fromkeys(rivals)))] = list(offers)
     return found
 
 
-def launch_shapes(
+def shared_launch_shapes(
+    uses: Sequence[Operation], site: Site, device: DeviceSpec, *, search: bool
+) -> list[str]:
+    first, *others = (_launch_shapes(each, site, device, search=search) for each in uses)
+    return [name for name in first if all(name in shapes for shapes in others)]
+
+
+def _launch_shapes(
     operation: Operation, site: Site, device: DeviceSpec, *, search: bool
 ) -> dict[str, object]:
     """Under the names that verdicts use. Empty if the Triton kernel has only one."""
@@ -48,14 +55,14 @@ def launch_shapes(
 
 
 def bind(operation: Operation, site: Site, name: str, setup: Setup) -> Kernel:
-    """`name` is a rival's, or is from `launch_shapes`."""
+    """`name` is a rival's, or is from `shared_launch_shapes`."""
     if name == TORCH:
         return operation.reference
     if not name.startswith(TRITON):
         return operation.kernel(name, setup)
     setup.prepare_triton()
     kernel = operation.kernel(TRITON, setup)
-    shapes = launch_shapes(operation, site, setup.device, search=True)
+    shapes = _launch_shapes(operation, site, setup.device, search=True)
     return partial(kernel, tiles=shapes[name]) if shapes else kernel
 
 

@@ -12,6 +12,7 @@ from vllm_rocm.kernels.arguments import Routes, Routing
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import on_fp8_grid
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
 from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
 from vllm_rocm.ops.common.operation import Operation
@@ -47,6 +48,15 @@ class Experts(Operation):
     @property
     def variant(self) -> str:
         return f"{self.top_k}of{self.count}x{self.inner}"
+
+    @property
+    def quantizes(self) -> bool:
+        return self.down.input_form is not None
+
+    @property
+    def reference_warning(self) -> str | None:
+        slow = f"The {self.down.label} experts have no kernel here, and slowly widen whole weights"
+        return None if isinstance(self.down, Plain) else slow
 
     @staticmethod
     def reference(

@@ -20,6 +20,7 @@ class Quantize(Operation):
     form: Fp8Config
 
     NAME = "quantize"
+    quantizes = True
 
     @staticmethod
     def reference(x: Tensor, form: Fp8Config) -> Scaled:

@@ -73,11 +73,8 @@ class RopeAndCache(CacheOperation):
         return rope_and_cache
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
-        size, block_size, is_scaled = (
-            self.cache.head_size,
-            self.cache.block_size,
-            self.cache.is_scaled,
-        )
+        size, block_size = self.cache.head_size, self.cache.block_size
+        is_scaled = self.cache.is_scaled
         weights = inputs.random(size, seed=1), inputs.random(size, seed=2)
         params = RopeParams(
             HeadNorm(*weights, 1e-6) if self.head_norm else None,

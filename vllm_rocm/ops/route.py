@@ -38,9 +38,8 @@ class Route(Operation):
             weights /= weights.sum(dim=-1, keepdim=True).clamp(min=routing.least_total)
         first, end = routing.held or (0, logits.shape[1])
         away = (ids < first) | (ids >= end)
-        return (ids.masked_fill(away, end) - first).int().contiguous(), weights.masked_fill_(
-            away, 0
-        )
+        ids = (ids.masked_fill(away, end) - first).int().contiguous()
+        return ids, weights.masked_fill_(away, 0)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)]

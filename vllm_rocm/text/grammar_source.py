@@ -76,7 +76,7 @@ def source(parts: str, form: ReplyForm, special_id: Callable[[str], int | None])
         return json.dumps(text) if token is None else f"<[{token}]>"
 
     has_answer = parts.startswith('{"name": "answer"')
-    answers = ["@answer"] * has_answer + ["calls"] * bool(form.calls)
+    answers = [rule for rule, exists in (("@answer", has_answer), ("calls", form.calls)) if exists]
     rules = [
         f"start: {thought} ({' | '.join(answers)})",
         "thought: spelt_out" + ("" if closing is None else f" | TEXT <[{closing}]>"),

@@ -113,13 +113,15 @@ def _text(content: Any) -> str:
 def _with_instructions_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
     """Many templates have room for one system message, at the start. Then it takes in the rest."""
     found = [(at, m) for at, m in enumerate(conversation) if m["role"] in INSTRUCTION_ROLES]
-    all_are_shown = all(
-        message["role"]
-        in (traits.second_instructions if at == earlier else traits.later_instructions)
-        for earlier, (at, message) in enumerate(found)
-        if at
-    )
-    if all_are_shown:
+
+    def is_shown(earlier: int, at: int, message: Message) -> bool:
+        follows_only_instructions = at == earlier
+        roles = (
+            traits.second_instructions if follows_only_instructions else traits.later_instructions
+        )
+        return at == 0 or message["role"] in roles
+
+    if all(is_shown(earlier, *each) for earlier, each in enumerate(found)):
         return conversation
     texts = [_text(message.get("content", "")) for _, message in found]
     first = found[0][1] | {"content": "\n\n".join(filter(None, texts))}

@@ -44,10 +44,8 @@ class Selector:
         self._can_time = config.wants_graphs and GRAPHS not in self._risks.crashes()
         self._inputs = Inputs(device, config.model.shape.dtype, blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
-        sites, budget = (
-            dispatch.sites_of(operations, self._setup),
-            config.scheduler.max_num_batched_tokens,
-        )
+        sites = dispatch.sites_of(operations, self._setup)
+        budget = config.scheduler.max_num_batched_tokens
         self.sites = {site: uses for site, uses in sites.items() if site.rows[0] <= budget}
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
@@ -87,7 +85,7 @@ class Selector:
         """The rivals, then their other launch shapes."""
         if TRITON not in site.rivals:
             return list(site.rivals)
-        others = dispatch.launch_shapes(self.sites[site][0], site, self._device, search=True)
+        others = dispatch.shared_launch_shapes(self.sites[site], site, self._device, search=True)
         return list(dict.fromkeys([*site.rivals, *others]))
 
     def _try_all(self, site: Site, search: bool) -> None:
@@ -103,10 +101,10 @@ class Selector:
         ]
         repeats = (_LONG_REPEATS if search else _QUICK_REPEATS) if self._can_time else 0
         for name in names:
-            kernel = dispatch.bind(uses[0], site, name, self._setup)
+            kernels = [dispatch.bind(use, site, name, self._setup) for use in uses]
             note = partial(crash_notes.on_trial, self.file.path, str(site), name)
             graphs_note = partial(self._risks.taking, GRAPHS)
-            verdict = judge(kernel, probes, expected, self._device, repeats, note, graphs_note)
+            verdict = judge(kernels, probes, expected, self._device, repeats, note, graphs_note)
             self.file.record(str(site), name, verdict)
             if verdict.status == CRASHED:
                 self.file.save({})

@@ -17,7 +17,7 @@ Note = Callable[[], AbstractContextManager[None]]
 
 
 def judge(
-    kernel: Kernel,
+    kernels: Sequence[Kernel],
     probes: Sequence[Probe],
     expected: Sequence[Sequence[Matrix]],
     device: DeviceSpec,
@@ -25,17 +25,13 @@ def judge(
     on_trial: Note,
     graphs_on_trial: Note,
 ) -> Verdict:
-    """All probes are checked, and the first is timed, unless there are no `repeats`.
+    """One kernel, as bound for each use. All are checked, and with `repeats` the first is timed.
 
     Only what happens within `on_trial` is held against the kernel.
     """
     try:
         with on_trial():
-            found = [
-                pair
-                for each in zip(probes, expected, strict=True)
-                for pair in _errors(kernel, *each)
-            ]
+            found = [pair for each in map(_errors, kernels, probes, expected) for pair in each]
     except (torch.OutOfMemoryError, MemoryError):
         raise  # that says nothing of the kernel
     except Exception as failure:  # compilers and drivers raise many kinds
@@ -48,7 +44,7 @@ def judge(
     if not repeats:
         return Verdict(OK, error)
     try:
-        calls, moved = probes[0].timed(kernel)
+        calls, moved = probes[0].timed(kernels[0])
         with on_trial():  # eagerly first, so that a fault at these sizes is not blamed on graphs
             for call in calls:  # each may take another path, as the experts' routes do
                 call()

@@ -72,8 +72,9 @@ class WeightTable:
         if tensor.shape != target.shape:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(target.shape)}")
         share = target.parameter.encoding.share_of(tensor, target.index, self._uploader.moved)
-        for pair in zip(tensors_of(target.view()), tensors_of(share), strict=True):
-            self._uploader.copy(*pair)
+        for held, new in zip(tensors_of(target.view()), tensors_of(share), strict=True):
+            assert held.shape == new.shape, f"the share of {name} would be broadcast"
+            self._uploader.copy(held, new)
 
     def randomize(self) -> None:
         generator = torch.Generator(self._device).manual_seed(0)

@@ -10,7 +10,6 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, relative_error
 from vllm_rocm.kernels.encodings.base import Encoded, address_of
-from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.site import site_for
@@ -70,7 +69,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
         plan = Plan()
     seen, shape = witness.differences, config.model.shape
     tolerance = TOLERANCE[shape.dtype]
-    if shape.cache_format or any(each.input_form for each in dialect_for(config).encodings):
+    if shape.cache_format or witness.quantizes:
         tolerance = 2 * FP8_TOLERANCE  # the kernel and its reference each round
     beyond = (d for d in seen if d.error > (0 if d.operation in witness.exact else tolerance))
     return Comparison(len(seen), tolerance, max(seen, key=lambda d: d.error), next(beyond, None))
@@ -83,9 +82,11 @@ class _Witness:
         self.choices = Choices({}, {})
         self.names: dict[int, str] = {}  # of the weights, by address
         self.exact: set[str] = set()  # operations that may not differ at all
+        self.quantizes = False
         self._layer = ""
 
     def wrap(self, operation: Operation, kernel: Kernel) -> Kernel:
+        self.quantizes |= operation.quantizes
         if operation.EXACT:
             self.exact.add(operation.name)
         return partial(self._run, operation, kernel)

@@ -115,7 +115,7 @@ class Encoding(ABC):
     def share_of(self, source: Matrix, index: tuple[slice, ...], to_device: View) -> Matrix:
         """A part of a file's tensor, in this encoding. It may stay on the host.
 
-        The source may be plain or in any encoding. It is mapped, so touch only what is needed.
+        The source is what a dialect reads, or plain. It is mapped, so touch only what is needed.
         """
 
     @abstractmethod

@@ -40,9 +40,13 @@ class Scaled(Encoded):
     def blockwise(self) -> bool:
         return self.scales.shape[-1] > 1
 
+    def __getitem__(self, index: int) -> "Scaled":
+        return Scaled(self.values[index], self.scales[index], dtype=self.dtype)
+
     def rows(self, rows: slice) -> "Scaled":
-        scales = self.scales[rows.start // self.block_rows : -(-rows.stop // self.block_rows)]
-        return replace(self, values=self.values[rows], scales=scales)
+        unit = self.block_rows
+        scales = self.scales[rows.start // unit : -(-rows.stop // unit)]
+        return Scaled(self.values[rows], scales, dtype=self.dtype)
 
     def widened(self) -> Tensor:
         """In float32."""
@@ -88,23 +92,31 @@ class Fp8(Encoding):
         )
 
     def share_of(self, source: Matrix, index: tuple[slice, ...], to_device: View) -> Scaled:
-        """A source that is FP8 already has its scales by row."""
-        if isinstance(source, Tensor):  # quantize only the blocks that this share has a part of
+        if not (isinstance(source, Scaled) and self._keeps_the_numbers_of(source)):
+            # Quantize only the blocks that this share has a part of.
             around = [slice(s.start // BLOCK * BLOCK, -(-s.stop // BLOCK) * BLOCK) for s in index]
-            blocks = quantize_blocks(to_device(source[tuple(around)]), BLOCK, self.config)
-            source = replace(blocks, scales=blocks.scales.repeat_interleave(BLOCK, dim=0))
+            wide = source if isinstance(source, Tensor) else source.widened()
+            source = quantize_blocks(to_device(wide[tuple(around)]), BLOCK, self.config)
             index = tuple(
                 slice(inner.start - outer.start, inner.stop - outer.start)
                 for inner, outer in zip(index, around, strict=True)
             )
-        assert isinstance(source, Scaled)
         rows, columns = index
         groups = slice(columns.start // BLOCK, -(-columns.stop // BLOCK))
-        scales = source.scales[rows, groups if self.config.blockwise else slice(1)]
+        by_row = source.scales
+        if source.block_rows > 1:
+            by_row = by_row.repeat_interleave(BLOCK, dim=0)
+        scales = by_row[rows, groups if self.config.blockwise else slice(1)]
         share = Scaled(source.values[index], scales[:: self.block_rows], dtype=self.torch_dtype)
         if share.values.dtype != dtype_of(self.config):
             share = to_fnuz(replace(share, values=to_device(share.values)))
         return share
+
+    def _keeps_the_numbers_of(self, source: Scaled) -> bool:
+        groups = -(-source.shape[1] // BLOCK) if self.config.blockwise else 1
+        return (
+            source.values.dtype in (FN, dtype_of(self.config)) and source.scales.shape[1] == groups
+        )
 
     def randomize(self, weight: Matrix, generator: torch.Generator) -> None:
         assert isinstance(weight, Scaled)

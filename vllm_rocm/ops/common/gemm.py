@@ -69,9 +69,8 @@ class Gemm(Operation):
             return in_short_runs([kernel(few, weight, bias), kernel(more, weight, None)])
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            limit = max(
-                1, min(64, 2**14 // typical.shape[0])
-            )  # with many tokens, arithmetic decides
+            # With many tokens, arithmetic decides.
+            limit = max(1, min(64, 2**14 // typical.shape[0]))
             calls: Calls = [partial(kernel, typical, w, None) for w in copies_of(weight, limit)]
             return calls, weight.nbytes
 

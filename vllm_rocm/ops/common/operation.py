@@ -76,6 +76,11 @@ class Operation(ABC):
         return rows
 
     @property
+    def quantizes(self) -> bool:
+        """Whether it rounds activations to FP8."""
+        return False
+
+    @property
     def reference_warning(self) -> str | None:
         """For a GPU on which the reference has to run."""
         return None

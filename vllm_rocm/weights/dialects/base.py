@@ -1,5 +1,6 @@
 """What every dialect offers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,19 +31,12 @@ class Destination:
     env: Env
 
 
-class Dialect:
-    """As it stands, that of plain files."""
+class Dialect(ABC):
+    is_stored = True  # the files hold encoded weights, and so say which those are
 
-    is_stored = False  # the files hold encoded weights, and so say which those are
-
-    @property
-    def encodings(self) -> list[Encoding]:
-        """All that it may give."""
-        return []
-
+    @abstractmethod
     def encoding_of(self, projection: str) -> Encoding | None:
-        """By the config alone."""
-        return None
+        """By the config alone, for `doctor` and dummy weights. None: plain."""
 
     def entries(self, tensors: Mapping[str, Stored]) -> dict[str, Entry]:
         """Joins the tensors that make up one weight, under the name of a plain one."""
@@ -52,9 +46,20 @@ class Dialect:
         """For `doctor`'s report."""
         return {}
 
+    def __str__(self) -> str:
+        """It differs between dialects that would compute with the same files differently."""
+        return f"{type(self).__name__} {self.facts()}"
+
+
+class PlainFiles(Dialect):
+    is_stored = False
+
+    def encoding_of(self, projection: str) -> None:
+        return None
+
 
 def unsupported(quantization: str) -> ValueError:
     return ValueError(
         f"The model is quantized with {quantization}, which is not supported. "
-        f"These are, in FP8: {', '.join(QUANTIZATIONS)}"
+        f"These are: {', '.join(QUANTIZATIONS)}"
     )

@@ -51,10 +51,6 @@ class Fp8Dialect(Dialect):
         self._targets, self._skipped = LayerNames(targets), LayerNames(skipped)
         self.is_stored = is_stored
 
-    @property
-    def encodings(self) -> list[Encoding]:
-        return [self._encoding]
-
     def encoding_of(self, projection: str) -> Encoding | None:
         is_narrow = projection in self._targets and projection not in self._skipped
         return self._encoding if is_narrow else None

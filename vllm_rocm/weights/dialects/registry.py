@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm_rocm.weights.dialects import compressed_tensors, fp8, quark
-from vllm_rocm.weights.dialects.base import Destination, Dialect, unsupported
+from vllm_rocm.weights.dialects.base import Destination, Dialect, PlainFiles, unsupported
 
 # Each reads a `quantization_config`. None means that it leaves the weights plain.
 DIALECTS: dict[str, Callable[[Mapping[str, Any], Destination], Dialect | None]] = {
@@ -23,7 +23,7 @@ def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
         return fp8.Fp8Dialect(to, blockwise=True, is_stored=False)
     if asked and not stored:
         raise ValueError(f"quantization is {asked}, but the checkpoint is not quantized")
-    return Dialect()
+    return PlainFiles()
 
 
 def _stored_dialect(stored: Any, asked: str | None, to: Destination) -> Dialect | None:

@@ -1,0 +1,1 @@
+"""What only the offline API, `llm.py`, needs."""
