@@ -59,4 +59,6 @@ def _encoding_of(start: bytes) -> str:
 
 def _refuse_binary(name: str | Path, text: str) -> None:
     if "\0" in text:
-        raise ValueError(f"{name} holds NUL bytes, so it is not UTF-8 text")
+        raise ValueError(
+            f"{name} holds NUL bytes, so it is not text in UTF-8, or in UTF-16 with a mark"
+        )

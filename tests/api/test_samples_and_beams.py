@@ -93,6 +93,7 @@ def test_beams_survive_chunking_and_preemption(tiny, overlap, monkeypatch):
     assert metric(llm, "kv_cache_usage_perc") == 0
 
 
+@pytest.mark.slow
 def test_beams_that_trade_blocks_share_only_those_that_all_of_them_hold(tiny, monkeypatch):
     force_triton(monkeypatch, "DECODE_ATTN")
     monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")

@@ -155,6 +155,7 @@ def test_an_ending_inside_an_accepted_run_ends_it_there(model, plain):
         assert_alike(llm, plain, greedy(None, **options), random_prompts(256 - at))
 
 
+@pytest.mark.slow
 def test_sampled_pairs_pass_the_chi_square_test(drafting, model):
     """The first token comes from the prompt's step, and the next two from verified rows."""
     prompt, count = FEW * 3, 1000

@@ -73,6 +73,7 @@ def check_that_nobody_else_gets_in(server, verify=True):
         server.post(url + TEXT, 401, prompt="a")  # they do not even know the users' key
 
 
+@pytest.mark.slow
 def test_replicas_serve_as_one_server_does_under_a_key_and_tls(tiny, llm, tmp_path):
     tls, trust = self_signed(tmp_path)
     flags = ["-dp=2", "--api-key=key", *tls, *LONG]

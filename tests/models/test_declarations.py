@@ -112,6 +112,7 @@ def test_each_kind_of_layer_gets_its_own_kernels_and_check(uneven, monkeypatch, 
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_layers_with_different_heads_share_a_prefix(uneven, monkeypatch):
     force_triton(monkeypatch, "DECODE_ATTN")
     monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")

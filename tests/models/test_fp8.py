@@ -59,6 +59,7 @@ def test_every_dialect_gives_the_logits_of_its_dequantized_weights(dialect, tmp_
         ("qwen3_moe", "fp8-block", EXPERTS),
     ],
 )
+@pytest.mark.slow
 def test_weights_stay_one_byte_and_are_widened_in_the_triton_gemms(
     model_type, dialect, sizes, tmp_path, monkeypatch
 ):

@@ -36,6 +36,7 @@ def on_all(ends, work):
     ("count", "arch", "sums"),
     [(2, "gfx1100", 3000), (4, "gfx942", 2000), (6, "gfx1201", 1000), (8, "gfx942", 1000)],
 )
+@pytest.mark.slow
 def test_changing_sums_are_exact_across_the_wrap_of_the_counters(count, arch, sums):
     """The counters start 20 rounds short of wrapping."""
     base = torch.arange(4 * 600.0)

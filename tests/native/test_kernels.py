@@ -90,6 +90,7 @@ def test_attention_gives_the_same_result_unsplit_and_in_many_parts(target, targe
 
 
 @pytest.mark.parametrize("target", ["gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_attention_reaches_past_128k_tokens(target):
     check_attention(target, "bfloat16", 2, 1, 64, 16, [140_001], target_parts=500)
 

@@ -68,6 +68,7 @@ with on_trial(Path(sys.argv[1]), "decode_attention rows 1-16", "native"):
         (signal.SIGTERM, "native"),
     ],
 )
+@pytest.mark.slow
 def test_a_crash_condemns_the_kernel_on_trial_and_a_kill_does_not(
     model, verdicts, monkeypatch, death, afterwards
 ):

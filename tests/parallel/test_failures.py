@@ -35,6 +35,7 @@ def pids_of(llm):
         (signal.SIGSTOP, "Rank 1 does not answer"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_rank_is_named_and_ends_all(tiny, how, message):
     llm = start(tiny, tensor_parallel_size=2)
     pids = pids_of(llm)
@@ -72,6 +73,7 @@ def test_a_script_needs_no_main_guard_and_its_ranks_end_when_it_is_killed(tiny, 
     wait_until(lambda: has_ended(first) and has_ended(second))
 
 
+@pytest.mark.slow
 def test_an_idle_server_notices_a_dead_rank_and_exits_with_its_name(tiny, tmp_path):
     with serving(tmp_path, tiny, "-tp", "2") as server:
         assert server.post("/v1/completions", prompt="a")["choices"]

@@ -42,6 +42,7 @@ def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, c
     assert "8 requests, 6 failed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_400_samples_killed_and_resumed_twice_are_all_there_and_all_differ(tiny, tmp_path):
     source, target, names = tmp_path / "in", tmp_path / "out", list(map(str, range(400)))
     source.write_text("\n".join(request(name, **SAMPLE) for name in names), encoding="utf-16")
