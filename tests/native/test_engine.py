@@ -29,6 +29,8 @@ from vllm_rocm.platforms import cpu, native
 from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.usefixtures("native_device")
+# Without the limit, its check would take a whole GPU from the tests that run beside it.
+DOCTOR = ["doctor", "--dtype=half", "--num-gpu-blocks-override=128", "--prompt=the fox", "--json"]
 
 
 @pytest.fixture
@@ -132,8 +134,7 @@ def test_the_doctor_sees_a_wrong_residual_stream(model, monkeypatch, capsys):
         return out
 
     monkeypatch.setattr(skinny_folded, "folded_linear", wrong)
-    options = ["--model", str(model), "--dtype", "half", "--prompt", "the fox", "--json"]
-    assert main(["doctor", *options]) == 1
+    assert main([*DOCTOR, "--model", str(model)]) == 1
     parted = json.loads(capsys.readouterr().out)["comparison"]["first_beyond_tolerance"]
     assert parted["operation"] == "folded_linear"
 
@@ -173,9 +174,7 @@ def test_the_doctor_names_the_first_layer_and_kernel_that_part(
     model, verdicts, monkeypatch, capsys
 ):
     def examine():
-        status = main(
-            ["doctor", "--model", str(model), "--dtype", "half", "--prompt", "the fox", "--json"]
-        )
+        status = main([*DOCTOR, "--model", str(model)])
         return status, json.loads(capsys.readouterr().out)
 
     monkeypatch.setenv(ATTENTION, "1")
