@@ -123,5 +123,5 @@ def test_sizes_take_a_suffix(number, unit):
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_with_no_mark_is_refused_and_never_read_in_the_wrong_order(tmp_path, encoding):
     (path := tmp_path / "prompts").write_text("一二三", encoding)
-    with pytest.raises(ValueError, match="UTF-16 with a mark"):
+    with pytest.raises(ValueError, match="not UTF-8 text"):
         read_lines(str(path))
