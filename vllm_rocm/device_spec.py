@@ -11,6 +11,7 @@ class DeviceSpec:
     arch: str  # gfx942, sm_90, x86_64
     memory_bytes: int = 0
     compute_units: int = 1
+    chiplets: int = 1  # XCDs. Each has its own L2, and workgroups go to them in turn.
     wave_width: int = 1
     lds_bytes: int = 0  # shared memory that one workgroup may take
     matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None

@@ -8,13 +8,21 @@ from vllm_rocm.device_spec import DeviceSpec
 
 _KIB, _GIB = 2**10, 2**30
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_UNITS_PER_CHIPLET = {"gfx942": (38, 20), "gfx950": (32,)}  # an MI308X has 20
+
+
+def _chiplets(arch: str, units: int) -> int:
+    """The runtime does not tell. An MI300A or a partition of a card has fewer than eight."""
+    whole = [units // each for each in _UNITS_PER_CHIPLET.get(arch, ()) if units % each == 0]
+    return whole[0] if whole else 1
 
 
 def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSpec:
     wave_width = 64 if arch.startswith("gfx9") else 32
     traits = {"lds_bytes": 64 * _KIB, "runs_native": True, "runs_triton": True, **traits}
     traits["scaled_mm"] = ("channel",) if wave_width == 64 and "fp8_format" in traits else ()
-    return DeviceSpec("rocm", name, arch, gib * _GIB, units, wave_width, **traits)
+    sizes = (gib * _GIB, units, _chiplets(arch, units), wave_width)
+    return DeviceSpec("rocm", name, arch, *sizes, **traits)
 
 
 # One well-known card of each target. A real card's name and sizes replace these.
@@ -78,12 +86,13 @@ def for_arch(arch_name: str) -> DeviceSpec:
 
 
 def describe(properties: Any) -> DeviceSpec:
-    units = properties.multi_processor_count
+    known, units = for_arch(properties.gcnArchName), properties.multi_processor_count
     return replace(
-        for_arch(properties.gcnArchName),
+        known,
         name=properties.name,
         memory_bytes=properties.total_memory,
         compute_units=units * 2 if properties.warp_size == 32 else units,  # RDNA counts pairs
+        chiplets=_chiplets(known.arch, units),
         wave_width=properties.warp_size,
         shares_host_memory=bool(properties.is_integrated) and not _has_own_memory(properties),
     )
