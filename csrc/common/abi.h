@@ -11,7 +11,8 @@ EXPORT int32_t vllm_rocm_launches_early;  // the platform sets it
 
 constexpr int kBadShape = -1;
 constexpr int kNoMatrixInstructions = -2;
-constexpr int kNoSuchFp8 = -3;
+constexpr int kNoFp8Tile = -3;
+constexpr int kOtherFp8 = -4;
 
 inline bool is_16_bit(int32_t dtype) { return dtype == kHalf || dtype == kBFloat16; }
 inline bool is_fp8(int32_t dtype) { return dtype == kFp8Fn || dtype == kFp8Fnuz; }
@@ -41,12 +42,12 @@ int launch_early(void (*kernel)(Args), int workgroups, int threads, cudaStream_t
 }
 
 struct alignas(8) Card {
-  int32_t wave;
-  Dtype fp8;  // that its matrix instructions take
+  int16_t wave, units;
+  bool has_tile, has_fp8_tile;
+  int16_t fp8;  // the format that fp8.h reads
 };
 
-// The current device, if it can run the kernels that use tile.h.
-inline int require_tile(Card& card) {
+inline int current_card(Card& card) {
   constexpr int kRemembered = 64;
   static std::atomic<Card> cards[kRemembered];  // asking the runtime takes milliseconds
   int device = 0;
@@ -54,8 +55,22 @@ inline int require_tile(Card& card) {
   if (device < kRemembered && (card = cards[device]).wave) return 0;
   cudaDeviceProp properties;
   if (const int error = cudaGetDeviceProperties(&properties, device)) return error;
-  if (!tile::has_tile(properties)) return kNoMatrixInstructions;
-  card = {properties.warpSize, tile::fp8_format(properties)};
+  const Dtype fp8 = tile::fp8_format(properties);
+  card.wave = properties.warpSize, card.units = properties.multiProcessorCount;
+  card.has_tile = tile::has_tile(properties), card.has_fp8_tile = fp8 != kNoDtype;
+  card.fp8 = card.has_fp8_tile ? fp8 : kFp8Fn;
   if (device < kRemembered) cards[device] = card;
   return 0;
+}
+
+// The current device, if it reads numbers of this type.
+inline int require_format(Card& card, int32_t dtype) {
+  if (const int error = current_card(card)) return error;
+  return is_fp8(dtype) && dtype != card.fp8 ? kOtherFp8 : 0;
+}
+
+// And if it can run the kernels that use tile.h.
+inline int require_tile(Card& card, int32_t dtype) {
+  if (const int error = require_format(card, dtype)) return error;
+  return card.has_tile ? 0 : kNoMatrixInstructions;
 }

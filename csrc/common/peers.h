@@ -7,16 +7,23 @@ enum Link : int32_t { kNoLink, kReachable, kDirect };  // mirrored in kernels/na
 
 #if defined(__HIP_PLATFORM_AMD__)
 
-// All of these order at system scope, which is the only one that reaches other GPUs.
-DEVICE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+// Lets another wave release this one's stores, after a barrier. On CDNA that alone waits for none.
+DEVICE void finish_stores() {
+#if defined(__GFX9__)
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0);
+#endif
+}
+
+// All of these are at system scope, which is the only one that reaches other GPUs.
 DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
 DEVICE void store_release(uint32_t* to, uint32_t value) {
   __hip_atomic_store(to, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-DEVICE uint32_t load_acquire(uint32_t* from) {
-  return __hip_atomic_load(from, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
+DEVICE uint32_t load_relaxed(uint32_t* from) {
+  return __hip_atomic_load(from, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 DEVICE void pause_briefly() { __builtin_amdgcn_s_sleep(1); }
@@ -39,16 +46,16 @@ inline bool is_direct(int device, int peer) {
 
 #else
 
-DEVICE void release_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+DEVICE void finish_stores() {}
 DEVICE void acquire_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 DEVICE void store_release(uint32_t* to, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
-DEVICE uint32_t load_acquire(uint32_t* from) {
+DEVICE uint32_t load_relaxed(uint32_t* from) {
   uint32_t value;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 

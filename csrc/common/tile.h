@@ -8,7 +8,7 @@
 // the x of another product without leaving the lane.
 #pragma once
 
-#include "device.h"
+#include "numbers.h"
 
 // HAS_TILE is 0 for a target without these instructions. Its kernels are then empty stubs, which
 // keep every symbol resolvable, and `has_tile` keeps the host from launching them.
@@ -47,6 +47,13 @@ constexpr int kGroups = kWave / kRowLanes;  // lanes that hold the same rows
 constexpr int kDepth = kGroups * kChunk;
 constexpr int kColumns = 16 / kGroups;  // sums that a lane has for each of its rows
 
+// A factor for inputs between 0 and 1. gfx90a would take a half below 2^-14 for zero.
+#if defined(__gfx90a__)
+constexpr float kFractionLift = 0x1p15f;
+#else
+constexpr float kFractionLift = 1;
+#endif
+
 struct Operand {
   Chunk rows[kRows];
 };
@@ -60,14 +67,6 @@ struct Sums {
 constexpr int kGroupStride = 16;  // from a lane to the next that holds the same rows
 DEVICE int row(int) { return lane_id() % 16; }
 DEVICE int group() { return lane_id() / 16; }
-
-template <typename T, int N>
-using Vector = T __attribute__((ext_vector_type(N)));
-
-template <typename To, typename From>
-DEVICE To as(const From& from) {
-  return __builtin_bit_cast(To, from);
-}
 
 inline bool is_a(const cudaDeviceProp& device, const char* family) {
   return strncmp(device.gcnArchName, family, strlen(family)) == 0;
@@ -102,6 +101,20 @@ inline bool has_tile(const cudaDeviceProp& device) { return device.major >= 8; }
 
 DEVICE int column(int e) { return 4 * group() + e; }
 
+#if defined(__gfx950__)
+
+DEVICE Vector<float, 4> mfma(Half, Chunk a, Chunk b, Vector<float, 4> c) {
+  using Input = Vector<_Float16, 8>;
+  return __builtin_amdgcn_mfma_f32_16x16x32_f16(as<Input>(a), as<Input>(b), c, 0, 0, 0);
+}
+
+DEVICE Vector<float, 4> mfma(BFloat16, Chunk a, Chunk b, Vector<float, 4> c) {
+  using Input = Vector<__bf16, 8>;
+  return __builtin_amdgcn_mfma_f32_16x16x32_bf16(as<Input>(a), as<Input>(b), c, 0, 0, 0);
+}
+
+#else
+
 DEVICE Vector<float, 4> mfma(Half, Words<2> a, Words<2> b, Vector<float, 4> c) {
   using Input = Vector<_Float16, 4>;
   return __builtin_amdgcn_mfma_f32_16x16x16f16(as<Input>(a), as<Input>(b), c, 0, 0, 0);
@@ -113,10 +126,16 @@ DEVICE Vector<float, 4> mfma(BFloat16, Words<2> a, Words<2> b, Vector<float, 4> 
 }
 
 template <typename T>
+DEVICE Vector<float, 4> mfma(T, Chunk a, Chunk b, Vector<float, 4> c) {
+  c = mfma(T{}, Words<2>{{a.at[0], a.at[1]}}, Words<2>{{b.at[0], b.at[1]}}, c);
+  return mfma(T{}, Words<2>{{a.at[2], a.at[3]}}, Words<2>{{b.at[2], b.at[3]}}, c);
+}
+
+#endif
+
+template <typename T>
 DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
-  const uint32_t *a = y.rows[0].at, *b = x.rows[0].at;
-  auto c = mfma(T{}, {{a[0], a[1]}}, {{b[0], b[1]}}, as<Vector<float, 4>>(sums));
-  sums = as<Sums>(mfma(T{}, {{a[2], a[3]}}, {{b[2], b[3]}}, c));
+  sums = as<Sums>(mfma(T{}, y.rows[0], x.rows[0], as<Vector<float, 4>>(sums)));
 }
 
 #if HAS_FP8_TILE
@@ -143,6 +162,14 @@ DEVICE Words<8> whole_row(const Chunk& own) {
   return both;
 }
 
+DEVICE Words<8> reused(const Operand& x) { return whole_row(x.rows[0]); }
+
+template <int ROWS>
+DEVICE Words<8> from_lds(const Chunk (&x)[ROWS][kWave]) {
+  const Chunk both[] = {x[0][lane_id() % 16], x[0][lane_id() % 16 + 16]};
+  return as<Words<8>>(both);
+}
+
 DEVICE Vector<float, 8> wmma(Half, Words<8> a, Words<8> b, Vector<float, 8> c) {
   using Input = Vector<_Float16, 16>;
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as<Input>(a), as<Input>(b), c);
@@ -154,9 +181,13 @@ DEVICE Vector<float, 8> wmma(BFloat16, Words<8> a, Words<8> b, Vector<float, 8> 
 }
 
 template <typename T>
+DEVICE void multiply(Sums& sums, const Words<8>& x, const Operand& y) {
+  sums = as<Sums>(wmma(T{}, whole_row(y.rows[0]), x, as<Vector<float, 8>>(sums)));
+}
+
+template <typename T>
 DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
-  const Words<8> a = whole_row(y.rows[0]), b = whole_row(x.rows[0]);
-  sums = as<Sums>(wmma(T{}, a, b, as<Vector<float, 8>>(sums)));
+  multiply<T>(sums, reused(x), y);
 }
 
 #elif TILE_WMMA_GFX12
@@ -219,6 +250,19 @@ DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
 }
 #endif
 
+#endif
+
+// Two more forms of x, which spare gfx11 its swaps: one for several products, and one from the LDS,
+// where each lane has put its first ROWS rows.
+#if !TILE_WMMA_GFX11
+DEVICE Operand reused(const Operand& x) { return x; }
+
+template <int ROWS>
+DEVICE Operand from_lds(const Chunk (&x)[ROWS][kWave]) {
+  Operand own = {};
+  UNROLL for (int i = 0; i < ROWS; ++i) own.rows[i] = x[i][lane_id()];
+  return own;
+}
 #endif
 
 // Over the lanes that hold the same rows.

@@ -28,9 +28,7 @@ struct Sum {
   }
   __device__ Chunk rounded() const {
     Chunk chunk;
-    UNROLL for (int w = 0; w < 4; ++w) {
-      chunk.at[w] = pair(narrow(T{}, at[2 * w]), narrow(T{}, at[2 * w + 1]));
-    }
+    UNROLL for (int w = 0; w < 4; ++w) chunk.at[w] = narrow_pair(T{}, at[2 * w], at[2 * w + 1]);
     return chunk;
   }
 };
@@ -49,13 +47,14 @@ struct Sum<Float> {
 };
 
 // Ends a round's writing and begins its reading. False if a rank did not come.
+// A release writes the L2 back and an acquire empties it, so one wave does each once, for all.
 DEVICE bool meet(const AllReduceArgs& a, Desk* const* desks, uint32_t round, int& broken) {
-  release_fence();  // in every thread: a workgroup's barrier alone does not push stores to a peer
+  finish_stores();
   __syncthreads();
   if (const int peer = threadIdx.x; peer < a.ranks) {
     store_release(&desks[peer]->arrived[a.rank], round);
     const int64_t deadline = ticks() + a.patience;
-    for (bool late = false; (int32_t)(load_acquire(&desks[a.rank]->arrived[peer]) - round) < 0;) {
+    for (bool late = false; (int32_t)(load_relaxed(&desks[a.rank]->arrived[peer]) - round) < 0;) {
       if (late) {
         store_release(&a.missing[peer], 1);
         broken = 1;
@@ -64,9 +63,9 @@ DEVICE bool meet(const AllReduceArgs& a, Desk* const* desks, uint32_t round, int
       late = ticks() > deadline;  // one more look, in case it was this rank that was held up
       pause_briefly();
     }
+    acquire_fence();
   }
   __syncthreads();
-  acquire_fence();
   return !broken;
 }
 

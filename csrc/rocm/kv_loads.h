@@ -2,6 +2,7 @@
 // Number is uint16_t for the model's own type T, or uint8_t for FP8, which is widened to T.
 #pragma once
 
+#include "../common/fp8.h"
 #include "../common/tile.h"
 
 #if HAS_TILE
@@ -42,13 +43,13 @@ struct Turn {
     UNROLL for (int r = 0; r < kRuns; ++r) {
       const int base = min(start + 16 * r, (cache.end - 1) & ~15);
       const int offset = base & ((1 << cache.block_bits) - 1);
-      runs[r] = cache.keys + blocks.at[r] * cache.block_stride + offset * SIZE;
+      runs[r] = cache.keys + uniform(blocks.at[r]) * cache.block_stride + offset * SIZE;
       lowest[r] = cache.first - base, highest[r] = cache.end - 1 - base;
     }
   }
 
-  __device__ __forceinline__ const Number* token(int run, int nth) const {
-    return runs[run] + min(max(nth, lowest[run]), highest[run]) * SIZE;
+  __device__ __forceinline__ const Number* token(int run, int nth, int dimension) const {
+    return past(runs[run], min(max(nth, lowest[run]), highest[run]) * SIZE + dimension);
   }
 };
 
@@ -62,9 +63,9 @@ struct Keys {
   __device__ __forceinline__ explicit Keys(const Turn<Number, SIZE>& turn) {
     UNROLL for (int r = 0; r < kRuns; ++r) {
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        const Number* key = turn.token(r, tile::row(i));
+        const Number* key = turn.token(r, tile::row(i), dimension(0));
         UNROLL for (int l = 0; l < kLoads; ++l) {
-          at[r][l].rows[i] = load_once<4>(key + dimension(l * kStepsPerLoad));
+          at[r][l].rows[i] = load_once<4>(key + l * tile::kGroups * kPerLoad);
         }
       }
     }
@@ -78,10 +79,10 @@ struct Keys {
     return y;
   }
 
-  __device__ __forceinline__ bool has_nan(int32_t fp8_format) const {
+  __device__ __forceinline__ bool lose_nan() const {
     bool found = false;
     UNROLL for (int r = 0; r < kRuns; ++r) {
-      UNROLL for (const Chunk& row : at[r][0].rows) found |= has_fp8_nan(row, fp8_format);
+      UNROLL for (const Chunk& row : at[r][0].rows) found |= loses_nan(row);
     }
     return found;
   }
@@ -102,10 +103,11 @@ struct Values {
   static constexpr int kLoads = kPerLane / kVector;
   Words<kVector / kPerWord> at[kChunk][kLoads];
 
-  __device__ __forceinline__ Values(const Turn<Number, SIZE>& turn, int64_t values_offset) {
+  __device__ __forceinline__ Values(Turn<Number, SIZE> turn, int64_t values_offset) {
+    UNROLL for (const Number*& run : turn.runs) run += values_offset;
     UNROLL for (int n = 0; n < kChunk; ++n) {
-      const Number* key = turn.token(n / tile::kColumns, tile::column(n % tile::kColumns));
-      const Number* value = key + values_offset + tile::row(0) * kVector;
+      const int nth = tile::column(n % tile::kColumns);
+      const Number* value = turn.token(n / tile::kColumns, nth, tile::row(0) * kVector);
       UNROLL for (int l = 0; l < kLoads; ++l) {
         at[n][l] = load_once<kVector / kPerWord>(value + l * tile::kRowLanes * kVector);
       }
@@ -120,7 +122,7 @@ struct Values {
       const int word = nth % kVector / kPerWord, place = nth % kPerWord;
       UNROLL for (int w = 0; w < 4; ++w) {
         const uint32_t even = at[2 * w][l].at[word], odd = at[2 * w + 1][l].at[word];
-        y.rows[i].at[w] = sizeof(Number) == 1 ? widen_fp8(T{}, spread(even, place, odd, place))
+        y.rows[i].at[w] = sizeof(Number) == 1 ? fp8_pair(T{}, even, odd, place)
                                               : interleave(even, odd, place);
       }
     }

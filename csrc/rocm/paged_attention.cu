@@ -32,13 +32,13 @@ struct AttentionArgs {
   int64_t query_stride, values_offset, table_stride;
   int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window;
   int32_t dtype, cache_dtype, waves;
-  float scale, value_scale;  // of the scores and the result. FP8 is read as unscaled e4m3fn.
+  float scale, value_scale;  // of the scores and of the result
 };
 
 namespace {
 
 constexpr int kWaves = 4;  // the most
-constexpr int kMergeThreads = 512;
+constexpr int kMergeWaves = 16;
 constexpr int kFewRows = 8;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
@@ -78,6 +78,25 @@ DEVICE Merged merge_prefix(const AttentionArgs& a, const Part& part, int head, i
   return merged;
 }
 
+// A row's only part writes the output. Any other leaves its result for `merge_parts`.
+template <typename T, int SIZE>
+DEVICE void store_result(const AttentionArgs& a, const Part& part, int part_id, int head, int dim,
+                         const Merged& all) {
+  const float inverse = 1 / all.total;
+  if (part.count == 1) {
+    const auto two = [&](int e) {
+      return narrow_pair(T{}, all.sums[e] * inverse, all.sums[e + 1] * inverse);
+    };
+    *(Words<2>*)(a.out + ((int64_t)part.row * a.heads + head) * SIZE + dim) = {{two(0), two(2)}};
+    return;
+  }
+  const int64_t result = (int64_t)part_id * a.heads + head;
+  Chunk numbers;
+  UNROLL for (int e = 0; e < 4; ++e) numbers.at[e] = __float_as_uint(all.sums[e] * inverse);
+  *(Chunk*)(a.partial + result * SIZE + dim) = numbers;
+  if (dim == 0) a.log_total[result] = all.top + log2f(all.total);
+}
+
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
 // A third workgroup then fits, and keeps memory busy while another begins or ends.
 template <typename T, typename Number, int SIZE, int ROWS>
@@ -85,6 +104,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     paged_attention(const AttentionArgs a) {
 #if HAS_TILE
   constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
+  constexpr float kLift = tile::kFractionLift;
   const int stride = a.waves * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
   const Part part = a.parts[part_id];
@@ -103,7 +123,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
                                    __ffs(a.block_size) - 1,
                                    first,
                                    end};
-  int start = begin + wave_id() * tile::kDepth;
+  int start = begin + uniform(wave_id()) * tile::kDepth;
   Blocks blocks = cache.blocks_at(start);
   wait_for_inputs();
 
@@ -139,14 +159,13 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     asm volatile("" ::: "memory");  // keeps the queries from being hoisted into registers
     UNROLL for (int d = 0; d < kSteps; ++d) {
       if (sizeof(Number) == 1) keep_order();
-      tile::Operand query = {};
-      UNROLL for (int i = 0; i < ROWS; ++i) query.rows[i] = queries[d][i][lane_id()];
+      const auto query = tile::from_lds(queries[d]);
       UNROLL for (int r = 0; r < kRuns; ++r) {
         tile::multiply<T>(scores[r], query, keys.operand(r, d));
       }
     }
 
-    if (sizeof(Number) == 1 && keys.has_nan(a.cache_dtype)) saw_nan = true;
+    if (sizeof(Number) == 1 && keys.lose_nan()) saw_nan = true;
 
     tile::Operand weights = {};
     float fade[ROWS];
@@ -160,20 +179,22 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
         new_top = fmaxf(new_top, score[n]);
       }
       new_top = tile::max_over_groups(new_top);
-      fade[i] = exp2f(top[i] - new_top);
+      fade[i] = power_of_2(top[i] - new_top);
       top[i] = new_top;
       total[i] *= fade[i];
       UNROLL for (int w = 0; w < 4; ++w) {
-        const float even = exp2f(score[2 * w] - new_top), odd = exp2f(score[2 * w + 1] - new_top);
+        const float even = power_of_2(score[2 * w] - new_top);
+        const float odd = power_of_2(score[2 * w + 1] - new_top);
         total[i] += even + odd;
-        weights.rows[i].at[w] = pair(narrow(T{}, even), narrow(T{}, odd));
+        weights.rows[i].at[w] = narrow_pair(T{}, even * kLift, odd * kLift);
       }
     }
 
+    const auto for_all_tiles = tile::reused(weights);
     UNROLL for (int t = 0; t < kTiles; ++t) {
       if (sizeof(Number) == 1) keep_order();
       tile::Sums sums = {};
-      tile::multiply<T>(sums, weights, values.operand(t));
+      tile::multiply<T>(sums, for_all_tiles, values.operand(t));
       UNROLL for (int i = 0; i < ROWS; ++i) {
         UNROLL for (int e = 0; e < tile::kColumns; ++e) {
           out[t][i][e] = fmaf(out[t][i][e], fade[i], sums.at[i][e]);
@@ -188,43 +209,37 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     UNROLL for (int i = 0; i < ROWS; ++i) total[i] += poison;
   }
 
-  constexpr int kHeads = ROWS * tile::kRowLanes;
+  // The waves' results meet in the LDS. With all 16 heads at once, one workgroup would fill it.
+  constexpr int kHeads = 8;
   __shared__ float tops[kWaves][kHeads], totals[kWaves][kHeads];
   __shared__ Chunk outs[kWaves][kHeads][SIZE / 4 + 1];  // the odd pitch spreads heads over banks
-  UNROLL for (int i = 0; i < ROWS; ++i) {
-    const int member = tile::row(i);
-    const float wave_total = tile::sum_over_groups(total[i]);
-    if (member >= group) continue;
-    if (tile::group() == 0) {
-      tops[wave_id()][member] = top[i];
-      totals[wave_id()][member] = wave_total;
-    }
-    UNROLL for (int t = 0; t < kTiles; ++t) {
-      UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-        const int dim = ValueLoads::dimension(t, tile::column(e));
-        outs[wave_id()][member][dim / 4].at[dim % 4] = __float_as_uint(out[t][i][e]);
+  UNROLL for (int i = 0; i < ROWS; ++i) total[i] = tile::sum_over_groups(total[i]);
+  UNROLL for (int done = 0; done < ROWS * tile::kRowLanes; done += kHeads) {
+    if (done >= group) break;
+    if (done > 0) __syncthreads();
+    const int i = done / tile::kRowLanes, heads = min(group - done, kHeads);
+    if (const int member = tile::row(i) - done; member >= 0 && member < heads) {
+      if (tile::group() == 0) {
+        tops[wave_id()][member] = top[i];
+        totals[wave_id()][member] = total[i];
+      }
+      UNROLL for (int t = 0; t < kTiles; ++t) {
+        UNROLL for (int e = 0; e < tile::kColumns; ++e) {
+          const int dim = ValueLoads::dimension(t, tile::column(e));
+          outs[wave_id()][member][dim / 4].at[dim % 4] = __float_as_uint(out[t][i][e]);
+        }
       }
     }
-  }
-  __syncthreads();
-  for (int at = 4 * threadIdx.x; at < group * SIZE; at += 4 * blockDim.x) {
-    const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + member;
-    Merged all = part.index == 0 ? merge_prefix<SIZE>(a, part, head, dim) : Merged{};
-    for (int wave = 0; wave < a.waves; ++wave) {
-      all.add(tops[wave][member], totals[wave][member], outs[wave][member][dim / 4], a.value_scale);
-    }
-    if (begin >= end) all.total = 1;  // an empty part is zeros, and its top gives it no say
-    const float inverse = 1 / all.total;
-    if (part.count == 1) {
-      const auto number = [&](int e) { return narrow(T{}, all.sums[e] * inverse); };
-      uint16_t* to = a.out + ((int64_t)part.row * a.heads + head) * SIZE + dim;
-      *(Words<2>*)to = {{pair(number(0), number(1)), pair(number(2), number(3))}};
-    } else {
-      const int64_t result = (int64_t)part_id * a.heads + head;
-      Chunk numbers;
-      UNROLL for (int e = 0; e < 4; ++e) numbers.at[e] = __float_as_uint(all.sums[e] * inverse);
-      *(Chunk*)(a.partial + result * SIZE + dim) = numbers;
-      if (dim == 0) a.log_total[result] = all.top + log2f(all.total);
+    __syncthreads();
+    for (int at = 4 * threadIdx.x; at < heads * SIZE; at += 4 * blockDim.x) {
+      const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + done + member;
+      Merged all = part.index == 0 ? merge_prefix<SIZE>(a, part, head, dim) : Merged{};
+      for (int w = 0; w < a.waves; ++w) {
+        const Chunk own = outs[w][member][dim / 4];
+        all.add(tops[w][member], totals[w][member], own, a.value_scale / kLift);
+      }
+      if (begin >= end) all.total = 1;  // an empty part is zeros, and its top gives it no say
+      store_result<T, SIZE>(a, part, part_id, head, dim, all);
     }
   }
 #endif
@@ -232,8 +247,8 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
 
 // A workgroup for each split row and head. Its threads are [shares of the parts, dimensions].
 template <typename T, int SIZE>
-__global__ void __launch_bounds__(kMergeThreads) merge_parts(const AttentionArgs a) {
-  constexpr int kShares = kMergeThreads / SIZE, kAhead = 8;
+__global__ void __launch_bounds__(kMergeWaves * kWave) merge_parts(const AttentionArgs a) {
+  constexpr int kShares = kMergeWaves * kWave / SIZE, kAhead = 8;
   const int shares = blockDim.x / SIZE;
   wait_for_inputs();
   const Merge merge = a.merges[blockIdx.x / a.heads];
@@ -276,9 +291,10 @@ auto attention_for(const AttentionArgs& a) {
 }
 
 template <typename T, int SIZE>
-int run(const AttentionArgs& a, cudaStream_t stream) {
+int run(AttentionArgs a, cudaStream_t stream) {
   Card card;
-  if (const int error = require_tile(card)) return error;
+  if (const int error = require_tile(card, a.cache_dtype)) return error;
+  if (card.wave == 64) a.waves = kWaves;  // the LDS admits three workgroups, however small
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
   // A full grid that starts early piles up on the units that come free first. And many rows have
@@ -288,7 +304,7 @@ int run(const AttentionArgs& a, cudaStream_t stream) {
   if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
     return error;
   }
-  const int threads = few ? kMergeThreads : SIZE;
+  const int threads = few ? kMergeWaves * card.wave : SIZE;
   return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads, threads, stream, a);
 }
 

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "../common/abi.h"
-
-constexpr int kMatrixThreads = 256;
-constexpr int kMatrixWaves = kMatrixThreads / kWave;
+#include "../common/fp8.h"
 
 constexpr int kBlock = 128;  // of FP8 numbers that share a scale
 
@@ -13,13 +11,6 @@ bool takes_scales(const Args& a) {
   return is_fp8(a.format) && (a.block_rows == 1 || a.block_rows == kBlock) &&
          (a.groups == 1 || a.groups == (a.k + kBlock - 1) / kBlock);
 }
-
-// What a byte is worth beside the same byte in e4m3fn, as which it is widened.
-DEVICE float byte_value(int32_t format) { return format == kFp8Fnuz ? 0.5f : 1.0f; }
-
-inline bool small_fp8_reads(int32_t format) { return format == kFp8Fn || kReadsFnuz; }
-
-DEVICE float small_fp8_unit(int32_t format) { return kSmallFp8 * byte_value(format); }
 
 template <typename Args>
 int workgroups(const Args& a, int rows) {
@@ -33,10 +24,22 @@ DEVICE void store(const Args& a, int token, int row, float sum) {
   a.out[(int64_t)token * a.n + row] = narrow(T{}, sum);
 }
 
-// Whole waves, at either width.
-inline int useful_threads(int chunks, int most) {
-  return chunks < most ? (chunks + 63) / 64 * 64 : most;
-}
+// The threads of a workgroup. A CDNA card has so many SIMDs that a short weight would leave some
+// idle, so there they may grow.
+template <int USUAL, int MOST>
+struct Threads {
+  static constexpr int kMost = kWave == 64 ? MOST : USUAL, kMostWaves = kMost / kWave;
+
+  // `useful` threads would cover k in one turn.
+  static int filling(const Card& card, int workgroups, int useful) {
+    constexpr int kPerUnit = 4 * 2 * 64;  // two waves on each SIMD
+    int threads = USUAL;
+    if (card.wave == 64) {
+      while (threads < MOST && (int64_t)workgroups * threads < card.units * kPerUnit) threads *= 2;
+    }
+    return useful < threads ? (useful + 63) / 64 * 64 : threads;  // whole waves, at either width
+  }
+};
 
 // Sums N values over the wave. Each round halves the values that a lane is left with, so lane l
 // ends with the total of value l / (kWave / N).
@@ -47,8 +50,8 @@ DEVICE float transposing_sum(float (&values)[N]) {
     const bool upper = lane_id() & mask;
     UNROLL for (int i = 0; i < N / 2; ++i) {
       if (i >= half) continue;
-      const float kept = upper ? values[i + half] : values[i];
-      values[i] = kept + shuffle_xor(upper ? values[i] : values[i + half], mask);
+      const float low = values[i], high = values[i + half];  // or clang picks among addresses
+      values[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, mask);
     }
   }
   UNROLL for (; mask > 0; mask /= 2) values[0] += shuffle_xor(values[0], mask);
@@ -66,10 +69,10 @@ DEVICE float sum_over_waves(const float (&by_wave)[WAVES][N], int index) {
 }
 
 // Adds up the threads' sums, which are [tokens, ROWS of the weight].
-template <typename T, int THREADS, int ROWS, typename Args, int N>
+template <typename T, int WAVES, int ROWS, typename Args, int N>
 DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
   constexpr int kLanesPerSum = kWave / N;
-  __shared__ float by_wave[THREADS / kWave][N];
+  __shared__ float by_wave[WAVES][N];
   const float wave_sum = transposing_sum(sums);
   if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
   __syncthreads();
@@ -78,22 +81,48 @@ DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
   store<T>(a, threadIdx.x / ROWS, first_row + threadIdx.x % ROWS, sum);
 }
 
+// On matrix cores a workgroup takes 16 rows, or 8 if most of the units would otherwise get none.
+
+using MatrixThreads = Threads<256, 1024>;
+
+// A wave covers `turn` columns at a time.
+template <typename Args>
+int launch_matrix(void (*kernel)(Args), const Card& card, int turn, cudaStream_t stream,
+                  const Args& a) {
+  const int count = workgroups(a, workgroups(a, 16) < card.units / 3 ? 8 : 16);
+  const int threads = MatrixThreads::filling(card, count, (a.k + turn - 1) / turn * card.wave);
+  return launch_early(kernel, count, threads, stream, a);
+}
+
 #if HAS_TILE
 
-// Adds up the waves' sums for 16 tokens and 16 rows of the weight.
+struct TileRows {
+  int first, count;
+
+  template <typename Args>
+  __device__ __forceinline__ explicit TileRows(const Args& a) {
+    const int each = gridDim.x * 8 >= a.n ? 8 : 16;
+    first = blockIdx.x * each, count = min(each, a.n - first);
+  }
+
+  // Rows past the end repeat the last one, and are not stored.
+  __device__ __forceinline__ int at(int nth) const { return first + min(nth, count - 1); }
+};
+
+// Adds up the waves' sums for 16 tokens and their rows of the weight.
 template <typename T, typename Args>
-DEVICE void store_tile(const Args& a, int first_row, const tile::Sums& sums) {
-  __shared__ float by_wave[kMatrixWaves][16][17];  // the odd pitch spreads tokens over banks
+DEVICE void store_tile(const Args& a, const TileRows& rows, const tile::Sums& sums) {
+  __shared__ float by_wave[MatrixThreads::kMostWaves][16 * 17];  // the odd pitch spreads the banks
   UNROLL for (int i = 0; i < tile::kRows; ++i) {
     UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-      by_wave[wave_id()][tile::row(i)][tile::column(e)] = sums.at[i][e];
+      by_wave[wave_id()][tile::row(i) * 17 + tile::column(e)] = sums.at[i][e];
     }
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < a.tokens * 16; at += kMatrixThreads) {
-    float sum = 0;
-    UNROLL for (int wave = 0; wave < kMatrixWaves; ++wave) sum += by_wave[wave][at / 16][at % 16];
-    store<T>(a, at / 16, first_row + at % 16, sum);
+  for (int at = threadIdx.x; at < a.tokens * 16; at += blockDim.x) {
+    const int token = at / 16, nth = at % 16;
+    const float sum = sum_over_waves(by_wave, token * 17 + nth);
+    if (nth < rows.count) store<T>(a, token, rows.first + nth, sum);
   }
 }
 

@@ -22,7 +22,7 @@ struct FoldedArgs {
 
 namespace {
 
-constexpr int kThreads = 256;
+using FoldedThreads = Threads<256, 512>;
 constexpr int kColumns = 16;  // of a thread, in one turn
 constexpr int kLoads = 8;     // of weights, that a thread has in flight
 constexpr int kResident = 3;  // workgroups. It caps the registers.
@@ -60,7 +60,8 @@ DEVICE float prepare(const FoldedArgs& a, int k, Input in, float* numbers) {
 }
 
 template <typename T, typename Number>
-__global__ void __launch_bounds__(kThreads, kResident) skinny_folded(const FoldedArgs a) {
+__global__ void __launch_bounds__(FoldedThreads::kMost, kResident)
+    skinny_folded(const FoldedArgs a) {
   constexpr bool kFp8 = sizeof(Number) == 1;
   constexpr int kOwnRows = kRows<Number>, kParts = sizeof(Number);
   constexpr int kRun = kOwnRows / 2;
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kResident) skinny_folded(const Folde
         weights[r][part] = load_once<4>(run + r % kRun * a.weight_stride);
         if constexpr (kFp8) {
           const int block = a.block_rows == 1 ? first_row(r) + r % kRun : first_row(r) / kBlock;
-          scales[r] = a.weight_scales[block * a.groups + min(k / kBlock, a.groups - 1)];
+          scales[r] = *past(a.weight_scales, block * a.groups + min(k / kBlock, a.groups - 1));
         }
       }
     }
@@ -94,17 +95,20 @@ __global__ void __launch_bounds__(kThreads, kResident) skinny_folded(const Folde
       squares[0] += prepare<T>(a, column(start, half), inputs[half], x + half * kChunk);
     }
     UNROLL for (int r = 0; r < kOwnRows; ++r) {
-      float sum = 0;
-      UNROLL for (int e = 0; e < kColumns; ++e) {
-        const Chunk& own = weights[r][e / kChunk % kParts];
-        sum = fmaf(kFp8 ? small_fp8(own, e) : widen(T{}, element(own, e % kChunk)), x[e], sum);
+      if constexpr (kFp8) {
+        sums[r] += fp8_dot(weights[r][0], x) * scales[r];
+      } else {
+        float sum = 0;
+        UNROLL for (int e = 0; e < kColumns; ++e) {
+          sum = fmaf(widen(T{}, element(weights[r][e / kChunk], e % kChunk)), x[e], sum);
+        }
+        sums[r] += sum;
       }
-      sums[r] += kFp8 ? sum * scales[r] : sum;
     }
   }
 
   constexpr int kLanesPerSum = kWave / kOwnRows;
-  __shared__ float by_wave[kThreads / kWave][kOwnRows + 1];  // the last: the squares
+  __shared__ float by_wave[FoldedThreads::kMostWaves][kOwnRows + 1];  // the last: the squares
   const float wave_sum = transposing_sum(sums), wave_squares = transposing_sum(squares);
   if (lane_id() % kLanesPerSum == 0) by_wave[wave_id()][lane_id() / kLanesPerSum] = wave_sum;
   if (lane_id() == 0) by_wave[wave_id()][kOwnRows] = wave_squares;
@@ -112,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, kResident) skinny_folded(const Folde
 
   const int r = threadIdx.x;
   if (r >= (a.gated ? kRun : kOwnRows)) return;
-  const float unit = kFp8 ? small_fp8_unit(a.format) : 1;
+  const float unit = kFp8 ? kFp8Unit : 1;
   const float factor = unit * rsqrtf(sum_over_waves(by_wave, kOwnRows) / a.k + a.eps);
   const auto result = [&](int own) {
     const float bias = a.bias ? widen(T{}, a.bias[first_row(own) + own % kRun]) : 0;
@@ -128,8 +132,7 @@ bool takes(const FoldedArgs& a) {
   const bool aligned = is_aligned(a.x) && is_aligned(a.residual) && is_aligned(a.norm_weight) &&
                        is_aligned(a.stream) && is_aligned(a.weight);
   const bool stream = !a.residual || (a.stream && a.stream != a.residual && a.stream != a.x);
-  const bool weight =
-      a.weight_scales ? takes_scales(a) && small_fp8_reads(a.format) : a.format == a.dtype;
+  const bool weight = a.weight_scales ? takes_scales(a) : a.format == a.dtype;
   return sizes && aligned && stream && weight && a.norm_weight && is_16_bit(a.dtype);
 }
 
@@ -137,8 +140,11 @@ template <typename Number>
 int run(const FoldedArgs& a, cudaStream_t stream) {
   const auto kernel =
       a.dtype == kHalf ? skinny_folded<Half, Number> : skinny_folded<BFloat16, Number>;
-  const int threads = useful_threads(a.k / kColumns, kThreads);
-  return launch_early(kernel, workgroups(a, kRows<Number>), threads, stream, a);
+  Card card;
+  if (const int error = require_format(card, a.format)) return error;
+  const int count = workgroups(a, kRows<Number>);
+  const int threads = FoldedThreads::filling(card, count, a.k / kColumns);
+  return launch_early(kernel, count, threads, stream, a);
 }
 
 }  // namespace

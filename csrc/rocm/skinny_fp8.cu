@@ -20,12 +20,12 @@ constexpr int kPerChunk = 16;
 // Streaming, for one token: a workgroup takes a few rows, with k spread over its threads.
 
 constexpr int kStreamRows = 4;
-constexpr int kStreamThreads = 256;
+using StreamThreads = Threads<256, 512>;
 constexpr int kStreamResident = 4;  // caps the registers, so that enough loads are in flight
 
 // X_BYTES is the size of a number of x.
 template <typename T, int X_BYTES>
-__global__ void __launch_bounds__(kStreamThreads, kStreamResident)
+__global__ void __launch_bounds__(StreamThreads::kMost, kStreamResident)
     skinny_fp8_stream(const Fp8GemmArgs a) {
   const int first_row = blockIdx.x * kStreamRows;
   float sums[kStreamRows] = {};
@@ -44,36 +44,35 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamResident)
     scales[0] = a.weight_scales[first_scale * a.groups + group];
     UNROLL for (int r = 1; r < kStreamRows; ++r) {
       const int row = min(first_row + r, a.n - 1);
-      scales[r] = a.block_rows == 1 ? a.weight_scales[row * a.groups + group] : scales[0];
+      scales[r] = a.block_rows == 1 ? a.weight_scales[row * a.groups + group] : 0;
     }
-    const float unit = small_fp8_unit(a.format);
-    float x_scale = X_BYTES == 1 ? a.x_scales[group * a.x_scales_stride] * unit * unit : unit;
-    if (X_BYTES == 1 && has_fp8_nan(x[0], a.format)) x_scale = __builtin_nanf("");
+    float x_scale = kFp8Unit;
+    if (X_BYTES == 1) x_scale *= a.x_scales[group * a.x_scales_stride] * kFp8Unit;
+    if (X_BYTES == 1 && loses_nan(x[0])) x_scale = __builtin_nanf("");
 
-    float products[kStreamRows] = {};
+    float numbers[kPerChunk];
     UNROLL for (int e = 0; e < kPerChunk; ++e) {
       const uint16_t wide = element(x[e / kChunk % X_BYTES], e % kChunk);
-      const float number = X_BYTES == 1 ? small_fp8(x[0], e) : widen(T{}, wide);
-      UNROLL for (int r = 0; r < kStreamRows; ++r) {
-        products[r] = fmaf(small_fp8(weights[r], e), number, products[r]);
-      }
+      numbers[e] = X_BYTES == 1 ? fp8_number(x[0], e) : widen(T{}, wide);
     }
     UNROLL for (int r = 0; r < kStreamRows; ++r) {
-      sums[r] = fmaf(products[r], scales[r] * x_scale, sums[r]);
+      const float scale = a.block_rows == 1 ? scales[r] : scales[0];
+      sums[r] = fmaf(fp8_dot(weights[r], numbers), scale * x_scale, sums[r]);
     }
   }
-  store_sums<T, kStreamThreads, kStreamRows>(a, first_row, sums);
+  store_sums<T, StreamThreads::kMostWaves, kStreamRows>(a, first_row, sums);
 }
 
-// On matrix cores: a workgroup takes 16 rows, and its waves take turns at the 128 columns that
-// share a scale. Beside a 16-bit x, the weight is widened first.
+// On matrix cores: a workgroup's waves take turns at the 128 columns that share a scale. Beside a
+// 16-bit x, the weight is widened first.
 
 #if HAS_TILE
 
 template <typename T, int X_BYTES>
 DEVICE void multiply_rows(const Fp8GemmArgs& a) {
   constexpr int kSteps = kBlock / (tile::kGroups * kPerChunk);
-  const int first_row = blockIdx.x * 16, row_bits = __ffs(a.block_rows) - 1;
+  const int stride = blockDim.x / kWave * kBlock, row_bits = __ffs(a.block_rows) - 1;
+  const TileRows rows(a);
   const auto column = [](int start, int step) {
     return start + (step * tile::kGroups + tile::group()) * kPerChunk;
   };
@@ -85,7 +84,7 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
     UNROLL for (int step = 0; step < kSteps; ++step) {
       const int k = column(start, step);
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        const uint8_t* row = a.weight + min(first_row + tile::row(i), a.n - 1) * a.weight_stride;
+        const uint8_t* row = a.weight + rows.at(tile::row(i)) * a.weight_stride;
         next.at[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
       }
     }
@@ -100,10 +99,10 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
   };
 
   tile::Sums total = {};
-  int start = wave_id() * kBlock;
+  int start = uniform(wave_id()) * kBlock;
   load(start);
   wait_for_inputs();
-  for (; start < a.k; start += kMatrixWaves * kBlock) {
+  for (; start < a.k; start += stride) {
     const Weights weights = next;
     const int group = min(start / kBlock, a.groups - 1);
     tile::Operand x[kSteps][X_BYTES];
@@ -116,13 +115,13 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
     UNROLL for (int i = 0; i < tile::kRows; ++i) {
       const int token = min(tile::row(i), a.tokens - 1);
       const float* scale = a.x_scales + group * a.x_scales_stride + token;
-      x_scales[i] = X_BYTES == 1 ? *scale : byte_value(a.format);
+      x_scales[i] = X_BYTES == 1 ? *scale : 1;
     }
     UNROLL for (int e = 0; e < tile::kColumns; ++e) {
-      const int row = min(first_row + tile::column(e), a.n - 1);
-      weight_scales[e] = a.weight_scales[(row >> row_bits) * a.groups + group];
+      const int block = rows.at(tile::column(e)) >> row_bits;
+      weight_scales[e] = *past(a.weight_scales + group, block * a.groups);
     }
-    load(start + kMatrixWaves * kBlock);
+    load(start + stride);
 
     tile::Sums sums = {};
     UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -144,20 +143,20 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
       }
     }
   }
-  store_tile<T>(a, first_row, total);
+  store_tile<T>(a, rows, total);
 }
 
 #endif
 
 template <typename T>
-__global__ void __launch_bounds__(kMatrixThreads) skinny_fp8(const Fp8GemmArgs a) {
+__global__ void __launch_bounds__(MatrixThreads::kMost) skinny_fp8(const Fp8GemmArgs a) {
 #if HAS_FP8_TILE
   multiply_rows<T, 1>(a);
 #endif
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMatrixThreads) skinny_widening(const Fp8GemmArgs a) {
+__global__ void __launch_bounds__(MatrixThreads::kMost) skinny_widening(const Fp8GemmArgs a) {
 #if HAS_TILE
   multiply_rows<T, 2>(a);
 #endif
@@ -183,17 +182,20 @@ auto matrix_for(const Fp8GemmArgs& a) {
 }  // namespace
 
 EXPORT int vllm_rocm_skinny_fp8_stream(const Fp8GemmArgs* a, cudaStream_t stream) {
-  if (!takes(*a, 1) || !small_fp8_reads(a->format)) return kBadShape;
+  if (!takes(*a, 1)) return kBadShape;
+  Card card;
+  if (const int error = require_format(card, a->format)) return error;
   const auto kernel = a->dtype == kHalf ? stream_for<Half>(*a) : stream_for<BFloat16>(*a);
-  const int threads = useful_threads(a->k / kPerChunk, kStreamThreads);
-  return launch_early(kernel, workgroups(*a, kStreamRows), threads, stream, *a);
+  const int count = workgroups(*a, kStreamRows);
+  const int threads = StreamThreads::filling(card, count, a->k / kPerChunk);
+  return launch_early(kernel, count, threads, stream, *a);
 }
 
 EXPORT int vllm_rocm_skinny_fp8_matrix(const Fp8GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 16)) return kBadShape;
   Card card;
-  if (const int error = require_tile(card)) return error;
-  if (a->x_scales && card.fp8 != a->format) return kNoSuchFp8;
+  if (const int error = require_tile(card, a->format)) return error;
+  if (a->x_scales && !card.has_fp8_tile) return kNoFp8Tile;
   const auto kernel = a->dtype == kHalf ? matrix_for<Half>(*a) : matrix_for<BFloat16>(*a);
-  return launch_early(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
+  return launch_matrix(kernel, card, kBlock, stream, *a);
 }

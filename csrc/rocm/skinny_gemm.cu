@@ -28,10 +28,10 @@ DEVICE const uint16_t* x_row(const GemmArgs& a, int token) {
 template <int TOKENS>
 constexpr int kStreamRows = TOKENS == 4 ? 8 : 4;
 template <int TOKENS>
-constexpr int kStreamThreads = TOKENS == 4 ? 64 : 256;
+using StreamThreads = Threads<TOKENS == 4 ? 64 : 256, 512>;
 
 template <typename T, int TOKENS>
-__global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const GemmArgs a) {
+__global__ void __launch_bounds__(StreamThreads<TOKENS>::kMost) skinny_stream(const GemmArgs a) {
   constexpr int kRows = kStreamRows<TOKENS>, kSums = TOKENS * kRows;
   const int first_row = blockIdx.x * kRows, stride = blockDim.x * kChunk;
   struct Turn {
@@ -56,33 +56,34 @@ __global__ void __launch_bounds__(kStreamThreads<TOKENS>) skinny_stream(const Ge
   for (; k < a.k; k += stride) {
     const Turn turn = next;
     if (k + stride < a.k) load_weights(k + stride), load_x(k + stride);
-    UNROLL for (int e = 0; e < kChunk; ++e) {
+    UNROLL for (int w = 0; w < 4; ++w) {
       UNROLL for (int at = 0; at < kSums; ++at) {
-        const float weight = widen(T{}, element(turn.weights[at % kRows], e));
-        sums[at] = fmaf(weight, widen(T{}, element(turn.x[at / kRows], e)), sums[at]);
+        sums[at] = dot(T{}, turn.weights[at % kRows].at[w], turn.x[at / kRows].at[w], sums[at]);
       }
     }
   }
-  store_sums<T, kStreamThreads<TOKENS>, kRows>(a, first_row, sums);
+  store_sums<T, StreamThreads<TOKENS>::kMostWaves, kRows>(a, first_row, sums);
 }
 
-// On matrix cores: a workgroup takes 16 rows, with k spread over its waves.
+// On matrix cores: k is spread over a workgroup's waves.
 
-constexpr int kMatrixSteps = 2;
+// The columns of a wave's turn. CDNA needs the most loads in flight.
+__host__ __device__ constexpr int matrix_turn(int wave) { return wave == 64 ? 128 : 64; }
 
 template <typename T>
-__global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a) {
+__global__ void __launch_bounds__(MatrixThreads::kMost) skinny_matrix(const GemmArgs a) {
 #if HAS_TILE
-  constexpr int kTurn = kMatrixSteps * tile::kDepth;
-  const int first_row = blockIdx.x * 16;
+  constexpr int kTurn = matrix_turn(kWave), kSteps = kTurn / tile::kDepth;
+  const int stride = blockDim.x / kWave * kTurn;
+  const TileRows rows(a);
   struct Turn {
-    tile::Operand weights[kMatrixSteps], x[kMatrixSteps];
+    tile::Operand weights[kSteps], x[kSteps];
   } next;
   const auto load = [&](int start, bool weights, bool x) {
-    UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
+    UNROLL for (int step = 0; step < kSteps; ++step) {
       const int k = start + step * tile::kDepth + tile::group() * kChunk;
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
-        const uint16_t* row = weight_row(a, first_row + tile::row(i));
+        const uint16_t* row = a.weight + rows.at(tile::row(i)) * a.weight_stride;
         if (weights) next.weights[step].rows[i] = k < a.k ? load_once<4>(row + k) : Chunk{};
         const bool real = k < a.k && tile::row(i) < a.tokens;
         if (x) next.x[step].rows[i] = real ? load_chunk(x_row(a, tile::row(i)) + k) : Chunk{};
@@ -91,17 +92,17 @@ __global__ void __launch_bounds__(kMatrixThreads) skinny_matrix(const GemmArgs a
   };
 
   tile::Sums sums = {};
-  int start = wave_id() * kTurn;  // the same for a whole wave, as its matrix instructions need
+  int start = uniform(wave_id()) * kTurn;  // matrix instructions need the whole wave
   load(start, true, false);
   wait_for_inputs();
-  for (load(start, false, true); start < a.k; start += kMatrixWaves * kTurn) {
+  for (load(start, false, true); start < a.k; start += stride) {
     const Turn turn = next;
-    load(start + kMatrixWaves * kTurn, true, true);
-    UNROLL for (int step = 0; step < kMatrixSteps; ++step) {
+    load(start + stride, true, true);
+    UNROLL for (int step = 0; step < kSteps; ++step) {
       tile::multiply<T>(sums, turn.x[step], turn.weights[step]);
     }
   }
-  store_tile<T>(a, first_row, sums);
+  store_tile<T>(a, rows, sums);
 #endif
 }
 
@@ -115,8 +116,11 @@ template <int TOKENS>
 int launch_stream(const GemmArgs& a, cudaStream_t stream) {
   const auto kernel =
       a.dtype == kHalf ? skinny_stream<Half, TOKENS> : skinny_stream<BFloat16, TOKENS>;
-  const int threads = useful_threads(a.k / kChunk, kStreamThreads<TOKENS>);
-  return launch_early(kernel, workgroups(a, kStreamRows<TOKENS>), threads, stream, a);
+  Card card;
+  if (const int error = current_card(card)) return error;
+  const int count = workgroups(a, kStreamRows<TOKENS>);
+  const int threads = StreamThreads<TOKENS>::filling(card, count, a.k / kChunk);
+  return launch_early(kernel, count, threads, stream, a);
 }
 
 }  // namespace
@@ -130,7 +134,7 @@ EXPORT int vllm_rocm_skinny_stream(const GemmArgs* a, cudaStream_t stream) {
 EXPORT int vllm_rocm_skinny_matrix(const GemmArgs* a, cudaStream_t stream) {
   if (!takes(*a, 16)) return kBadShape;
   Card card;
-  if (const int error = require_tile(card)) return error;
+  if (const int error = require_tile(card, a->dtype)) return error;
   const auto kernel = a->dtype == kHalf ? skinny_matrix<Half> : skinny_matrix<BFloat16>;
-  return launch_early(kernel, workgroups(*a, 16), kMatrixThreads, stream, *a);
+  return launch_matrix(kernel, card, matrix_turn(card.wave), stream, *a);
 }

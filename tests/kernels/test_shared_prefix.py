@@ -16,7 +16,7 @@ from tests.support.engines import (
     worker_of,
 )
 from tests.support.kernels import DTYPES, assert_close, exact_attention, kernel, nan_cache
-from tests.support.native import TARGETS, device_of, library_for
+from tests.support.native import TARGETS, device_of, library_for, own_format
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.native.paged_attention import decode_attention
 from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
@@ -59,12 +59,9 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("cache_dtype", "target_parts"), [(None, 6), (None, 3), ("float8_e4m3fn", 2)]
-)
-def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(
-    target, cache_dtype, target_parts
-):
+@pytest.mark.parametrize(("fp8", "target_parts"), [(False, 6), (False, 3), (True, 2)])
+def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, fp8, target_parts):
+    cache_dtype = f"float8_{own_format(target)}" if fp8 else None
     case = sharing_case(
         "bfloat16", 6, 64, cache_dtype, True, target_parts, device=device_of(target)
     )

@@ -1,23 +1,17 @@
 """The native kernels on FP8, against float64 on the dequantized operands."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
 
-from tests.support.kernels import (
-    FP8_CACHES,
-    assert_close,
-    exact_attention,
-    nan_cache,
-    randn,
-    random_weight,
-)
+from tests.support.kernels import assert_close, exact_attention, nan_cache, randn, random_weight
 from tests.support.native import TARGETS, device_of, library_for, own_format
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.encodings.base import widened
-from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
+from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.native.library import NativeError
 from vllm_rocm.kernels.native.paged_attention import decode_attention
 from vllm_rocm.kernels.native.skinny_fp8 import fp8_linear
@@ -44,11 +38,11 @@ def test_the_skinny_gemm_takes_every_kind_of_scale_and_ragged_edges(
     fp8 = Fp8Config(own_format(target), blockwise, activations)
     for n, k in [(37, 16), (150, 336), (9, 8336)]:
         check_gemm(target, dtype, fp8, 1, n, k, block_rows, "stream")
-    if activations and target == "gfx1100":
-        with pytest.raises(NativeError, match="no matrix instructions for this FP8"):
+    if activations and target in ("gfx90a", "gfx1100"):
+        with pytest.raises(NativeError, match="no matrix instructions for FP8"):
             check_gemm(target, dtype, fp8, 1, 16, 128)
         return
-    for tokens, n, k in [(1, 37, 16), (9, 150, 336), (16, 20, 2560)]:
+    for tokens, n, k in [(1, 37, 16), (9, 150, 336), (16, 20, 2560), (3, 1637, 16)]:
         check_gemm(target, dtype, fp8, tokens, n, k, block_rows)
 
 
@@ -63,36 +57,36 @@ def test_a_token_of_nan_stays_nan(target):
     assert out.isnan().all()
 
 
-def test_the_other_format_is_never_multiplied_as_the_cards_own(target):
+def test_the_other_format_is_never_read_as_the_cards_own(target):
     other = "e4m3fn" if own_format(target) == "e4m3fnuz" else "e4m3fnuz"
-    with pytest.raises(NativeError, match="no matrix instructions for this FP8"):
-        check_gemm(target, "float16", Fp8Config(other, True, True), 1, 16, 128)
+    for kind, activations in itertools.product(("stream", "matrix"), (True, False)):
+        with pytest.raises(NativeError, match="reads the other FP8 format"):
+            check_gemm(target, "float16", Fp8Config(other, True, activations), 1, 16, 128, 1, kind)
+    cache = nan_cache(1, 1, 16, 64, f"float8_{other}", device_of(target))
+    case = attention_case(cache, 1, [3], dtype=torch.float16)
+    with pytest.raises(NativeError, match="reads the other FP8 format"):
+        case.run(partial(decode_attention, library=library_for(target)))
     with pytest.raises(NativeError, match="does not take this shape"):
-        check_gemm(target, "float16", Fp8Config(other, True, False), 1, 16, 136)
+        check_gemm(target, "float16", Fp8Config(own_format(target), True, False), 1, 16, 136)
 
 
 @both_types
-@pytest.mark.parametrize("format", [FN, FNUZ])
-def test_every_finite_byte_is_widened_exactly(target, dtype, format):
+def test_every_finite_byte_is_widened_exactly(target, dtype):
+    format = getattr(torch, f"float8_{own_format(target)}")
     every = torch.arange(256, dtype=torch.uint8, device=device_of(target))
     values = every.where(every.view(format).float().isfinite(), 0).view(format).view(16, 16)
     x = torch.eye(16, dtype=getattr(torch, dtype), device=every.device)
     weight = Scaled(values, x.new_ones(16, 1).float(), dtype=x.dtype)
     run = partial(fp8_linear, weight=weight, bias=None, library=library_for(target))
     assert torch.equal(run(x, entry_point="skinny_fp8_matrix").T.float(), values.float())
-    if target == "gpu" and format == FNUZ and not torch.version.hip:
-        with pytest.raises(NativeError, match="does not take"):  # NVIDIA's converter misreads it
-            run(x[:1], entry_point="skinny_fp8_stream")
-        return
     rows = [run(token[None], entry_point="skinny_fp8_stream") for token in x]
     assert torch.equal(torch.cat(rows).T.float(), values.float())
 
 
 @both_types
-@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
 @pytest.mark.parametrize(("heads", "size"), [(6, 64), (6, 128), (24, 64), (24, 128)])
-def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, cache_dtype, heads, size):
-    cache = nan_cache(24, 2, 16, size, cache_dtype, device_of(target))
+def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, heads, size):
+    cache = nan_cache(24, 2, 16, size, f"float8_{own_format(target)}", device_of(target))
     case = attention_case(
         cache, heads, [270, 1, 17, 33], dtype=getattr(torch, dtype), window=200, target_parts=6
     )
@@ -100,9 +94,8 @@ def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, cache_dtype
     assert_close(case.run(kernel), exact_attention(case), dtype)
 
 
-@pytest.mark.parametrize("cache_dtype", FP8_CACHES)
-def test_a_token_of_nan_in_an_fp8_cache_spoils_its_own_row_alone(target, cache_dtype):
-    cache = nan_cache(3, 1, 16, 64, cache_dtype, device_of(target))
+def test_a_token_of_nan_in_an_fp8_cache_spoils_its_own_row_alone(target):
+    cache = nan_cache(3, 1, 16, 64, f"float8_{own_format(target)}", device_of(target))
     case = attention_case(cache, 2, [20, 9], dtype=torch.float16, blocks=[0, 1, 2])
     cache[:, 0, :, 13] = cache[:, 1, :, 15]
     out = case.run(partial(decode_attention, library=library_for(target)))

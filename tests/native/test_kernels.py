@@ -127,6 +127,31 @@ def test_skinny_gemm_takes_any_k_that_is_a_multiple_of_8(target, dtype, entry_po
 
 
 @every_target
+def test_skinny_gemm_gives_workgroups_16_rows_of_a_tall_weight(target):
+    check_gemm(target, "bfloat16", "skinny_matrix", 7, 1637, 72)
+
+
+@every_target
+def test_streaming_keeps_subnormal_weights(target):
+    """gfx90a's dot product would not."""
+    x = torch.full((1, 8), 1024, dtype=torch.float16, device=device_of(target))
+    weight = torch.full_like(x, 2**-20)
+    out = linear(x, weight, None, library=library_for(target), entry_point="skinny_stream")
+    assert out.item() == 2**-7
+
+
+@every_target
+def test_attention_keeps_the_many_small_weights_beside_one_large_one(target):
+    """As halves they are subnormal, and gfx90a's matrix cores flush those."""
+    cache = nan_cache(64, 1, 16, 64, "float16", device_of(target))
+    case = attention_case(cache, 1, [1024], blocks=list(range(64)), target_parts=1)
+    case.query.fill_(1), cache[0].zero_(), cache[1].fill_(1)
+    cache[0, 0, 0, 0], cache[1, 0, 0, 0] = 10 / (64 * case.params.scale), 0
+    out = case.run(partial(decode_attention, library=library_for(target)))
+    assert_close(out, exact_attention(case), "float16")
+
+
+@every_target
 @pytest.mark.parametrize("entry_point", ["skinny_stream", "skinny_matrix"])
 def test_skinny_gemm_reads_rows_past_a_32_bit_offset(target, entry_point):
     x, near = (randn(3, 64, dtype="float16", seed=s).to(device_of(target)) for s in (1, 2))

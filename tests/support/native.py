@@ -19,8 +19,7 @@ from vllm_rocm.platforms.detect import detect_device
 CHECKOUT = Path(__file__).parents[2]
 HIP = CHECKOUT / ".hip"
 EMULATOR = CHECKOUT / "tests/native/emulator"
-FAMILY_MACROS = {"gfx942": "GFX9", "gfx1030": "GFX10", "gfx1100": "GFX11", "gfx1201": "GFX12"}
-EMULATED = ["gfx942", "gfx1100", "gfx1201"]
+EMULATED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
 _COPIES = tempfile.TemporaryDirectory()
 
@@ -36,9 +35,11 @@ def compile_emulated(arch, sources=builder.SOURCES):
     require_hip_toolchain()
     with tempfile.TemporaryDirectory() as folder:
         files = builder.stage_sources(sources, Path(folder), hipify=True)
+        card = rocm.for_arch(arch)
         macros = [
-            *("__HIP_PLATFORM_AMD__", f"__{arch}__", f"__{FAMILY_MACROS[arch]}__"),
-            *(f'EMULATED_ARCH="{arch}"', f"EMULATED_WAVE={rocm.for_arch(arch).wave_width}"),
+            *("__HIP_PLATFORM_AMD__", f"__{arch}__", f"__{arch[:-2].upper()}__"),
+            *(f'EMULATED_ARCH="{arch}"', f"EMULATED_WAVE={card.wave_width}"),
+            f"EMULATED_UNITS={card.compute_units}",
         ]
         flags = "-x c++ -std=c++20 -O1 -fno-strict-aliasing -w -shared -fPIC -fvisibility=hidden"
         command = [

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vllm_rocm.device_spec import DeviceSpec
 
-MAX_PARTS_PER_ROW = 128
+MAX_PARTS_PER_ROW = 256
 PART_FIELDS = 8
 _MIN_PART_TOKENS = 64
 _WORKGROUPS_PER_UNIT = 2

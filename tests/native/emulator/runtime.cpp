@@ -14,6 +14,22 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern char __start_lds[], __stop_lds[];
 
+// Once a test sets `on`, launches are noted here and not run.
+extern "C" {
+__attribute__((visibility("default"))) struct {
+  int32_t on, count, shapes[2][2];  // workgroups and threads
+} noted_launches;
+}
+
+#if defined(__gfx950__)
+// What a cast to __bf16 calls here. v_cvt_pk_bf16_f32 rounds to nearest, and ties to even.
+extern "C" __bf16 __truncsfbf2(float x) {
+  const uint32_t kept = __float_as_uint(x) >> 16, lost = __float_as_uint(x) & 0xffff;
+  const bool up = lost > 0x8000 || (lost == 0x8000 && kept % 2);
+  return __builtin_bit_cast(__bf16, (uint16_t)(x != x ? kept | 0x40 : kept + up));
+}
+#endif
+
 namespace emulator {
 namespace {
 
@@ -113,6 +129,11 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
     last_error = kBadLaunch;
     return;
   }
+  if (noted_launches.on) {
+    int32_t* shape = noted_launches.shapes[noted_launches.count++ % 2];
+    shape[0] = grid.x, shape[1] = block.x;
+    return;
+  }
   body = &kernel, blockDim = block, gridDim = grid;
   for (blockIdx.x = 0; blockIdx.x < grid.x && !last_error; ++blockIdx.x) {
     if (!run_workgroup(block.x)) last_error = kStuck;
@@ -143,7 +164,7 @@ hipError_t hipGetDevice(int* device) { return *device = 0; }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
   strcpy(properties->gcnArchName, EMULATED_ARCH ":sramecc+:xnack-");
-  properties->warpSize = emulator::kWave;
+  properties->warpSize = emulator::kWave, properties->multiProcessorCount = EMULATED_UNITS;
   return 0;
 }
 

@@ -31,7 +31,7 @@ def decode_attention(
 ) -> None:
     (_, heads, size), num_parts = query.shape, batch.parts.shape[0]
     assert query.stride()[1:] == (size, 1)
-    scale, value_scale = params.folded_scales(cache)
+    key_scale, value_scale = params.cache_scales
     partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
     prefix = batch.shared.results(query) if batch.shared else (None, None)
@@ -51,7 +51,7 @@ def decode_attention(
         dtype=DTYPE_CODES.get(query.dtype, -1),
         cache_dtype=DTYPE_CODES.get(cache.dtype, -1),
         waves=_waves(batch),
-        scale=scale,
+        scale=params.scale * key_scale,
         value_scale=value_scale,
     )
     library.launch("paged_attention", arguments, query.device)

@@ -168,5 +168,5 @@ def decode_attention(
         num_stages=tiles.stages,
     )
     _merge_parts[batch.merges.shape[0], heads](
-        out, partial, log_total, batch.merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 4
+        out, partial, log_total, batch.merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 8
     )

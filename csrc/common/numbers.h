@@ -1,0 +1,105 @@
+// Arithmetic on 16-bit numbers, with each target's own instructions.
+#pragma once
+
+#include "device.h"
+
+// Mirrored in kernels/native/library.py.
+enum Dtype : int32_t { kNoDtype = -1, kHalf, kBFloat16, kFp8Fn, kFp8Fnuz, kFloat };
+
+struct Half {};
+struct BFloat16 {};
+
+template <int N>
+DEVICE uint16_t element(const Words<N>& words, int index) {
+  return words.at[index / 2] >> (index % 2 * 16);
+}
+
+DEVICE uint32_t pair(uint16_t first, uint16_t second) { return first | (uint32_t)second << 16; }
+
+// Half `which` of the first word, then the same half of the second.
+DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
+  return pick_bytes(first, second, which ? 0x7632 : 0x5410);
+}
+
+DEVICE float widen(BFloat16, uint16_t bits) { return __uint_as_float((uint32_t)bits << 16); }
+
+#if defined(__HIP_PLATFORM_AMD__)
+
+DEVICE float widen(Half, uint16_t bits) { return as<_Float16>(bits); }
+
+DEVICE uint32_t narrow_pair(Half, float first, float second) {
+  return as<uint32_t>(Vector<_Float16, 2>{(_Float16)first, (_Float16)second});
+}
+
+DEVICE uint32_t narrow_pair(BFloat16, float first, float second) {
+#if defined(__gfx950__)
+  return as<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<__bf16, 2>));
+#else
+  const auto rounded = [](float x) {  // to nearest, ties to even
+    return x != x ? 0x7fff0000 : as<uint32_t>(x) + 0x7fff + (as<uint32_t>(x) >> 16 & 1);
+  };
+  return interleave(rounded(first), rounded(second), 1);
+#endif
+}
+
+template <typename T>
+DEVICE uint16_t narrow(T, float x) {
+  return narrow_pair(T{}, x, 0);
+}
+
+// A result below 2^-126 is zero. Keeping those would take four more instructions.
+DEVICE float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+#else
+
+DEVICE float widen(Half, uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+DEVICE uint16_t narrow(Half, float x) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+DEVICE uint16_t narrow(BFloat16, float x) {
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+template <typename T>
+DEVICE uint32_t narrow_pair(T, float first, float second) {
+  return pair(narrow(T{}, first), narrow(T{}, second));
+}
+
+DEVICE float power_of_2(float x) { return exp2f(x); }
+
+#endif
+
+template <typename T>
+DEVICE uint32_t add_pairs(T, uint32_t a, uint32_t b) {
+  return narrow_pair(T{}, widen(T{}, a) + widen(T{}, b), widen(T{}, a >> 16) + widen(T{}, b >> 16));
+}
+
+// The sum, plus the products of two pairs. The overloads below take one instruction for it.
+template <typename T>
+DEVICE float dot(T, uint32_t a, uint32_t b, float sum) {
+  sum = fmaf(widen(T{}, a), widen(T{}, b), sum);
+  return fmaf(widen(T{}, a >> 16), widen(T{}, b >> 16), sum);
+}
+
+#if defined(__HIP_PLATFORM_AMD__) && !defined(__gfx90a__)  // which would flush subnormal halves
+DEVICE float dot(Half, uint32_t a, uint32_t b, float sum) {
+  return __builtin_amdgcn_fdot2(as<Vector<_Float16, 2>>(a), as<Vector<_Float16, 2>>(b), sum, false);
+}
+#endif
+
+#if defined(__gfx950__) || defined(__GFX11__) || defined(__GFX12__)
+DEVICE float dot(BFloat16, uint32_t a, uint32_t b, float sum) {
+  using Pair = Vector<short, 2>;
+  return __builtin_amdgcn_fdot2_f32_bf16(as<Pair>(a), as<Pair>(b), sum, false);
+}
+#endif
