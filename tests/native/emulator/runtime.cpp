@@ -17,8 +17,8 @@ extern char __start_lds[], __stop_lds[];
 // Once a test sets `on`, launches are noted here and not run.
 extern "C" {
 __attribute__((visibility("default"))) struct {
-  int32_t on, count, shapes[2][2];  // workgroups and threads
-} noted_launches;
+  int32_t on, count, workgroups, threads;  // of the first
+} noted;
 }
 
 #if defined(__gfx950__)
@@ -129,9 +129,8 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
     last_error = kBadLaunch;
     return;
   }
-  if (noted_launches.on) {
-    int32_t* shape = noted_launches.shapes[noted_launches.count++ % 2];
-    shape[0] = grid.x, shape[1] = block.x;
+  if (noted.on) {
+    if (!noted.count++) noted.workgroups = grid.x, noted.threads = block.x;
     return;
   }
   body = &kernel, blockDim = block, gridDim = grid;
