@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# That of Dockerfile.rocm's base image. The environment has the newest.
+IMAGE_TRITON := 3.6.0
 
-.PHONY: setup run test test-slow test-targets test-install lint format clean
+.PHONY: setup run test test-slow test-targets test-install image-triton lint format clean
 
 setup: $(READY)
 
@@ -20,8 +22,14 @@ test: $(READY)
 test-slow: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow
 
-test-targets: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m targets
+image-triton: .image-triton/triton-$(IMAGE_TRITON).dist-info
+
+.image-triton/triton-$(IMAGE_TRITON).dist-info: | $(READY)
+	rm -rf .image-triton
+	$(BIN)/python -m pip install --quiet --no-deps --target .image-triton triton==$(IMAGE_TRITON)
+
+test-targets: $(READY) image-triton
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m targets
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/install
@@ -37,4 +45,4 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) .image-triton build dist *.egg-info

@@ -10,7 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.native import HIP, require_hip_toolchain
+from benchmarks.counts.machine_code import HIP, llvm
+from benchmarks.counts.native_kernels import kernels_of
+from tests.support.counts import amd_library
+from tests.support.native import require_hip_toolchain
 from vllm_rocm import envs
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.platforms import native, rocm
@@ -63,45 +66,18 @@ def _rocm_torch():
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    env = envs.read({"ROCM_PATH": str(HIP), "PYTORCH_ROCM_ARCH": ";".join([*rocm.CARDS, "gfx908"])})
-    return native.prebuild(env, tmp_path_factory.mktemp("root") / "vllm_rocm/native")
-
-
-def llvm(tool, *arguments):
-    return subprocess.check_output([HIP / "llvm" / tool, *arguments], text=True)
-
-
-def kernels_of(library, arch, folder):
-    """By name: (its metadata, its disassembly), from the library's own code objects."""
-    llvm("llvm-objcopy", f"--dump-section=.hip_fatbin={folder}/all", library, folder / "copy")
-    magic, kernels = b"__CLANG_OFFLOAD_BUNDLE__", {}
-    for bundle in (folder / "all").read_bytes().split(magic)[1:]:  # one for each source file
-        (folder / "one").write_bytes(magic + bundle)
-        options = f"--type=o --unbundle --targets=hipv4-amdgcn-amd-amdhsa--{arch}"
-        llvm(
-            "clang-offload-bundler",
-            *options.split(),
-            f"--input={folder}/one",
-            f"--output={folder}/code",
-        )
-        listing = llvm("llvm-objdump", "-d", folder / "code")
-        code = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", listing, re.M | re.S))
-        for entry in re.split(r"\n  - ", llvm("llvm-readelf", "--notes", folder / "code")):
-            if ".vgpr_count" in entry:
-                notes = dict(re.findall(r"\.(\w+): +(\S+)", entry))
-                name = notes["symbol"].removesuffix(".kd")
-                kernels[name] = (notes, code[name])
-    return kernels
+def library():
+    return amd_library()
 
 
 @pytest.mark.parametrize("arch", rocm.CARDS)
-def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library, arch, tmp_path):
-    card, kernels = rocm.CARDS[arch], kernels_of(library, arch, tmp_path)
+def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library, arch):
+    card, kernels = rocm.CARDS[arch], kernels_of(library, arch)
     counts = {kind: sum(f"{kind}I" in name for name in kernels) for kind in KERNEL_COUNTS}
     assert counts == KERNEL_COUNTS
     assert len(kernels) == sum(counts.values())
-    for name, (notes, code) in kernels.items():
+    for name, kernel in kernels.items():
+        notes, code = kernel.notes, kernel.listing
         spills = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
         assert [notes[key] for key in spills] == ["0"] * 3, name
         assert int(notes["group_segment_fixed_size"]) <= card.lds_bytes, name

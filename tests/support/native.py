@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from benchmarks.counts.machine_code import HIP
 from vllm_rocm import envs
 from vllm_rocm.kernels.native import builder
 from vllm_rocm.kernels.native.library import Library
@@ -17,7 +18,6 @@ from vllm_rocm.platforms import native, rocm
 from vllm_rocm.platforms.detect import detect_device
 
 CHECKOUT = Path(__file__).parents[2]
-HIP = CHECKOUT / ".hip"
 EMULATOR = CHECKOUT / "tests/native/emulator"
 FAMILY_MACROS = {"gfx942": "GFX9", "gfx1030": "GFX10", "gfx1100": "GFX11", "gfx1201": "GFX12"}
 EMULATED = ["gfx942", "gfx1100", "gfx1201"]
@@ -25,10 +25,14 @@ TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
 _COPIES = tempfile.TemporaryDirectory()
 
 
-def require_hip_toolchain():
-    if not (HIP / "bin/hipcc").exists():
+def require(path, what):
+    if not path.exists():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop("needs the toolchain that scripts/install_hip_toolchain.sh assembles")
+        stop(f"needs {what}")
+
+
+def require_hip_toolchain():
+    require(HIP / "bin/hipcc", "the toolchain that scripts/install_hip_toolchain.sh assembles")
 
 
 def compile_emulated(arch, sources=builder.SOURCES):

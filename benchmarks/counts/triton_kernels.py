@@ -1,0 +1,100 @@
+"""Compiles and counts the Triton kernels, with whichever Triton this process imports."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
+
+from benchmarks.counts.count import Count, Kind, figures
+from benchmarks.counts.launches import launch_everything
+from benchmarks.counts.machine_code import kernels_in
+from vllm_rocm.device_spec import DeviceSpec
+
+_DECODE_TOKENS = 16
+_RUN = JITFunction.run
+
+
+@dataclass
+class Binary:
+    kernel: CompiledKernel
+    arguments: dict  # by name, with its type in place of each tensor
+    default: bool = False
+    models: dict[str, None] = field(default_factory=dict)  # an ordered set
+
+
+def compile_all(
+    device: DeviceSpec, target: GPUTarget, models: Sequence[str], pattern: str, *, rivals: bool
+) -> list[Binary]:
+    """Those kernels whose names hold the pattern. What models share is compiled once."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: target.arch,  # Triton keeps its binaries by device
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    found = {}
+
+    def compile_only(model, function, arguments, options, is_default):
+        if re.search(pattern, function.__name__):
+            kernel = _RUN(function, *arguments, grid=None, warmup=True, **options)
+            named = dict(zip(function.arg_names, arguments, strict=False)) | options
+            types = {name: getattr(each, "dtype", each) for name, each in named.items()}
+            binary = found.setdefault(kernel.hash, Binary(kernel, types))
+            binary.default |= is_default
+            binary.models[model] = None
+
+    for model in models:
+        launch_everything(device, model, partial(compile_only, model), rivals=rivals)
+    return list(found.values())
+
+
+def count_triton(
+    card: DeviceSpec, models: Sequence[str], pattern: str, *, rivals: bool
+) -> Iterator[Count]:
+    target = GPUTarget("hip", card.arch, card.wave_width)
+    for binary in compile_all(card, target, models, pattern, rivals=rivals):
+        kernel, arguments = binary.kernel, binary.arguments
+        (code,) = kernels_in(kernel.asm["hsaco"]).values()
+        kind, streamed = _work(kernel.name, arguments)
+        lane_bytes = streamed / (kernel.metadata.num_warps * card.wave_width)
+        yield Count(
+            compiler=f"Triton {triton.__version__}",
+            kernel=kernel.name,
+            variant="" if kind == "other" else _variant(arguments),
+            models=list(binary.models),
+            kind=kind,
+            head_size=arguments["SIZE"] if kind == "attention" else None,
+            default=binary.default,
+            **figures(card.arch, code, lane_bytes, kernel.metadata.shared),
+        )
+
+
+def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
+    """With the bytes of weights or cache that a turn of its loop takes, if memory bounds it.
+
+    The machine code cannot tell these from activations, or from lanes that load the same bytes.
+    """
+    if kernel in ("_gemm", "_experts_gemm"):
+        numbers = arguments["OUTPUTS"] * arguments["FORM"].depth
+        decodes = arguments["TOKENS"] <= _DECODE_TOKENS
+        return "gemm", numbers * arguments["weight_ptr"].itemsize if decodes else 0
+    if kernel == "_decode_attention":
+        numbers = 2 * arguments["KEYS"] * arguments["SIZE"]
+        return "attention", numbers * arguments["cache_ptr"].itemsize
+    return "attention" if kernel in ("_prefill_attention", "_shared_prefix") else "other", 0
+
+
+def _variant(arguments: dict) -> str:
+    if "FORM" in arguments:
+        sizes = arguments["TOKENS"], arguments["OUTPUTS"], arguments["FORM"].depth
+    else:
+        sizes = arguments["QUERIES"], arguments["KEYS"]
+    shape = "x".join(map(str, (*sizes, arguments["num_warps"], arguments["num_stages"])))
+    dtype = arguments.get("x_ptr") or arguments["cache_ptr"]
+    return f"{shape} {str(dtype).removeprefix('torch.')}"

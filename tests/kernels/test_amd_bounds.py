@@ -1,0 +1,56 @@
+"""What the compiler makes of each kernel leaves an AMD card room to reach its bandwidth."""
+
+import math
+
+import pytest
+
+from benchmarks.counts.native_kernels import count_native
+from tests.support.counts import TRITON_BUILDS, amd_library, triton_counts
+from vllm_rocm.platforms.rocm import CARDS
+
+pytestmark = pytest.mark.targets
+# Of the budget: for GEMMs, for attention from head size 128 on, and for smaller heads.
+MOST = {
+    "gfx90a": (math.inf,) * 3,
+    "gfx942": (0.40, 0.60, 0.90),
+    "gfx950": (0.60, 0.85, math.inf),
+}
+MOST_ON_RADEONS = (0.50,) * 3
+# Their loops read neither weights nor the cache. Any other loop must be counted.
+STREAM_ACTIVATIONS = {"all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs"}
+
+
+def faults_of(count):
+    is_cdna = CARDS[count.arch].wave_width == 64
+    if count.spills:
+        yield "spills"
+    if count.kind == "other":
+        if count.matrix_instructions or (count.streams and count.kernel not in STREAM_ACTIVATIONS):
+            yield "benchmarks/counts does not know what it streams"
+        return
+    if is_cdna and count.waves < 2:
+        yield "under two waves"
+    gemm, large_heads, small_heads = MOST[count.arch] if is_cdna else MOST_ON_RADEONS
+    has_small_heads = count.head_size is not None and count.head_size < 128
+    most = gemm if count.kind == "gemm" else small_heads if has_small_heads else large_heads
+    if count.share is not None and count.share > most:
+        yield f"over {most:.0%}"
+
+
+def assert_within_bounds(counts):
+    faults = [f"{count}: {fault}" for count in counts for fault in faults_of(count)]
+    assert not faults, "\n".join(faults)
+    assert any(count.share for count in counts)
+
+
+@pytest.mark.xdist_group("amd_build")
+@pytest.mark.parametrize("arch", CARDS)
+def test_native_kernels_are_within_the_bounds(arch):
+    counts = list(count_native(amd_library(), arch))
+    assert_within_bounds(counts)
+    assert [str(count) for count in counts if count.kind != "other" and not count.share] == []
+
+
+@pytest.mark.parametrize(("arch", "triton"), TRITON_BUILDS)
+def test_default_triton_launches_are_within_the_bounds(arch, triton):
+    assert_within_bounds([count for count in triton_counts(arch, triton) if count.default])

@@ -1,0 +1,56 @@
+"""What is compiled for the AMD targets. Tests that share a result are in one xdist group."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks.counts.count import Count
+from benchmarks.counts.native_kernels import build
+from tests.support.native import CHECKOUT, require, require_hip_toolchain
+from vllm_rocm.platforms.rocm import CARDS
+
+IMAGE_TRITON = CHECKOUT / ".image-triton"
+TRITON_BUILDS = [
+    pytest.param(arch, triton, marks=pytest.mark.xdist_group(f"{arch}-{triton}"))
+    for arch, card in CARDS.items()
+    for triton in ("image", "newest")
+    if card.runs_triton
+]
+_ROOT = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def amd_library():
+    """For every target. gfx908 is asked for too, and must be left out."""
+    require_hip_toolchain()
+    return build([*CARDS, "gfx908"], Path(_ROOT.name, "vllm_rocm/native"))
+
+
+@functools.cache
+def triton_counts(arch, triton):
+    require_hip_toolchain()
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if triton == "image":
+        require(IMAGE_TRITON, "`make image-triton`")
+        env["PYTHONPATH"] = str(IMAGE_TRITON)
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.counts",
+        arch,
+        "--only=triton",
+        "--rivals",
+        "--json",
+    ]
+    done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    counts = [Count(**json.loads(line)) for line in done.stdout.splitlines()]
+    if triton == "image":
+        assert (IMAGE_TRITON / f"triton-{counts[0].compiler.split()[1]}.dist-info").exists()
+    return counts
