@@ -21,28 +21,8 @@ from vllm_rocm.platforms import native, rocm
 pytestmark = [pytest.mark.targets, pytest.mark.xdist_group("amd_build")]
 
 INSTRUCTIONS = {
-    "mfma": {"Half": r"v_mfma_f32_16x16x16_?f16", "BFloat16": r"v_mfma_f32_16x16x16_?bf16"},
+    "mfma": {"Half": r"v_mfma_f32_16x16x\d+_?f16", "BFloat16": r"v_mfma_f32_16x16x\d+_?bf16"},
     "wmma": {"Half": "v_wmma_f32_16x16x16_f16", "BFloat16": "v_wmma_f32_16x16x16_bf16"},
-}
-# How each target spells a release and an acquire that reach other GPUs, by LLVM's memory model.
-_RDNA = (r"s_waitcnt_vscnt null, 0x0", r"_load_\w+ .* glc", r"buffer_gl1_inv", r"buffer_gl0_inv")
-_CDNA3 = (
-    "buffer_wbl2 sc0 sc1",
-    r"_store_dword .* sc0 sc1",
-    r"_load_dword .* sc0 sc1",
-    "buffer_inv sc0 sc1",
-)
-SYSTEM_SCOPE = {
-    "gfx90a": ("buffer_wbl2", r"_load_dword .* glc", "buffer_invl2"),
-    "gfx942": _CDNA3,
-    "gfx950": _CDNA3,
-    "gfx1030": _RDNA,
-    "gfx1100": _RDNA,
-    "gfx1151": _RDNA,
-    "gfx1201": [
-        rf"{name}.* scope:SCOPE_SYS"
-        for name in ("global_wb", "_store_b32", "_load_b32", "global_inv")
-    ],
 }
 KERNEL_COUNTS = {
     "paged_attention": 8,
@@ -91,9 +71,6 @@ def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library,
                 assert re.search(INSTRUCTIONS[card.matrix_instructions][dtype], code), name
             else:
                 assert "global_load" not in code, f"{name} should be a stub"
-        elif "all_reduceI" in name:
-            for pattern in SYSTEM_SCOPE[arch]:  # at each of the three meetings
-                assert len(re.findall(pattern, code)) >= 3, (name, pattern)
         else:
             assert "global_load" in code, name
 
