@@ -4,6 +4,7 @@
 // a missing __syncthreads gives wrong results. LDS starts as NaN.
 #include <hip/hip_runtime.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -41,10 +42,11 @@ struct Barrier {
 };
 
 struct Thread {
-  ucontext_t context;
+  ucontext_t start;
+  jmp_buf place;  // unlike swapcontext, a jump makes no system call
   const Barrier* waits_at;
   int waits_for;
-  bool done;
+  bool started, done;
 };
 
 struct Wave {
@@ -56,9 +58,19 @@ Thread threads[kMaxThreads];
 Wave waves[kMaxThreads / kWave];
 alignas(64) char stacks[kMaxThreads][kStackBytes];
 Barrier workgroup;
-ucontext_t scheduler;
+jmp_buf scheduler;
 const std::function<void()>* body;
 hipError_t last_error = 0;
+
+void yield() {
+  if (!_setjmp(threads[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+void resume(Thread& thread) {
+  if (_setjmp(scheduler)) return;
+  if (std::exchange(thread.started, true)) _longjmp(thread.place, 1);
+  setcontext(&thread.start);
+}
 
 void release_if_full(Barrier& barrier) {
   if (barrier.arrived == barrier.expected) barrier.arrived = 0, ++barrier.generation;
@@ -69,7 +81,7 @@ void wait(Barrier& barrier) {
   self.waits_at = &barrier, self.waits_for = barrier.generation + 1;
   ++barrier.arrived;
   release_if_full(barrier);
-  swapcontext(&self.context, &scheduler);
+  yield();
 }
 
 // A thread that has left no longer counts at __syncthreads. Its wave still waits for it in vain.
@@ -78,6 +90,7 @@ void thread_main() {
   threads[threadIdx.x].done = true;
   --workgroup.expected;
   release_if_full(workgroup);
+  yield();
 }
 
 bool advance_wave(int wave) {
@@ -88,7 +101,7 @@ bool advance_wave(int wave) {
       const bool waiting = thread.waits_at && thread.waits_at->generation < thread.waits_for;
       if (thread.done || waiting) continue;
       threadIdx.x = id;
-      swapcontext(&scheduler, &thread.context);
+      resume(thread);
       any = moved = true;
     }
   }
@@ -100,11 +113,10 @@ bool run_workgroup(int size) {
   workgroup = {size};
   for (int id = 0; id < size; ++id) {
     Thread& thread = threads[id];
-    thread.waits_at = nullptr, thread.done = false;
-    getcontext(&thread.context);
-    thread.context.uc_stack = {.ss_sp = stacks[id], .ss_size = kStackBytes};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, thread_main, 0);
+    thread.waits_at = nullptr, thread.started = thread.done = false;
+    getcontext(&thread.start);
+    thread.start.uc_stack = {.ss_sp = stacks[id], .ss_size = kStackBytes};
+    makecontext(&thread.start, thread_main, 0);
     waves[id / kWave].barrier = {kWave};
   }
   const int count = size / kWave;
@@ -152,7 +164,7 @@ void __builtin_amdgcn_fence(int, const char*) {
 
 void __builtin_amdgcn_s_sleep(int) {
   sched_yield();
-  swapcontext(&emulator::threads[threadIdx.x].context, &emulator::scheduler);
+  emulator::yield();
 }
 
 long long wall_clock64() {
