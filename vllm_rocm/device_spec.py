@@ -20,7 +20,9 @@ class DeviceSpec:
     has_bfloat16: bool = True
     runs_native: bool = False
     runs_triton: bool = False
+    runs_fused_attention: bool = False  # the flash kernel in torch
     runs_onednn: bool = False
+    times_both_blas: bool = False  # either of the vendor's two GEMM libraries may be the faster
     launches_early: bool = False  # a kernel can start before the last one has ended
     shares_host_memory: bool = False  # an integrated GPU, whose allocations the host loses
 

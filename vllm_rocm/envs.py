@@ -85,6 +85,11 @@ class Env:
     triton_prefill_attention: Switch = _switch(
         "VLLM_USE_TRITON_FLASH_ATTN", doc="Compute prompts with Triton's paged flash attention."
     )
+    fused_attention: Switch = _switch(
+        "VLLM_ROCM_FUSED_ATTN",
+        doc="Compute prompts with the GPU vendor's flash attention, which comes with torch. It "
+        "takes no sliding window and no ALiBi.",
+    )
     triton_decode_attention: Switch = _switch(
         "VLLM_ROCM_TRITON_DECODE_ATTN",
         doc="Decode with Triton's attention, which splits a long context into parts.",
@@ -117,6 +122,11 @@ class Env:
     triton_gemm: Switch = _switch(
         "VLLM_ROCM_TRITON_GEMM", doc="Use the Triton GEMM in steps of 17 to 64 tokens."
     )
+    other_blas: Switch = _switch(
+        "VLLM_ROCM_OTHER_BLAS",
+        doc="Of rocBLAS and hipBLASLt, use the one that torch does not prefer. By default it is "
+        "used on AMD GPUs where it is faster, unless you have chosen a library in torch.",
+    )
     triton_fp8_gemm: Switch = _switch(
         "VLLM_ROCM_TRITON_FP8_GEMM", doc="Use the Triton GEMM for FP8 weights."
     )
@@ -138,6 +148,10 @@ class Env:
         "VLLM_FP8_PADDING",
         "VLLM_ROCM_FP8_PADDING",
         doc="Pad the rows of dense FP8 weights. On by default on AMD GPUs.",
+    )
+    linear_padding: Switch = _switch(
+        "VLLM_ROCM_LINEAR_PADDING",
+        doc="Pad the rows of dense, unquantized weights. On by default on RDNA 3 and 3.5.",
     )
     onednn_linear: Switch = _switch(
         "VLLM_ROCM_ONEDNN_LINEAR",
@@ -298,6 +312,12 @@ class Env:
         doc="The folder that has `bin/nvcc`. By default it is looked for on the PATH, and then in "
         "`/usr/local/cuda`.",
     )
+    blas_preference: str | None = _variable(
+        "TORCH_BLAS_PREFER_HIPBLASLT",
+        "TORCH_BLAS_PREFER_CUBLASLT",
+        parse=str,
+        doc="torch's variable for its GEMM library. If it is set, the other library is not tried.",
+    )
     triton_cache_dir: Path | None = _variable(
         "TRITON_CACHE_DIR",
         parse=_path,
@@ -332,7 +352,7 @@ def given(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 def for_other_hosts() -> dict[str, str]:
     """What a process that Ray starts for this one should inherit."""
     local = ("VLLM_HOST_IP", "VLLM_API_KEY", "VLLM_ROCM_KV_TRANSFER_SECRET")
-    prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_", "HSA_NO_SCRATCH_RECLAIM")
+    prefixes = ("VLLM_", "HF_", "NCCL_", "RCCL_", "TORCH_BLAS_", "HSA_NO_SCRATCH_RECLAIM")
     return {n: v for n, v in os.environ.items() if n.startswith(prefixes) and n not in local}
 
 

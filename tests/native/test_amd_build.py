@@ -173,7 +173,8 @@ def test_builds_at_the_same_time_compile_once(tmp_path):
             pool.map(lambda _: builder.build(tools, ["gfx1101"], tmp_path / "lib"), range(3))
         )
     assert paths == {path for path in (tmp_path / "lib").iterdir() if path.suffix != ".lock"}
-    assert (tmp_path / "runs").read_text() == "run\n"
+    each_file_and_the_link = len(list(builder.SOURCES.rglob("*.cu"))) + 1
+    assert (tmp_path / "runs").read_text() == "run\n" * each_file_and_the_link
 
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):

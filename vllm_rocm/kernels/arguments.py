@@ -4,7 +4,7 @@ The KV cache of a layer is [2, blocks, KV heads, block size, head size]: keys, t
 that no token has been written to may hold anything, NaN included. It is in the model's type or FP8.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -48,6 +48,8 @@ class PagedBatch:
     parts: Tensor  # int32 [n, 8] and
     merges: Tensor  # int32 [m, 4], both from `split_decodes`
     shared: SharedPrefixes | None = None
+    # On the host, for each row after the decodes: its new tokens, and a bound of its length.
+    prompt_sizes: Sequence[tuple[int, int]] = ()
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
 
 

@@ -127,6 +127,7 @@ def attention_case(
         decodes,
         on_device(parts),
         on_device(merges),
+        prompt_sizes=list(zip(new[decodes:].tolist(), seq_lens[decodes:], strict=True)),
     )
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads) if alibi else None
     query = random(int(starts[-1]), heads + 2 * kv_heads, size)[:, :heads]  # strided, as in a model

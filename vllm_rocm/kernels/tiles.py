@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from vllm_rocm.device_spec import DeviceSpec
 
@@ -15,9 +15,26 @@ class Tiles:
     keys: int  # of one turn of its loop
     warps: int
     stages: int
+    matrix_size: int = 0  # of an MFMA instruction's result, 16 or 32; 0: Triton chooses
+    waves: int = 0  # that must fit on a SIMD, which bounds the registers; 0: no bound
 
     def __str__(self) -> str:
-        return "x".join(map(str, astuple(self)))
+        """Tuning files store it."""
+        options = f"m{self.matrix_size}" * bool(self.matrix_size) + f"w{self.waves}" * bool(
+            self.waves
+        )
+        return f"{self.queries}x{self.keys}x{self.warps}x{self.stages}{options}"
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        """Triton refuses the last two unless the card is AMD's."""
+        options = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "matrix_instr_nonkdim": self.matrix_size,
+            "waves_per_eu": self.waves,
+        }
+        return {name: value for name, value in options.items() if value}
 
 
 def padded(size: int) -> int:

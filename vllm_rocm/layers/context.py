@@ -38,6 +38,7 @@ class LayerContext:
     encoding_of: Callable[[str], Encoding | None]  # by the name of a projection; None: plain
     stored_cache_scales: Callable[[str], tuple[float, float]]  # by the name of an attention
     pads_experts: bool
+    pads_plain: bool  # the dense weights that are not encoded
     whole_experts: bool  # a rank holds some of them whole, and not a slice of each
     wants_draft_head: bool
     in_draft_head: bool = False
@@ -58,16 +59,21 @@ class LayerContext:
         self.declared.caches.append(replace(need, for_drafts=self.in_draft_head))
         return len(self.declared.caches) - 1
 
+    @property
+    def plain(self) -> Plain:
+        """For a weight that a GEMM reads."""
+        return Plain(self.shape.dtype, padded=self.pads_plain)
+
     def shared_encoding(self, parts: Sequence[Projection]) -> Encoding:
         """For projections that one kernel reads together."""
         encodings = {part.name: self.encoding_of(part.name) for part in parts}
         if (encoding := next(filter(None, encodings.values()), None)) is None:
-            return Plain(self.shape.dtype)
+            return self.plain
         if other := next((name for name in encodings if encodings[name] != encoding), None):
             warn_once(
                 f"{other} is not {encoding.label}, so those that are fused with it are widened too"
             )
-            return Plain(self.shape.dtype)
+            return self.plain
         return encoding
 
     def matrix(self, parts: Sequence[Projection], encoding: Encoding) -> Parameter:

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from vllm_rocm.kernels.arguments import FoldedNorm
 from vllm_rocm.kernels.encodings.base import Matrix
-from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.folded_linear import FoldedLinear
 from vllm_rocm.ops.gemms import gemm_for
@@ -36,9 +35,7 @@ class Linear:
         after_rms_norm: bool = False,
     ) -> None:
         dtype = ctx.shape.dtype
-        self.weight = ctx.matrix(
-            parts, Plain(dtype) if always_plain else ctx.shared_encoding(parts)
-        )
+        self.weight = ctx.matrix(parts, ctx.plain if always_plain else ctx.shared_encoding(parts))
         encoding, (n, k) = self.weight.encoding, self.weight.value.shape
         self._gemm = ctx.kernel(gemm := gemm_for(encoding, (n, k)))
         if not ctx.kernels.is_wrapped:  # a wrapper runs references, which cannot read it packed

@@ -5,7 +5,6 @@ from typing import cast
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.gemms import gemm_for
 from vllm_rocm.weights.table import Target
@@ -20,7 +19,7 @@ class VocabularyTable:
         rows = -(-vocab_size // (ctx.group.size * unit)) * unit
         self._first = ctx.group.rank * rows
         end = max(self._first, min(self._first + rows, vocab_size))
-        table = ctx.weights.allocate(Plain(ctx.shape.dtype), rows, hidden_size)
+        table = ctx.weights.allocate(ctx.plain, rows, hidden_size)
         self.weight, held = cast(Tensor, table.value), end - self._first
         if held < rows:
             self.weight[held:] = 0

@@ -54,6 +54,7 @@ def layer_context(
         encoding_of=encoding_of,
         stored_cache_scales=partial(_cache_scales, checkpoint, config.model.shape.cache_format),
         pads_experts=traits.pads_rows(config.device, config.env.moe_padding),
+        pads_plain=traits.pads_plain_weights(config.device, config.env),
         whole_experts=config.args.enable_expert_parallel,
         wants_draft_head=speculation is not None and speculation.method == "mtp",
     )

@@ -1,6 +1,6 @@
 """A GEMM with a plain weight."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.kernels import onednn
+from vllm_rocm.kernels import onednn, other_blas
 from vllm_rocm.kernels.cases import exact_linear
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
@@ -16,10 +16,20 @@ from vllm_rocm.kernels.native import skinny_gemm
 from vllm_rocm.ops.common.gemm import Gemm
 from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import MATRIX, ONEDNN, STREAM, TORCH, TRITON, Site
+from vllm_rocm.ops.common.site import (
+    MATRIX,
+    ONEDNN,
+    OTHER_BLAS,
+    STREAM,
+    TORCH,
+    TRITON,
+    RowRange,
+    Site,
+)
 
 _SKINNY_ROWS = ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16))
-_MIDDLE_ROWS = ((17, 32), (33, 64))  # past these, the vendor's library has no rival
+_MIDDLE_ROWS = ((17, 32), (33, 64))
+_LARGE_ROWS = ((65, 128), (129, 512), (513, 0))  # here the vendor's libraries have only each other
 _VENDOR = Rival(TORCH, fits=True)
 
 
@@ -40,21 +50,31 @@ class PlainLinear(Gemm):
         yield Site(self.name, setup.rank(on_cpu))
         if self.weight[1] % 8:
             return
-        for rows in _SKINNY_ROWS:
-            skinny = (
+        is_open = device.times_both_blas and env.blas_preference is None
+        other = Rival(
+            OTHER_BLAS, is_open or (device.is_gpu and bool(env.other_blas)), env.other_blas
+        )
+        for rows in (*_SKINNY_ROWS, *_MIDDLE_ROWS, *_LARGE_ROWS):
+            if setup.rank(*(own := self.rivals(setup, rows)), other):
+                rivals, yields = setup.rank(*own, _VENDOR, other), rows not in _SKINNY_ROWS
+                yield Site(self.name, rivals, rows, self.weight, yields_to_pins=yields)
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        """Besides the vendor's libraries."""
+        env, dtype = setup.env, self.dtype
+        if rows in _SKINNY_ROWS:
+            return [
                 Rival(STREAM, setup.runs_native(dtype) and rows[1] <= 4, env.skinny_gemm),
                 Rival(MATRIX, setup.runs_native_matrices(dtype), env.skinny_gemm),
-            )
-            if setup.rank(*skinny):
-                yield Site(self.name, setup.rank(*skinny, _VENDOR), rows, self.weight)
-        middle = Rival(TRITON, setup.runs_triton(dtype) and dtype != "float32", env.triton_gemm)
-        for rows in _MIDDLE_ROWS if setup.rank(middle) else ():
-            rivals = setup.rank(middle, _VENDOR)
-            yield Site(self.name, rivals, rows, self.weight, yields_to_pins=True)
+            ]
+        fits = rows in _MIDDLE_ROWS and setup.runs_triton(dtype) and dtype != "float32"
+        return [Rival(TRITON, fits, env.triton_gemm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         if name == ONEDNN:
             return onednn.linear
+        if name == OTHER_BLAS:
+            return partial(other_blas.linear, library=other_blas.name())
         if name == TRITON:
             from vllm_rocm.kernels.triton.gemm import linear
 
@@ -70,5 +90,11 @@ class PlainLinear(Gemm):
         return onednn.pack if set(kernels) == {ONEDNN} else None
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
-        x = inputs.random(site.rows[1], self.weight[1], seed=1)
-        return self.probe_on(inputs, (x[: site.rows[0]], x, x), inputs.tolerance, exact_linear)
+        x, fewest = inputs.random(site.typical_rows, self.weight[1], seed=1), site.rows[0]
+        return self.probe_on(
+            inputs, (x[:fewest], x[: fewest + 31], x), inputs.tolerance, exact_linear
+        )
+
+    def warm_up_tokens(self, site: Site) -> Sequence[int]:
+        """A library takes its workspace at first use."""
+        return [site.rows[0]] if {TRITON, OTHER_BLAS} & {*site.rivals} else []

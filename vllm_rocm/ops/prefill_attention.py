@@ -1,15 +1,25 @@
 """Attention for the rows that compute several tokens."""
 
+from functools import partial
+
 from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels import fused_attention
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, searched_tiles
 from vllm_rocm.ops.common.attention import Attention
-from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.site import FUSED, TRITON, RowRange, Site
 from vllm_rocm.ops.common.torch_attention import attend
+
+# Lengths and new tokens. Short prompts come first, while no queued work hides the host's time.
+_TIMED_STEPS = (
+    *[([length], [length]) for length in (16, 48, 100, 200)],
+    ([2048] * 8, [64] * 8),  # after cached prefixes
+    ([4096, 1024, 512, 512], [4096, 1024, 512, 512]),
+)
 
 
 class PrefillAttention(Attention):
@@ -23,12 +33,24 @@ class PrefillAttention(Attention):
         attend(query, cache, batch, params, out, range(batch.num_decodes, len(batch.slots)))
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention)]
+        # On ROCm, torch refuses ALiBi, and places a window as if no chunk had a context.
+        suits_fused = (
+            setup.device.runs_fused_attention
+            and self.dtype != "float32"
+            and self.cache.head_size in range(8, 257, 8)
+            and not (self.window or self.alibi)
+        )
+        return [
+            Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention),
+            Rival(FUSED, suits_fused, setup.env.fused_attention),
+        ]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
+        if name == FUSED:
+            return fused_attention.prefill_attention
         from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
 
-        return prefill_attention
+        return partial(prefill_attention, chiplets=setup.device.chiplets)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         others = searched_tiles(device, [(64, 4), (128, 4), (128, 8)]) if search else []
@@ -36,8 +58,18 @@ class PrefillAttention(Attention):
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.spread_case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
-        typical = [4096, 1024, 512, 512]
-        return self.probe_on(inputs, [case], typical, typical)
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            steps = [self.compact_case(inputs, *lengths) for lengths in _TIMED_STEPS]
+            calls: Calls = [
+                partial(
+                    kernel, s.query, s.cache, s.batch, s.params, s.query.new_empty(s.query.shape)
+                )
+                for s in steps
+            ]
+            return calls, sum(s.cache.nbytes + 2 * s.query.nbytes for s in steps) // len(steps)
+
+        return Probe(lambda kernel: [case.run(kernel)], timed, inputs.tolerance, in_graphs=False)
 
 
 def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:

@@ -25,6 +25,7 @@ def describe(properties: Any) -> DeviceSpec:
         has_bfloat16=capability >= 80,
         runs_native=capability >= 80,
         runs_triton=capability >= 80,
+        runs_fused_attention=capability >= 80,
         launches_early=capability >= 90,
         shares_host_memory=bool(properties.is_integrated),
     )

@@ -10,6 +10,7 @@ import torch
 from vllm_rocm import envs
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.envs import Env
+from vllm_rocm.kernels import other_blas
 from vllm_rocm.logger import warn_once
 from vllm_rocm.platforms import cpu, cuda, diagnosis, rocm, visibility
 from vllm_rocm.version import __version__
@@ -36,6 +37,8 @@ def detect_device(env: Env) -> DeviceSpec:
         device = (rocm if platform == "rocm" else cuda).describe(properties)
     if platform == "rocm":
         diagnosis.require_torch_kernels(device.arch)
+    if device.times_both_blas and other_blas.is_chosen_by_user():
+        device = replace(device, times_both_blas=False)
     if device.runs_triton and find_spec("triton") is None:
         warn_once("Triton is not installed, so its kernels give way to the slower references")
         return replace(device, runs_triton=False)

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import shutil
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.logger import logger
 from vllm_rocm.platforms import cuda, rocm
 
-_FLAGS = ("-O3", "-std=c++17", "-shared")
+_FLAGS = ("-O3", "-std=c++17")
 
 
 def toolchain(env: Env) -> Toolchain | None:
@@ -92,12 +94,33 @@ def load(device: DeviceSpec, env: Env) -> Library:
                 logger.warning("Building the native kernels again, for %s", error)
                 damaged = True
     try:
-        started, folder = time.perf_counter(), cache_dir.writable(env, "native")
-        path = builder.build(tools, [device.arch], folder, again=damaged)
-        logger.info("The native kernels were ready in %.0f s", time.perf_counter() - started)
-        return _open(path)
+        return _open(_build(tools, device, env, again=damaged))
     except OSError as error:
         raise BuildError(str(error)) from error
+
+
+def build_if_missing(device: DeviceSpec, env: Env, meanwhile: Callable[[], None]) -> None:
+    """`meanwhile` is called only if there is a compiler to wait for. Raises as `load` does."""
+    if (tools := toolchain(env)) is None or tools.compiler is None:
+        return
+    find = functools.partial(builder.find_library, runtime=tools.runtime, arch=device.arch)
+    if find(builder.PREBUILT) or find(cache_dir.stored(env, "native")):
+        return
+    if not find(cache_dir.writable(env, "native")):
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(_build, tools, device, env)
+            meanwhile()
+            building.result()
+
+
+def _build(tools: Toolchain, device: DeviceSpec, env: Env, *, again: bool = False) -> Path:
+    started = time.perf_counter()
+    try:
+        path = builder.build(tools, [device.arch], cache_dir.writable(env, "native"), again=again)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+    logger.info("The native kernels were ready in %.0f s", time.perf_counter() - started)
+    return path
 
 
 def _open(path: Path) -> Library:

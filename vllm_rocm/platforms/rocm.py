@@ -20,7 +20,9 @@ def _chiplets(arch: str, units: int) -> int:
 def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSpec:
     wave_width = 64 if arch.startswith("gfx9") else 32
     traits = {"lds_bytes": 64 * _KIB, "runs_native": True, "runs_triton": True, **traits}
-    traits["scaled_mm"] = ("channel",) if wave_width == 64 and "fp8_format" in traits else ()
+    traits["scaled_mm"] = ("channel",) if "fp8_format" in traits else ()
+    # AOTriton and hipBLASLt are only built for cards with matrix instructions.
+    traits["runs_fused_attention"] = traits["times_both_blas"] = "matrix_instructions" in traits
     sizes = (gib * _GIB, units, _chiplets(arch, units), wave_width)
     return DeviceSpec("rocm", name, arch, *sizes, **traits)
 

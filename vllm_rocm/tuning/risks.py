@@ -15,6 +15,7 @@ from vllm_rocm.tuning.trial import still_works, words_of
 from vllm_rocm.tuning.verdicts import CRASHED, Verdict, VerdictFile, setup_fingerprint
 
 GRAPHS, ALL_REDUCE, NATIVE_LIBRARY = "graphs", "the custom all-reduce", "the native library"
+COMPILING = "compiling kernels side by side"
 # No start can do without these.
 MEASURING, WARM_UP = "the warm-up that measures memory", "the warm-up with the KV cache"
 _SITE = "start"

@@ -16,9 +16,10 @@ from vllm_rocm.ops import dispatch
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.common.site import NATIVE, ONEDNN, TORCH, TRITON, Site
+from vllm_rocm.ops.common.site import NATIVE, ONEDNN, OTHER_BLAS, TORCH, TRITON, Site
 from vllm_rocm.platforms import native
 from vllm_rocm.tuning import crash_notes, verdicts
+from vllm_rocm.tuning.precompiler import Precompiler
 from vllm_rocm.tuning.risks import GRAPHS, NATIVE_LIBRARY, Risks
 from vllm_rocm.tuning.trial import judge
 from vllm_rocm.tuning.verdicts import CRASHED, FAILED, OK, Verdict, VerdictFile
@@ -38,15 +39,18 @@ class Selector:
         """`blocks` is at least the number that the cache will have."""
         device, env = config.device, config.env
         self._risks = Risks(config)
-        library, self.native_trouble = _native_library(operations, Setup(device, env), self._risks)
-        self._device = replace(device, runs_native=False) if self.native_trouble else device
-        self._setup, self._env = Setup(self._device, env), env
         self._can_time = config.wants_graphs and GRAPHS not in self._risks.crashes()
         self._inputs = Inputs(device, config.model.shape.dtype, blocks)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
-        sites = dispatch.sites_of(operations, self._setup)
+        self._setup, self._env = Setup(device, env), env
+        self._precompiler = Precompiler(self._setup, self._inputs, self._risks)
         budget = config.scheduler.max_num_batched_tokens
-        self.sites = {site: uses for site, uses in sites.items() if site.rows[0] <= budget}
+        self.sites = _sites_within(budget, operations, self._setup)
+        library, self.native_trouble = self._native_library()
+        if self.native_trouble:
+            self._setup = Setup(replace(device, runs_native=False), env)
+            self.sites = _sites_within(budget, operations, self._setup)
+        self._device = self._setup.device
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
             layer_bytes = blocks * max(
@@ -64,9 +68,11 @@ class Selector:
         started = time.perf_counter()
         if self.file is not None:
             crash_notes.record_crashes(self.file)
+        due = {site: self._due_at(site, search) for site in filter(_on_trial, self.sites)}
+        self._precompiler.compile(self.sites, due)
         with torch.inference_mode():
-            for site in filter(_on_trial, self.sites):
-                self._try_all(site, search)
+            for site in filter(due.get, due):
+                self._try_all(site, due[site], search)
         chosen = {site: self._best(site) for site in self.sites}
         if self.file is not None and self.file.changed:
             self.file.save({str(site): name for site, name in chosen.items()})
@@ -88,12 +94,37 @@ class Selector:
         others = dispatch.shared_launch_shapes(self.sites[site], site, self._device, search=True)
         return list(dict.fromkeys([*site.rivals, *others]))
 
-    def _try_all(self, site: Site, search: bool) -> None:
-        assert self.file is not None
+    def _native_library(self) -> tuple[Library | None, str | None]:
+        """If any site wants it: the library, or why it cannot be had."""
+        device, env = self._setup.device, self._env
+        rivals = {site: site.rivals for site in self.sites}
+        try:
+            if any(name.startswith(NATIVE) for names in rivals.values() for name in names):
+                if crash := self._risks.crashes().get(NATIVE_LIBRARY):
+                    raise BuildError(crash)
+                # A new library has no verdicts, so all rivals are going to be checked.
+                meanwhile = partial(self._precompiler.compile, self.sites, rivals)
+                native.build_if_missing(device, env, meanwhile)
+                with self._risks.taking(NATIVE_LIBRARY):  # loading it hands its code to the driver
+                    return native.load(device, env), None
+        except BuildError as error:
+            if env.strict_kernels:
+                raise
+            trouble = str(error)
+        else:
+            if device.runs_native or not device.is_gpu:
+                return None, None
+            trouble = f"there are none for {device.arch}"
+        logger.warning("Triton and the vendor library stand in for the native kernels: %s", trouble)
+        return None, trouble
+
+    def _due_at(self, site: Site, search: bool) -> list[str]:
         known, pinned = self.verdicts_at(site), self._pinned.get(str(site))
         wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
-        if not (names := [name for name in wanted if self._is_due(known.get(name), search)]):
-            return
+        return [name for name in wanted if self._is_due(known.get(name), search)]
+
+    def _try_all(self, site: Site, names: list[str], search: bool) -> None:
+        assert self.file is not None
         uses = self.sites[site]
         probes = [operation.probe(site, self._inputs) for operation in uses]
         expected = [
@@ -167,7 +198,7 @@ class Selector:
             message = (
                 f"The {name} kernel for {site} is dropped as {verdict.status}: {verdict.detail}"
             )
-            if name == TORCH:
+            if name == TORCH and OTHER_BLAS not in site.rivals:
                 message += ". It is the vendor's library, and larger batches have no other."
             if self._env.strict_kernels:
                 raise KernelError(message)
@@ -178,25 +209,6 @@ def _on_trial(site: Site) -> bool:
     return any(name not in (TORCH, ONEDNN) for name in site.rivals)
 
 
-def _native_library(
-    operations: list[Operation], setup: Setup, risks: Risks
-) -> tuple[Library | None, str | None]:
-    """If any site wants it: the library, or why it cannot be had."""
-    device, env = setup.device, setup.env
-    rivals = (name for site in dispatch.sites_of(operations, setup) for name in site.rivals)
-    try:
-        if any(name.startswith(NATIVE) for name in rivals):
-            if crash := risks.crashes().get(NATIVE_LIBRARY):
-                raise BuildError(crash)
-            with risks.taking(NATIVE_LIBRARY):  # loading it hands its code to the driver
-                return native.load(device, env), None
-    except BuildError as error:
-        if env.strict_kernels:
-            raise
-        trouble = str(error)
-    else:
-        if device.runs_native or not device.is_gpu:
-            return None, None
-        trouble = f"there are none for {device.arch}"
-    logger.warning("Triton and the vendor library stand in for the native kernels: %s", trouble)
-    return None, trouble
+def _sites_within(budget: int, operations: list[Operation], setup: Setup) -> dispatch.Sites:
+    sites = dispatch.sites_of(operations, setup)
+    return {site: uses for site, uses in sites.items() if site.rows[0] <= budget}

@@ -50,8 +50,8 @@ def judge(
                 call()
             if device.is_gpu:
                 torch.cuda.synchronize()
-        with graphs_on_trial():
-            took = microseconds(calls, repeats, graph=True)
+        with graphs_on_trial() if probes[0].in_graphs else on_trial():
+            took = microseconds(calls, repeats, graph=probes[0].in_graphs)
     except RuntimeError as failure:  # too little free memory, or a runtime that cannot capture
         if not still_works(device):
             return Verdict(CRASHED, detail=words_of(failure))

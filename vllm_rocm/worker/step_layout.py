@@ -60,6 +60,7 @@ class StepLayout:
     num_decodes: int
     num_tokens: int
     prefix_results: int  # the room for them; 0 if no prefix is shared
+    prompt_sizes: list[tuple[int, int]]
 
     @staticmethod
     def of(rows: Rows, target_parts: int, shared: PrefixSplit | None = None) -> "StepLayout":
@@ -80,7 +81,9 @@ class StepLayout:
         for section, array in zip(sections, arrays, strict=True):
             values[section] = array
         results = 0 if shared is None else shared.most_results
-        return StepLayout(values, tuple(sections), decodes, int(starts[-1]), results)
+        new, lens = rows.num_new[decodes:].tolist(), rows.max_lens[decodes:].tolist()
+        prompts = list(zip(new, lens, strict=True))
+        return StepLayout(values, tuple(sections), decodes, int(starts[-1]), results, prompts)
 
     def advance(
         self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...], ahead: int = 0
@@ -118,6 +121,7 @@ class StepLayout:
             parts.view(-1, PART_FIELDS),
             merges.view(-1, 4),
             shared,
+            self.prompt_sizes,
         )
         step = StepInput(
             # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.kernels.encodings.base import DUMMY_RANGE, Encoding, Matrix, View, widened
-from vllm_rocm.kernels.encodings.padding import empty_weight
+from vllm_rocm.kernels.encodings.padding import OVER_CACHE_SETS, OVER_CHANNELS, empty_weight
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Plain(Encoding):
         return DTYPE_BYTES[self.dtype]
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        return empty_weight(shape, self.torch_dtype, device, padded=self.padded)
+        padding = OVER_CACHE_SETS if len(shape) == 2 else OVER_CHANNELS  # dense, or experts
+        return empty_weight(shape, self.torch_dtype, device, padded=self.padded, padding=padding)
 
     def share_of(self, source: Matrix, index: tuple[slice, ...], to_device: View) -> Tensor:
         return (source if isinstance(source, Tensor) else source.widened())[index]

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from io import StringIO
@@ -82,10 +83,18 @@ def _compile(toolchain: Toolchain, archs: list[str], work: Path) -> Path:
         raise BuildError("no GPU compiler (hipcc or nvcc) was found")
     targets = [toolchain.target_flag.format(arch=a, number=a.removeprefix("sm_")) for a in archs]
     files = stage_sources(SOURCES, work, toolchain.hipify)
-    command = [str(toolchain.compiler), *toolchain.flags, *targets, *files, "-o", "kernels.so"]
-    done = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise BuildError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-4000:]}")
+    command = [str(toolchain.compiler), *toolchain.flags, *targets]
+
+    def run(*arguments: str) -> None:
+        line = [*command, *arguments]
+        done = subprocess.run(line, cwd=work, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise BuildError(f"{' '.join(line)} failed:\n{(done.stdout + done.stderr)[-4000:]}")
+
+    objects = [str(Path(file).with_suffix(".o")) for file in files]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda file, result: run("-c", file, "-o", result), files, objects))
+    run("-shared", *objects, "-o", "kernels.so")
     return work / "kernels.so"
 
 

@@ -4,6 +4,8 @@ A program takes consecutive (token, head) pairs of one KV head, so that any numb
 a KV head fills its tile and shares one read of the keys.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.chiplets import renumbered
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
@@ -21,6 +24,20 @@ def _first_tile(
 ) -> tl.tensor:
     """Adding the row leaves each one room for a ragged last tile."""
     return query_start * GROUP // QUERIES + row
+
+
+@triton.jit
+def _tile_and_head(CHIPLETS: tl.constexpr, SHARES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Late tokens have the most work, so their tiles start first.
+
+    A line of the grid stays on one chiplet. It is one of a KV head's `SHARES`, which take that
+    head's tiles in turn, and so have equal work.
+    """
+    turns, turn, line = tl.num_programs(0), tl.program_id(0), tl.program_id(1)
+    if CHIPLETS > 1:
+        program = renumbered(line * turns + turn, tl.num_programs(1) * turns, CHIPLETS)
+        line, turn = program // turns, program % turns
+    return (turns - 1 - turn) * SHARES + line % SHARES, line // SHARES
 
 
 @triton.jit(do_not_specialize=["num_decodes", "num_prefills"])
@@ -49,9 +66,10 @@ def _prefill_attention(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    SHARES: tl.constexpr,
 ) -> None:
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have the most work: start there
-    kv_head = tl.program_id(1)
+    tile, kv_head = _tile_and_head(CHIPLETS, SHARES)
     starts_ptr += num_decodes
     prefill = -1
     for base in range(0, num_prefills, 128):
@@ -111,12 +129,14 @@ def prefill_attention(
     out: Tensor,
     *,
     tiles: Tiles,
+    chiplets: int,
 ) -> None:
     tokens, heads, size = query.shape
     kv_heads, block_size = cache.shape[2:4]
     group, num_prefills = heads // kv_heads, batch.slots.shape[0] - batch.num_decodes
     num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
-    _prefill_attention[num_tiles, kv_heads](
+    shares = chiplets // math.gcd(chiplets, kv_heads)  # the fewest that fill all chiplets alike
+    _prefill_attention[-(-num_tiles // shares), kv_heads * shares](
         query,
         of_any_size(fp8.as_bytes(cache)),
         out,
@@ -140,6 +160,7 @@ def prefill_attention(
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
         FNUZ=cache.dtype == fp8.FNUZ,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        CHIPLETS=chiplets,
+        SHARES=shares,
+        **tiles.launch_options,
     )

@@ -81,11 +81,11 @@ class Attention(CacheOperation):
         blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
         return self._case(inputs, cache, lens, query_lens, blocks=blocks)
 
-    def probe_on(self, inputs: Inputs, cases: Sequence[AttentionCase], *typical: Lengths) -> Probe:
-        """The cases are checked. A step of the `typical` contexts and queries is timed."""
+    def probe_on(self, inputs: Inputs, cases: Sequence[AttentionCase], typical: Lengths) -> Probe:
+        """The cases are checked. A decoding step of the `typical` contexts is timed."""
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            case = self.compact_case(inputs, *typical)
+            case = self.compact_case(inputs, typical)
             out = case.query.new_empty(case.query.shape)
             calls: Calls = [
                 partial(kernel, case.query, cache, case.batch, case.params, out)

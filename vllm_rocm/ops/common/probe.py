@@ -22,6 +22,7 @@ class Probe:
     timed: Callable[[Kernel], tuple[Calls, int]]  # calls, and the bytes that each must move
     tolerance: float | Sequence[float]  # for all outputs, or for each
     reference: Kernel | None = None  # if not the operation's own
+    in_graphs: bool = True  # False: it is timed as it runs, eagerly, and the host's time counts
 
 
 class Inputs:
