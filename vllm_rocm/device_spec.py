@@ -15,6 +15,7 @@ class DeviceSpec:
     wave_width: int = 1
     lds_bytes: int = 0  # shared memory that one workgroup may take
     matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None
+    doubles_operands: bool = False  # both halves of a wave hold them, which takes registers
     fp8_format: Literal["e4m3fn", "e4m3fnuz"] | None = None
     scaled_mm: tuple[str, ...] = ()  # the scales that torch's FP8 GEMM takes: channel, block
     has_bfloat16: bool = True

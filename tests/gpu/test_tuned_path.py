@@ -18,10 +18,13 @@ from tests.support.engines import (
     worker_of,
 )
 from tests.support.native import library_for
-from vllm_rocm import LLM, SamplingParams, envs
+from vllm_rocm import LLM, EngineArgs, SamplingParams, envs
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.kernels.triton.early import EARLY
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.worker.rank_model import selector_for
 
 pytestmark = pytest.mark.gpu
 
@@ -150,6 +153,20 @@ def test_serving_neither_compiles_nor_waits_for_the_device(kind, model, experts,
     assert list(map(len, outputs)) == [params.max_tokens for params in settings]
     assert compiled == []
     assert worker_of(llm).runner.steps_sharing_prefixes > 0
+
+
+def test_the_check_finds_its_triton_kernels_compiled(tiny, monkeypatch):
+    ahead, sizes = [], {"hidden_size": 240, "head_dim": 48}  # which no other test has compiled
+    monkeypatch.setattr(
+        triton.knobs.runtime,
+        "jit_cache_hook",
+        lambda **call: ahead.append(call["is_manual_warmup"]),
+    )
+    options = {"load_format": "dummy", "hf_overrides": sizes, "num_gpu_blocks_override": 128}
+    config = resolve_config(EngineArgs(str(tiny), dtype="float16", enforce_eager=True, **options))
+    chosen = selector_for(config, survey(config)).choose()
+    assert chosen.summary()["prefill_attention"] == "triton"
+    assert set(ahead) == {True}
 
 
 def test_weights_and_cache_fill_the_memory_allowed_and_deleting_returns_it(model):

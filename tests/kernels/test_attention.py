@@ -1,9 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.engines import DEVICE
 from tests.support.kernels import (
     DTYPES,
     FP8_CACHES,
@@ -15,6 +20,8 @@ from tests.support.kernels import (
 from vllm_rocm.kernels.arguments import RopeParams
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
+from vllm_rocm.kernels.tiles import Tiles
+from vllm_rocm.kernels.triton.prefill_attention import _tile_and_head, prefill_attention
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])
 
@@ -85,6 +92,31 @@ def test_a_long_prompt_crosses_tiles_and_pieces(name):
 @both
 def test_many_prompts_in_one_step_each_find_their_tiles(name):
     check(name, "float16", 1, 1, 16, 16, [5] + [3] * 140, [1] + [2] * 140)
+
+
+@pytest.mark.parametrize(("kv_heads", "chiplets"), [(1, 8), (3, 2), (4, 6)])
+def test_programs_that_are_renumbered_for_chiplets_compute_every_tile(kv_heads, chiplets):
+    cache = nan_cache(8, kv_heads, 16, 16, "float16")
+    case = attention_case(cache, kv_heads, [50, 5], [35, 5])
+    tiles = Tiles(16, 16, warps=4, stages=1, one_loop=True)
+    out = case.run(partial(prefill_attention, tiles=tiles, chiplets=chiplets))
+    assert_close(out, exact_attention(case), "float16")
+
+
+@triton.jit
+def _note_tiles(out_ptr, CHIPLETS: tl.constexpr, SHARES: tl.constexpr):
+    tile, kv_head = _tile_and_head(CHIPLETS, SHARES)
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(out_ptr + program, kv_head * 100 + tile)
+
+
+@pytest.mark.parametrize(("kv_heads", "shares"), [(1, 8), (2, 4), (8, 1), (16, 1)])
+def test_a_kv_head_takes_the_fewest_chiplets_and_each_gets_early_and_late_tiles(kv_heads, shares):
+    noted = torch.empty(kv_heads * shares * 3, dtype=torch.int32, device=DEVICE)
+    _note_tiles[3, kv_heads * shares](noted, 8, shares)
+    by_chiplet = noted.view(-1, 8).T
+    assert sum(len(each.unique()) for each in by_chiplet // 100) == max(8, kv_heads)
+    assert (by_chiplet % 100 // shares).tolist() == [[2, 1, 0] * max(1, kv_heads // 8)] * 8
 
 
 @pytest.mark.parametrize("target_parts", [1, 3, 200])

@@ -18,7 +18,7 @@ from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.cases import TOLERANCE, relative_error
 from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
 from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
@@ -215,6 +215,22 @@ def test_padding_is_on_for_amd_and_changes_no_result_and_no_shape(
         assert (weight.shape[-1], weight.stride(-2)) == (512, pitch)
         results.append(logits_of(llm, 2))
     assert torch.equal(*results)
+
+
+def test_plain_weights_are_padded_on_rdna_3_with_the_same_logits(tmp_path, monkeypatch):
+    def pitches(model):
+        weights = (model.layers[0][1].qkv.weight.value, model.head.weight)
+        return {weight.stride(0) * weight.itemsize for weight in weights}
+
+    folder = write_model(tmp_path, hidden_size=1024, num_attention_heads=4, num_hidden_layers=1)
+    assert [pitches(load_as(arch, folder)) for arch in ("gfx1151", "gfx942")] == [{2176}, {2048}]
+    results = []
+    for value, pitch in (("0", 2048), ("1", 2176)):
+        monkeypatch.setenv("VLLM_ROCM_LINEAR_PADDING", value)
+        llm = start(folder, dtype="float16")
+        assert pitches(worker_of(llm).runner.model) == {pitch}
+        results.append(logits_of(llm, 2))
+    assert relative_error(*results) <= TOLERANCE["float16"]
 
 
 def test_an_fp8_cache_holds_twice_the_tokens(tiny):

@@ -177,6 +177,20 @@ def test_builds_at_the_same_time_compile_once(tmp_path):
     assert (tmp_path / "runs").read_text() == "run\n" * each_file_and_the_link
 
 
+def test_other_work_is_done_while_the_library_builds_and_only_then(tmp_path):
+    (waits := tmp_path / "bin/hipcc").parent.mkdir()
+    signal = tmp_path / "meanwhile"
+    waits.write_text(
+        f"#!/bin/sh\nfor _ in $(seq 300); do [ -e {signal} ] && exec touch kernels.so; sleep 0.1; "
+        "done; exit 1\n"
+    )
+    waits.chmod(0o755)
+    env = envs.read({"ROCM_PATH": str(tmp_path), "VLLM_CACHE_ROOT": str(tmp_path)})
+    native.build_if_missing(rocm.for_arch("gfx1103"), env, signal.touch)
+    assert builder.find_library(tmp_path / "vllm_rocm/native", "hip7", "gfx1103")
+    native.build_if_missing(rocm.for_arch("gfx1103"), env, pytest.fail)
+
+
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     env = envs.read({"ROCM_PATH": str(HIP), "VLLM_CACHE_ROOT": str(tmp_path)})
     (leaves_it_empty := tmp_path / "hipcc").write_text("#!/bin/sh\n: >kernels.so\n")

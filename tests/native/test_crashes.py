@@ -17,9 +17,15 @@ from vllm_rocm.distributed import custom_all_reduce as custom
 from vllm_rocm.distributed.rank_group import RankGroup
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.kernels.triton import ahead
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.decode_attention import DecodeAttention
-from vllm_rocm.platforms import native
+from vllm_rocm.ops.dispatch import sites_of
+from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.platforms import native, rocm
 from vllm_rocm.tuning import risks, trial
+from vllm_rocm.tuning.precompiler import Precompiler
 from vllm_rocm.worker import worker
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -70,6 +76,7 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
     for name in ("ROPE", "NORM", "ACTIVATION", "SAMPLER"):  # attention is then the first on trial
         monkeypatch.setenv(f"VLLM_ROCM_TRITON_{name}", "0")
     monkeypatch.setenv("VLLM_USE_TRITON_FLASH_ATTN", "0")
+    monkeypatch.setenv("VLLM_ROCM_FUSED_ATTN", "0")
     fake_graphs(monkeypatch)
     monkeypatch.setattr(EngineConfig, "wants_graphs", True)
     lose_a_start(lambda _: half(model, **options), patch)
@@ -80,6 +87,25 @@ def test_an_abort_while_timing_condemns_the_kernel_or_else_graphs(
         "native" if in_a_graph else "torch"
     )
     assert has_graphs(llm) == timer.called == (not in_a_graph)
+
+
+def test_an_abort_of_the_compiler_threads_leaves_compiling_to_the_trials(
+    model, lose_a_start, monkeypatch
+):
+    config = resolve_config(EngineArgs(str(model)))
+    setup = Setup(rocm.for_arch("gfx942"), config.env)
+    sites = sites_of([RmsNorm("float16", 32)], setup)
+
+    def precompile(_=None):
+        inputs = Inputs(config.device, "float16", 1)
+        Precompiler(setup, inputs, risks.Risks(config)).compile(sites, {s: s.rivals for s in sites})
+
+    lose_a_start(
+        precompile, lambda patching, abort: patching.setattr(ahead, "only_compiling", abort)
+    )
+    monkeypatch.setattr(ahead, "only_compiling", pytest.fail)
+    precompile()
+    assert risks.COMPILING in risks.Risks(config).crashes()
 
 
 def test_an_abort_in_a_replay_keeps_graphs_off_until_the_verdicts_are_cleared(

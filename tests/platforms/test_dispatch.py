@@ -1,5 +1,6 @@
 import logging
 from dataclasses import fields
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,15 @@ from hypothesis import strategies as st
 from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
 from vllm_rocm import cache_dir, envs
 from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import ranges_ending_at
 from vllm_rocm.ops.decode_attention import DecodeAttention
-from vllm_rocm.ops.dispatch import Choices, sites_of
+from vllm_rocm.ops.dispatch import Choices, shared_launch_shapes, sites_of
 from vllm_rocm.ops.folded_linear import FoldedLinear
+from vllm_rocm.ops.fp8_linear import Fp8Linear
 from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -36,16 +41,21 @@ TRITON_FLAGS = {
 }
 
 
-def names(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
+def sites_on(arch, shape=LLAMA_8B, block_size=16, inputs=4096, **environ):
     dtype, weight = shape["dtype"], (6144, inputs)
     attention = (dtype, 32, CacheNeed(shape["num_kv_heads"], shape["head_size"], dtype, block_size))
     operations = [
         *(PlainLinear(dtype, weight, Plain(dtype)), FoldedLinear(dtype, weight, Plain(dtype))),
-        *(RopeAndCache(*attention), PrefillAttention(*attention), DecodeAttention(*attention)),
+        *(RopeAndCache(*attention), DecodeAttention(*attention)),
+        PrefillAttention(*attention, shape.get("window", 0), shape.get("alibi", False)),
         SharedPrefix.before(DecodeAttention(*attention)),
         *(RmsNorm(dtype, 4096), SiluAndMul(dtype, 14336), Sample(dtype, 128256)),
     ]
-    sites = sites_of(operations, Setup(rocm.for_arch(arch), envs.read(environ)))
+    return sites_of(operations, Setup(rocm.for_arch(arch), envs.read(environ)))
+
+
+def names(*arguments, **options):
+    sites = sites_on(*arguments, **options)
     return Choices(sites, {site: site.default for site in sites}).summary()
 
 
@@ -75,6 +85,40 @@ def test_forcing_never_picks_a_kernel_that_the_card_lacks():
 def test_switching_off_a_kernel_switches_off_the_gemm_that_includes_it(flag):
     assert "folded_linear" not in names("gfx942", **{flag: "0"})
     assert "folded_linear" in names("gfx942", VLLM_ROCM_FOLDED_GEMM="1", **{flag: "0"})
+
+
+def test_without_triton_prompts_get_the_fused_kernel_wherever_it_is_right():
+    off = {"VLLM_USE_TRITON_FLASH_ATTN": "0"}
+    assert names("gfx942", **off)["prefill_attention"] == "fused"
+    for change in ({"window": 4096}, {"alibi": True}, {"head_size": 100}, {"dtype": "float32"}):
+        assert names("gfx942", LLAMA_8B | change, **off)["prefill_attention"] == "torch"
+
+
+def test_the_other_gemm_library_is_a_rival_at_every_size_unless_the_user_chose():
+    def contested(arch, **environ):
+        return [site.rows for site in sites_on(arch, **environ) if "other_blas" in site.rivals]
+
+    assert contested("gfx1100") == ranges_ending_at([1, 2, 4, 8, 16, 32, 64, 128, 512])
+    assert contested("gfx1100", TORCH_BLAS_PREFER_HIPBLASLT="0") == []
+    assert contested("gfx1100", VLLM_ROCM_OTHER_BLAS="0") == contested("gfx1030") == []
+
+
+@pytest.mark.parametrize("blockwise", [False, True])
+def test_rdna_4_times_the_vendors_fp8_gemm_for_channel_scales_only(blockwise):
+    encoding = Fp8("bfloat16", Fp8Config("e4m3fn", blockwise, True), blockwise)
+    operation = Fp8Linear("bfloat16", (4096, 4096), encoding)
+    for site in sites_of([operation], Setup(rocm.for_arch("gfx1201"), envs.read({}))):
+        assert ("scaled_mm" in site.rivals[1:]) == (not blockwise)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_every_launch_shape_that_tune_ever_pinned_for_prompts_keeps_its_name(arch, size):
+    sites = sites_on(arch, LLAMA_8B | {"head_size": size})
+    site = next(site for site in sites if site.operation == "prefill_attention")
+    known = shared_launch_shapes(sites[site], site, rocm.for_arch(arch), search=True)
+    for program, keys, stages in product(["64x{}x4", "128x{}x4", "128x{}x8"], [32, 64, 128], "12"):
+        assert f"triton/{program.format(keys)}x{stages}" in known
 
 
 def test_old_and_new_names_of_a_flag_must_agree():

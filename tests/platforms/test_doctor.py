@@ -74,7 +74,7 @@ def test_the_doctor_knows_what_an_absent_card_gets_and_whether_a_model_fits(tiny
         "decode_attention rows 17-"
     ] == "native"
     assert main(["doctor", "--arch", "gfx1100", "--model", str(folder)]) == 1
-    assert "Does not fit: 131.4 GiB" in capsys.readouterr().out
+    assert "Does not fit: 132.2 GiB" in capsys.readouterr().out  # with its padding
 
 
 def test_the_doctor_reports_a_bad_flag_instead_of_dying_of_it(monkeypatch, capsys):
@@ -95,5 +95,8 @@ def test_every_pin_of_a_released_tuning_file_names_a_site_and_one_of_its_rivals(
     assert main(["doctor", str(tmp_path), *options]) == 0
     rows = json.loads(capsys.readouterr().out)["kernels"]
     pins = pinned_choices(Path(__file__).with_name("pins_version_1.json"))
-    assert pins.keys() == {row["site"] for row in rows}
+    added = {row["site"] for row in rows} - pins.keys()
+    assert all(site.endswith(("65-128", "129-512", "513-")) for site in added)  # of two libraries
+    rows = [row for row in rows if row["site"] in pins]
+    assert len(rows) == len(pins)
     assert [row for row in rows if pins[row["site"]] not in (row["chosen"], *row["rivals"])] == []

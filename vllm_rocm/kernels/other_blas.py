@@ -36,7 +36,8 @@ def is_chosen_by_user() -> bool:
 
 def name() -> str:
     with _LOCK:
-        return "cublas" if preferred_blas_library().name == "Cublaslt" else "cublaslt"
+        found = preferred_blas_library()
+    return "cublas" if found == type(found).Cublaslt else "cublaslt"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, library: str) -> Tensor:

@@ -17,13 +17,13 @@ class Tiles:
     stages: int
     matrix_size: int = 0  # of an MFMA instruction's result, 16 or 32; 0: Triton chooses
     waves: int = 0  # that must fit on a SIMD, which bounds the registers; 0: no bound
+    one_loop: bool = False  # over all keys, masked. A second one, with no mask, takes registers.
 
     def __str__(self) -> str:
         """Tuning files store it."""
-        options = f"m{self.matrix_size}" * bool(self.matrix_size) + f"w{self.waves}" * bool(
-            self.waves
-        )
-        return f"{self.queries}x{self.keys}x{self.warps}x{self.stages}{options}"
+        options = {"m": self.matrix_size, "w": self.waves, "l": int(self.one_loop)}
+        suffix = "".join(f"{letter}{value}" for letter, value in options.items() if value)
+        return f"{self.queries}x{self.keys}x{self.warps}x{self.stages}{suffix}"
 
     @property
     def launch_options(self) -> dict[str, int]:

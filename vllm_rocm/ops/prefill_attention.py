@@ -54,7 +54,7 @@ class PrefillAttention(Attention):
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         others = searched_tiles(device, [(64, 4), (128, 4), (128, 8)]) if search else []
-        return [prompt_tiles(self, device), *others]
+        return [*_proposals(self, device), *others]
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.spread_case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
@@ -82,3 +82,43 @@ def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
     if is_hopper_class(device) or device.wave_width == 64:
         return Tiles(queries=128, keys=64, warps=4, stages=3 if is_hopper_class(device) else 1)
     return Tiles(queries=64, keys=32, warps=4, stages=3)
+
+
+def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
+    """The default, which spills no register, and then those that a first start times against it."""
+    if device.wave_width == 64:
+        return _for_mfma(attention)
+    if device.matrix_instructions == "wmma":
+        return _for_wmma(attention, device)
+    return [prompt_tiles(attention, device)]
+
+
+def _for_mfma(attention: Attention) -> list[Tiles]:
+    """Two waves fit on a SIMD. A wave with 16 queries needs the small MFMA, or it repeats work."""
+    tiles, is_scaled = partial(Tiles, stages=1, waves=2), attention.cache.is_scaled
+    if attention.dtype == "float32":
+        return [tiles(32, 16, warps=4)]
+    if attention.row_bytes > 256 and is_scaled:  # widening takes registers
+        return [tiles(queries, 16, warps=8, matrix_size=16, one_loop=True) for queries in (32, 128)]
+    if attention.row_bytes > 256:
+        return [tiles(128, 32, warps=8, matrix_size=16)]
+    keys = 32 if is_scaled else 64
+    eight_waves = tiles(128, keys, warps=8, matrix_size=16)
+    if attention.row_bytes > 128:
+        return [eight_waves, tiles(128, keys // 2, warps=4), tiles(256, keys // 2, warps=8)]
+    return [tiles(128, keys, warps=4), eight_waves]
+
+
+def _for_wmma(attention: Attention, device: DeviceSpec) -> list[Tiles]:
+    """Triton gives each loop a copy of the queries, for which RDNA 3 has no room."""
+    tiles = partial(Tiles, keys=16, warps=8, stages=1, waves=2, one_loop=True)
+    is_scaled = attention.cache.is_scaled
+    if attention.dtype == "float32":
+        return [tiles(16)]
+    if attention.row_bytes > 256 and device.doubles_operands:  # more warps, fewer results in each
+        return [tiles(16 if is_scaled else 32, warps=16), tiles(64)]
+    if attention.row_bytes > 256:
+        return [tiles(64), tiles(128)]
+    if attention.row_bytes > 128 and (device.doubles_operands or is_scaled):
+        return [tiles(128), tiles(128, one_loop=False), tiles(128, keys=32)]
+    return [tiles(128, waves=0, one_loop=False), tiles(128, keys=32)]

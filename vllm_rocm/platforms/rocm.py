@@ -23,6 +23,7 @@ def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSp
     traits["scaled_mm"] = ("channel",) if "fp8_format" in traits else ()
     # AOTriton and hipBLASLt are only built for cards with matrix instructions.
     traits["runs_fused_attention"] = traits["times_both_blas"] = "matrix_instructions" in traits
+    traits["doubles_operands"] = arch.startswith("gfx11")
     sizes = (gib * _GIB, units, _chiplets(arch, units), wave_width)
     return DeviceSpec("rocm", name, arch, *sizes, **traits)
 

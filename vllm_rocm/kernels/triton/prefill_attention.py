@@ -66,6 +66,7 @@ def _prefill_attention(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
     CHIPLETS: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
@@ -105,6 +106,8 @@ def _prefill_attention(
     out = tl.zeros([QUERIES, DIMS], tl.float32)
     if WINDOW > 0:
         masked_from = tl.maximum(lowest - WINDOW + 1, 0)
+    elif ONE_LOOP:
+        masked_from = 0
     else:
         masked_from = (lowest + 1) // KEYS * KEYS
         top, total, out = attend(
@@ -160,6 +163,7 @@ def prefill_attention(
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
         FNUZ=cache.dtype == fp8.FNUZ,
+        ONE_LOOP=tiles.one_loop,
         CHIPLETS=chiplets,
         SHARES=shares,
         **tiles.launch_options,
