@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.engines import (
+    DEVICE,
     greedy,
     random_prompts,
     record_logits,
@@ -15,10 +16,16 @@ from tests.support.engines import (
 )
 from tests.support.fused_attention import flash_calls
 from tests.support.kernels import FP8_CACHES, assert_close, exact_attention, nan_cache
+from vllm_rocm import EngineArgs
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.kernels import fused_attention
 from vllm_rocm.kernels.cases import attention_case, relative_error
 from vllm_rocm.kernels.fused_attention import prefill_attention
+from vllm_rocm.loading.survey import survey
+from vllm_rocm.ops import prefill_attention as operation
 from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.tuning.selector import Selector
 
 LENS, NEW = [300, 1, 2, 17, 150, 64], [1, 1, 2, 17, 9, 33]
 
@@ -97,6 +104,20 @@ def test_switching_triton_off_selects_it_and_keeps_the_logits(tiny, flash, monke
             tokens_of(llm, random_prompts(5, 70, 40), greedy(3, allowed_token_ids=[7]))
         assert flash.called == (name == "fused")
     assert relative_error(*map(torch.cat, logits)) < 5e-3
+
+
+def test_the_first_start_times_it_eagerly_beside_triton(tiny, flash, monkeypatch):
+    if DEVICE == "cpu":  # which would take minutes over the real lengths
+        monkeypatch.setattr(operation, "_TIMED_STEPS", [([16], [16]), ([40], [3])])
+        monkeypatch.setattr(EngineConfig, "wants_graphs", True)
+    args = EngineArgs(str(tiny), dtype="float16", block_size=32, num_gpu_blocks_override=128)
+    needs = survey(config := resolve_config(args))
+    prompts = [each for each in needs.operations if each.name == "prefill_attention"]
+    selector = Selector(config, prompts, needs.cache, 128)
+    (verdicts,) = map(selector.verdicts_at, selector.choose().by_site)
+    assert {"fused", *["triton"] * (DEVICE != "cpu")} <= verdicts.keys()
+    assert all(verdict.microseconds for verdict in verdicts.values())
+    assert flash.call_count > 7 * len(operation._TIMED_STEPS)
 
 
 @pytest.mark.gpu
