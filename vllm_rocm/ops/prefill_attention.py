@@ -95,17 +95,15 @@ def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
 
 def _for_mfma(attention: Attention) -> list[Tiles]:
     """Two waves fit on a SIMD. A wave with 16 queries needs the small MFMA, or it repeats work."""
-    tiles, is_scaled = partial(Tiles, stages=1, waves=2), attention.cache.is_scaled
+    tiles = partial(Tiles, stages=1, waves=2)
     if attention.dtype == "float32":
         return [tiles(32, 16, warps=4)]
-    if attention.row_bytes > 256 and is_scaled:  # widening takes registers
-        return [tiles(queries, 16, warps=8, matrix_size=16, one_loop=True) for queries in (32, 128)]
+    keys = 32 if attention.cache.is_scaled else 64  # widening takes registers
     if attention.row_bytes > 256:
-        return [tiles(128, 32, warps=8, matrix_size=16)]
-    keys = 32 if is_scaled else 64
+        return [tiles(128, keys // 2, warps=8, matrix_size=16)]
     eight_waves = tiles(128, keys, warps=8, matrix_size=16)
     if attention.row_bytes > 128:
-        return [eight_waves, tiles(128, keys // 2, warps=4), tiles(256, keys // 2, warps=8)]
+        return [eight_waves, tiles(128, 32, warps=4), tiles(256, 32, warps=8)]
     return [tiles(128, keys, warps=4), eight_waves]
 
 
@@ -116,9 +114,9 @@ def _for_wmma(attention: Attention, device: DeviceSpec) -> list[Tiles]:
     if attention.dtype == "float32":
         return [tiles(16)]
     if attention.row_bytes > 256 and device.doubles_operands:  # more warps, fewer results in each
-        return [tiles(16 if is_scaled else 32, warps=16), tiles(64)]
+        return [tiles(64, keys=32, warps=16) if is_scaled else tiles(32, warps=16), tiles(64)]
     if attention.row_bytes > 256:
         return [tiles(64), tiles(128)]
-    if attention.row_bytes > 128 and (device.doubles_operands or is_scaled):
-        return [tiles(128), tiles(128, one_loop=False), tiles(128, keys=32)]
+    if attention.row_bytes > 128 and device.doubles_operands:
+        return [tiles(128, waves=0), tiles(128, one_loop=False), tiles(128, keys=32)]
     return [tiles(128, waves=0, one_loop=False), tiles(128, keys=32)]
