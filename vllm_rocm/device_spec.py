@@ -15,12 +15,15 @@ class DeviceSpec:
     wave_width: int = 1
     lds_bytes: int = 0  # shared memory that one workgroup may take
     matrix_instructions: Literal["mfma", "wmma", "mma"] | None = None
+    doubles_operands: bool = False  # both halves of a wave hold them, which takes registers
     fp8_format: Literal["e4m3fn", "e4m3fnuz"] | None = None
     scaled_mm: tuple[str, ...] = ()  # the scales that torch's FP8 GEMM takes: channel, block
     has_bfloat16: bool = True
     runs_native: bool = False
     runs_triton: bool = False
+    runs_fused_attention: bool = False  # the flash kernel in torch
     runs_onednn: bool = False
+    times_both_blas: bool = False  # either of the vendor's two GEMM libraries may be the faster
     launches_early: bool = False  # a kernel can start before the last one has ended
     shares_host_memory: bool = False  # an integrated GPU, whose allocations the host loses
 

@@ -126,7 +126,22 @@ def test_builds_at_the_same_time_compile_once(tmp_path):
             pool.map(lambda _: builder.build(tools, ["gfx1101"], tmp_path / "lib"), range(3))
         )
     assert paths == {path for path in (tmp_path / "lib").iterdir() if path.suffix != ".lock"}
-    assert (tmp_path / "runs").read_text() == "run\n"
+    each_file_and_the_link = len(list(builder.SOURCES.rglob("*.cu"))) + 1
+    assert (tmp_path / "runs").read_text() == "run\n" * each_file_and_the_link
+
+
+def test_other_work_is_done_while_the_library_builds_and_only_then(tmp_path):
+    (waits := tmp_path / "bin/hipcc").parent.mkdir()
+    signal = tmp_path / "meanwhile"
+    waits.write_text(
+        f"#!/bin/sh\nfor _ in $(seq 300); do [ -e {signal} ] && exec touch kernels.so; sleep 0.1; "
+        "done; exit 1\n"
+    )
+    waits.chmod(0o755)
+    env = envs.read({"ROCM_PATH": str(tmp_path), "VLLM_CACHE_ROOT": str(tmp_path)})
+    native.build_if_missing(rocm.for_arch("gfx1103"), env, signal.touch)
+    assert builder.find_library(tmp_path / "vllm_rocm/native", "hip7", "gfx1103")
+    native.build_if_missing(rocm.for_arch("gfx1103"), env, pytest.fail)
 
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):

@@ -1,15 +1,25 @@
 """Attention for the rows that compute several tokens."""
 
+from functools import partial
+
 from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels import fused_attention
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, searched_tiles
 from vllm_rocm.ops.common.attention import Attention
-from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.site import FUSED, TRITON, RowRange, Site
 from vllm_rocm.ops.common.torch_attention import attend
+
+# Lengths and new tokens. Short prompts come first, while no queued work hides the host's time.
+_TIMED_STEPS = (
+    *[([length], [length]) for length in (16, 48, 100, 200)],
+    ([2048] * 8, [64] * 8),  # after cached prefixes
+    ([4096, 1024, 512, 512], [4096, 1024, 512, 512]),
+)
 
 
 class PrefillAttention(Attention):
@@ -23,21 +33,43 @@ class PrefillAttention(Attention):
         attend(query, cache, batch, params, out, range(batch.num_decodes, len(batch.slots)))
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention)]
+        # On ROCm, torch refuses ALiBi, and places a window as if no chunk had a context.
+        suits_fused = (
+            setup.device.runs_fused_attention
+            and self.dtype != "float32"
+            and self.cache.head_size in range(8, 257, 8)
+            and not (self.window or self.alibi)
+        )
+        return [
+            Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention),
+            Rival(FUSED, suits_fused, setup.env.fused_attention),
+        ]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
+        if name == FUSED:
+            return fused_attention.prefill_attention
         from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
 
-        return prefill_attention
+        return partial(prefill_attention, chiplets=setup.device.chiplets)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         others = searched_tiles(device, [(64, 4), (128, 4), (128, 8)]) if search else []
-        return [prompt_tiles(self, device), *others]
+        return [*_proposals(self, device), *others]
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.spread_case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
-        typical = [4096, 1024, 512, 512]
-        return self.probe_on(inputs, [case], typical, typical)
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            steps = [self.compact_case(inputs, *lengths) for lengths in _TIMED_STEPS]
+            calls: Calls = [
+                partial(
+                    kernel, s.query, s.cache, s.batch, s.params, s.query.new_empty(s.query.shape)
+                )
+                for s in steps
+            ]
+            return calls, sum(s.cache.nbytes + 2 * s.query.nbytes for s in steps) // len(steps)
+
+        return Probe(lambda kernel: [case.run(kernel)], timed, inputs.tolerance, in_graphs=False)
 
 
 def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
@@ -50,3 +82,41 @@ def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
     if is_hopper_class(device) or device.wave_width == 64:
         return Tiles(queries=128, keys=64, warps=4, stages=3 if is_hopper_class(device) else 1)
     return Tiles(queries=64, keys=32, warps=4, stages=3)
+
+
+def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
+    """The default, which spills no register, and then those that a first start times against it."""
+    if device.wave_width == 64:
+        return _for_mfma(attention)
+    if device.matrix_instructions == "wmma":
+        return _for_wmma(attention, device)
+    return [prompt_tiles(attention, device)]
+
+
+def _for_mfma(attention: Attention) -> list[Tiles]:
+    """Two waves fit on a SIMD. A wave with 16 queries needs the small MFMA, or it repeats work."""
+    tiles = partial(Tiles, stages=1, waves=2)
+    if attention.dtype == "float32":
+        return [tiles(32, 16, warps=4)]
+    keys = 32 if attention.cache.is_scaled else 64  # widening takes registers
+    if attention.row_bytes > 256:
+        return [tiles(128, keys // 2, warps=8, matrix_size=16)]
+    eight_waves = tiles(128, keys, warps=8, matrix_size=16)
+    if attention.row_bytes > 128:
+        return [eight_waves, tiles(128, 32, warps=4), tiles(256, 32, warps=8)]
+    return [tiles(128, keys, warps=4), eight_waves]
+
+
+def _for_wmma(attention: Attention, device: DeviceSpec) -> list[Tiles]:
+    """Triton gives each loop a copy of the queries, for which RDNA 3 has no room."""
+    tiles = partial(Tiles, keys=16, warps=8, stages=1, waves=2, one_loop=True)
+    is_scaled = attention.cache.is_scaled
+    if attention.dtype == "float32":
+        return [tiles(16)]
+    if attention.row_bytes > 256 and device.doubles_operands:  # more warps, fewer results in each
+        return [tiles(64, keys=32, warps=16) if is_scaled else tiles(32, warps=16), tiles(64)]
+    if attention.row_bytes > 256:
+        return [tiles(64), tiles(128)]
+    if attention.row_bytes > 128 and device.doubles_operands:
+        return [tiles(128, waves=0), tiles(128, one_loop=False), tiles(128, keys=32)]
+    return [tiles(128, waves=0, one_loop=False), tiles(128, keys=32)]
