@@ -7,19 +7,29 @@ enum Link : int32_t { kNoLink, kReachable, kDirect };  // mirrored in kernels/na
 
 #if defined(__HIP_PLATFORM_AMD__)
 
-// Lets another wave release this one's stores, after a barrier. On CDNA that alone waits for none.
-DEVICE void finish_stores() {
-#if defined(__GFX9__)
-  asm volatile("" ::: "memory");
-  __builtin_amdgcn_s_waitcnt(0);
+// Waits for the wave's stores, write-backs and invalidations. A barrier does not always, and some
+// releases of LLVM leave the wait out of a fence.
+DEVICE void finish_accesses() {
+#if !defined(__AMDGCN__)  // the host, or the emulator
+#elif defined(__GFX9__)
+  asm volatile("s_waitcnt vmcnt(0) expcnt(0)" ::: "memory");
+#elif defined(__GFX12__)
+  asm volatile("s_wait_storecnt 0\n s_wait_loadcnt 0" ::: "memory");
+#else
+  asm volatile("s_waitcnt_vscnt null, 0\n s_waitcnt vmcnt(0)" ::: "memory");
 #endif
 }
 
 // All of these are at system scope, which is the only one that reaches other GPUs.
-DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
+DEVICE void acquire_fence() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+  finish_accesses();
+}
 
 DEVICE void store_release(uint32_t* to, uint32_t value) {
-  __hip_atomic_store(to, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  finish_accesses();
+  __hip_atomic_store(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 DEVICE uint32_t load_relaxed(uint32_t* from) {
@@ -46,7 +56,7 @@ inline bool is_direct(int device, int peer) {
 
 #else
 
-DEVICE void finish_stores() {}
+DEVICE void finish_accesses() {}
 DEVICE void acquire_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 DEVICE void store_release(uint32_t* to, uint32_t value) {

@@ -49,7 +49,7 @@ struct Sum<Float> {
 // Ends a round's writing and begins its reading. False if a rank did not come.
 // A release writes the L2 back and an acquire empties it, so one wave does each once, for all.
 DEVICE bool meet(const AllReduceArgs& a, Desk* const* desks, uint32_t round, int& broken) {
-  finish_stores();
+  finish_accesses();
   __syncthreads();
   if (const int peer = threadIdx.x; peer < a.ranks) {
     store_release(&desks[peer]->arrived[a.rank], round);

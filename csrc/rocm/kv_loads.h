@@ -79,7 +79,7 @@ struct Keys {
     return y;
   }
 
-  __device__ __forceinline__ bool lose_nan() const {
+  __device__ __forceinline__ bool any_loses_nan() const {
     bool found = false;
     UNROLL for (int r = 0; r < kRuns; ++r) {
       UNROLL for (const Chunk& row : at[r][0].rows) found |= loses_nan(row);

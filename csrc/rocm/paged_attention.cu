@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
       }
     }
 
-    if (sizeof(Number) == 1 && keys.lose_nan()) saw_nan = true;
+    if (sizeof(Number) == 1 && keys.any_loses_nan()) saw_nan = true;
 
     tile::Operand weights = {};
     float fade[ROWS];
@@ -294,7 +294,7 @@ template <typename T, int SIZE>
 int run(AttentionArgs a, cudaStream_t stream) {
   Card card;
   if (const int error = require_tile(card, a.cache_dtype)) return error;
-  if (card.wave == 64) a.waves = kWaves;  // the LDS admits three workgroups, however small
+  if (card.wave == 64) a.waves = kWaves;  // the LDS limits workgroups, so two would idle SIMDs
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
   // A full grid that starts early piles up on the units that come free first. And many rows have

@@ -30,6 +30,9 @@ template <int USUAL, int MOST>
 struct Threads {
   static constexpr int kMost = kWave == 64 ? MOST : USUAL, kMostWaves = kMost / kWave;
 
+  // The waves that take turns along k. If fewer were launched, there is no second turn.
+  DEVICE int waves() { return kWave == 64 ? blockDim.x / kWave : kMostWaves; }
+
   // `useful` threads would cover k in one turn.
   static int filling(const Card& card, int workgroups, int useful) {
     constexpr int kPerUnit = 4 * 2 * 64;  // two waves on each SIMD
@@ -45,8 +48,8 @@ struct Threads {
 // ends with the total of value l / (kWave / N).
 template <int N>
 DEVICE float transposing_sum(float (&values)[N]) {
-  int mask = kWave / 2;
-  UNROLL for (int half = N / 2; half > 0; half /= 2, mask /= 2) {
+  UNROLL for (int half = N / 2; half > 0; half /= 2) {
+    const int mask = half * (kWave / N);
     const bool upper = lane_id() & mask;
     UNROLL for (int i = 0; i < N / 2; ++i) {
       if (i >= half) continue;
@@ -54,7 +57,9 @@ DEVICE float transposing_sum(float (&values)[N]) {
       values[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, mask);
     }
   }
-  UNROLL for (; mask > 0; mask /= 2) values[0] += shuffle_xor(values[0], mask);
+  UNROLL for (int mask = kWave / N / 2; mask > 0; mask /= 2) {
+    values[0] += shuffle_xor(values[0], mask);
+  }
   return values[0];
 }
 
@@ -81,15 +86,15 @@ DEVICE void store_sums(const Args& a, int first_row, float (&sums)[N]) {
   store<T>(a, threadIdx.x / ROWS, first_row + threadIdx.x % ROWS, sum);
 }
 
-// On matrix cores a workgroup takes 16 rows, or 8 if most of the units would otherwise get none.
-
 using MatrixThreads = Threads<256, 1024>;
 
-// A wave covers `turn` columns at a time.
+// On matrix cores a workgroup takes 16 rows, and a wave `turn` columns at a time. On CDNA it takes
+// 8 rows if two thirds of the units would otherwise get none.
 template <typename Args>
 int launch_matrix(void (*kernel)(Args), const Card& card, int turn, cudaStream_t stream,
                   const Args& a) {
-  const int count = workgroups(a, workgroups(a, 16) < card.units / 3 ? 8 : 16);
+  const bool is_short = card.wave == 64 && workgroups(a, 16) < card.units / 3;
+  const int count = workgroups(a, is_short ? 8 : 16);
   const int threads = MatrixThreads::filling(card, count, (a.k + turn - 1) / turn * card.wave);
   return launch_early(kernel, count, threads, stream, a);
 }
@@ -101,7 +106,7 @@ struct TileRows {
 
   template <typename Args>
   __device__ __forceinline__ explicit TileRows(const Args& a) {
-    const int each = gridDim.x * 8 >= a.n ? 8 : 16;
+    const int each = kWave == 64 && gridDim.x * 8 >= a.n ? 8 : 16;  // as `launch_matrix` chose
     first = blockIdx.x * each, count = min(each, a.n - first);
   }
 

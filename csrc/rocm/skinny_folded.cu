@@ -25,7 +25,7 @@ namespace {
 using FoldedThreads = Threads<256, 512>;
 constexpr int kColumns = 16;  // of a thread, in one turn
 constexpr int kLoads = 8;     // of weights, that a thread has in flight
-constexpr int kResident = 3;  // workgroups. It caps the registers.
+constexpr int kResident = 3;  // caps the registers: workgroups a unit, or on AMD waves a SIMD
 
 // Half of them lie in each half of the weight, so that a gate meets its up projection.
 template <typename Number>

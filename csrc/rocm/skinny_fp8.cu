@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(StreamThreads::kMost, kStreamResident)
 template <typename T, int X_BYTES>
 DEVICE void multiply_rows(const Fp8GemmArgs& a) {
   constexpr int kSteps = kBlock / (tile::kGroups * kPerChunk);
-  const int stride = blockDim.x / kWave * kBlock, row_bits = __ffs(a.block_rows) - 1;
+  const int stride = MatrixThreads::waves() * kBlock, row_bits = __ffs(a.block_rows) - 1;
   const TileRows rows(a);
   const auto column = [](int start, int step) {
     return start + (step * tile::kGroups + tile::group()) * kPerChunk;

@@ -74,7 +74,7 @@ template <typename T>
 __global__ void __launch_bounds__(MatrixThreads::kMost) skinny_matrix(const GemmArgs a) {
 #if HAS_TILE
   constexpr int kTurn = matrix_turn(kWave), kSteps = kTurn / tile::kDepth;
-  const int stride = blockDim.x / kWave * kTurn;
+  const int stride = MatrixThreads::waves() * kTurn;
   const TileRows rows(a);
   struct Turn {
     tile::Operand weights[kSteps], x[kSteps];

@@ -26,19 +26,21 @@ OWN = [
     ("paged_attentionI", "ds_bpermute", set(CARDS) - RDNA),
 ]
 
-# By LLVM's memory model: the wait for a wave's stores, then a release, a load and an acquire that
-# reach other GPUs. Before gfx12, RDNA needs nothing more for a release than that wait.
+# By LLVM's memory model: the wait for a wave's stores, and then a write-back, a store, a load and
+# an invalidation that reach other GPUs. Before gfx12, RDNA has neither the first nor a special store.
+STEPS = ("done", "release", "signal", "poll", "acquire")
 _DONE = r"s_waitcnt vmcnt\(0\) expcnt\(0\)"
-_CDNA3 = (_DONE, "buffer_wbl2 sc0 sc1", r"_load_dword .* sc0 sc1", "buffer_inv sc0 sc1")
-_RDNA = ("s_waitcnt_vscnt null, 0x0", None, r"_load_\w+ .* glc", "buffer_gl1_inv")
+_CDNA3 = (
+    *(_DONE, "buffer_wbl2 sc0 sc1"),
+    *(r"_store_dword .* sc0 sc1", r"_load_dword .* sc0 sc1", "buffer_inv sc0 sc1"),
+)
+_RDNA = ("s_waitcnt_vscnt null, 0x0", None, "flat_store", r"_load_\w+ .* glc", "buffer_gl1_inv")
+_RDNA4 = ("global_wb", "_store_b32", "_load_b32", "global_inv")
 SYSTEM_SCOPE = {
-    "gfx90a": (_DONE, "buffer_wbl2", r"_load_dword .* glc", "buffer_invl2"),
+    "gfx90a": (_DONE, "buffer_wbl2", "flat_store", r"_load_dword .* glc", "buffer_invl2"),
     **dict.fromkeys(["gfx942", "gfx950"], _CDNA3),
     **dict.fromkeys(["gfx1030", "gfx1100", "gfx1151"], _RDNA),
-    "gfx1201": (
-        "s_wait_storecnt",
-        *(rf"{name}.* scope:SCOPE_SYS" for name in ("global_wb", "_load_b32", "global_inv")),
-    ),
+    "gfx1201": ("s_wait_storecnt", *(rf"{name}.* scope:SCOPE_SYS" for name in _RDNA4)),
 }
 
 
@@ -57,12 +59,11 @@ def test_each_target_has_its_own_instructions_and_no_others(target):
 
 def test_the_all_reduce_releases_polls_cheaply_and_then_acquires_once(target):
     arch, kernels = target
-    steps = dict(zip(("done", "release", "poll", "acquire"), SYSTEM_SCOPE[arch], strict=True))
-    steps |= {"barrier": "s_barrier", "store": "flat_store"}
+    steps = dict(zip(STEPS, SYSTEM_SCOPE[arch], strict=True), barrier="s_barrier")
     any_step = "|".join(f"(?P<{name}>{text})" for name, text in steps.items() if text)
-    release = "release (done )?" if steps["release"] else ""
-    # The second release is that of a time-out.
-    meeting = f"done (barrier )+{release}store (poll )+({release})?(done )*acquire barrier"
+    release = f"{'release ' if steps['release'] else ''}(done )+"
+    time_out = f"{release}(signal )?"
+    meeting = f"done (barrier )+{release}signal (poll )+{time_out}(done )*acquire (done )+barrier"
     listings = [code.listing for name, code in kernels.items() if "all_reduceI" in name]
     assert listings
     for listing in listings:

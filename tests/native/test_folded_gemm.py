@@ -56,3 +56,12 @@ def test_it_refuses_to_write_the_stream_over_what_it_reads(target):
         norm = FoldedNorm(x[0], 1e-5, residual, stream)
         with pytest.raises(NativeError, match="does not take"):
             folded_linear(x, x.new_ones(8, 64), None, norm, False, library=library_for(target))
+
+
+def test_it_refuses_the_other_fp8_format(target):
+    other = "e4m3fn" if own_format(target) == "e4m3fnuz" else "e4m3fnuz"
+    x = randn(1, 64, dtype="float16").to(device_of(target))
+    weight = random_weight((8, 64), x, Fp8Config(other, False, False))
+    norm = FoldedNorm(x[0], 1e-5, None, x)
+    with pytest.raises(NativeError, match="reads the other FP8 format"):
+        folded_linear(x, weight, None, norm, False, library=library_for(target))

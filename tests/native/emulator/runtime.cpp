@@ -1,4 +1,5 @@
-// Runs one workgroup at a time, with a fiber for each thread.
+// Runs one workgroup at a time, with a fiber for each thread. It begins in the middle of the grid,
+// so that what a workgroup wrongly writes in either neighbour's place is not always overwritten.
 //
 // A wave runs as far as it can before the next starts, and the order flips between workgroups, so
 // a missing __syncthreads gives wrong results. LDS starts as NaN.
@@ -146,7 +147,8 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
     return;
   }
   body = &kernel, blockDim = block, gridDim = grid;
-  for (blockIdx.x = 0; blockIdx.x < grid.x && !last_error; ++blockIdx.x) {
+  for (unsigned nth = 0; nth < grid.x && !last_error; ++nth) {
+    blockIdx.x = nth % 2 ? (grid.x + 1) / 2 + nth / 2 : (grid.x - 1) / 2 - nth / 2;
     if (!run_workgroup(block.x)) last_error = kStuck;
   }
 }

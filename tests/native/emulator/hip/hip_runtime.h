@@ -61,7 +61,6 @@ inline int lane() { return threadIdx.x % kWave; }
 
 #include "../instructions.h"
 
-inline void __builtin_amdgcn_s_waitcnt(int) {}
 inline void __builtin_amdgcn_sched_barrier(int) {}
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
