@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from scripts.setup_venv import borrow_torch
 from benchmarks.counts.machine_code import HIP
+from scripts.setup_venv import borrow_torch
 from tests.support.native import CHECKOUT, require_hip_toolchain
 from vllm_rocm.platforms.rocm import CARDS
 
