@@ -30,13 +30,14 @@ from vllm_rocm.platforms.rocm import CARDS
 
 
 def counts(args: argparse.Namespace) -> Iterator[Count]:
+    rivals = () if args.rivals is None else args.rivals or args.model
     for arch in args.targets or CARDS:
         if args.only != "triton":
             with tempfile.TemporaryDirectory() as folder:
                 found = count_native(build([arch], Path(folder)), arch)
                 yield from (count for count in found if re.search(args.kernel, count.kernel))
         if args.only != "native" and CARDS[arch].runs_triton:
-            yield from count_triton(CARDS[arch], args.model, args.kernel, rivals=args.rivals)
+            yield from count_triton(CARDS[arch], args.model, args.kernel, rivals=rivals)
 
 
 def summary(found: Sequence[Count]) -> Iterator[str]:
@@ -75,7 +76,12 @@ def main() -> None:
     parser.add_argument("--only", choices=["native", "triton"])
     parser.add_argument("--kernel", default="", help="a pattern that its name must hold")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rivals", action="store_true", help="all that a first start tries")
+    parser.add_argument(
+        "--rivals",
+        nargs="*",
+        choices=MODELS,
+        help="also the other launches that a first start times, for these models or all",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--markdown", action="store_true", help="the worst of each kind")
     form.add_argument("--json", action="store_true", help="a line for each kernel")

@@ -1,9 +1,10 @@
 """What is counted for a kernel, and what each card can afford."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.counts.machine_code import MachineCode
+from benchmarks.counts.machine_code import MATRIX, MachineCode
 from vllm_rocm.platforms.rocm import CARDS
 
 # AMD's peak clock in GHz and bandwidth in GB/s, for the cards of `CARDS`.
@@ -37,7 +38,7 @@ def waves_per_simd(arch: str, registers: int, lds: int, threads: int) -> float:
         file, step = (1536, 24) if card.matrix_instructions else (1024, 16)
         most, lds_bytes = 16, 2 * card.lds_bytes
     page, waves = lds_bytes // 128, -(-threads // card.wave_width)  # the LDS is dealt in pages
-    by_registers = min(most, file // (-(-max(registers, 1) // step) * step)) * _SIMDS // waves
+    by_registers = min(most, file // (-(-registers // step) * step)) * _SIMDS // waves
     by_lds = 128 // -(-lds // page) if lds else by_registers
     return min(by_registers, by_lds) * waves / _SIMDS
 
@@ -58,8 +59,13 @@ class Count:
     spills: int
     lds: int
     threads: int
-    matrix_instructions: list[str]
+    instructions: list[str]  # each once
     streams: bool  # it has a loop with wide or non-temporal loads
+    non_temporal: bool
+
+    @property
+    def matrix_instructions(self) -> list[str]:
+        return [name for name in self.instructions if re.match(MATRIX, name)]
 
     def __str__(self) -> str:
         share = "-" if self.share is None else f"{self.share:.0%}"
@@ -79,13 +85,14 @@ def figures(arch: str, code: MachineCode, lane_bytes: float, dynamic_lds: int = 
     return {
         "arch": arch,
         "share": loop.vector_instructions / lane_bytes / budget(arch) if lane_bytes else None,
-        "waves": waves_per_simd(arch, registers, lds, threads),
+        "waves": waves_per_simd(arch, code.allotted_registers, lds, threads),
         "registers": registers,
         "spills": max(
             int(notes["vgpr_spill_count"]), int(notes["private_segment_fixed_size"]) // 4
         ),
         "lds": lds,
         "threads": threads,
-        "matrix_instructions": code.matrix_instructions,
+        "instructions": code.instructions,
         "streams": bool(loop.once_bytes or loop.wide_bytes),
+        "non_temporal": loop.once_bytes > 0,
     }

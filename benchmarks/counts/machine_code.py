@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 HIP = Path(__file__).parents[2] / ".hip"
-_MATRIX = r"v_(?:mfma|smfmac|wmma|swmmac)_\w+"
+MATRIX = r"v_(?:mfma|smfmac|wmma|swmmac)_\w+"
 # gfx950 can also load straight into the LDS.
 _LOAD = re.compile(r"\s*(?:global|buffer|flat)_load_(?:lds_)?(?:dword(?:x(\d))?|b(\d+))\b")
 _NON_TEMPORAL = re.compile(r"\b(nt|slc|th:TH_LOAD_NT)\b")
@@ -31,7 +31,7 @@ class Loop:
             if (load := _LOAD.match(line))
         ]
         return Loop(
-            sum(bool(re.match(rf"\s*(?!{_MATRIX})v_", line)) for line in lines),
+            sum(bool(re.match(rf"\s*(?!{MATRIX})v_", line)) for line in lines),
             sum(size for size, line in loads if _NON_TEMPORAL.search(line)),
             sum(size for size, _ in loads if size >= 8),
         )
@@ -41,23 +41,28 @@ class Loop:
 class MachineCode:
     notes: dict[str, str]
     listing: str
+    allotted_registers: int  # more than it uses, if it was compiled for a number of waves
 
     @property
-    def matrix_instructions(self) -> list[str]:
-        return sorted(set(re.findall(rf"\b{_MATRIX}", self.listing)))
+    def instructions(self) -> list[str]:
+        return sorted(set(re.findall(r"^\s+(\w+)", self.listing, re.M)))
+
+    @property
+    def multiplies_matrices(self) -> bool:
+        return bool(re.search(MATRIX, self.listing))
 
     @cached_property
     def loop(self) -> Loop:
-        """The shortest of those that load most. Non-temporal loads and matrices come first."""
+        """The shortest of those that load most, where non-temporal loads and matrices tell it.
+
+        Otherwise the busiest that loads, so that no share comes out too low.
+        """
 
         def rank(lines: list[str]) -> tuple[int, ...]:
-            loop, multiplies = Loop.of(lines), bool(re.search(_MATRIX, "".join(lines)))
-            return (
-                loop.once_bytes,
-                multiplies,
-                0 if loop.once_bytes else loop.wide_bytes,
-                -len(lines),
-            )
+            loop, multiplies = Loop.of(lines), bool(re.search(MATRIX, "".join(lines)))
+            if loop.once_bytes or multiplies:
+                return 2, loop.once_bytes, loop.once_bytes or loop.wide_bytes, -len(lines)
+            return loop.wide_bytes > 0, loop.vector_instructions
 
         return Loop.of(max(self.loops(), key=rank, default=[]))
 
@@ -79,9 +84,14 @@ def kernels_in(code_object: bytes) -> dict[str, MachineCode]:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(code_object)
         listing = llvm("llvm-objdump", "-d", "--symbolize-operands", file.name)
+        descriptors = llvm("llvm-objdump", "-D", "--section=.rodata", file.name)
         entries = re.split(r"\n  - ", llvm("llvm-readelf", "--notes", file.name))
     _, *parts = re.split(r"^\w+ <(?!L\d+>)(\w+)>:\n", listing, flags=re.M)
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     notes = (dict(re.findall(r"\.(\w+): +(\S+)", e)) for e in entries if ".vgpr_count" in e)
     by_name = {each["symbol"].removesuffix(".kd"): each for each in notes}
-    return {name: MachineCode(each, listings[name]) for name, each in by_name.items()}
+    allotted = dict(re.findall(r"<(\w+)\.kd>:.*?_next_free_vgpr (\d+)", descriptors, re.S))
+    return {
+        name: MachineCode(each, listings[name], int(allotted[name]))
+        for name, each in by_name.items()
+    }

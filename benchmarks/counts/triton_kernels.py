@@ -1,7 +1,7 @@
 """Compiles and counts the Triton kernels, with whichever Triton this process imports."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from benchmarks.counts.count import Count, Kind, figures
 from benchmarks.counts.launches import launch_everything
 from benchmarks.counts.machine_code import kernels_in
 from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.tiles import shape_name
 
 _DECODE_TOKENS = 16
 _RUN = JITFunction.run
@@ -29,9 +30,17 @@ class Binary:
 
 
 def compile_all(
-    device: DeviceSpec, target: GPUTarget, models: Sequence[str], pattern: str, *, rivals: bool
+    device: DeviceSpec,
+    target: GPUTarget,
+    models: Sequence[str],
+    pattern: str,
+    *,
+    rivals: Collection[str],
 ) -> list[Binary]:
-    """Those kernels whose names hold the pattern. What models share is compiled once."""
+    """Those kernels whose names hold the pattern. What models share is compiled once.
+
+    `rivals`: the models for which not only the default launches are compiled.
+    """
     driver = SimpleNamespace(
         get_current_device=lambda: target.arch,  # Triton keeps its binaries by device
         get_current_stream=lambda _: 0,
@@ -50,12 +59,12 @@ def compile_all(
             binary.models[model] = None
 
     for model in models:
-        launch_everything(device, model, partial(compile_only, model), rivals=rivals)
+        launch_everything(device, model, partial(compile_only, model), rivals=model in rivals)
     return list(found.values())
 
 
 def count_triton(
-    card: DeviceSpec, models: Sequence[str], pattern: str, *, rivals: bool
+    card: DeviceSpec, models: Sequence[str], pattern: str, *, rivals: Collection[str]
 ) -> Iterator[Count]:
     target = GPUTarget("hip", card.arch, card.wave_width)
     for binary in compile_all(card, target, models, pattern, rivals=rivals):
@@ -95,6 +104,13 @@ def _variant(arguments: dict) -> str:
         sizes = arguments["TOKENS"], arguments["OUTPUTS"], arguments["FORM"].depth
     else:
         sizes = arguments["QUERIES"], arguments["KEYS"]
-    shape = "x".join(map(str, (*sizes, arguments["num_warps"], arguments["num_stages"])))
+    shape = shape_name(
+        (*sizes, arguments["num_warps"], arguments["num_stages"]),
+        m=arguments.get("matrix_instr_nonkdim"),
+        k=arguments.get("kpack"),
+        w=arguments.get("waves_per_eu"),
+        s="FORM" in arguments and arguments["FORM"].streams,
+        l=arguments.get("ONE_LOOP"),
+    )
     dtype = arguments.get("x_ptr") or arguments["cache_ptr"]
     return f"{shape} {str(dtype).removeprefix('torch.')}"

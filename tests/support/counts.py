@@ -39,15 +39,9 @@ def triton_counts(arch, triton):
     if triton == "image":
         require(IMAGE_TRITON, "`make image-triton`")
         env["PYTHONPATH"] = str(IMAGE_TRITON)
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.counts",
-        arch,
-        "--only=triton",
-        "--rivals",
-        "--json",
-    ]
+    rivals = [] if triton == "image" else ["fp8-by-channel"]  # all would take twice as long
+    options = [arch, "--only=triton", "--json", "--rivals", *rivals]
+    command = [sys.executable, "-m", "benchmarks.counts", *options]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     counts = [Count(**json.loads(line)) for line in done.stdout.splitlines()]
