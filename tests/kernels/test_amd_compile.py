@@ -41,3 +41,18 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
         if count.kernel in GEMMS:
             assert multiplies_fp8(count) == ("float8" in count.variant), count
             assert count.spills == 0, count
+
+
+@pytest.mark.parametrize(("arch", "triton"), TRITON_BUILDS)
+def test_fp8_is_widened_in_hardware_and_amds_options_reach_the_code(arch, triton):
+    counts = triton_counts(arch, triton)
+    for count in counts:
+        if count.kind != "other" and count.models == ["widened-experts"] and count.share:
+            converts = any(re.match(r"v_cvt_\w*pk_f32_fp8", name) for name in count.instructions)
+            assert converts == (arch in ("gfx942", "gfx950")), count
+        if re.search(r"m16\w* (bfloat16|float16|int8)", count.variant):
+            assert all("_16x16x" in name for name in count.matrix_instructions), count
+        if count.kind == "gemm":
+            assert count.non_temporal == ("s1 " in count.variant), count
+    rivals = [count for count in counts if count.kind == "gemm" and "s1 " in count.variant]
+    assert bool(rivals) == (CARDS[arch].wave_width == 64)

@@ -4,12 +4,14 @@ They only propose. The first start times a few of them, and `vllm-rocm tune` all
 """
 
 import itertools
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.encodings.fp8 import BLOCK
+from vllm_rocm.kernels.tiles import shape_name, triton_options
 
 _MAX_SPLITS = 8
+_SHALLOWEST_SPLIT = 256
 EXPERTS_SCRATCH_BYTES = 2**30  # a batch that would need more goes through in chunks
 
 
@@ -21,9 +23,19 @@ class GemmTiles:
     warps: int
     stages: int
     splits: int = 1  # of k, among programs
+    matrix_size: int = 0  # of an MFMA instruction's result; 0: Triton chooses
+    packs: int = 0  # MFMA operands that one read of the LDS brings; 0: likewise
+    waves: int = 0  # on a SIMD, for which registers are dealt; 0: likewise
+    streams: bool = False  # weights are loaded as not worth keeping in the caches
+    chiplets: int = 1  # the card's, and so no part of the name
 
     def __str__(self) -> str:
-        return "x".join(map(str, astuple(self)))
+        sizes = self.tokens, self.outputs, self.depth, self.warps, self.stages, self.splits
+        return shape_name(sizes, m=self.matrix_size, k=self.packs, w=self.waves, s=self.streams)
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        return triton_options(self.warps, self.stages, self.matrix_size, self.waves, self.packs)
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,7 @@ class GemmSize:
     x_bytes: int  # of one number
     weight_bytes: int
     may_split: bool
+    weights: int = 1  # of that size, in one launch: the experts that are visited
 
     @property
     def widens(self) -> bool:
@@ -48,6 +61,17 @@ def most_ungrouped_tokens(experts: int, top_k: int) -> int:
 
 def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """The likeliest to be fastest first."""
+    first, second = _plain_proposals(device, gemm)
+    if device.matrix_instructions == "mfma":
+        first = _filling(device, gemm, first)
+        return [first, _with_mfma_options(device, gemm, first), second]
+    if device.doubles_operands and gemm.widens:
+        # Only a loop of one stage widens each weight once, and not in both halves of a wave.
+        return [replace(first, depth=BLOCK if first.tokens < 64 else first.depth, stages=1), second]
+    return [first, second]
+
+
+def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     roomy = device.lds_bytes > 2**17 and device.matrix_instructions == "mma"
     # Widening costs the same for any number of tokens. Larger tiles spill registers on a Radeon.
     tallest = 256 if roomy and gemm.widens else 64 if device.matrix_instructions == "wmma" else 128
@@ -65,7 +89,7 @@ def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
 
 def variations(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """For a long search. One that overflows the LDS just loses."""
-    first = proposals(device, gemm)[0]
+    first = _plain_proposals(device, gemm)[0]
     heights = {max(16, first.tokens // 2), first.tokens}
     found = [_completed(device, gemm, *s) for s in itertools.product(heights, (32, 64, 128, 256))]
     return [*found, *(replace(tiles, stages=max(1, tiles.stages - 1)) for tiles in found)]
@@ -88,4 +112,26 @@ def _completed(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int) ->
     n, k = gemm.weight
     programs = -(-gemm.tokens // tokens) * -(-n // outputs)
     splits = min(programs_per_unit * device.compute_units // programs, k // 1024, _MAX_SPLITS)
-    return GemmTiles(tokens, outputs, depth, warps, stages, max(1, splits) if gemm.may_split else 1)
+    splits = max(1, splits) if gemm.may_split else 1
+    return GemmTiles(tokens, outputs, depth, warps, stages, splits, chiplets=device.chiplets)
+
+
+def _filling(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
+    """With a program for each unit. Narrower tiles come first, as splits add to the traffic."""
+    (n, k), rows = gemm.weight, gemm.weights * -(-gemm.tokens // tiles.tokens)
+    narrowest = 32 if gemm.may_split else 16
+    while (programs := rows * -(-n // tiles.outputs)) * tiles.splits < device.compute_units:
+        if tiles.outputs == narrowest:
+            splits = min(-(-2 * device.compute_units // programs), k // _SHALLOWEST_SPLIT)
+            return replace(tiles, splits=max(1, splits)) if gemm.may_split else tiles
+        outputs = tiles.outputs // 2
+        warps = min(4, tiles.tokens * outputs // 16**2)
+        tiles = replace(tiles, outputs=outputs, warps=warps, matrix_size=16)
+    return tiles
+
+
+def _with_mfma_options(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
+    """Only a card can tell whether they pay. Triton packs no operands for the larger LDS."""
+    packs, is_read_once = 2 if device.lds_bytes <= 2**16 else 0, gemm.tokens <= tiles.tokens
+    waves = 0 if is_read_once else 2  # it is a limit too, and streaming needs many waves
+    return replace(tiles, matrix_size=16, packs=packs, waves=waves, streams=is_read_once)

@@ -16,25 +16,30 @@ class Tiles:
     warps: int
     stages: int
     matrix_size: int = 0  # of an MFMA instruction's result, 16 or 32; 0: Triton chooses
-    waves: int = 0  # that must fit on a SIMD, which bounds the registers; 0: no bound
+    waves: int = 0  # on a SIMD, no fewer and no more, which bounds the registers; 0: no bound
     one_loop: bool = False  # over all keys, masked. A second one, with no mask, takes registers.
 
     def __str__(self) -> str:
-        """Tuning files store it."""
-        options = {"m": self.matrix_size, "w": self.waves, "l": int(self.one_loop)}
-        suffix = "".join(f"{letter}{value}" for letter, value in options.items() if value)
-        return f"{self.queries}x{self.keys}x{self.warps}x{self.stages}{suffix}"
+        sizes = self.queries, self.keys, self.warps, self.stages
+        return shape_name(sizes, m=self.matrix_size, w=self.waves, l=self.one_loop)
 
     @property
     def launch_options(self) -> dict[str, int]:
-        """Triton refuses the last two unless the card is AMD's."""
-        options = {
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "matrix_instr_nonkdim": self.matrix_size,
-            "waves_per_eu": self.waves,
-        }
-        return {name: value for name, value in options.items() if value}
+        return triton_options(self.warps, self.stages, self.matrix_size, self.waves)
+
+
+def shape_name(sizes: Sequence[int], **options: int) -> str:
+    """Tuning files store it. An option that is not set leaves no trace, so older names hold."""
+    suffix = "".join(f"{letter}{value:d}" for letter, value in options.items() if value)
+    return "x".join(map(str, sizes)) + suffix
+
+
+def triton_options(
+    warps: int, stages: int, matrix_size: int, waves: int, packs: int = 0
+) -> dict[str, int]:
+    """Triton refuses the last three unless the card is AMD's."""
+    for_amd = {"matrix_instr_nonkdim": matrix_size, "waves_per_eu": waves, "kpack": packs}
+    return {"num_warps": warps, "num_stages": stages} | {n: v for n, v in for_amd.items() if v}
 
 
 def padded(size: int) -> int:

@@ -58,14 +58,27 @@ class DecodeAttention(Attention):
         return decode_attention
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
-        radeon = device.matrix_instructions == "wmma"  # larger tiles spill registers on RDNA 3
-        tile_bytes = 32768 if is_hopper_class(device) else 8192 if radeon else 16384
-        keys = 16 if self.dtype == "float32" else min(128, max(16, tile_bytes // self.row_bytes))
         queries = padded(self.heads_per_kv_head)
-        default = Tiles(
-            queries, keys, warps=4, stages=3 if device.matrix_instructions == "mma" else 1
-        )
-        return [default, *(searched_tiles(device, [(queries, 2), (queries, 4)]) if search else [])]
+        others = searched_tiles(device, [(queries, 2), (queries, 4)]) if search else []
+        return [self._default_tiles(device, queries), *others]
+
+    def _default_tiles(self, device: DeviceSpec, queries: int) -> Tiles:
+        def keys_in(tile_bytes: int) -> int:
+            fitting = min(128, max(16, tile_bytes // self.row_bytes))
+            return 16 if self.dtype == "float32" else fitting
+
+        # On AMD, a turn of an FP8 cache takes twice the keys, or its softmax would cost too much.
+        times, has_wide_rows = 2 if self.cache.is_scaled else 1, self.row_bytes > 256
+        if device.wave_width == 64:
+            warps = 8 if has_wide_rows and queries > 16 else 4
+            return Tiles(queries, keys_in(16384 * times), warps, stages=1, matrix_size=16)
+        if device.matrix_instructions == "wmma":  # larger tiles spill registers on RDNA 3
+            if has_wide_rows and self.dtype != "float32" and device.doubles_operands:
+                return Tiles(max(32, queries), keys_in(8192 * times), warps=16, stages=1)
+            warps = 8 if has_wide_rows else 4
+            return Tiles(queries, keys_in(8192 * times), warps, stages=1)
+        keys = keys_in(32768 if is_hopper_class(device) else 16384)
+        return Tiles(queries, keys, warps=4, stages=3 if device.matrix_instructions else 1)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         lens = [self.past_the_window(1100), 130, 33, 17, 15, *[1] * site.rows[0]]

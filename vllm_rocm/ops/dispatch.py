@@ -54,6 +54,12 @@ def _launch_shapes(
     return {TRITON if shape == found[0] else f"{TRITON}/{shape}": shape for shape in found}
 
 
+def current_name(operation: Operation, site: Site, name: str, device: DeviceSpec) -> str:
+    """Of a kernel in a tuning file, whose launch shape may since have become the default."""
+    shapes = operation.launch_shapes(site, device, search=False) if TRITON in site.rivals else []
+    return TRITON if shapes and name == f"{TRITON}/{shapes[0]}" else name
+
+
 def bind(operation: Operation, site: Site, name: str, setup: Setup) -> Kernel:
     """`name` is a rival's, or is from `shared_launch_shapes`."""
     if name == TORCH:

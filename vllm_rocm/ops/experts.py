@@ -1,6 +1,6 @@
 """The gated experts of a layer, in any encoding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -92,7 +92,8 @@ class Experts(Operation):
         # Routing is uneven, and an expert that overflows its tile has its weights read again.
         tokens = -(-2 * site.typical_rows * self.top_k // self.count)
         size = gemm_size(self.gate_up, tokens, (2 * self.inner, self.hidden), may_split=False)
-        return gemm_shapes(size, device, search=search)
+        visited = min(self.held, -(-site.typical_rows * self.top_k * self.held // self.count))
+        return gemm_shapes(replace(size, weights=visited), device, search=search)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         count, held, form = self.count, self.held, self.down.input_form

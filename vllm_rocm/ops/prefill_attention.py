@@ -77,10 +77,8 @@ def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
         return Tiles(queries=32, keys=16, warps=4, stages=1)
     if attention.row_bytes > 256:
         return Tiles(queries=64, keys=32, warps=4, stages=1)
-    if device.matrix_instructions == "wmma":  # larger tiles spill registers on RDNA 3
-        return Tiles(queries=128, keys=16, warps=8, stages=1)
-    if is_hopper_class(device) or device.wave_width == 64:
-        return Tiles(queries=128, keys=64, warps=4, stages=3 if is_hopper_class(device) else 1)
+    if is_hopper_class(device):
+        return Tiles(queries=128, keys=64, warps=4, stages=3)
     return Tiles(queries=64, keys=32, warps=4, stages=3)
 
 

@@ -68,9 +68,23 @@ class SharedPrefix(Attention):
         return shared_prefix
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
-        default = replace(prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
         programs = [(PREFIX_QUERIES, 2), (PREFIX_QUERIES, 4)]
-        return [default, *(searched_tiles(device, programs) if search else [])]
+        return [self._default_tiles(device), *(searched_tiles(device, programs) if search else [])]
+
+    def _default_tiles(self, device: DeviceSpec) -> Tiles:
+        """On AMD, it spills no register, and two waves fit on a SIMD."""
+        tiles, has_wide_rows = partial(Tiles, PREFIX_QUERIES, stages=1), self.row_bytes > 256
+        if device.wave_width == 64 and has_wide_rows:
+            return tiles(16, warps=4, matrix_size=16, one_loop=True)
+        if device.wave_width == 64:
+            return tiles(64, warps=4, matrix_size=16)
+        if device.matrix_instructions != "wmma":
+            return replace(prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
+        if self.dtype == "float32":  # without matrix cores, a lane holds a query for each score
+            return tiles(8, warps=16, one_loop=True)
+        if has_wide_rows:
+            return tiles(32 if self.cache.is_scaled else 16, warps=16, one_loop=True)
+        return tiles(16, warps=4, one_loop=True)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = sharing_case(self, inputs)

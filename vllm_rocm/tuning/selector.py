@@ -51,6 +51,9 @@ class Selector:
             self._setup = Setup(replace(device, runs_native=False), env)
             self.sites = _sites_within(budget, operations, self._setup)
         self._device = self._setup.device
+        for site, (use, *_) in self.sites.items():
+            if name := self._pinned.get(str(site)):
+                self._pinned[str(site)] = dispatch.current_name(use, site, name, device)
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
             layer_bytes = blocks * max(

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_BAND = tl.constexpr(8)
+
 
 @triton.jit
 def renumbered(program: tl.tensor, programs: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
@@ -11,3 +13,18 @@ def renumbered(program: tl.tensor, programs: tl.tensor, CHIPLETS: tl.constexpr) 
         chiplet, turn = program % CHIPLETS, program // CHIPLETS
         program = chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS) + turn
     return program
+
+
+@triton.jit
+def banded(
+    rows: tl.tensor, columns: tl.tensor, CHIPLETS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile of tokens and of outputs. A few rows run together, and share weights.
+
+    Each band is dealt to all chiplets, column by column, so empty rows leave none of them idle.
+    """
+    per_band = _BAND * columns
+    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    height = tl.minimum(rows - band * _BAND, _BAND)
+    within = renumbered(within, height * columns, CHIPLETS)
+    return band * _BAND + within % height, within // height

@@ -11,6 +11,7 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.flash import LOWEST, attend
 from vllm_rocm.kernels.triton.pointers import of_any_size
+from vllm_rocm.kernels.triton.target import is_lean
 
 _PART_FIELDS = tl.constexpr(PART_FIELDS)
 
@@ -70,6 +71,7 @@ def _decode_attention(
         tl.zeros([QUERIES, DIMS], tl.float32),
         keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
         start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
+        TRANSPOSED=is_lean() and QUERIES == 16,
     )  # fmt: skip
     out *= value_scale
     heads: tl.constexpr = KV_HEADS * GROUP
@@ -164,8 +166,7 @@ def decode_attention(
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
         FNUZ=cache.dtype == fp8.FNUZ,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.launch_options,
     )
     _merge_parts[batch.merges.shape[0], heads](
         out, partial, log_total, batch.merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 8

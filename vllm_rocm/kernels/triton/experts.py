@@ -13,6 +13,7 @@ from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
 from vllm_rocm.kernels.triton.activation import quantize, silu, silu_and_mul
+from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
 from vllm_rocm.kernels.triton.routing import group_pairs
@@ -41,10 +42,14 @@ def _experts_gemm(
     FORM: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    CHIPLETS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     per_tile, lane = tl.cdiv(n, OUTPUTS), tl.arange(0, TOKENS)
-    tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
+    if CHIPLETS > 1:  # neighbouring tiles often have the same expert
+        tile, part = banded(tl.num_programs(0) // per_tile, per_tile, CHIPLETS)
+    else:
+        tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
     if order_ptr is None:
         expert, pair, real = tl.load(tiles_ptr + tile), tile + lane * 0, lane == 0
         if expert == experts:  # another rank's

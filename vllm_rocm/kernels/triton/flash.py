@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from vllm_rocm.kernels.triton.fp8 import widen
+from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
+from vllm_rocm.kernels.triton.target import converts_fp8, is_lean
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The running maximum starts finite: with -inf, a row that sees no key of a tile would give NaN.
@@ -31,19 +32,27 @@ def attend(
     KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
     MASKED: tl.constexpr,  # False: the range is whole tiles, and every row sees all of it
+    # For few rows. Triton deals rows to its warps, so these would all repeat the same work.
+    TRANSPOSED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     dim = tl.arange(0, query.shape[1])[None, :]
-    for tile in range(start, end, KEYS):
+    if FNUZ and is_lean():  # the callers' scales are for bytes read as e4m3fn, at twice their worth
+        scale, out = scale * 2, out * 0.5
+    if TRANSPOSED:  # a row's keys lie in several warps, which add them up only once
+        total = tl.broadcast_to(total[:, None] / KEYS, [query.shape[0], KEYS])
+    widens: tl.constexpr = is_lean() and keys_ptr.dtype.element_ty == tl.int8
+    for tile in tl.range(start, end, KEYS, num_stages=1 if widens else None):  # see `widened_once`
         key_position = tile + tl.arange(0, KEYS)
         # Past the end, the last key is loaded again: what lies there may be NaN, and 0 * NaN too.
         loaded = tl.minimum(key_position, end - 1) if MASKED else key_position
+        if is_lean():  # unsigned, it is divided by a shift alone
+            loaded = loaded.to(tl.uint32)
         block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.int64)
         at = (block * (KV_HEADS * BLOCK_SIZE * SIZE) + loaded % BLOCK_SIZE * SIZE)[:, None] + dim
         key = _load(keys_ptr + at, dim, SIZE)
         if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
-            nan = key == -128 if FNUZ else (key & 0x7F) == 0x7F  # it must still fail the request
-            key = tl.where(nan, float("nan"), widen(key, 1.0)).to(query.dtype)
-        score = tl.dot(query, tl.trans(key), input_precision="ieee")
+            key = _widened_keys(key, dim, query.dtype, FNUZ)
+        score = _dot(query, tl.trans(key), None, TRANSPOSED)
         factor = scale * LOG2_E
         if MASKED or slope is not None:
             distance = key_position[None, :] - position[:, None]
@@ -56,13 +65,45 @@ def attend(
         new_top = tl.maximum(top, tl.max(score, 1) * factor)
         weight = tl.exp2(score * factor - new_top[:, None])
         fade = tl.exp2(top - new_top)
-        total = total * fade + tl.sum(weight, 1)
+        total = total * fade[:, None] + weight if TRANSPOSED else total * fade + tl.sum(weight, 1)
         value = _load(values_ptr + at, dim, SIZE)
-        if value.dtype == tl.int8:
+        if widens:
+            value = widened_once(unscaled(value, query.dtype, FNUZ))
+        elif value.dtype == tl.int8:
             value = widen(value, 1.0).to(query.dtype)
-        out = tl.dot(weight.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
+        out = _dot(weight.to(value.dtype), value, out * fade[:, None], TRANSPOSED)
         top = new_top
+    if TRANSPOSED:
+        total = tl.sum(total, 1)
+    if FNUZ and is_lean():
+        out *= 2
     return top, total, out
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    if TRANSPOSED:
+        turned = None if onto is None else tl.trans(onto)
+        out = tl.trans(tl.dot(tl.trans(b), tl.trans(a), turned, input_precision="ieee"))
+    else:
+        out = tl.dot(a, b, onto, input_precision="ieee")
+    return out
+
+
+@triton.jit
+def _widened_keys(
+    byte: tl.tensor, dim: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr
+) -> tl.tensor:
+    """NaN must still fail the request. A key that has one has nothing else, so a sample tells."""
+    nan = byte == -128 if FNUZ else (byte & 0x7F) == 0x7F
+    if is_lean():
+        key = unscaled(byte, dtype, FNUZ)
+        if not converts_fp8(FNUZ):
+            key = tl.where(nan & (dim % 16 == 0), float("nan"), key)
+        key = widened_once(key)
+    else:
+        key = tl.where(nan, float("nan"), widen(byte, 1.0)).to(dtype)
+    return key
 
 
 @triton.jit

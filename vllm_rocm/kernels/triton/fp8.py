@@ -1,4 +1,4 @@
-"""FP8 in integer arithmetic, so that every card converts alike, and quantized outputs."""
+"""Conversions of FP8 that give the same numbers on every card, and quantized outputs."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.encodings import fp8 as formats
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
+from vllm_rocm.kernels.triton.target import COMPILED, converts_fp8
 
 _SMALLEST_PEAK = tl.constexpr(formats.SMALLEST_PEAK)
 _COLUMNS = 4096
@@ -20,6 +21,32 @@ def widen(byte: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """An int8 that holds an e4m3fn, times a scale below 256, in float32."""
     moved = (byte.to(tl.int32) << 20) & -0x78100000  # the sign, and 7 bits below a wider exponent
     return moved.to(tl.float32, bitcast=True) * (scale * 2.0**120)
+
+
+@triton.jit
+def unscaled(byte: tl.tensor, dtype: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+    """The FP8 number in an int8, exactly. NaN becomes a number, unless `converts_fp8`."""
+    if converts_fp8(FNUZ):  # to anything but float32, Triton 3.6 does not use gfx950's instruction
+        number = byte.to(tl.float8e4b8 if FNUZ else tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        number = widen(byte, 0.5 if FNUZ else 1.0)
+    # There is nothing to round, and cutting takes fewer instructions.
+    if dtype != tl.float32:
+        number = number.to(dtype, fp_downcast_rounding="rtz")
+    return number
+
+
+@triton.jit
+def widened_once(x: tl.tensor) -> tl.tensor:
+    """`x`, behind a statement of no instructions, which keeps its widening beside its load.
+
+    Triton would move that past the LDS, and repeat it in every lane that multiplies the number.
+    A loop that holds it must have one stage, or Triton 3.6 fails to compile it.
+    """
+    if COMPILED:
+        per_register: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, is_pure=False, pack=per_register)
+    return x
 
 
 @triton.jit

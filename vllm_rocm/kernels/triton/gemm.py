@@ -8,11 +8,10 @@ from torch import Tensor
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import BLOCK, parts_of
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.early import wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
 from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
-
-_BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weights in the cache
 
 
 @triton.jit(do_not_specialize=["biased", "tokens"])
@@ -33,13 +32,12 @@ def _gemm(
     FORM: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    CHIPLETS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    per_band, split = _BAND * tl.cdiv(n, OUTPUTS), tl.program_id(1)
-    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
-    token = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
-    output = within // height * OUTPUTS + tl.arange(0, OUTPUTS)
+    columns, split = tl.cdiv(n, OUTPUTS), tl.program_id(1)
+    row, column = banded(tl.cdiv(tokens, TOKENS), columns, CHIPLETS)
+    token, output = row * TOKENS + tl.arange(0, TOKENS), column * OUTPUTS + tl.arange(0, OUTPUTS)
     start = split * split_depth
     # Spare rows wrap around. If all read the last token, they would queue at its few cache lines.
     out = product(

@@ -12,7 +12,8 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.triton.fp8 import widen
+from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
+from vllm_rocm.kernels.triton.target import is_lean
 
 _BLOCK = tl.constexpr(fp8.BLOCK)
 
@@ -67,21 +68,29 @@ def _accumulate(
     a_at = a_rows[:, None] + (start + column)[None, :]
     b_at = b_rows[None, :] + (start + column)[:, None]
     out = tl.zeros([a_rows.shape[0], b_rows.shape[0]], tl.float32)
+    a_cache: tl.constexpr = ".cg" if FORM.streams and FORM.weights_first else ""
+    b_cache: tl.constexpr = ".cg" if FORM.streams and not FORM.weights_first else ""
     # With its stages named here, the loop fetches the scales ahead too.
     for first in tl.range(start, end, FORM.depth, num_stages=FORM.stages):
         if FORM.ragged:
-            a = tl.load(a_at, mask=(column < end - first)[None, :], other=0.0)
-            b = tl.load(b_at, mask=(column < end - first)[:, None], other=0.0)
+            a = tl.load(a_at, (column < end - first)[None, :], 0.0, cache_modifier=a_cache)
+            b = tl.load(b_at, (column < end - first)[:, None], 0.0, cache_modifier=b_cache)
         else:
-            a, b = tl.load(a_at), tl.load(b_at)
+            a, b = tl.load(a_at, cache_modifier=a_cache), tl.load(b_at, cache_modifier=b_cache)
         block = first // _BLOCK if FORM.blockwise else 0
         if b_scales is not None:
             a_scale = tl.load(a_scales + block * a_step)
             b_scale = tl.load(b_scales + block * b_step)
             out += tl.dot(a, b) * (a_scale[:, None] * b_scale[None, :])
+        elif a_scales is not None and is_lean():  # scaled weights would need rounding
+            a = unscaled(a, b.dtype, FORM.fnuz)
+            if FORM.stages == 1:
+                a = widened_once(a)
+            a_scale = tl.load(a_scales + block * a_step)
+            out += tl.dot(a, b, input_precision="ieee") * a_scale[:, None]
         else:
             if a_scales is not None:
-                a_scale = tl.load(a_scales + block * a_step) * FORM.byte_value
+                a_scale = tl.load(a_scales + block * a_step) * (0.5 if FORM.fnuz else 1.0)
                 a = widen(a, a_scale[:, None]).to(b.dtype)
             out = tl.dot(a, b, out, input_precision="ieee")
         a_at += FORM.depth
@@ -96,9 +105,10 @@ class Form(NamedTuple):
     stages: int
     ragged: bool  # the depth does not divide k
     weights_first: bool
+    streams: bool  # weights are loaded as not worth keeping in the caches
     blockwise: bool = False
     block_rows: int = 1
-    byte_value: float = 1.0
+    fnuz: bool = False
 
 
 def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, Any]:
@@ -107,12 +117,13 @@ def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, 
     assert x_values.is_contiguous()
     (n, k), widens = values.shape[-2:], scales is not None and x_scales is None
     # Matrix instructions take their first operand from registers, and in tall tiles.
-    form = Form(tiles.depth, tiles.stages, k % tiles.depth > 0, widens or tiles.tokens < 64)
+    weights_first = widens or tiles.tokens < 64
+    form = Form(tiles.depth, tiles.stages, k % tiles.depth > 0, weights_first, tiles.streams)
     if isinstance(weight, Scaled):
         form = form._replace(
             blockwise=weight.blockwise,
             block_rows=weight.block_rows,
-            byte_value=fp8.value_if_read_as_fn(values.dtype),
+            fnuz=values.dtype == fp8.FNUZ,
         )
     return {
         "x_ptr": x_values,
@@ -126,6 +137,6 @@ def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, 
         "FORM": form,
         "TOKENS": tiles.tokens,
         "OUTPUTS": tiles.outputs,
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
+        "CHIPLETS": tiles.chiplets,
+        **tiles.launch_options,
     }

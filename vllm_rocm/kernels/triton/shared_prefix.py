@@ -39,6 +39,7 @@ def _shared_prefix(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     pieces_ptr += tl.program_id(0) // KV_HEADS * _PIECE_FIELDS
@@ -58,13 +59,14 @@ def _shared_prefix(
         tl.load(pieces_ptr + 1),
         tl.load(pieces_ptr + 2),
     )
-    masked_from = end - (end - start) % KEYS
-    top, total, out = attend(
-        query, position, slope,
-        tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
-        tl.zeros([QUERIES, DIMS], tl.float32), keys_ptr, keys_ptr + values_offset, blocks_ptr,
-        start, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
-    )  # fmt: skip
+    masked_from = start if ONE_LOOP else end - (end - start) % KEYS
+    top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    out = tl.zeros([QUERIES, DIMS], tl.float32)
+    if not ONE_LOOP:
+        top, total, out = attend(
+            query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
+            start, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+        )  # fmt: skip
     top, total, out = attend(
         query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
         masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
@@ -102,6 +104,6 @@ def shared_prefix(
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
         FNUZ=cache.dtype == fp8.FNUZ,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        ONE_LOOP=tiles.one_loop,
+        **tiles.launch_options,
     )

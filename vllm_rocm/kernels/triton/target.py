@@ -1,0 +1,19 @@
+"""What a kernel is being compiled for. The interpreter takes the branches of AMD's cards."""
+
+import triton
+import triton.language as tl
+
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def is_lean() -> bool:
+    """Whether to save vector instructions, of which AMD's cards can issue few for each byte."""
+    return not (COMPILED and tl.target_info.is_cuda())
+
+
+@triton.constexpr_function
+def converts_fp8(fnuz: bool) -> bool:
+    """Whether Triton casts that format with an instruction. It does not use gfx12's."""
+    has_it = tl.target_info.is_hip_cdna3 if fnuz else tl.target_info.is_hip_cdna4
+    return bool(COMPILED and has_it())
