@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -91,7 +92,13 @@ def test_grouping_puts_every_pair_in_exactly_one_tile_of_its_expert(ids, repeats
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "tiles"), [(1, TILES), (37, TILES), (150, GemmTiles(64, 128, 32, 4, 2))]
+    ("tokens", "tiles"),
+    [
+        (1, TILES),
+        (37, TILES),
+        (150, GemmTiles(64, 128, 32, 4, 2)),
+        *[(n, replace(TILES, chiplets=8)) for n in (1, 70)],
+    ],
 )
 def test_experts_match_float64(dtype, tokens, tiles):
     arguments = layer(dtype, tokens)

@@ -23,7 +23,7 @@ from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.encodings.fp8 import FN, FNUZ, Scaled
 from vllm_rocm.kernels.encodings.padding import empty_weight
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.triton.fp8 import narrow, widen
+from vllm_rocm.kernels.triton.fp8 import narrow, unscaled, widen
 from vllm_rocm.kernels.triton.gemm import linear as fp8_linear
 from vllm_rocm.ops.fp8_linear import Fp8Linear
 from vllm_rocm.ops.quantize import Quantize
@@ -44,6 +44,12 @@ def _convert(source, target, FNUZ: tl.constexpr):
         tl.store(target + at, narrow(x, FNUZ))
 
 
+@triton.jit
+def _unscaled(source, target, FNUZ: tl.constexpr):
+    at = tl.arange(0, 256)
+    tl.store(target + at, unscaled(tl.load(source + at), target.dtype.element_ty, FNUZ))
+
+
 def test_all_256_bytes_convert_to_fnuz():
     weight = Scaled(
         ALL_BYTES.view(FN)[None], torch.full((1, 1), 0.3, device=DEVICE), dtype=torch.float32
@@ -62,6 +68,15 @@ def test_triton_widens_every_finite_byte_exactly(dtype):
     _convert[(1,)](ALL_BYTES.view(torch.int8), out, False)
     finite = expected.isfinite()
     assert torch.equal(out[finite] * formats.value_if_read_as_fn(dtype), expected[finite])
+
+
+@pytest.mark.parametrize("wide", DTYPES)
+@pytest.mark.parametrize("dtype", [FN, FNUZ])
+def test_every_finite_byte_is_widened_to_its_own_value_in_any_type(dtype, wide):
+    expected = ALL_BYTES.view(dtype).to(getattr(torch, wide))
+    out, finite = torch.empty_like(expected), expected.isfinite()
+    _unscaled[(1,)](ALL_BYTES.view(torch.int8), out, dtype == FNUZ)
+    assert torch.equal(out[finite], expected[finite])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

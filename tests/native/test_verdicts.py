@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from tests.support.engines import (
+    DEVICE,
     greedy,
     tokens_of,
     worker_of,
@@ -134,3 +135,13 @@ def test_a_pinned_file_decides_but_never_for_a_wrong_kernel(model, verdicts, mon
     pin.write_text('{"format_version": 99}')
     with pytest.raises(ValueError, match="not a tuning file of format_version 1"):
         half(model)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="each card has a default of its own")
+def test_a_pin_may_spell_out_the_default_launch_shape(model, verdicts, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_TRITON_FLASH_ATTN", "1")
+    chosen = {"prefill_attention": "triton/64x32x4x3"}
+    (pin := verdicts / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
+    monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
+    monkeypatch.setattr(selector, "warn_once", pytest.fail)
+    assert worker_of(half(model)).choices.summary()["prefill_attention"] == "triton"

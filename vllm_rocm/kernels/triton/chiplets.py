@@ -17,14 +17,14 @@ def renumbered(program: tl.tensor, programs: tl.tensor, CHIPLETS: tl.constexpr) 
 
 @triton.jit
 def banded(
-    rows: tl.tensor, columns: tl.tensor, CHIPLETS: tl.constexpr
+    tokens: tl.tensor, TOKENS: tl.constexpr, columns: tl.tensor, CHIPLETS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile of tokens and of outputs. A few rows run together, and share weights.
+    """This program's row and column of tiles. A band of rows runs together, and shares weights.
 
     Each band is dealt to all chiplets, column by column, so empty rows leave none of them idle.
     """
     per_band = _BAND * columns
     band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
-    height = tl.minimum(rows - band * _BAND, _BAND)
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
     within = renumbered(within, height * columns, CHIPLETS)
     return band * _BAND + within % height, within // height

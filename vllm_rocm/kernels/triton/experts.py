@@ -47,7 +47,7 @@ def _experts_gemm(
     wait_for_inputs()
     per_tile, lane = tl.cdiv(n, OUTPUTS), tl.arange(0, TOKENS)
     if CHIPLETS > 1:  # neighbouring tiles often have the same expert
-        tile, part = banded(tl.num_programs(0) // per_tile, per_tile, CHIPLETS)
+        tile, part = banded(tl.num_programs(0) // per_tile, 1, per_tile, CHIPLETS)
     else:
         tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
     if order_ptr is None:

@@ -36,7 +36,7 @@ def _gemm(
 ) -> None:
     wait_for_inputs()
     columns, split = tl.cdiv(n, OUTPUTS), tl.program_id(1)
-    row, column = banded(tl.cdiv(tokens, TOKENS), columns, CHIPLETS)
+    row, column = banded(tokens, TOKENS, columns, CHIPLETS)
     token, output = row * TOKENS + tl.arange(0, TOKENS), column * OUTPUTS + tl.arange(0, OUTPUTS)
     start = split * split_depth
     # Spare rows wrap around. If all read the last token, they would queue at its few cache lines.
