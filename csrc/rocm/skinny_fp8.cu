@@ -148,8 +148,11 @@ DEVICE void multiply_rows(const Fp8GemmArgs& a) {
 
 #endif
 
+constexpr int kMatrixResident = 3;  // caps the registers, as `kStreamResident` does
+
 template <typename T>
-__global__ void __launch_bounds__(MatrixThreads::kMost) skinny_fp8(const Fp8GemmArgs a) {
+__global__ void __launch_bounds__(MatrixThreads::kMost, kMatrixResident)
+    skinny_fp8(const Fp8GemmArgs a) {
 #if HAS_FP8_TILE
   multiply_rows<T, 1>(a);
 #endif
