@@ -32,7 +32,11 @@ def only_compiling() -> Iterator[None]:
     One that does not compile is passed over. It raises at its first real launch.
     """
     thread, threads = threading.get_ident(), min(_MOST_THREADS, len(os.sched_getaffinity(0)))
-    with _LOCK, _Compilers(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    # Kernels choose their branches by their thread's GPU, and a new thread starts on the first.
+    driver = triton.runtime.driver.active
+    gpu = driver.get_current_device()
+    compilers = _Compilers(threads, initializer=driver.set_current_device, initargs=(gpu,))
+    with _LOCK, compilers as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         launch = JITFunction.run
 
         def run(self: Any, *arguments: Any, warmup: bool, **options: Any) -> Any:
