@@ -103,6 +103,11 @@ def test_the_other_gemm_library_is_a_rival_at_every_size_unless_the_user_chose()
     assert contested("gfx1100", VLLM_ROCM_OTHER_BLAS="0") == contested("gfx1030") == []
 
 
+def test_a_site_that_only_the_other_library_opens_yields_to_a_file_that_lacks_it():
+    sites = sites_on("gfx942", VLLM_ROCM_USE_SKINNY_GEMM="0")
+    assert {site.yields_to_pins for site in sites if "other_blas" in site.rivals} == {True}
+
+
 @pytest.mark.parametrize("blockwise", [False, True])
 def test_rdna_4_times_the_vendors_fp8_gemm_for_channel_scales_only(blockwise):
     encoding = Fp8("bfloat16", Fp8Config("e4m3fn", blockwise, True), blockwise)

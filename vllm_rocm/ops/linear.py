@@ -56,7 +56,8 @@ class PlainLinear(Gemm):
         )
         for rows in (*_SKINNY_ROWS, *_MIDDLE_ROWS, *_LARGE_ROWS):
             if setup.rank(*(own := self.rivals(setup, rows)), other):
-                rivals, yields = setup.rank(*own, _VENDOR, other), rows not in _SKINNY_ROWS
+                rivals = setup.rank(*own, _VENDOR, other)
+                yields = rows not in _SKINNY_ROWS or not setup.rank(*own)
                 yield Site(self.name, rivals, rows, self.weight, yields_to_pins=yields)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
