@@ -44,15 +44,18 @@ def _model(family, heads=32, kv_heads=8, size=128, options=None, env=None, **con
 
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
 _BY_CHANNEL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+_FP8_CACHE = {"kv_cache_dtype": "fp8"}
+_FP8 = {"quantization": "fp8", **_FP8_CACHE}
 _WIDE_INPUTS = {"VLLM_ROCM_FP8_ACTIVATIONS": "0"}
-# Between them they reach every default launch shape.
+# Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
     "odd-sizes": _model(
         "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
     ),
     "wide-heads": _model("qwen3", 64, 1, 256, hidden_act="gelu_pytorch_tanh"),
+    "wide-fp8-cache": _model("qwen3", 16, 8, 256, _FP8_CACHE),
+    "odd-fp8-cache": _model("llama", 32, 32, 96, _FP8_CACHE),
     "float32": _model("llama", options={"dtype": "float32"}),
     "experts": _model("qwen3_moe", **_EXPERTS),
     "fp8-experts": _model("qwen3_moe", options=_FP8, **_EXPERTS),

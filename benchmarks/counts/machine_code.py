@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import networkx
+
 HIP = Path(__file__).parents[2] / ".hip"
 MATRIX = r"v_(?:mfma|smfmac|wmma|swmmac)_\w+"
 # gfx950 can also load straight into the LDS.
@@ -53,7 +55,7 @@ class MachineCode:
 
     @cached_property
     def loop(self) -> Loop:
-        """The shortest of those that load most, where non-temporal loads and matrices tell it.
+        """The one that loads most, where non-temporal loads and matrices tell it.
 
         Otherwise the busiest that loads, so that no share comes out too low.
         """
@@ -61,18 +63,27 @@ class MachineCode:
         def rank(lines: list[str]) -> tuple[int, ...]:
             loop, multiplies = Loop.of(lines), bool(re.search(MATRIX, "".join(lines)))
             if loop.once_bytes or multiplies:
-                return 2, loop.once_bytes, loop.once_bytes or loop.wide_bytes, -len(lines)
+                return 2, loop.once_bytes, loop.wide_bytes, loop.vector_instructions
             return loop.wide_bytes > 0, loop.vector_instructions
 
         return Loop.of(max(self.loops(), key=rank, default=[]))
 
     def loops(self) -> Iterator[list[str]]:
-        lines, labels = self.listing.splitlines(), {}
-        for at, line in enumerate(lines):
+        """Each with all the blocks that a turn may pass through, wherever they lie."""
+        blocks, flow = [[]], networkx.DiGraph()
+        for line in self.listing.splitlines():
+            at = len(blocks) - 1
+            blocks[at].append(line)
             if label := re.search(r"<(L\d+)>:$", line):
-                labels[label[1]] = at
-            elif (jump := re.match(r"\s*s_c?branch\w* (L\d+)", line)) and jump[1] in labels:
-                yield lines[labels[jump[1]] : at]
+                flow.add_edges_from([(at, at + 1), (label[1], at + 1)])
+            elif jump := re.match(r"\s*s_(c?)branch\w* (L\d+)", line):
+                flow.add_edges_from([(at, jump[2]), *([(at, at + 1)] if jump[1] else [])])
+            elif "s_endpgm" not in line:
+                continue
+            blocks.append([])
+        for nodes in networkx.strongly_connected_components(flow):
+            if len(nodes) > 1:
+                yield [line for at, block in enumerate(blocks) if at in nodes for line in block]
 
 
 def llvm(tool: str, *arguments: object) -> str:

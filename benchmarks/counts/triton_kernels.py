@@ -17,7 +17,7 @@ from benchmarks.counts.machine_code import kernels_in
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.tiles import shape_name
 
-_DECODE_TOKENS = 16
+_DECODE_TOKENS = 64  # of a tile. Up to there, reading the weights takes longer than multiplying.
 _RUN = JITFunction.run
 
 

@@ -31,16 +31,25 @@ DEVICE uint32_t narrow_pair(Half, float first, float second) {
   return as<uint32_t>(Vector<_Float16, 2>{(_Float16)first, (_Float16)second});
 }
 
-DEVICE uint32_t narrow_pair(BFloat16, float first, float second) {
 #if defined(__gfx950__)
+DEVICE uint32_t narrow_pair(BFloat16, float first, float second) {
   return as<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<__bf16, 2>));
-#else
-  const auto rounded = [](float x) {  // to nearest, ties to even
-    return x != x ? 0x7fff0000 : as<uint32_t>(x) + 0x7fff + (as<uint32_t>(x) >> 16 & 1);
-  };
-  return interleave(rounded(first), rounded(second), 1);
-#endif
 }
+#else
+// In the upper half: to nearest, ties to even. A NaN with bits in its lower half may be lost.
+DEVICE uint32_t rounded(float x) { return as<uint32_t>(x) + 0x7fff + (as<uint32_t>(x) >> 16 & 1); }
+
+DEVICE uint32_t narrow_pair(BFloat16, float first, float second) {
+  const auto or_nan = [](float x) { return x != x ? 0x7fff0000 : rounded(x); };
+  return interleave(or_nan(first), or_nan(second), 1);
+}
+
+// The NaN of such a sum has no bits in its lower half.
+DEVICE uint32_t add_pairs(BFloat16 type, uint32_t a, uint32_t b) {
+  const auto sum = [&](int shift) { return widen(type, a >> shift) + widen(type, b >> shift); };
+  return interleave(rounded(sum(0)), rounded(sum(16)), 1);
+}
+#endif
 
 template <typename T>
 DEVICE uint16_t narrow(T, float x) {

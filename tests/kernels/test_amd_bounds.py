@@ -16,6 +16,9 @@ MOST = {
     "gfx950": (0.60, 0.85, math.inf),
 }
 MOST_ON_RADEONS = (0.50,) * 3
+# Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse. It pads
+# 96 to 128, and at 256 any larger tile spills on RDNA 3.
+MISSES_ON_RADEONS = {96: 0.60, 256: 0.85}
 # Their loops read neither weights nor the cache. Any other loop must be counted.
 STREAM_ACTIVATIONS = {"all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs"}
 
@@ -28,11 +31,15 @@ def faults_of(count):
         if count.matrix_instructions or (count.streams and count.kernel not in STREAM_ACTIVATIONS):
             yield "benchmarks/counts does not know what it streams"
         return
+    if count.share == 0:
+        yield "its loop was not found"
     if is_cdna and count.waves < 2:
         yield "under two waves"
     gemm, large_heads, small_heads = MOST[count.arch] if is_cdna else MOST_ON_RADEONS
     has_small_heads = count.head_size is not None and count.head_size < 128
     most = gemm if count.kind == "gemm" else small_heads if has_small_heads else large_heads
+    if not is_cdna and count.kernel == "_decode_attention" and count.variant.endswith("int8"):
+        most = MISSES_ON_RADEONS.get(count.head_size, most)
     if count.share is not None and count.share > most:
         yield f"over {most:.0%}"
 

@@ -27,7 +27,7 @@ OWN = [
 ]
 
 # By LLVM's memory model: the wait for a wave's stores, and then a write-back, a store, a load and
-# an invalidation that reach other GPUs. Before gfx12, RDNA has neither the first nor a special store.
+# an invalidation that reach other GPUs. Before gfx12, RDNA needs only the last two.
 STEPS = ("done", "release", "signal", "poll", "acquire")
 _DONE = r"s_waitcnt vmcnt\(0\) expcnt\(0\)"
 _CDNA3 = (

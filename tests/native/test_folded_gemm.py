@@ -65,3 +65,15 @@ def test_it_refuses_the_other_fp8_format(target):
     norm = FoldedNorm(x[0], 1e-5, None, x)
     with pytest.raises(NativeError, match="reads the other FP8 format"):
         folded_linear(x, weight, None, norm, False, library=library_for(target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_residual_add_keeps_every_kind_of_nan(target, dtype):
+    x = torch.ones(1, 64, dtype=dtype, device=device_of(target))
+    residual, stream = x.clone(), x.clone()
+    residual.view(torch.int16)[0, :4] = torch.tensor([0x7FFF, -1, 0x7F81, -0x7F])
+    x[0, 4:6], residual[0, 4:6] = torch.inf, -torch.inf
+    norm = FoldedNorm(torch.ones_like(x[0]), 1e-5, residual, stream)
+    out = folded_linear(x, x.new_ones(8, 64), None, norm, False, library=library_for(target))
+    assert stream.isnan().tolist() == [[True] * 6 + [False] * 58]
+    assert out.isnan().all()

@@ -45,7 +45,8 @@ def compile_emulated(arch, sources=builder.SOURCES):
             *(f'EMULATED_ARCH="{arch}"', f"EMULATED_WAVE={card.wave_width}"),
             f"EMULATED_UNITS={card.compute_units}",
         ]
-        flags = "-x c++ -std=c++20 -O1 -march=native -fno-strict-aliasing -w -shared -fPIC -fvisibility=hidden"
+        flags = "-x c++ -std=c++20 -O1 -march=native -fno-strict-aliasing -w"
+        flags += " -shared -fPIC -fvisibility=hidden"
         command = [
             HIP / "llvm/clang++",
             *flags.split(),

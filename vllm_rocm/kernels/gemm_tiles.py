@@ -64,10 +64,13 @@ def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     first, second = _plain_proposals(device, gemm)
     if device.matrix_instructions == "mfma":
         first = _filling(device, gemm, first)
-        return [first, _with_mfma_options(device, gemm, first), second]
-    if device.doubles_operands and gemm.widens:
-        # Only a loop of one stage widens each weight once, and not in both halves of a wave.
-        return [replace(first, depth=BLOCK if first.tokens < 64 else first.depth, stages=1), second]
+        return [
+            _widening_once(device, gemm, first),
+            _with_mfma_options(device, gemm, first),
+            second,
+        ]
+    if device.matrix_instructions == "wmma":
+        return [_widening_once(device, gemm, first), second]
     return [first, second]
 
 
@@ -120,6 +123,8 @@ def _filling(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
     """With a program for each unit. Narrower tiles come first, as splits add to the traffic."""
     (n, k), rows = gemm.weight, gemm.weights * -(-gemm.tokens // tiles.tokens)
     narrowest = 32 if gemm.may_split else 16
+    if tiles.tokens == 32:  # with the large MFMA, warps would repeat each other's work
+        tiles = replace(tiles, matrix_size=16)
     while (programs := rows * -(-n // tiles.outputs)) * tiles.splits < device.compute_units:
         if tiles.outputs == narrowest:
             splits = min(-(-2 * device.compute_units // programs), k // _SHALLOWEST_SPLIT)
@@ -128,6 +133,14 @@ def _filling(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
         warps = min(4, tiles.tokens * outputs // 16**2)
         tiles = replace(tiles, outputs=outputs, warps=warps, matrix_size=16)
     return tiles
+
+
+def _widening_once(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
+    """In a loop of several stages, each lane that multiplies a weight would widen it again."""
+    if not gemm.widens:
+        return tiles
+    has_room = gemm.x_bytes == 2 and tiles.tokens < (64 if device.doubles_operands else 128)
+    return replace(tiles, depth=BLOCK if has_room else tiles.depth, stages=1)
 
 
 def _with_mfma_options(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:

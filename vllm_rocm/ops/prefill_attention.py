@@ -72,7 +72,8 @@ class PrefillAttention(Attention):
         return Probe(lambda kernel: [case.run(kernel)], timed, inputs.tolerance, in_graphs=False)
 
 
-def prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
+def usual_prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
+    """For a card with neither MFMA nor WMMA."""
     if attention.dtype == "float32":
         return Tiles(queries=32, keys=16, warps=4, stages=1)
     if attention.row_bytes > 256:
@@ -88,7 +89,7 @@ def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
         return _for_mfma(attention)
     if device.matrix_instructions == "wmma":
         return _for_wmma(attention, device)
-    return [prompt_tiles(attention, device)]
+    return [usual_prompt_tiles(attention, device)]
 
 
 def _for_mfma(attention: Attention) -> list[Tiles]:

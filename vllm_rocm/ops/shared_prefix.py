@@ -17,7 +17,7 @@ from vllm_rocm.ops.common.attention import Attention, clones_of
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import ALL_ROWS, TRITON, RowRange, Site
-from vllm_rocm.ops.prefill_attention import prompt_tiles
+from vllm_rocm.ops.prefill_attention import usual_prompt_tiles
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,13 @@ class SharedPrefix(Attention):
         if device.wave_width == 64 and has_wide_rows:
             return tiles(16, warps=4, matrix_size=16, one_loop=True)
         if device.wave_width == 64:
-            return tiles(64, warps=4, matrix_size=16)
+            return tiles(32 if self.cache.is_scaled else 64, warps=4, matrix_size=16)
         if device.matrix_instructions != "wmma":
-            return replace(prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
+            return replace(usual_prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
         if self.dtype == "float32":  # without matrix cores, a lane holds a query for each score
             return tiles(8, warps=16, one_loop=True)
         if has_wide_rows:
-            return tiles(32 if self.cache.is_scaled else 16, warps=16, one_loop=True)
+            return tiles(16, warps=16, waves=4, one_loop=True)
         return tiles(16, warps=4, one_loop=True)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
