@@ -138,6 +138,7 @@ def test_nvidias_branches_of_attention_are_right_and_keep_nan(cache_dtype, monke
     for module in (flash, decode_attention):
         monkeypatch.setattr(module, "is_lean", lambda: False)
     monkeypatch.setattr(flash, "unscaled", None)
+    monkeypatch.setattr(flash, "flushes_halves", lambda: False)
     cache = nan_cache(3, 1, 16, 32, cache_dtype)
     case = attention_case(cache, 2, [40], dtype=torch.float16, blocks=[0, 1, 2])
     operation = DecodeAttention("float16", 2, CacheNeed(1, 32, cache_dtype, 16))
@@ -145,6 +146,22 @@ def test_nvidias_branches_of_attention_are_right_and_keep_nan(cache_dtype, monke
     assert_close(case.run(decode), exact_attention(case), "float16")
     cache[:, 0, :, 5] = cache[:, 2, :, 15]
     assert case.run(decode).isnan().all()
+
+
+@interpreted
+def test_small_weights_survive_matrix_cores_that_flush_subnormal_halves(monkeypatch):
+    def flushing(a, b, onto, transposed, dot=flash._dot):
+        return dot(tl.where(tl.abs(a) < 2.0**-14, 0.0, a).to(a.dtype), b, onto, transposed)
+
+    monkeypatch.setattr(flash, "_dot", flushing)
+    cache = nan_cache(64, 1, 16, 16, "float16")
+    case = attention_case(cache, 1, [1024], blocks=range(64), target_parts=1)
+    case.query.fill_(1)
+    cache[0], cache[1] = 0, 1
+    cache[0, 0, 0, 0], cache[1, 0, 0, 0] = 2.6, 0  # every other key weighs 2^-15 of this one
+    operation = DecodeAttention("float16", 1, CacheNeed(1, 16, "float16", 16))
+    decode = bind(operation, Site(""), "triton", Setup(cpu.describe(True), envs.read({})))
+    assert_close(case.run(decode), exact_attention(case), "float16")
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
-from vllm_rocm.kernels.triton.target import converts_fp8, is_lean
+from vllm_rocm.kernels.triton.target import converts_fp8, flushes_halves, is_lean
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_LIFT = tl.constexpr(2.0**15)  # the most that keeps a weight of 1 finite in float16
 # The running maximum starts finite: with -inf, a row that sees no key of a tile would give NaN.
 LOWEST = tl.constexpr(-1e30)
 
@@ -40,6 +41,10 @@ def attend(
         scale, out = scale * 2, out * 0.5
     if TRANSPOSED:  # a row's keys lie in several warps, which add them up only once
         total = tl.broadcast_to(total[:, None] / KEYS, [query.shape[0], KEYS])
+    # In a long context, the many small weights may add up to most of the result.
+    lifts: tl.constexpr = flushes_halves() and query.dtype == tl.float16
+    if lifts:
+        out *= _LIFT
     widens: tl.constexpr = is_lean() and keys_ptr.dtype.element_ty == tl.int8
     for tile in tl.range(start, end, KEYS, num_stages=1 if widens else None):  # see `widened_once`
         key_position = tile + tl.arange(0, KEYS)
@@ -71,10 +76,14 @@ def attend(
             value = widened_once(unscaled(value, query.dtype, FNUZ))
         elif value.dtype == tl.int8:
             value = widen(value, 1.0).to(query.dtype)
+        if lifts:
+            weight *= _LIFT
         out = _dot(weight.to(value.dtype), value, out * fade[:, None], TRANSPOSED)
         top = new_top
     if TRANSPOSED:
         total = tl.sum(total, 1)
+    if lifts:
+        out *= 1 / _LIFT
     if FNUZ and is_lean():
         out *= 2
     return top, total, out

@@ -17,3 +17,9 @@ def converts_fp8(fnuz: bool) -> bool:
     """Whether Triton casts that format with an instruction. It does not use gfx12's."""
     has_it = tl.target_info.is_hip_cdna3 if fnuz else tl.target_info.is_hip_cdna4
     return bool(COMPILED and has_it())
+
+
+@triton.constexpr_function
+def flushes_halves() -> bool:
+    """Whether matrix instructions take a float16 below 2^-14 for zero."""
+    return not COMPILED or tl.target_info.current_target().arch == "gfx90a"
