@@ -31,7 +31,7 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
         launched = [count for count in counts if model in count.models]
         assert {count.kernel for count in launched} >= expected
         narrow = {count.kernel for count in launched if multiplies_fp8(count)}
-        assert narrow == (expected & GEMMS if "fp8" in model and card.fp8_format else set())
+        assert narrow == (expected & GEMMS if model.startswith("fp8") and card.fp8_format else set())
     for count in counts:
         assert count.lds <= card.lds_bytes, count
         assert count.threads <= 1024, count

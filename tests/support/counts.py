@@ -39,7 +39,7 @@ def triton_counts(arch, triton):
     if triton == "image":
         require(IMAGE_TRITON, "`make image-triton`")
         env["PYTHONPATH"] = str(IMAGE_TRITON)
-    rivals = [] if triton == "image" else ["fp8-by-channel"]  # all would take twice as long
+    rivals = ["llama-8b", "fp8-by-channel"]  # those of all models would take twice as long
     options = [arch, "--only=triton", "--json", "--rivals", *rivals]
     command = [sys.executable, "-m", "benchmarks.counts", *options]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
