@@ -31,7 +31,9 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
         launched = [count for count in counts if model in count.models]
         assert {count.kernel for count in launched} >= expected
         narrow = {count.kernel for count in launched if multiplies_fp8(count)}
-        assert narrow == (expected & GEMMS if model.startswith("fp8") and card.fp8_format else set())
+        assert narrow == (
+            expected & GEMMS if model.startswith("fp8") and card.fp8_format else set()
+        )
     for count in counts:
         assert count.lds <= card.lds_bytes, count
         assert count.threads <= 1024, count
@@ -52,7 +54,7 @@ def test_fp8_is_widened_in_hardware_and_amds_options_reach_the_code(arch, triton
             assert converts == (arch in ("gfx942", "gfx950")), count
         if re.search(r"m16\w* (bfloat16|float16|int8)", count.variant):
             assert all("_16x16x" in name for name in count.matrix_instructions), count
-        if count.kind == "gemm":
+        if count.kind == "gemm" and arch != "gfx90a":  # for which Triton drops the hint
             assert count.non_temporal == ("s1 " in count.variant), count
     rivals = [count for count in counts if count.kind == "gemm" and "s1 " in count.variant]
-    assert bool(rivals) == (CARDS[arch].wave_width == 64)
+    assert bool(rivals) == (CARDS[arch].wave_width == 64 and triton == "image")

@@ -36,11 +36,11 @@ def amd_library():
 def triton_counts(arch, triton):
     require_hip_toolchain()
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    options = [arch, "--only=triton", "--json"]
     if triton == "image":
         require(IMAGE_TRITON, "`make image-triton`")
+        options += ["--rivals", "llama-8b", "fp8-by-channel"]  # all would take twice as long
         env["PYTHONPATH"] = str(IMAGE_TRITON)
-    rivals = ["llama-8b", "fp8-by-channel"]  # those of all models would take twice as long
-    options = [arch, "--only=triton", "--json", "--rivals", *rivals]
     command = [sys.executable, "-m", "benchmarks.counts", *options]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -75,9 +75,10 @@ class DecodeAttention(Attention):
         if device.matrix_instructions == "wmma":  # larger tiles spill registers on RDNA 3
             if has_wide_rows and self.dtype != "float32" and device.doubles_operands:
                 return Tiles(max(32, queries), keys_in(8192 * times), warps=16, stages=1)
-            warps, size = 8 if has_wide_rows else 4, self.cache.head_size
-            waves = 4 if self.cache.is_scaled and size < padded(size) else 0  # or the masks spill
-            return Tiles(queries, keys_in(8192 * times), warps, stages=1, waves=waves)
+            if device.doubles_operands and padded(self.cache.head_size) > self.cache.head_size:
+                times = 1  # the masks take registers too
+            warps = 8 if has_wide_rows else 4
+            return Tiles(queries, keys_in(8192 * times), warps, stages=1)
         keys = keys_in(32768 if is_hopper_class(device) else 16384)
         return Tiles(queries, keys, warps=4, stages=3 if device.matrix_instructions else 1)
 

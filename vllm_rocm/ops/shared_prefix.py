@@ -77,7 +77,7 @@ class SharedPrefix(Attention):
         if device.wave_width == 64 and has_wide_rows:
             return tiles(16, warps=4, matrix_size=16, one_loop=True)
         if device.wave_width == 64:
-            return tiles(32 if self.cache.is_scaled else 64, warps=4, matrix_size=16)
+            return tiles(32, warps=4, matrix_size=16)
         if device.matrix_instructions != "wmma":
             return replace(usual_prompt_tiles(self, device), queries=PREFIX_QUERIES, warps=4)
         if self.dtype == "float32":  # without matrix cores, a lane holds a query for each score

@@ -154,7 +154,7 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 def value_if_read_as_fn(dtype: torch.dtype) -> float:
-    """What a byte is worth beside the same byte in e4m3fn, as which Triton may widen both formats."""
+    """What a byte is worth beside the same byte in e4m3fn, as which attention reads both."""
     return 0.5 if dtype == FNUZ else 1.0
 
 
