@@ -32,9 +32,8 @@ def native_device(monkeypatch):
     """On a CPU the kernels run in the emulator, as on an MI300X."""
     if DEVICE == "cpu":
         library = library_for("gfx942")
-        card = replace(
-            cpu.describe(True), runs_native=True, runs_onednn=False, matrix_instructions="mfma"
-        )
+        traits = {"matrix_instructions": "mfma", "fp8_format": "e4m3fnuz"}
+        card = replace(cpu.describe(True), runs_native=True, runs_onednn=False, **traits)
         monkeypatch.setattr(cpu, "describe", lambda _: card)
         monkeypatch.setattr(native, "load", lambda device, env: library)
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 from functools import wraps
 
 import pytest
@@ -25,7 +24,7 @@ from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
 from vllm_rocm.kernels.triton import gemm
 from vllm_rocm.loading import context
-from vllm_rocm.platforms import cpu, native
+from vllm_rocm.platforms import native
 from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.usefixtures("native_device")
@@ -94,9 +93,6 @@ def test_a_lone_token_of_an_fp8_model_is_quantized_only_if_the_flag_asks(
         monkeypatch.setenv(flag, "0")
     monkeypatch.setenv("VLLM_ROCM_FOLDED_GEMM", "1")
     monkeypatch.setattr(context, "widens_on_load", lambda *_: False)
-    if DEVICE == "cpu":
-        card = replace(cpu.describe(True), fp8_format="e4m3fnuz")
-        monkeypatch.setattr(cpu, "describe", lambda _: card)
     logits = {}
     for value in ("0", "", "1"):
         monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", value)

@@ -83,7 +83,8 @@ class DecodeAttention(Attention):
         return Tiles(queries, keys, warps=4, stages=3 if device.matrix_instructions else 1)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
-        lens = [self.past_the_window(1100), 130, 33, 17, 15, *[1] * site.rows[0]]
+        # A merge takes up to 128 parts in a turn, and the shortest have 16 tokens.
+        lens = [self.past_the_window(2300), 130, 33, 17, 15, *[1] * site.rows[0]]
         case = self.spread_case(inputs, lens)
         # A large card cuts such short contexts so finely that no loop would repeat. So also
         # unsplit, and in the most parts that a row can have.

@@ -33,7 +33,7 @@ HARMLESS = (
     *("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "speculative_config"),
     *("disable_cascade_attn", "disable_custom_all_reduce", "tuning_file"),
     *(name for name in envs.SWITCHES if name not in BY_VALUE),
-    *("reference_kernels", "strict_kernels", "triton_interpret"),
+    *("reference_kernels", "strict_kernels", "triton_interpret", "blas_preference"),
     *("accumulated_requests", "steps_between_polls"),
     # Placement and memory.
     *("tensor_parallel_size", "enable_expert_parallel", "distributed_executor_backend"),
