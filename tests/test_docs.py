@@ -140,7 +140,8 @@ def test_every_flag_of_a_sweep_is_named(sweeps, script):
 
 @every_page
 def test_every_flag_that_a_page_names_exists(page, sweeps):
-    scripts = [*CHECKOUT.glob("benchmarks/*.py"), *CHECKOUT.glob("examples/*.py")]
+    patterns = ("benchmarks/*.py", "benchmarks/*/__main__.py", "examples/*.py")
+    scripts = [path for pattern in patterns for path in CHECKOUT.glob(pattern)]
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())}
     known = known.union(*map(flags_of, [*COMMANDS.values(), *sweeps.values()]))
     ours = (each for each in docs.snippets(page.read_text()) if not each.startswith(OTHER_PROGRAMS))
