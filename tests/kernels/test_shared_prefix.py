@@ -119,6 +119,7 @@ def test_of_nested_prefixes_the_one_that_saves_more_is_taken_and_only_if_it_pays
     assert find(tables(2, 2), forced=False) == []
 
 
+@pytest.mark.slow
 def test_requests_with_one_system_prompt_share_it_and_get_the_same_logits(tiny, monkeypatch):
     force_triton(monkeypatch, "DECODE_ATTN")
     system, logits = random_prompts(70)[0], []
