@@ -179,7 +179,8 @@ def test_every_path_that_a_page_names_exists(page):
     named = re.findall(r"(?<![^ (])[\w.][\w./-]*(?:\w\.(?:py|h|cu|sh|md|sbatch)|/)(?![^ )])", text)
     paths = [f"{path}/" if path.is_dir() else str(path) for path in project_paths()]
     missing = {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
-    assert missing - {".hip/", "report.md", "report-DATE-TIME/"} == set()  # commands make these
+    made_by_commands = {".hip/", ".image-triton/", "report.md", "report-DATE-TIME/"}
+    assert missing <= made_by_commands
 
 
 @every_page
