@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,6 +18,13 @@ os.environ.setdefault("TEST_BUILDS", _BUILDS.name)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if not HAS_GPU and find_spec("triton"):
+        from tests.support.interpreter import skip_idle_work
+
+        skip_idle_work()
 
 
 def pytest_runtest_setup(item):
