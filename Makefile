@@ -29,7 +29,7 @@ image-triton: .image-triton/triton-$(IMAGE_TRITON).dist-info
 	$(BIN)/python -m pip install --quiet --no-deps --target .image-triton triton==$(IMAGE_TRITON)
 
 test-targets: $(READY) image-triton
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m targets
+	OMP_NUM_THREADS=1 nice $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m targets
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/install

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -90,13 +90,26 @@ def llvm(tool: str, *arguments: object) -> str:
     return subprocess.check_output([HIP / "llvm" / tool, *map(str, arguments)], text=True)
 
 
-def kernels_in(code_object: bytes) -> dict[str, MachineCode]:
-    """By their symbols."""
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(code_object)
-        listing = llvm("llvm-objdump", "-d", "--symbolize-operands", file.name)
-        descriptors = llvm("llvm-objdump", "-D", "--section=.rodata", file.name)
-        entries = re.split(r"\n  - ", llvm("llvm-readelf", "--notes", file.name))
+def kernels_in(code_objects: Sequence[bytes]) -> list[dict[str, MachineCode]]:
+    """Those of each, by their symbols. LLVM's tools start slowly, so each gets all the files."""
+    if not code_objects:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(at)) for at in range(len(code_objects))]
+        for file, code in zip(files, code_objects, strict=True):
+            file.write_bytes(code)
+        printed = (
+            llvm("llvm-objdump", "-d", "--symbolize-operands", *files),
+            llvm("llvm-objdump", "-D", "--section=.rodata", *files),
+            llvm("llvm-readelf", "--notes", *files),
+        )
+    # llvm-readelf prints no heading for a single file.
+    by_file = (re.split(rf"\n.*{re.escape(folder)}/.*", text)[-len(files) :] for text in printed)
+    return [_parse(*texts) for texts in zip(*by_file, strict=True)]
+
+
+def _parse(listing: str, descriptors: str, metadata: str) -> dict[str, MachineCode]:
+    entries = re.split(r"\n  - ", metadata)
     _, *parts = re.split(r"^\w+ <(?!L\d+>)(\w+)>:\n", listing, flags=re.M)
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     notes = (dict(re.findall(r"\.(\w+): +(\S+)", e)) for e in entries if ".vgpr_count" in e)

@@ -23,7 +23,7 @@ def build(archs: Sequence[str], folder: Path) -> Path:
 
 
 def kernels_of(library: Path, arch: str) -> dict[str, MachineCode]:
-    kernels = {}
+    code_objects = []
     with tempfile.TemporaryDirectory() as folder:
         whole, one, code = (Path(folder, name) for name in ("whole", "one", "code"))
         llvm("llvm-objcopy", f"--dump-section=.hip_fatbin={whole}", library, f"{folder}/copy")
@@ -31,8 +31,8 @@ def kernels_of(library: Path, arch: str) -> dict[str, MachineCode]:
             one.write_bytes(_BUNDLE + bundle)
             options = f"--type=o --unbundle --targets=hipv4-amdgcn-amd-amdhsa--{arch}"
             llvm("clang-offload-bundler", *options.split(), f"--input={one}", f"--output={code}")
-            kernels |= kernels_in(code.read_bytes())
-    return kernels
+            code_objects.append(code.read_bytes())
+    return {name: kernel for each in kernels_in(code_objects) for name, kernel in each.items()}
 
 
 def count_native(library: Path, arch: str) -> Iterator[Count]:

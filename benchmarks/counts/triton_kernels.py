@@ -67,9 +67,11 @@ def count_triton(
     card: DeviceSpec, models: Sequence[str], pattern: str, *, rivals: Collection[str]
 ) -> Iterator[Count]:
     target = GPUTarget("hip", card.arch, card.wave_width)
-    for binary in compile_all(card, target, models, pattern, rivals=rivals):
+    binaries = compile_all(card, target, models, pattern, rivals=rivals)
+    disassembled = kernels_in([binary.kernel.asm["hsaco"] for binary in binaries])
+    for binary, by_symbol in zip(binaries, disassembled, strict=True):
         kernel, arguments = binary.kernel, binary.arguments
-        (code,) = kernels_in(kernel.asm["hsaco"]).values()
+        (code,) = by_symbol.values()
         kind, streamed = _work(kernel.name, arguments)
         lane_bytes = streamed / (kernel.metadata.num_warps * card.wave_width)
         yield Count(
