@@ -1,5 +1,7 @@
+import gc
 import itertools
 import json
+import random
 import sys
 
 import pytest
@@ -227,15 +229,18 @@ def work_to_read(pieces, setup):
 
     def count(frame, event, _):
         nonlocal work
-        work += 1
+        # Drawing a call's id takes a random number of tries.
+        work += frame.f_code.co_filename != random.__file__
         if event == "call" and frame.f_code.co_name == "feed":
             work += len(getattr(frame.f_locals["self"], "_text", ""))
 
+    gc.disable()  # a collection's callbacks and finalizers would count as work
     sys.setprofile(count)
     try:
         read(pieces, **setup)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return work
 
 
