@@ -246,6 +246,7 @@ def work_to_read(pieces, setup):
 
 @settings(max_examples=60)
 @given(texts(4), texts(4), st.booleans(), _SETUPS)
+@example("[", "{", True, {"tools": "required", "amid_prose": False})
 @example("", '{"a":', False, {"tools": "llama3_json"})
 @example("", '<tool_call>{"a":[', False, {"tools": "hermes"})
 @example("", "\u65e5" * 40, True, {"tools": "hermes", "thought": "possible"})

@@ -28,7 +28,10 @@ class ReplyParser(ABC):
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
-        next(self._reading, None)
+        try:
+            next(self._reading)
+        except StopIteration:
+            self._text = ""  # nothing reads the rest, and keeping it would copy it at every piece
         events, self._events = self._events, []
         joined: list[Event] = []
         for kind, run in itertools.groupby(events, lambda event: event[0]):
