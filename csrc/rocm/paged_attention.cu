@@ -28,8 +28,8 @@ struct AttentionArgs {
   const int32_t* seq_lens;
   const Part* parts;
   const Merge* merges;
-  const float* slopes;  // [heads], or null
-  int64_t query_stride, values_offset, table_stride;
+  const float *slopes, *sinks;  // [heads], or null
+  int64_t query_stride, values_offset, block_stride, table_stride;
   int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window;
   int32_t dtype, cache_dtype, waves;
   float scale, value_scale;  // of the scores and of the result
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
   using ValueLoads = Values<T, Number, SIZE>;
   const PagedKeys<Number> cache = {(const Number*)a.cache + kv_head * a.block_size * SIZE,
                                    a.table + part.slot * a.table_stride,
-                                   (int64_t)a.kv_heads * a.block_size * SIZE,
+                                   a.block_stride,
                                    __ffs(a.block_size) - 1,
                                    first,
                                    end};
@@ -234,6 +234,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     for (int at = 4 * threadIdx.x; at < heads * SIZE; at += 4 * blockDim.x) {
       const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + done + member;
       Merged all = part.index == 0 ? merge_prefix<SIZE>(a, part, head, dim) : Merged{};
+      if (part.index == 0 && a.sinks) all.add(a.sinks[head] * kLog2E, 1, Chunk{}, 0);
       for (int w = 0; w < a.waves; ++w) {
         const Chunk own = outs[w][member][dim / 4];
         all.add(tops[w][member], totals[w][member], own, a.value_scale / kLift);
@@ -314,7 +315,7 @@ bool takes(const AttentionArgs& a) {
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
                        is_aligned(a.merges) && is_aligned(a.out) && is_aligned(a.partial) &&
-                       a.query_stride % kChunk == 0 && a.values_offset % 16 == 0;
+                       a.query_stride % kChunk == 0 && (a.values_offset | a.block_stride) % 16 == 0;
   const bool grid = a.num_parts > 0 && a.num_merges > 0 && a.waves > 0 && kWaves % a.waves == 0;
   return heads && blocks && aligned && grid && a.window >= 0 &&
          is_16_bit(a.dtype) && (a.cache_dtype == a.dtype || is_fp8(a.cache_dtype));

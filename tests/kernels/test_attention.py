@@ -30,7 +30,7 @@ def check(
     name, dtype, heads, kv_heads, size, block_size, lens, query_lens, cache_dtype=None, **options
 ):
     blocks = sum(-(-length // block_size) for length in lens) + 3
-    cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype)
+    cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype, gap=blocks % 3)
     case = attention_case(cache, heads, lens, query_lens, dtype=getattr(torch, dtype), **options)
     phases = {"decode_attention" if count == 1 else "prefill_attention" for count in query_lens}
     kernels = [kernel(phase, name, dtype, heads, kv_heads, size) for phase in phases]
@@ -63,6 +63,15 @@ def test_a_ragged_batch_ignores_nan_in_unused_places(
 def test_a_window_hides_the_nan_just_outside_it_and_alibi_applies(name, dtype, window, alibi):
     lens, query_lens = [300, 21, 20, 3, 200, 40], [1, 1, 1, 1, 70, 40]
     check(name, dtype, 4, 2, 32, 16, lens, query_lens, window=window, alibi=alibi)
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options", [{"sinks": True}, {"cap": 1.5}, {"sinks": True, "cap": 50.0, "window": 20}], ids=str
+)
+def test_sinks_take_their_share_once_and_a_cap_bounds_the_scores(name, dtype, options):
+    check(name, dtype, 6, 2, 32, 16, [300, 21, 1, 200, 40], [1, 1, 1, 70, 40], **options)
 
 
 @both

@@ -75,9 +75,10 @@ def randn(*shape, dtype="float32", seed=0):
     return values.to(DEVICE, getattr(torch, dtype))
 
 
-def nan_cache(blocks, kv_heads, block_size, size, dtype, device=DEVICE):
-    shape = (2, blocks, kv_heads, block_size, size)
-    return torch.full(shape, math.nan, device=device).to(getattr(torch, dtype))
+def nan_cache(blocks, kv_heads, block_size, size, dtype, device=DEVICE, gap=0):
+    """With `gap` heads of other layers before each block."""
+    shape = (2, blocks, gap + kv_heads, block_size, size)
+    return torch.full(shape, math.nan, device=device).to(getattr(torch, dtype))[:, :, gap:]
 
 
 def assert_close(actual, expected, dtype):
@@ -104,8 +105,12 @@ def exact_attention(case):
         )
         distance = at[None] - at[-len(query) :, None]
         scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale
+        if params.cap:
+            scores = params.cap * (scores / params.cap).tanh()
         if params.alibi_slopes is not None:
             scores += params.alibi_slopes[:, None, None] * distance
         scores[:, (distance > 0) | (distance <= -(params.window or length))] = -math.inf
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value))
+        if params.sinks is not None:
+            scores = torch.cat([scores, params.sinks.view(-1, 1, 1).expand(-1, len(query), 1)], 2)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(at)], value))
     return torch.cat(outputs)

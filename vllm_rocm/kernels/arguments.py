@@ -2,6 +2,7 @@
 
 The KV cache of a layer is [2, blocks, KV heads, block size, head size]: keys, then values. Places
 that no token has been written to may hold anything, NaN included. It is in the model's type or FP8.
+Other layers may lie between its blocks, so its first two strides are any number of heads.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +18,14 @@ from torch import Tensor
 
 from vllm_rocm.kernels.encodings.fp8 import value_if_read_as_fn
 from vllm_rocm.plan import Sampling
+
+
+def head_rows(cache: Tensor) -> tuple[Tensor, int, int]:
+    """A row for each head of each token, and the rows to the values and to the next block."""
+    size = cache.shape[4]
+    to_values, to_next = cache.stride(0) // size, cache.stride(1) // size
+    count = to_values + (cache.shape[1] - 1) * to_next + cache.shape[2] * cache.shape[3]
+    return cache.as_strided((count, size), (size, 1)), to_values, to_next
 
 
 @dataclass(slots=True)
@@ -59,6 +68,8 @@ class AttentionParams:
     window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
     alibi_slopes: Tensor | None = None  # float32 [heads]
     cache_scales: tuple[float, float] = (1.0, 1.0)  # what multiplies FP8 keys, and FP8 values
+    sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is zero
+    cap: float | None = None  # a score becomes cap * tanh(score / cap)
 
     def folded_scales(self, cache: Tensor) -> tuple[float, float]:
         """Of the scores and of the result, for a kernel that reads FP8 as unscaled e4m3fn."""

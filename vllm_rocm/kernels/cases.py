@@ -51,6 +51,14 @@ class AttentionCase:
         batch = replace(batch, block_table=table, parts=parts, merges=merges, shared=shared)
         return replace(self, batch=batch)
 
+    def spread_over(self, cache: Tensor) -> "AttentionCase":
+        """The same step in a larger cache, from its first block to its last."""
+        spots = np.linspace(0, cache.shape[1] - 1, self.cache.shape[1]).round().astype(np.int32)
+        blocks = torch.from_numpy(spots).to(cache.device)
+        formats.as_bytes(cache)[:, blocks] = formats.as_bytes(self.cache)
+        batch = replace(self.batch, block_table=blocks[self.batch.block_table])
+        return replace(self, cache=cache, batch=batch)
+
     def run_prefixes(self, kernel: Callable[..., None]) -> tuple[Tensor, Tensor]:
         """Must come before `run`. The results that no piece writes are NaN."""
         assert self.batch.shared is not None
@@ -76,6 +84,8 @@ def attention_case(
     dtype: torch.dtype | None = None,
     window: int = 0,
     alibi: bool = False,
+    sinks: bool = False,
+    cap: float | None = None,
     target_parts: int = 16,
     blocks: Sequence[int] | None = None,
     table_shape: tuple[int, int] | None = None,
@@ -131,7 +141,9 @@ def attention_case(
     )
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads) if alibi else None
     query = random(int(starts[-1]), heads + 2 * kv_heads, size)[:, :heads]  # strided, as in a model
-    return AttentionCase(query, cache, batch, AttentionParams(size**-0.5, window, slopes, scales))
+    sink_scores = random(heads).float() + 3 if sinks else None
+    params = AttentionParams(size**-0.5, window, slopes, scales, sink_scores, cap)
+    return AttentionCase(query, cache, batch, params)
 
 
 def on_fp8_grid(x: Tensor, fp8: Fp8Config | None) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch, head_rows
 
 _ROOM_BYTES = 2**27  # for what is gathered, unless one KV head of the longest context takes more
 # Of the prompts of a call, times the longest. On ROCm each such token takes 4 bytes a head.
@@ -42,12 +42,12 @@ class _Call:
 def prefill_attention(
     query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, out: Tensor
 ) -> None:
-    """With no window and no ALiBi."""
+    """With no window, ALiBi, sinks or cap."""
     kv_heads, size = cache.shape[2], cache.shape[4]
-    if (memo_key := (__name__, cache.shape, cache.dtype)) not in batch.memo:
+    if (memo_key := (__name__, cache.shape, cache.stride(), cache.dtype)) not in batch.memo:
         batch.memo[memo_key] = _plan(query, cache, batch)
     calls, room, wide_room = batch.memo[memo_key]
-    words = cache.view(torch.int64).flatten(0, -2)  # they copy faster than single numbers
+    words = head_rows(cache)[0].view(torch.int64)  # they copy faster than single numbers
     group, (key_scale, value_scale) = query.shape[1] // kv_heads, params.cache_scales
     for call in calls:
         tables = call.tables or _tables(call, cache, batch)
@@ -114,18 +114,18 @@ def _runs(prompts: Sequence[tuple[int, int]], most_keys: int) -> Iterator[list[t
 
 def _tables(call: _Call, cache: Tensor, batch: PagedBatch) -> _Tables:
     """From the true lengths. The spare places repeat the last key, for the next may be NaN."""
-    _, num_blocks, kv_heads, block_size, _ = cache.shape
+    block_size, (_, to_values, to_next) = cache.shape[3], head_rows(cache)
     lens, device = batch.seq_lens[call.rows], cache.device
     ends = lens.cumsum(0)
     key = torch.arange(call.keys, device=device).minimum(ends[-1] - 1)
     row = torch.searchsorted(ends, key, right=True)
     position = key - (ends - lens)[row]
     block = batch.block_table[batch.slots[call.rows][row], position // block_size].long()
-    first_head = block * (kv_heads * block_size) + position % block_size
+    first_head = block * to_next + position % block_size
     heads = torch.arange(call.kv_heads.start, call.kv_heads.stop, device=device)
     keys = (first_head[:, None] + heads * block_size).flatten()
     return _Tables(
-        torch.cat([keys, keys + num_blocks * kv_heads * block_size]),
+        torch.cat([keys, keys + to_values]),
         batch.query_starts[call.rows.start : call.rows.stop + 1] - call.tokens.start,
         functional.pad(ends, (1, 0)).int(),
     )

@@ -44,6 +44,7 @@ class DecodeAttention(Attention):
             and self.cache.head_size in (64, 128)
             and self.heads_per_kv_head <= 16
             and self.cache.block_size >= 16
+            and not self.cap
         )
         return [
             Rival(NATIVE, suits_native, setup.env.native_attention),
@@ -85,7 +86,7 @@ class DecodeAttention(Attention):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         # A merge takes up to 128 parts in a turn, and the shortest have 16 tokens.
         lens = [self.past_the_window(2300), 130, 33, 17, 15, *[1] * site.rows[0]]
-        case = self.spread_case(inputs, lens)
+        case = self.case(inputs, lens)
         # A large card cuts such short contexts so finely that no loop would repeat. So also
         # unsplit, and in the most parts that a row can have.
         cases = [case, case.split(lens, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]

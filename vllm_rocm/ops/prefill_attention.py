@@ -38,7 +38,7 @@ class PrefillAttention(Attention):
             setup.device.runs_fused_attention
             and self.dtype != "float32"
             and self.cache.head_size in range(8, 257, 8)
-            and not (self.window or self.alibi)
+            and not (self.window or self.alibi or self.sinks or self.cap)
         )
         return [
             Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention),
@@ -57,10 +57,10 @@ class PrefillAttention(Attention):
         return [*_proposals(self, device), *others]
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
-        case = self.spread_case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
+        case = self.case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            steps = [self.compact_case(inputs, *lengths) for lengths in _TIMED_STEPS]
+            steps = [self.case(inputs, *lengths) for lengths in _TIMED_STEPS]
             calls: Calls = [
                 partial(
                     kernel, s.query, s.cache, s.batch, s.params, s.query.new_empty(s.query.shape)
@@ -69,7 +69,9 @@ class PrefillAttention(Attention):
             ]
             return calls, sum(s.cache.nbytes + 2 * s.query.nbytes for s in steps) // len(steps)
 
-        return Probe(lambda kernel: [case.run(kernel)], timed, inputs.tolerance, in_graphs=False)
+        return Probe(
+            partial(self.outputs, inputs, [case]), timed, inputs.tolerance, in_graphs=False
+        )
 
 
 def usual_prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:

@@ -88,7 +88,7 @@ class RopeAndCache(CacheOperation):
             return qkv, self.rotation and (angles.cos(), angles.sin()), cache, places, params
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            cache = self.empty_cache(inputs, inputs.cache_blocks)
+            cache = self.large_cache(inputs)
             last = inputs.cache_blocks * block_size - 1
             places = torch.tensor([0, last // 2, last], device=inputs.device).unique()
             blocks, nan = places // block_size, inputs.random(1).fill_(math.nan).to(cache.dtype)

@@ -17,6 +17,7 @@ from vllm_rocm.ops.common.attention import Attention, clones_of
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import ALL_ROWS, TRITON, RowRange, Site
+from vllm_rocm.ops.common.torch_attention import capped
 from vllm_rocm.ops.prefill_attention import usual_prompt_tiles
 
 
@@ -29,8 +30,7 @@ class SharedPrefix(Attention):
 
     @staticmethod
     def before(decode: Attention) -> "SharedPrefix":
-        sizes = (decode.dtype, decode.heads, decode.cache, decode.window, decode.alibi)
-        return SharedPrefix(*sizes, decode=decode)
+        return SharedPrefix(**vars(decode), decode=decode)
 
     @property
     def rows_per_read(self) -> int:
@@ -52,6 +52,7 @@ class SharedPrefix(Attention):
                 for half, scale in zip(as_bytes(cache), params.cache_scales, strict=True)
             )
             scores = torch.einsum("qhd,khd->qhk", query[rows].float(), key) * params.scale
+            scores = capped(scores, params.cap)
             if params.alibi_slopes is not None:
                 scores += params.alibi_slopes[:, None] * (at + 1 - batch.seq_lens[rows, None, None])
             outs[results + index] = torch.einsum("qhk,khd->qhd", scores.softmax(dim=-1), value)
@@ -92,11 +93,11 @@ class SharedPrefix(Attention):
         used = int(case.batch.shared.pieces[:, 4].sum())
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            return [each[:used].clone() for each in case.run_prefixes(kernel)]
+            return [each[:used].clone() for each in self.spread(inputs, case).run_prefixes(kernel)]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             groups = [PrefixGroup(list(range(first, first + 4)), 2048) for first in range(0, 32, 4)]
-            many = self.compact_case(inputs, [2049] * 32).sharing(groups, self.target_parts(inputs))
+            many = self.case(inputs, [2049] * 32).sharing(groups, self.target_parts(inputs))
             calls: Calls = [
                 partial(kernel, many.query, cache, many.batch, many.params)
                 for cache in clones_of(many.cache, 4)
@@ -112,6 +113,6 @@ def may_share_prefixes(attention: Attention) -> bool:
 
 
 def sharing_case(attention: Attention, inputs: Inputs) -> AttentionCase:
-    case = attention.spread_case(inputs, [700, 520, 600, 70, 513, 90])
+    case = attention.case(inputs, [700, 520, 600, 70, 513, 90])
     groups = [PrefixGroup([0, 2, 1, 4], 512), PrefixGroup([5, 3], 48)]
     return case.sharing(groups, min(attention.target_parts(inputs), 3))

@@ -12,8 +12,8 @@ from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, stru
 class _AttentionArgs(ctypes.Structure):
     _fields_ = struct_fields(
         void_p="query cache out partial log_total prefix prefix_log_total table seq_lens parts "
-        "merges slopes",
-        int64="query_stride values_offset table_stride",
+        "merges slopes sinks",
+        int64="query_stride values_offset block_stride table_stride",
         int32="num_parts num_merges heads kv_heads head_size block_size window dtype "
         "cache_dtype waves",
         float="scale value_scale",
@@ -31,6 +31,7 @@ def decode_attention(
 ) -> None:
     (_, heads, size), num_parts = query.shape, batch.parts.shape[0]
     assert query.stride()[1:] == (size, 1)
+    assert params.cap is None
     key_scale, value_scale = params.cache_scales
     partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
@@ -38,8 +39,10 @@ def decode_attention(
     arguments = _AttentionArgs(
         *map(address, (query, cache, out, partial, log_total, *prefix, batch.block_table)),
         *map(address, (batch.seq_lens, batch.parts, batch.merges, params.alibi_slopes)),
+        sinks=address(params.sinks),
         query_stride=query.stride(0),
         values_offset=cache.stride(0),
+        block_stride=cache.stride(1),
         table_stride=batch.block_table.stride(0),
         num_parts=num_parts,
         num_merges=batch.merges.shape[0],

@@ -24,6 +24,11 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 1 - 2 / (1 + tl.exp(2 * x))
+
+
+@triton.jit
 def _activate(
     x_ptr: tl.tensor,
     GATE: tl.constexpr,  # silu, gelu or none

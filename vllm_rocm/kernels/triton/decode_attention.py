@@ -9,7 +9,7 @@ from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, PART_FIELDS
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
-from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend
 from vllm_rocm.kernels.triton.pointers import of_any_size
 from vllm_rocm.kernels.triton.target import is_lean
 
@@ -29,10 +29,13 @@ def _decode_attention(
     lens_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     scale: float,
     value_scale: float,
+    cap: float | None,
     query_stride: int,
     values_offset: tl.int64,
+    block_stride: int,
     table_stride: int,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -65,12 +68,15 @@ def _decode_attention(
     query = tl.load(query_ptr + row * query_stride + at, mask=real, other=0.0)
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + head, member < GROUP, 0.0)
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
+    top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    if sinks_ptr is not None:  # a row's first part has them
+        sink = tl.load(sinks_ptr + head, member < GROUP, 0.0) * LOG2_E
+        top, total = tl.where(index == 0, sink, top), tl.where(index == 0, 1.0, total)
     top, total, out = attend(
-        query, tl.zeros([QUERIES], tl.int32) + length - 1, slope,
-        tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32),
+        query, tl.zeros([QUERIES], tl.int32) + length - 1, slope, top, total,
         tl.zeros([QUERIES, DIMS], tl.float32),
         keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
-        start, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
+        start, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
         TRANSPOSED=is_lean() and QUERIES == 16,
     )  # fmt: skip
     out *= value_scale
@@ -153,9 +159,11 @@ def decode_attention(
         batch.seq_lens,
         batch.parts,
         params.alibi_slopes,
+        params.sinks,
         *params.folded_scales(cache),
+        params.cap,
         query.stride(0),
-        cache.stride(0),
+        *cache.stride()[:2],
         batch.block_table.stride(0),
         GROUP=heads // kv_heads,
         KV_HEADS=kv_heads,

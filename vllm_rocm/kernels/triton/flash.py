@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from vllm_rocm.kernels.triton.activation import tanh
 from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
 from vllm_rocm.kernels.triton.target import converts_fp8, flushes_halves, is_lean
 
@@ -26,7 +27,8 @@ def attend(
     start: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    cap: tl.tensor,  # or None
+    block_stride: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -53,12 +55,14 @@ def attend(
         if is_lean():  # unsigned, it is divided by a shift alone
             loaded = loaded.to(tl.uint32)
         block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.int64)
-        at = (block * (KV_HEADS * BLOCK_SIZE * SIZE) + loaded % BLOCK_SIZE * SIZE)[:, None] + dim
+        at = (block * block_stride + loaded % BLOCK_SIZE * SIZE)[:, None] + dim
         key = _load(keys_ptr + at, dim, SIZE)
         if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
             key = _widened_keys(key, dim, query.dtype, FNUZ)
         score = _dot(query, tl.trans(key), None, TRANSPOSED)
         factor = scale * LOG2_E
+        if cap is not None:
+            score = tanh(score * (scale / cap)) * (cap / scale)
         if MASKED or slope is not None:
             distance = key_position[None, :] - position[:, None]
             if slope is not None:

@@ -14,7 +14,7 @@ from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.chiplets import renumbered
-from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 
@@ -50,10 +50,13 @@ def _prefill_attention(
     lens_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     scale: float,
     value_scale: float,
+    cap: float | None,
     query_stride: int,
     values_offset: tl.int64,
+    block_stride: int,
     table_stride: int,
     num_decodes: int,
     num_prefills: int,
@@ -103,6 +106,8 @@ def _prefill_attention(
 
     top = tl.full([QUERIES], LOWEST, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
+    if sinks_ptr is not None:
+        top, total = tl.load(sinks_ptr + head) * LOG2_E, total + 1
     out = tl.zeros([QUERIES, DIMS], tl.float32)
     if WINDOW > 0:
         masked_from = tl.maximum(lowest - WINDOW + 1, 0)
@@ -112,11 +117,11 @@ def _prefill_attention(
         masked_from = (lowest + 1) // KEYS * KEYS
         top, total, out = attend(
             query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-            0, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, False,
+            0, masked_from, scale, cap, block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, False,
         )  # fmt: skip
     top, total, out = attend(
         query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, True,
+        masked_from, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, True,
     )  # fmt: skip
     out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
     real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
@@ -148,9 +153,11 @@ def prefill_attention(
         batch.seq_lens,
         batch.query_starts,
         params.alibi_slopes,
+        params.sinks,
         *params.folded_scales(cache),
+        params.cap,
         query.stride(0),
-        cache.stride(0),
+        *cache.stride()[:2],
         batch.block_table.stride(0),
         batch.num_decodes,
         num_prefills,

@@ -26,6 +26,7 @@ def _rope_and_cache(
     key_scale: float,
     value_scale: float,
     values_offset: tl.int64,
+    block_stride: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -78,8 +79,9 @@ def _rope_and_cache(
         first = narrow(tl.where(spoilt, float("nan"), first), FNUZ)
         second = narrow(tl.where(spoilt, float("nan"), second), FNUZ)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
-    row = (place // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + place % BLOCK_SIZE
-    target = cache_ptr + (is_value.to(tl.int64) * values_offset + row * (2 * HALF))
+    in_block = (kv_head * BLOCK_SIZE + place % BLOCK_SIZE) * (2 * HALF)
+    block_at = is_value.to(tl.int64) * values_offset + place // BLOCK_SIZE * block_stride
+    target = cache_ptr + (block_at + in_block)
     tl.store(target + first_at, first, mask=inside & ~is_query)
     tl.store(target + second_at, second, mask=inside & ~is_query)
 
@@ -106,7 +108,7 @@ def rope_and_cache(
         places,
         *weights,
         *params.cache_scales,
-        cache.stride(0),
+        *cache.stride()[:2],
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,

@@ -28,8 +28,10 @@ def _shared_prefix(
     slopes_ptr: tl.tensor,
     scale: float,
     value_scale: float,
+    cap: float | None,
     query_stride: int,
     values_offset: tl.int64,
+    block_stride: int,
     table_stride: int,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -65,11 +67,11 @@ def _shared_prefix(
     if not ONE_LOOP:
         top, total, out = attend(
             query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
-            start, masked_from, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+            start, masked_from, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
         )  # fmt: skip
     top, total, out = attend(
         query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
-        masked_from, end, scale, KV_HEADS, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
+        masked_from, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
     )  # fmt: skip
     result = (tl.load(member + 1) + tl.load(pieces_ptr + 5)) * (KV_HEADS * GROUP) + head
     real = pair < count * GROUP
@@ -93,8 +95,9 @@ def shared_prefix(
         batch.shared.members,
         params.alibi_slopes,
         *params.folded_scales(cache),
+        params.cap,
         query.stride(0),
-        cache.stride(0),
+        *cache.stride()[:2],
         batch.block_table.stride(0),
         GROUP=heads // kv_heads,
         KV_HEADS=kv_heads,

@@ -1,11 +1,10 @@
 """What the operations on the KV cache share. Probes reach its first and last blocks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from vllm_rocm.ops.common.setup import Setup
 _MAX_HEAD_SIZE = 256
 _MAX_HEADS_PER_KV_HEAD = 64
 _LONGEST_WINDOW = 32768  # whose edge is checked
+_PROBE_CAP = 2.0  # a model's own is too high to change a probe's scores
 Lengths = Sequence[int]
 
 
@@ -38,6 +38,14 @@ class CacheOperation(Operation):
         dtype = getattr(torch, self.cache.dtype)
         return torch.empty(self.cache.shape(blocks), device=inputs.device, dtype=dtype)
 
+    def large_cache(self, inputs: Inputs, blocks: int = 0) -> Tensor:
+        """Its blocks are as many and as far apart as in the real one, which may fill the GPU."""
+        dtype, (_, count, *block) = getattr(torch, self.cache.dtype), self.cache.shape(blocks)
+        rows = max(math.prod(block[:2]), inputs.lane_bytes // (2 * block[2] * dtype.itemsize))
+        shape = 2, max(count, inputs.cache_blocks), rows, block[2]
+        lane = torch.empty(shape, device=inputs.device, dtype=dtype)
+        return lane[:, :, : math.prod(block[:2])].unflatten(2, block[:2])
+
 
 @dataclass(frozen=True)
 class Attention(CacheOperation):
@@ -45,6 +53,8 @@ class Attention(CacheOperation):
 
     window: int = 0
     alibi: bool = False
+    sinks: bool = False
+    cap: float | None = None
 
     @property
     def heads_per_kv_head(self) -> int:
@@ -65,27 +75,35 @@ class Attention(CacheOperation):
     def past_the_window(self, length: int) -> int:
         return length + min(self.window, _LONGEST_WINDOW)
 
-    def compact_case(
+    def case(
         self, inputs: Inputs, lens: Lengths, query_lens: Lengths | None = None
     ) -> AttentionCase:
         """In a cache that it fills."""
-        cache = self.empty_cache(inputs, self._blocks_for(lens))
-        return self._case(inputs, cache, lens, query_lens)
+        blocks = sum(-(-length // self.cache.block_size) for length in lens)
+        return attention_case(
+            *(self.empty_cache(inputs, blocks), self.heads, lens, query_lens),
+            dtype=inputs.dtype,
+            window=self.window,
+            alibi=self.alibi,
+            sinks=self.sinks,
+            cap=self.cap and _PROBE_CAP,
+            target_parts=self.target_parts(inputs),
+        )
 
-    def spread_case(
-        self, inputs: Inputs, lens: Lengths, query_lens: Lengths | None = None
-    ) -> AttentionCase:
-        """Over all of a cache that is as large as the real one."""
-        needed = self._blocks_for(lens)
-        cache = self.empty_cache(inputs, max(inputs.cache_blocks, needed))
-        blocks = np.linspace(cache.shape[1] - 1, 0, needed).round().astype(int).tolist()
-        return self._case(inputs, cache, lens, query_lens, blocks=blocks)
+    def spread(self, inputs: Inputs, case: AttentionCase) -> AttentionCase:
+        return case.spread_over(self.large_cache(inputs, case.cache.shape[1]))
+
+    def outputs(
+        self, inputs: Inputs, cases: Sequence[AttentionCase], kernel: Kernel
+    ) -> list[Tensor]:
+        """There may be room for only one large cache at a time."""
+        return [self.spread(inputs, case).run(kernel) for case in cases]
 
     def probe_on(self, inputs: Inputs, cases: Sequence[AttentionCase], typical: Lengths) -> Probe:
         """The cases are checked. A decoding step of the `typical` contexts is timed."""
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            case = self.compact_case(inputs, typical)
+            case = self.case(inputs, typical)
             out = case.query.new_empty(case.query.shape)
             calls: Calls = [
                 partial(kernel, case.query, cache, case.batch, case.params, out)
@@ -93,18 +111,10 @@ class Attention(CacheOperation):
             ]
             return calls, case.cache.nbytes + 2 * out.nbytes
 
-        return Probe(lambda kernel: [case.run(kernel) for case in cases], timed, inputs.tolerance)
+        return Probe(partial(self.outputs, inputs, cases), timed, inputs.tolerance)
 
     def target_parts(self, inputs: Inputs) -> int:
         return parts_to_fill(inputs.spec, self.cache.kv_heads)
-
-    def _blocks_for(self, lens: Lengths) -> int:
-        return sum(-(-length // self.cache.block_size) for length in lens)
-
-    def _case(self, inputs: Inputs, cache: Tensor, *lengths: Any, **options: Any) -> AttentionCase:
-        options |= {"dtype": inputs.dtype, "window": self.window, "alibi": self.alibi}
-        parts = self.target_parts(inputs)
-        return attention_case(cache, self.heads, *lengths, target_parts=parts, **options)
 
 
 def clones_of(cache: Tensor, limit: int) -> list[Tensor]:

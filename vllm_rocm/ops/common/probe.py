@@ -26,8 +26,11 @@ class Probe:
 
 
 class Inputs:
-    def __init__(self, spec: DeviceSpec, dtype: str, cache_blocks: int) -> None:
-        """`cache_blocks` is at least the number that the real cache will have."""
+    def __init__(
+        self, spec: DeviceSpec, dtype: str, cache_blocks: int, lane_bytes: int = 0
+    ) -> None:
+        """The real cache has at most `cache_blocks` pages, and `lane_bytes` in its widest lane."""
+        self.lane_bytes = lane_bytes
         self.spec, self.cache_blocks, self.tolerance = spec, cache_blocks, TOLERANCE[dtype]
         self.device, self.dtype = torch.device(spec.torch_device), getattr(torch, dtype)
 

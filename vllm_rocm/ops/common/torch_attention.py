@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch, head_rows
 from vllm_rocm.kernels.encodings.fp8 import as_bytes
 
 _PIECE_TOKENS = 256  # longer queries are cut, which bounds the masks
@@ -23,7 +23,7 @@ class _Bucket:
     """Padding repeats a real query or key, so nothing unwritten is ever loaded."""
 
     queries: Tensor  # [pieces, queries], tokens of the batch
-    keys: Tensor  # [pieces * KV heads * keys], rows of the flattened cache
+    keys: Tensor  # [pieces * KV heads * keys], from `head_rows`
     distance: Tensor  # [pieces, 1, queries, keys], key position less query position
     visible: Tensor  # the same shape
     real: Tensor  # which of the flattened queries are not padding
@@ -40,39 +40,66 @@ def attend(
 ) -> None:
     """Fills the tokens of these rows in `out`."""
     (_, heads, size), kv_heads = query.shape, cache.shape[2]
-    if (memo_key := (rows, params.window, heads, cache.shape)) not in batch.memo:
-        batch.memo[memo_key] = _buckets(batch, rows, params.window, heads, cache.shape)
+    if (memo_key := (rows, params.window, heads, cache.shape, cache.stride())) not in batch.memo:
+        batch.memo[memo_key] = _buckets(batch, rows, params.window, heads, cache)
+    table, to_values, _ = head_rows(as_bytes(cache))
     for bucket in batch.memo[memo_key]:
         pieces, length = bucket.queries.shape
         key, value = (
-            half.view(-1, size).index_select(0, bucket.keys).view(pieces, kv_heads, -1, size)
-            for half in as_bytes(cache)
+            half.index_select(0, bucket.keys).view(pieces, kv_heads, -1, size)
+            for half in (table, table[to_values:])
         )
         if cache.itemsize == 1:
             key, value = (
                 half.view(cache.dtype).float().mul_(scale).to(query.dtype)
                 for half, scale in zip((key, value), params.cache_scales, strict=True)
             )
-        mask, q = bucket.visible, query[bucket.queries].transpose(1, 2)
+        attention = _by_scores if params.cap or params.sinks is not None else _in_one_call
+        q, mask = query[bucket.queries].transpose(1, 2), bucket.visible
         if params.alibi_slopes is not None:
             bias = params.alibi_slopes[:, None, None] * bucket.distance
             mask, q, key, value = bias.where(mask, -math.inf), q.float(), key.float(), value.float()
-        if length == 1:  # the heads that share keys become the queries of one head
-            q = q.reshape(pieces, kv_heads, -1, size)
-            if mask.shape[1] > 1:
-                mask = mask.reshape(pieces, kv_heads, -1, mask.shape[-1])
-        result = functional.scaled_dot_product_attention(
-            q, key, value, mask, scale=params.scale, enable_gqa=length > 1
-        )
+        result = attention(q, key, value, mask, params)
         result = result.reshape(pieces, heads, length, size).transpose(1, 2).flatten(0, 1)
         real = result if length == 1 else result[bucket.real]
         out.index_copy_(0, bucket.targets, real.to(out.dtype))
 
 
+def _in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams
+) -> Tensor:
+    (pieces, _, length, size), kv_heads = query.shape, key.shape[1]
+    if length == 1:  # the heads that share keys become the queries of one head
+        query = query.reshape(pieces, kv_heads, -1, size)
+        if mask.shape[1] > 1:
+            mask = mask.reshape(pieces, kv_heads, -1, mask.shape[-1])
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=params.scale, enable_gqa=length > 1
+    )
+
+
+def _by_scores(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams
+) -> Tensor:
+    """torch's own attention takes neither a cap nor sinks."""
+    (pieces, heads, length, size), (_, kv_heads, keys, _) = query.shape, key.shape
+    scores = query.float().reshape(pieces, kv_heads, -1, size) @ key.float().mT * params.scale
+    scores = capped(scores, params.cap).view(pieces, heads, length, keys)
+    scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+    log_total = scores.logsumexp(dim=-1, keepdim=True)
+    if params.sinks is not None:
+        log_total = log_total.logaddexp(params.sinks[:, None, None])
+    return (scores - log_total).exp().view(pieces, kv_heads, -1, keys) @ value.float()
+
+
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh_().mul_(cap)
+
+
 def _buckets(
-    batch: PagedBatch, rows: range, window: int, heads: int, cache_shape: torch.Size
+    batch: PagedBatch, rows: range, window: int, heads: int, cache: Tensor
 ) -> list[_Bucket]:
-    _, _, kv_heads, block_size, size = cache_shape
+    kv_heads, size = cache.shape[2], cache.shape[4]
     slots, lens, starts = batch.slots.tolist(), batch.seq_lens.tolist(), batch.query_starts.tolist()
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for row in rows:
@@ -89,11 +116,12 @@ def _buckets(
             1, (_BUCKET_ELEMENTS >> key_bits) // max(kv_heads * size, heads << query_bits)
         )
         for some in torch.tensor(pieces, device=batch.slots.device).split(at_once):
-            buckets.append(_bucket(some, batch.block_table, window, kv_heads, block_size))
+            buckets.append(_bucket(some, batch.block_table, window, cache))
     return buckets
 
 
-def _bucket(pieces: Tensor, table: Tensor, window: int, kv_heads: int, block_size: int) -> _Bucket:
+def _bucket(pieces: Tensor, table: Tensor, window: int, cache: Tensor) -> _Bucket:
+    (kv_heads, block_size), (_, _, to_next) = cache.shape[2:4], head_rows(cache)
     slot, token, queries, position, first_key, keys = pieces[:, :, None].unbind(dim=1)
     query_index = torch.arange(int(queries.max()), device=pieces.device)
     key_index = torch.arange(int(keys.max()), device=pieces.device)
@@ -101,7 +129,7 @@ def _bucket(pieces: Tensor, table: Tensor, window: int, kv_heads: int, block_siz
     key_position = first_key + key_index.minimum(keys - 1)
     blocks = table[slot, key_position // block_size].long()[:, None]
     head = torch.arange(kv_heads, device=pieces.device)[:, None]
-    cache_rows = (blocks * kv_heads + head) * block_size + (key_position % block_size)[:, None]
+    cache_rows = blocks * to_next + head * block_size + (key_position % block_size)[:, None]
     distance = (first_key + key_index).int()[:, None] - (position + query_offset).int()[:, :, None]
     visible = (distance <= 0) & (distance > -window) if window else distance <= 0
     real = (query_index < queries).flatten().nonzero()[:, 0]
