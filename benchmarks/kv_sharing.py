@@ -20,7 +20,7 @@ def saved(engine: TextEngine, prompts: list[list[int]], params: SamplingParams) 
     scheduler, held, unshared = engine.scheduler, 0, 0
     while engine.has_unfinished_requests():
         engine.step()
-        held += scheduler.kv.pool.num_blocks - scheduler.kv.pool.num_free
+        held += scheduler.kv.pool.num_pages - scheduler.kv.pool.num_free
         unshared += sum(len(sequence.blocks) for sequence in scheduler.running)
     return 1 - held / unshared
 

@@ -36,7 +36,7 @@ def measure(size: int, sequences: int, steps: int) -> tuple[float, float]:
     ranks.ask_all(install)
     executor, rows = MultiRankExecutor(ranks, 0), list(range(sequences))
     plan = Plan(
-        new_blocks=[(slot, 70, [9000 + slot]) for slot in rows[::16]],
+        new_pages=[(slot, 0, 70, [9000 + slot]) for slot in rows[::16]],
         tickets=[5000 + row for row in rows],
         slots=rows,
         num_new=[1] * sequences,

@@ -1,21 +1,29 @@
-"""What each layer keeps in the KV cache, and the sizes that follow from that."""
+"""What each layer keeps in the KV cache, and where that lies in the one pool of pages.
 
-from collections import Counter
+The pool is a row of lanes, and a page is one index across all of them. Layers that keep the same
+tokens form a group. A block of a group takes one page or several, each with a table of its own.
+"""
+
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm_rocm.config import DTYPE_BYTES
+
+_MOST_WASTE = 1 / 16  # of a group's pages. Smaller pages waste less, but take more tables.
+_ALIGNMENT = 32  # of a layer in its lane, so that its keys and its values each get 16 bytes
 
 
 @dataclass(frozen=True)
 class CacheNeed:
-    """One layer's, on one rank."""
+    """The shape of one layer's keys and values, on one rank."""
 
     kv_heads: int
     head_size: int
     dtype: str  # as torch names it
     block_size: int
     model_kv_heads: int = 1  # of all ranks. If the ranks are more, several hold the same head.
-    for_drafts: bool = False  # another server's KV does not cover it
 
     @property
     def is_scaled(self) -> bool:
@@ -25,31 +33,139 @@ class CacheNeed:
     def bytes_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_size * DTYPE_BYTES.get(self.dtype, 1)
 
+    @property
+    def block_bytes(self) -> int:
+        return self.block_size * self.bytes_per_token
+
     def shape(self, blocks: int) -> tuple[int, ...]:
         """Keys, then values."""
         return 2, blocks, self.kv_heads, self.block_size, self.head_size
 
 
+class LayerCache(NamedTuple):
+    need: CacheNeed
+    window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
+    for_drafts: bool = False  # another server's KV does not cover it
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    block_size: int
+    window: int = 0
+    pages: int = 1  # of one block
+
+    def first_block(self, position: int) -> int:
+        """The first that the token at this position reads."""
+        return max(0, position - self.window + 1) // self.block_size if self.window else 0
+
+    def most_blocks(self, length: int, chunk: int = 1) -> int:
+        """That a sequence holds at once, while steps of `chunk` tokens take it to this length."""
+        seen = min(length, self.window + chunk + self.block_size - 2) if self.window else length
+        return -(-seen // self.block_size)
+
+
+def pages_for(groups: Sequence[CacheGroup], length: int) -> int:
+    """The fewest in which a sequence can reach this length."""
+    return sum(group.pages * group.most_blocks(length) for group in groups)
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """All that the scheduler knows of the cache."""
+
+    num_pages: int
+    groups: tuple[CacheGroup, ...]  # the one without a window first
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can have."""
+        lengths = range(1, 2**31)
+        return bisect.bisect(lengths, self.num_pages, key=lambda n: pages_for(self.groups, n))
+
+
+class Place(NamedTuple):
+    table: int
+    lane: int
+    offset: int  # in bytes, of which the keys and the values each skip half
+
+
 @dataclass(frozen=True)
 class CacheLayout:
-    """A block holds the same tokens in every layer."""
-
-    needs: tuple[CacheNeed, ...]  # in the order in which layers declared them
-
-    @property
-    def stacks(self) -> dict[CacheNeed, int]:
-        """Layers with the same need share one tensor. This gives their number."""
-        return Counter(self.needs)
+    layers: tuple[LayerCache, ...]
+    places: tuple[Place, ...]  # of each layer
+    lanes: tuple[int, ...]  # the bytes that a page has in each, the widest first
+    groups: tuple[CacheGroup, ...]  # their tables are numbered in this order
 
     @property
-    def bytes_per_token(self) -> int:
-        return sum(need.bytes_per_token for need in self.needs)
+    def page_bytes(self) -> int:
+        return sum(self.lanes)
+
+    @property
+    def num_tables(self) -> int:
+        return sum(group.pages for group in self.groups)
+
+    def tokens_in(self, pages: int) -> int:
+        """If every layer keeps them all."""
+        return pages // self.num_tables * self.groups[0].block_size
 
     def transferred_bytes_per_token(self) -> int:
         """Of all ranks together, in the KV that servers hand each other."""
-        (need, layers), *others = (s for s in self.stacks.items() if not s[0].for_drafts)
-        if others:
+        need, *others = (layer.need for layer in self.layers if not layer.for_drafts)
+        if any(other != need for other in others):
             raise ValueError(
                 "kv_transfer_config needs a model whose layers all have one shape of KV"
             )
-        return layers * need.bytes_per_token // need.kv_heads * need.model_kv_heads
+        return (1 + len(others)) * need.bytes_per_token // need.kv_heads * need.model_kv_heads
+
+
+def lay_out(layers: Sequence[LayerCache], *, slides: bool = True) -> CacheLayout:
+    """With the largest pages that waste little. Unless it `slides`, every layer keeps all tokens.
+
+    The lanes are as wide as the largest layers, so in a single group each layer has its own.
+    """
+    windows = [layer.window if slides else 0 for layer in layers]
+    sizes = sorted((layer.need.block_bytes for layer in layers), reverse=True)
+    tried = []
+    for count in range(len(sizes), 0, -1):
+        if layout := _packed(layers, windows, tuple(sizes[:count])):
+            tried.append((_waste(layout, windows), layout))
+            if tried[-1][0] <= _MOST_WASTE:
+                break
+    return min(tried, key=lambda each: each[0])[1]
+
+
+def _packed(
+    layers: Sequence[LayerCache], windows: list[int], lanes: tuple[int, ...]
+) -> CacheLayout | None:
+    """Each layer goes into the first gap that holds it, the largest first."""
+    places, groups, table = {}, [], -1
+    largest_first = sorted(range(len(layers)), key=lambda at: -layers[at].need.block_bytes)
+    for window in sorted(set(windows)):
+        gaps: list[Place] = []
+        for index in (at for at in largest_first if windows[at] == window):
+            need = layers[index].need
+            if not any(_holds(lanes[gap.lane], gap.offset, need) for gap in gaps):
+                table += 1
+                gaps += [Place(table, lane, 0) for lane in range(len(lanes))]
+            holding = (n for n, gap in enumerate(gaps) if _holds(lanes[gap.lane], gap.offset, need))
+            if (at := next(holding, None)) is None:
+                return None
+            places[index] = gap = gaps[at]
+            gaps[at] = gap._replace(offset=gap.offset + need.block_bytes)
+        groups.append(CacheGroup(layers[0].need.block_size, window, len(gaps) // len(lanes)))
+    in_order = tuple(places[index] for index in range(len(layers)))
+    return CacheLayout(tuple(layers), in_order, lanes, tuple(groups))
+
+
+def _holds(lane_bytes: int, offset: int, need: CacheNeed) -> bool:
+    """Kernels count the way from one block to the next in heads."""
+    return offset + need.block_bytes <= lane_bytes and not (
+        offset % _ALIGNMENT or lane_bytes % (need.bytes_per_token // need.kv_heads)
+    )
+
+
+def _waste(layout: CacheLayout, windows: list[int]) -> float:
+    used = dict.fromkeys(windows, 0)
+    for layer, window in zip(layout.layers, windows, strict=True):
+        used[window] += layer.need.block_bytes
+    return max(1 - used[g.window] / (g.pages * layout.page_bytes) for g in layout.groups)

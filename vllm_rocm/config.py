@@ -48,6 +48,7 @@ class ModelConfig:
     sampling_defaults: Mapping[str, Any]
     # Dynamic RoPE: past this length, the keys of a prompt depend on how long the prompt is.
     rope_rescales_after: int | None
+    rope_switches_after: int | None  # LongRoPE: past this length, all keys are turned otherwise
     weight_format: str  # for comparing: the dialect, and how its layers compute
 
 
@@ -72,9 +73,9 @@ class EngineConfig:
     scheduler: SchedulerConfig
     draft: "EngineConfig | None" = None  # of a draft model
 
-    def fitted_to(self, num_blocks: int) -> "EngineConfig":
+    def fitted_to(self, longest: int) -> "EngineConfig":
         """With a context that the KV cache holds. Workers refuse a longer one if it was given."""
-        length = min(self.model.max_model_len, num_blocks * self.scheduler.block_size)
+        length = min(self.model.max_model_len, longest)
         return replace(
             self,
             model=replace(self.model, max_model_len=length),

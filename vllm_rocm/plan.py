@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Padding rows read and write this block. The pool hands out the blocks after it.
-SCRATCH_BLOCK = 0
+# Padding rows read and write this page. The pool hands out the pages after it.
+SCRATCH_PAGE = 0
 NO_DRAFT = -2  # a proposer had nothing to offer
 PACKED_SCORE_BYTES = 12  # for the token, and for each alternative
 # A row for each block: layers, keys then values, all KV heads. It is the same at any split.
@@ -48,6 +48,7 @@ class Admission:
     prompt_len: int
     computed: int  # leading tokens whose KV the cache already holds
     sampling: Sampling
+    rotary_len: int = 0  # that scaled RoPE goes by, if not the prompt's
 
 
 class PromptSpan(NamedTuple):
@@ -77,11 +78,12 @@ class BeamStep(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    """Releases apply first, then admissions, new blocks, block loads and copies."""
+    """Releases apply first, then admissions, new pages, block loads and copies."""
 
     releases: list[int] = field(default_factory=list)  # slots
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, at, blocks
+    # A slot, one of its tables, the index of a block, and the pages from there on.
+    new_pages: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
 
     # One entry for each sequence that runs in this step.
     tickets: list[int] = field(default_factory=list)  # names one stay in a slot; never reused
@@ -90,7 +92,7 @@ class Plan:
     max_lens: list[int] = field(default_factory=list)  # upper bound of the context after the step
     samples: list[bool] = field(default_factory=list)  # False for a chunk inside the prompt
 
-    block_copies: dict[int, int] = field(default_factory=dict)  # target: source, all read first
+    page_copies: dict[int, int] = field(default_factory=dict)  # target: source, all read first
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     beams: list[BeamStep] = field(default_factory=list)
     drafting: list[int] = field(default_factory=list)  # entries whose one token drafts follow

@@ -18,7 +18,7 @@ from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.loading.context import layer_context
-from vllm_rocm.loading.survey import survey
+from vllm_rocm.loading.survey import cache_layout, survey
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import site_for
@@ -51,7 +51,7 @@ _WIDE_INPUTS = {"VLLM_ROCM_FP8_ACTIVATIONS": "0"}
 MODELS = {
     "llama-8b": _model("llama"),
     "odd-sizes": _model(
-        "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=4096
+        "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=256
     ),
     "wide-heads": _model("qwen3", 64, 1, 256, hidden_act="gelu_pytorch_tanh"),
     "wide-fp8-cache": _model("qwen3", 16, 8, 256, _FP8_CACHE),
@@ -108,6 +108,12 @@ def _warm_up(config, needs, choices):
     )
     ctx = layer_context(config, Group(), cpu, kernels=kernels)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
-    cache, tables = KVCache(needs.cache, 0, Group(), cpu), SlotTables(4, 512, 16, cpu)
+    layout = cache_layout(config, needs)
+    cache, tables = (
+        KVCache(layout, 0, Group(), cpu),
+        SlotTables(4, 512, 16, cpu, 0, layout.num_tables),
+    )
+    parts = {layer.window: 16 for layer in cache.layers}
     finder = finder_for(choices, tables, forced=False)
-    warm_up(ModelRunner(model, tables, cache, 16, finder, Group()), config.scheduler, [choices])
+    runner = ModelRunner(model, tables, cache, cache.layers, parts, finder, Group())
+    warm_up(runner, config.scheduler, [choices])

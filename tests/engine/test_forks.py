@@ -13,26 +13,28 @@ from tests.support.fake_executor import (
     digests,
     expected_beams,
     expected_output,
+    random_windows,
 )
+from vllm_rocm.cache_layout import CacheGroup, pages_for
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core import scheduler
 from vllm_rocm.core.beam_search import BeamSettings
-from vllm_rocm.core.sequence import Request, SequenceGroup
+from vllm_rocm.core.sequence import NEVER, Request, SequenceGroup
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.plan import Sampling
 
 
 class Harness:
-    def __init__(self, blocks=64, seqs=8, budget=64, **options):
+    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, **options):
         config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
-        self.device = FakeExecutor(config, blocks)
+        self.device = FakeExecutor(config, blocks, windows)
         self.core = EngineCore(config, self.device)
         self.scheduler, self.requests = self.core.scheduler, {}
         self.tokens, self.ended, self.cut = defaultdict(list), set(), set()
 
     def add(self, name, prompt, new_tokens, received=False, **options):
         sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
-        capacity = self.device.num_blocks * self.scheduler.config.block_size
+        capacity = self.device.pool.longest
         max_len = min(len(prompt) + new_tokens, capacity)
         self.requests[name] = Request(name, prompt, max_len, sampling, **options)
         data = block_data(prompt, self.scheduler.config.block_size)
@@ -55,10 +57,12 @@ class Harness:
     def _expect_no_more_than(self, request, max_len):
         """A search may end early only if its beams could fill the cache."""
         if max_len < request.max_len:
-            size = self.scheduler.config.block_size
+            size, groups = self.scheduler.config.block_size, self.device.pool.groups
             shared = len(request.prompt) // size
-            own = -(-max_len // size) - shared
-            assert shared + own * request.beams.width > self.device.num_blocks
+            most = shared + (-(-max_len // size) - shared) * request.beams.width
+            left = [group.first_block(len(request.prompt) - 1) for group in groups]
+            pages = sum(g.pages * (most - gone) for g, gone in zip(groups, left, strict=True))
+            assert pages > self.device.pool.num_pages
             self.requests[request.request_id] = replace(request, max_len=max_len)
 
     def abort(self, name, index=None):
@@ -71,7 +75,7 @@ class Harness:
                 break
             self.step()
         assert not self.scheduler.num_running + self.scheduler.num_waiting, "it is stuck"
-        assert self.scheduler.kv.pool.num_free == self.device.num_blocks
+        assert self.scheduler.kv.pool.num_free == self.device.pool.num_pages
         for name, request in self.requests.items():
             seeds = (seq.sampling.seed for seq in SequenceGroup(request, 0).seqs.values())
             outputs = [expected_output(request, seed) for seed in seeds]
@@ -128,6 +132,51 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
     harness.finish()
 
 
+@pytest.mark.parametrize("seed", range(300))
+def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(seed):
+    """A quarter of the runs recompute as LongRoPE switches."""
+    rng = random.Random(seed)
+    block_size, seqs, windows = rng.choice([1, 2, 4]), rng.randint(1, 8), random_windows(rng)
+    groups = [CacheGroup(block_size, *each) for each in windows.items()]
+    harness = Harness(
+        blocks=pages_for(groups, 24) + rng.choice([0, 5, 30, 300]),
+        seqs=seqs,
+        budget=rng.randint(seqs, 24),
+        windows=windows,
+        block_size=block_size,
+        prefix_caching=rng.random() < 0.7,
+        overlap=rng.random() < 0.7,
+    )
+    switch = harness.device.rescales_after = NEVER if seed % 4 else rng.randint(5, 25)
+    stems = [rng.choices(range(VOCAB_SIZE), k=20) for _ in range(2)]
+    for index in range(10):
+        prompt = rng.choice(stems)[: rng.randint(1, 20)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
+        beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+        harness.add(
+            str(index),
+            prompt,
+            rng.randint(1, 14),
+            priority=rng.randint(0, 2),
+            prompt_logprobs=0 if rng.random() < 0.3 else None,
+            rescales_after=switch,
+            **rng.choice([{}, {"num_samples": rng.randint(2, 10)}, {"beams": beams}]),
+        )
+        for _ in range(rng.randint(0, 8)):
+            harness.step()
+        if rng.random() < 0.2:
+            harness.abort(str(rng.randint(0, index)))
+        if rng.random() < 0.03:
+            harness.scheduler.restart()
+    harness.finish()
+
+
+def test_samples_fork_with_the_window_of_their_prompt():
+    harness = Harness(windows={0: 1, 6: 2}, prefix_caching=False)
+    harness.add("samples", [1, 2, 3] * 9, 5, num_samples=4)
+    harness.finish()
+    assert harness.computed == 26 + 4 * 5
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("new_tokens", [1, 5])
 def test_the_prompt_is_computed_once_even_with_no_prefix_cache(overlap, new_tokens):
@@ -136,7 +185,7 @@ def test_the_prompt_is_computed_once_even_with_no_prefix_cache(overlap, new_toke
         harness.add(name, [1, 2, 3] * 5, new_tokens, num_samples=4)
     harness.finish()
     assert harness.computed == 3 * (14 + 4 * new_tokens)
-    assert len(harness.device.plans[1].block_copies) == 2 * 3
+    assert len(harness.device.plans[1].page_copies) == 2 * 3
 
 
 def test_beams_compute_one_token_each_and_batch_with_other_requests():
@@ -182,7 +231,7 @@ def test_the_copies_of_a_search_that_leaves_spare_the_kv_that_the_next_request_r
     harness.finish()
     (plan,) = [plan for plan in harness.device.plans if plan.block_loads]
     assert plan.releases
-    assert not plan.block_copies
+    assert not plan.page_copies
 
 
 def test_a_search_ends_once_no_live_beam_can_reach_the_finished_ones():

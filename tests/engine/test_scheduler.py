@@ -5,10 +5,17 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support.fake_executor import VOCAB_SIZE, FakeExecutor, block_data, expected_output
+from tests.support.fake_executor import (
+    VOCAB_SIZE,
+    FakeExecutor,
+    block_data,
+    expected_output,
+    random_windows,
+)
+from vllm_rocm.cache_layout import CacheGroup, pages_for
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core import scheduler
-from vllm_rocm.core.sequence import Request
+from vllm_rocm.core.sequence import NEVER, Request
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.speculation import Speculation
 
@@ -16,15 +23,15 @@ either_way = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "o
 
 
 class Harness:
-    def __init__(self, blocks=64, seqs=8, budget=64, **options):
+    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, **options):
         config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
-        self.device = FakeExecutor(config, blocks)
+        self.device = FakeExecutor(config, blocks, windows)
         self.core = EngineCore(config, self.device)
         self.scheduler = self.core.scheduler
         self.requests, self.tokens, self.ended = {}, defaultdict(list), {}
 
     def add(self, name, prompt, new_tokens, received=False, **options):
-        capacity = self.device.num_blocks * self.scheduler.config.block_size
+        capacity = self.device.pool.longest
         max_len = min(len(prompt) + new_tokens, capacity)
         self.requests[name] = Request(name, list(prompt), max_len, **options)
         data = block_data(list(prompt), self.scheduler.config.block_size)
@@ -50,7 +57,7 @@ class Harness:
         for name, request in self.requests.items():
             expected, update = expected_output(request), self.ended[name]
             assert self.tokens[name] == (expected if update else expected[: len(self.tokens[name])])
-        assert self.scheduler.kv.pool.num_free == self.device.num_blocks
+        assert self.scheduler.kv.pool.num_free == self.device.pool.num_pages
 
 
 @pytest.mark.parametrize("seed", range(600))
@@ -96,6 +103,79 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed, monkeypatch)
         if update and update.group.exported_kv is not None:
             expected = block_data(harness.requests[name].prompt, block_size)
             assert update.group.exported_kv.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_random_traffic_over_mixed_groups_reads_only_the_pages_that_it_expects(seed):
+    """Half of the runs draft, and a quarter recompute as LongRoPE switches."""
+    rng = random.Random(seed)
+    chunked, block_size, windows = rng.random() < 0.85, rng.choice([1, 2, 4]), random_windows(rng)
+    groups = [CacheGroup(block_size, *each) for each in windows.items()]
+    harness = Harness(
+        blocks=pages_for(groups, 32) + rng.choice([0, 3, 20, 150]),
+        seqs=rng.randint(1, 6),
+        budget=rng.randint(1, 24) if chunked else 60,
+        windows=windows,
+        block_size=block_size,
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=chunked,
+        overlap=rng.random() < 0.7,
+        speculation=Speculation("ngram", rng.randint(1, 4), 5) if seed % 2 else None,
+        max_model_len=50,
+    )
+    switch = harness.device.rescales_after = rng.randint(5, 25) if seed % 8 < 2 else NEVER
+    stems = [rng.choices(range(VOCAB_SIZE), k=26) for _ in range(2)]
+    for index in range(16):
+        stem = rng.choice(stems)[: rng.randint(1, 26)]
+        prompt = stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(0, 4))
+        options = {"priority": rng.randint(0, 2), "rescales_after": switch}
+        harness.add(str(index), prompt, rng.randint(1, 20), **options)
+        stems.append(prompt + expected_output(harness.requests[str(index)]))
+        for _ in range(rng.randint(0, 8)):
+            harness.step()
+        if rng.random() < 0.2:
+            harness.abort(str(rng.randint(0, index)))
+    harness.finish()
+
+
+@either_way
+def test_a_window_gives_up_its_blocks_during_a_prompt_whose_chunks_shrink_to_fit(overlap):
+    harness = Harness(blocks=50 + 5 * 6, budget=64, windows={0: 1, 10: 5}, overlap=overlap)
+    harness.add("long", [1, 2, 3] * 60, 20)
+    harness.finish()
+    assert len(harness.tokens["long"]) == 20
+    assert [plan.num_new for plan in harness.device.plans[:3]] == [[28], [16], [16]]
+    assert harness.scheduler.num_preemptions == 0
+
+
+def test_windows_let_more_sequences_run_at_once_than_their_whole_contexts_would():
+    harness = Harness(blocks=4 * (25 + 5 * 8), budget=16, windows={0: 1, 10: 5})
+    for name in range(4):
+        harness.add(str(name), [name] * 60, 40)
+    harness.finish()
+    assert max(len(plan.tickets) for plan in harness.device.plans) == 4
+    assert harness.scheduler.num_preemptions == 0
+
+
+@pytest.mark.parametrize("windows", [{0: 1, 10: 5}, {10: 6}], ids=str)
+def test_the_window_at_the_end_of_a_prompt_outlasts_those_in_its_middle(windows):
+    harness = Harness(blocks=300, budget=16, windows=windows)
+    first, other = [1, 2, 3] * 30, [4, 5] * 100
+    prompts = {"first": first, "other": other, "again": [*first, 6], "middle": [*first[:50], 6]}
+    for name, prompt in prompts.items():
+        harness.add(name, prompt, 30)
+        harness.finish()
+    assert [update.group.num_cached_tokens for update in harness.ended.values()] == [0, 0, 88, 0]
+
+
+def test_a_shared_prefix_whose_window_was_evicted_is_kept_once_it_has_been_missed():
+    harness, system = Harness(blocks=400, budget=16, windows={0: 1, 10: 5}), [1, 2, 3] * 14
+    for turn in range(3):
+        harness.add(f"talk {turn}", system + [4 + turn] * 40, 1)
+        harness.finish()
+        harness.add(f"other {turn}", [4 + turn] * 260, 1)
+        harness.finish()
+    assert [harness.ended[f"talk {n}"].group.num_cached_tokens for n in range(3)] == [0, 0, 40]
 
 
 @either_way
@@ -178,7 +258,7 @@ def test_a_decode_plan_carries_changes_only():
     harness.finish()
     decodes = harness.device.plans[1:]
     assert not any(plan.admissions for plan in decodes)
-    assert [len(blocks) for plan in decodes for _, _, blocks in plan.new_blocks] == [1, 1]
+    assert [len(blocks) for plan in decodes for *_, blocks in plan.new_pages] == [1, 1]
 
 
 @either_way
@@ -267,9 +347,7 @@ def test_no_block_leaks_wherever_a_step_is_cut_off(overlap):
         harness, lines = Harness(blocks=5, overlap=overlap), itertools.count()
 
         def trace(frame, event, _):
-            if frame.f_code.co_filename.endswith(
-                ("scheduler.py", "kv_manager.py", "block_pool.py")
-            ):
+            if frame.f_code.co_filename.endswith(("scheduler.py", "manager.py", "pool.py")):
                 if event == "line" and next(lines) == line:
                     raise KeyboardInterrupt
                 return trace

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, kernel, nan_cache, randn
-from vllm_rocm.kernels.arguments import HeadNorm, RopeParams
+from vllm_rocm.kernels.arguments import Angles, HeadNorm, RopeParams
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.gemm import linear
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -39,7 +39,7 @@ def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with
         qkv = randn(4, heads + 2 * kv_heads, size, dtype=dtype)
         cache = nan_cache(4, kv_heads, 16, size, dtype)
         params = RopeParams(norm, rotation == "interleaved")
-        rope(qkv, rotation and (angles.cos(), angles.sin()), cache, places, params)
+        rope(qkv, rotation and Angles(angles.cos(), angles.sin()), cache, places, params)
         written = ~cache.isnan()
         results.append((qkv[:, :heads], written, cache[written].view(-1, size)))
     (query, written, kv), expected = results

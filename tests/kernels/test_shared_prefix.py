@@ -72,7 +72,7 @@ def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, fp8, t
 
 def find(tables, forced=True, heads=4):
     slots, plan = np.arange(len(tables), dtype=np.int32), Plan()
-    plan.new_blocks = [(slot, 0, blocks) for slot, blocks in enumerate(tables)]
+    plan.new_pages = [(slot, 0, 0, blocks) for slot, blocks in enumerate(tables)]
     held = SlotTables(len(tables), 64 * max(map(len, tables)), 64, torch.device("cpu"))
     held.apply(plan)
     lens = np.array([64 * len(blocks) - 5 for blocks in tables], np.int32)

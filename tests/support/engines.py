@@ -42,8 +42,8 @@ def worker_of(llm):
 
 
 def cache_scales(worker):
-    """Of each layer of a Llama."""
-    return [layer[1]._params.cache_scales for layer in worker.runner.model.layers]
+    """Of each layer of a Llama or a Gemma."""
+    return [layer.attention.paged.params.cache_scales for layer in worker.runner.model.layers]
 
 
 def record_logits(worker):
@@ -61,7 +61,9 @@ def record_logits(worker):
 
 
 def load_oracle(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    """Only transformers' eager attention applies a cap."""
+    options = {"dtype": dtype, "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
 def oracle_tokens(model, prompt, count, adjust=lambda logits, output: logits):

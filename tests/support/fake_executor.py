@@ -1,7 +1,7 @@
 """A device with no model, which checks each plan as strictly as it can.
 
-A place in its cache holds a digest of all tokens up to that place, and the next token follows from
-the last digest. So a wrong, stale or missing block fails at once.
+A place in its cache holds its table and a digest of all tokens up to that place, and the next token
+follows from the last digest. So a wrong, stale or missing page fails at once.
 """
 
 import itertools
@@ -13,7 +13,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from vllm_rocm.plan import SCRATCH_BLOCK, BeamChoice, Extension, StepResult, TokenScore
+from vllm_rocm.cache_layout import CacheGroup, PoolShape
+from vllm_rocm.plan import SCRATCH_PAGE, BeamChoice, Extension, StepResult, TokenScore
 
 VOCAB_SIZE = 7
 
@@ -82,11 +83,20 @@ def block_data(prompt, block_size):
     return np.array(digests(prompt)[: full * block_size]).reshape(full, block_size)
 
 
+def random_windows(rng):
+    """For each group of the cache, its window and its pages a block."""
+    windows = rng.sample([0, 0, 0, 1, 2, 3, 5, 6, 9], rng.randint(1, 3))
+    return {window: rng.randint(1, 3) for window in sorted(windows)}
+
+
 class FakeExecutor:
     accuracy = 0.7  # of each draft
+    rescales_after = math.inf
 
-    def __init__(self, config, num_blocks):
-        self.config, self.num_blocks = config, num_blocks
+    def __init__(self, config, num_pages, windows=None):
+        groups = [CacheGroup(config.block_size, *each) for each in (windows or {0: 1}).items()]
+        self.config, self.pool = config, PoolShape(num_pages, tuple(groups))
+        self._windows = [group.window for group in groups for _ in range(group.pages)]  # by table
         self.slots, self.cache = {}, {}
         self.plans, self.events = [], []
         self._luck, self._drafts = random.Random(0), {}
@@ -107,47 +117,62 @@ class FakeExecutor:
         for new in plan.admissions:
             assert new.slot not in self.slots
             self.slots[new.slot] = SimpleNamespace(
-                tokens=new.tokens[:], computed=new.computed, blocks=[], seed=new.sampling.seed
+                tokens=new.tokens[:], computed=new.computed, pages={}, seed=new.sampling.seed
             )
-        for slot, first, blocks in plan.new_blocks:
-            assert first <= len(self.slots[slot].blocks)
-            assert all(SCRATCH_BLOCK < block <= self.num_blocks for block in blocks)
-            self.slots[slot].blocks[first : first + len(blocks)] = blocks
-        held = {block for seq in self.slots.values() for block in seq.blocks}
-        filled = [*plan.block_copies, *(b for blocks, _ in plan.block_loads for b in blocks)]
-        assert held.issuperset(filled), "a block is written for a sequence that has left"
-        assert len(set(filled)) == len(filled), "a block is filled twice"
+            self.slots[new.slot].rotary_len = new.rotary_len or new.prompt_len
+        for slot, table, first, pages in plan.new_pages:
+            assert all(SCRATCH_PAGE < page <= self.pool.num_pages for page in pages)
+            self.slots[slot].pages |= {(table, at): page for at, page in enumerate(pages, first)}
+        held = {page for seq in self.slots.values() for page in seq.pages.values()}
+        filled = [*plan.page_copies, *(b for blocks, _ in plan.block_loads for b in blocks)]
+        assert held.issuperset(filled), "a page is written for a sequence that has left"
+        assert len(set(filled)) == len(filled), "a page is filled twice"
         for blocks, data in plan.block_loads:
             places = itertools.product(blocks, range(self.config.block_size))
-            self.cache |= dict(zip(places, data.flatten().tolist(), strict=True))
+            self.cache |= {at: (0, d) for at, d in zip(places, data.ravel().tolist(), strict=True)}
         self.cache |= {
             (target, offset): self.cache.get((source, offset))
-            for target, source in plan.block_copies.items()
+            for target, source in plan.page_copies.items()
             for offset in range(self.config.block_size)
         }
-        readers = Counter(
-            block for seq in self.slots.values() for block in seq.blocks[: self._blocks_read(seq)]
-        )
+        readers = Counter(page for seq in self.slots.values() for page in self._pages_read(seq))
         written = set()
         self._drafts = {plan.tickets[at]: self._propose(plan.slots[at]) for at in plan.drafting}
         for ticket, slot, count, max_len in zip(
             plan.tickets, plan.slots, plan.num_new, plan.max_lens, strict=True
         ):
             seq, drafts = self.slots[slot], self._drafts.get(ticket, [])
-            own = seq.blocks[: self._blocks_read(seq)]
+            own = self._pages_read(seq)
             seq.computed += count
             assert count > 0
             assert 0 <= max_len - seq.computed <= count_of(self.config)
             assert seq.computed <= len(seq.tokens)
             assert max_len + len(drafts) <= self.config.max_model_len
-            every = digests(seq.tokens[: seq.computed] + drafts)
-            for position, digest in list(enumerate(every))[seq.computed - count :]:
-                assert self._place(seq, position) not in written
+            every = self._digests(seq, seq.tokens[: seq.computed] + drafts)
+            positions = range(seq.computed - count, len(every))
+            assert self._is_long(seq.rotary_len) or not self._is_long(len(every))
+            for table, position in itertools.product(range(len(self._windows)), positions):
+                page, _ = place = self._place(seq, table, position)
+                assert place not in written
                 # A prompt's blocks are offered to others in the very step that fills them.
-                block = self._place(seq, position)[0]
-                assert count > 1 or readers[block] == (block in own), "a shared block is written"
-                written.add(self._place(seq, position))
-                self.cache[self._place(seq, position)] = digest
+                assert count > 1 or readers[page] == (page in own), "a shared page is written"
+                written.add(place)
+                self.cache[place] = table, every[position]
+
+    def _is_long(self, length):
+        return length > self.rescales_after
+
+    def _digests(self, seq, tokens):
+        """Under LongRoPE, a long sequence's keys are not those of a short one."""
+        return [~each if self._is_long(seq.rotary_len) else each for each in digests(tokens)]
+
+    def _read(self, seq, new):
+        """Checks all that its `new` last tokens see. Returns the digests of all its tokens."""
+        expected = self._digests(seq, seq.tokens[: seq.computed])
+        for table in range(len(self._windows)):
+            for at in range(self._first_seen(table, seq.computed - new), seq.computed):
+                assert self.cache.get(self._place(seq, table, at)) == (table, expected[at])
+        return digests(seq.tokens[: seq.computed])
 
     def _propose(self, slot):
         seq = self.slots[slot]
@@ -160,10 +185,11 @@ class FakeExecutor:
     def sample(self, masks):
         plan, number = self.plans[-1], len(self.plans)
         result, read = StepResult({}, []), {}
-        for ticket, slot, samples in zip(plan.tickets, plan.slots, plan.samples, strict=True):
+        for ticket, slot, samples, new in zip(
+            plan.tickets, plan.slots, plan.samples, plan.num_new, strict=True
+        ):
             seq = self.slots[slot]
-            read[ticket] = [self.cache.get(self._place(seq, at)) for at in range(seq.computed)]
-            assert read[ticket] == digests(seq.tokens[: seq.computed])
+            read[ticket] = self._read(seq, new)
             assert samples == (seq.computed == len(seq.tokens))
             if samples:
                 seq.tokens.append(next_token(read[ticket][-1], seq.seed))
@@ -172,13 +198,13 @@ class FakeExecutor:
                 result.drafted[ticket] = count_of(self.config)
                 if draft != seq.tokens[-1]:
                     break
-                seq.tokens.append(next_token(self.cache[self._place(seq, seq.computed)], seq.seed))
                 seq.computed += 1
+                seq.tokens.append(next_token(self._read(seq, 1)[-1], seq.seed))
                 result.tokens[ticket].append(seq.tokens[-1])
         for ticket, blocks in plan.block_reads.items():
             offsets = range(self.config.block_size)
             result.blocks[ticket] = np.array(
-                [[self.cache[b, at] for at in offsets] for b in blocks]
+                [[self.cache[b, at][1] for at in offsets] for b in blocks]
             )
         for span in plan.prompt_spans:
             row = plan.tickets.index(span.ticket)
@@ -204,23 +230,38 @@ class FakeExecutor:
     def _advance_beams(self, step, read):
         size, seqs = self.config.block_size, [self.slots[slot] for slot in step.slots]
         assert {seq.computed for seq in seqs} == {step.length}
-        assert len({tuple(seq.blocks[: step.common]) for seq in seqs}) == 1
+        for table in range(len(self._windows)):
+            for block in range(self._first_seen(table, step.length) // size, step.common):
+                assert len({seq.pages[table, block] for seq in seqs}) == 1
         totals = [s.total if math.isnan(t) else t for s, t in zip(seqs, step.totals, strict=True)]
         beams = [(read[ticket][-1], t) for ticket, t in zip(step.tickets, totals, strict=True)]
         choice = best_extensions(beams, step.width, step.ending_token_ids)
         full, rest = divmod(step.length, size)
-        before = [(s.tokens[: step.length], s.blocks[:full]) for s in seqs]
-        partials = [[self.cache[s.blocks[full], at] for at in range(rest)] for s in seqs]
+        tables = range(len(self._windows))
+        traded = list(itertools.product(tables, range(step.common, full)))
+        before = [(s.tokens[: step.length], {at: s.pages[at] for at in traded}) for s in seqs]
+        partial = list(itertools.product(tables, range(full * size, full * size + rest)))
+        partials = [[self.cache[self._place(s, *at)] for at in partial] for s in seqs]
         dead = itertools.repeat(Extension(0, 0, -math.inf, 1))
         for seq, each in zip(seqs, itertools.chain(choice.continued, dead), strict=False):
-            tokens, seq.blocks[:full] = before[each.parent]
+            tokens, pages = before[each.parent]
+            seq.pages |= pages
             seq.tokens, seq.total = [*tokens, each.token], totals[each.parent] + each.logprob
-            self.cache |= {(seq.blocks[full], at): d for at, d in enumerate(partials[each.parent])}
+            places = (self._place(seq, *at) for at in partial)
+            self.cache |= dict(zip(places, partials[each.parent], strict=True))
         return choice
 
-    def _blocks_read(self, seq):
-        return -(-seq.computed // self.config.block_size)
+    def _first_seen(self, table, position):
+        return max(0, position + 1 - self._windows[table]) if self._windows[table] else 0
 
-    def _place(self, seq, position):
+    def _pages_read(self, seq):
+        """By its next token, as far as they are written."""
+        return {
+            self._place(seq, table, at)[0]
+            for table in range(len(self._windows))
+            for at in range(self._first_seen(table, seq.computed), seq.computed)
+        }
+
+    def _place(self, seq, table, position):
         index, offset = divmod(position, self.config.block_size)
-        return seq.blocks[index], offset
+        return seq.pages[table, index], offset

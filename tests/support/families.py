@@ -18,6 +18,27 @@ GRANITE = {
     "attention_multiplier": 0.4,
     "logits_scaling": 2.0,
 }
+# A window that is no multiple of the block, and one full layer for every two with a window.
+MIXED = {
+    "sliding_window": 10,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+}
+GEMMA = MIXED | {"query_pre_attn_scalar": 24}
+GEMMA4 = MIXED | {"global_head_dim": 32, "final_logit_softcapping": 4.0}
+NO_LAYER_INPUTS = {"hidden_size_per_layer_input": 0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+SHARED_KV = {
+    "num_hidden_layers": 5,
+    "layer_types": [*MIXED["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 384,
+}
+YARN = rope("yarn", factor=8.0, original_max_position_embeddings=32)
+PHI = {"pad_token_id": None}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-tied": (
@@ -35,7 +56,7 @@ MODELS = {
             original_max_position_embeddings=32,
         ),
     ),
-    "rope-yarn": ("llama", rope("yarn", factor=8.0, original_max_position_embeddings=32)),
+    "rope-yarn": ("llama", YARN),
     "rope-linear": ("llama", rope("linear", factor=4.0)),
     "rope-dynamic": ("llama", rope("dynamic", trained=24, factor=4.0)),
     "mistral": ("mistral", {"sliding_window": 10}),
@@ -49,6 +70,38 @@ MODELS = {
     "granite-moe": ("granitemoe", GRANITE),
     "ernie": ("ernie4_5", {"use_bias": True}),
     "ernie-moe": ("ernie4_5_moe", ERNIE_MOE),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma4": ("gemma4_text", GEMMA4 | NO_LAYER_INPUTS),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4 | NO_LAYER_INPUTS | KEYS_AS_VALUES | GEMMA4_EXPERTS | {"enable_moe_block": True},
+    ),
+    "gemma4-shared-kv": ("gemma4_text", GEMMA4 | SHARED_KV),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
+    "gpt-oss": (
+        "gpt_oss",
+        MIXED
+        | rope("yarn", factor=8.0, original_max_position_embeddings=32, truncate=False)
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    ),
+    "phi3": ("phi3", PHI | {"sliding_window": 10}),
+    "phi4-mini": (
+        "phi3",
+        PHI
+        | {"original_max_position_embeddings": 24}
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.75,
+            short_factor=[1.0, 1.0, 1.1, 1.2, 1.3, 1.4],
+            long_factor=[1.0, 1.5, 2.5, 4.0, 6.0, 9.0],
+        ),
+    ),
+    "ministral": ("ministral", MIXED),
+    "ministral3": (
+        "ministral3",
+        rope("yarn", factor=16.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.5),
+    ),
     "bloom": ("bloom", {}),
     "bloom-residual-from-norm": ("bloom", {"apply_residual_connection_post_layernorm": True}),
     "opt": ("opt", {"ffn_dim": 160}),

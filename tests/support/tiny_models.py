@@ -60,10 +60,15 @@ def build_model(model_type="llama", **overrides):
                 weight.uniform_(0.5, 1.5)
             elif "decoder.embed" in name:  # else OPT's norms after the sums drown them out
                 weight.normal_()
+            elif name.endswith(("sinks", "router.scale", "per_expert_scale")):
+                weight.uniform_(0.5, 3)
             elif name.endswith("correction_bias"):
                 weight.normal_(std=0.1)
             else:
                 weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     return model
 
 

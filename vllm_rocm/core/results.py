@@ -83,7 +83,8 @@ def _retry_or_fail(scheduler: Scheduler, seq: Sequence) -> None:
     """
     group = seq.group
     for each in group.seqs.values() if group.search else [seq]:
-        scheduler.kv.pool.forget(each.blocks)
+        if each.ticket is not None:
+            scheduler.kv.forget(each)
     group.exported_kv = None
     if seq.num_borrowed_blocks:
         group.reads_prefix_cache = False

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator
 from operator import attrgetter
 
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core.cache.manager import KVManager, Prefix
 from vllm_rocm.core.sequence import Sequence
@@ -13,9 +14,9 @@ _SORT_KEY = attrgetter("sort_key")
 
 
 class RunningBatch:
-    def __init__(self, config: SchedulerConfig, num_blocks: int, tickets: Iterator[int]) -> None:
+    def __init__(self, config: SchedulerConfig, shape: PoolShape, tickets: Iterator[int]) -> None:
         slots = range(config.max_num_seqs)
-        self.kv = KVManager(num_blocks, config.block_size, config.prefix_caching)
+        self.kv = KVManager(shape, config.prefix_caching)
         self.running: list[Sequence] = []  # in the order of their sort keys
         # A result names tickets. Those of sequences that have since left are simply not here.
         self.by_ticket: dict[int, Sequence] = {}
@@ -33,34 +34,51 @@ class RunningBatch:
         """Its tokens whose KV is there before this plan runs, and so can be copied."""
         return seq.num_computed - self._chunk_sizes.get(seq, 0)
 
-    def admit(self, seq: Sequence, prefix: Prefix) -> bool:
-        if not self.kv.admit(seq, prefix):
+    def admit(self, seq: Sequence, prefix: Prefix, chunk: int = 1) -> bool:
+        """Its windows must find room for steps of `chunk` tokens."""
+        if not self.kv.admit(seq, prefix, chunk):
             return False
         # Samples all name the one list, which never changes, so it goes to the ranks once.
         tokens = seq.tokens if seq.tokens is seq.request.prompt else seq.tokens[:]
         seq.copy_on_admission()
         if (received := seq.group.received_kv) is not None:
-            seq.group.num_loaded_blocks = len(prefix.blocks)
+            seq.group.num_loaded_blocks = prefix.length // self.kv.block_size
             seq.num_borrowed_blocks = max(seq.num_borrowed_blocks, len(received))
             seq.num_computed = max(seq.num_computed, len(received) * self.kv.block_size)
         seq.slot, seq.ticket = self.free_slots.pop(), next(self._tickets)
         self.by_ticket[seq.ticket] = seq
         bisect.insort(self.running, seq, key=_SORT_KEY)
-        prompt_len = len(seq.request.prompt)
+        prompt_len, rotary_len = len(seq.request.prompt), len(tokens) if seq.is_rescaled else 0
         self.plan.admissions.append(
-            Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling)
+            Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
         )
-        self.plan.new_blocks.append((seq.slot, 0, seq.blocks[:]))
-        if prefix.partial_block is not None:
-            self._copy_block(prefix.partial_block, seq.blocks[len(prefix.blocks)])
+        self._note_pages(seq, [first for _, first, _ in self.kv.held(seq)])
+        if prefix.partial_blocks is not None:
+            own = [blocks[prefix.length // self.kv.block_size] for blocks in seq.blocks]
+            self._copy_pages(self.kv.pages_of(prefix.partial_blocks), self.kv.pages_of(own))
         return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
-        held = len(seq.blocks)
+        if self.kv.window_pages:
+            self.kv.slide(seq)
+        before = list(map(len, seq.blocks))
         if not self.kv.grow(seq, length):
             return False
-        self.plan.new_blocks.append((seq.slot, held, seq.blocks[held:]))
+        self._note_pages(seq, before)
         return True
+
+    def slide_windows(self) -> None:
+        """Before anything is planned, so that all can take what a prompt's last chunk has left."""
+        for seq in self.running if self.kv.window_pages else ():
+            if seq.num_computed - seq.slid_to >= self.kv.block_size:
+                self.kv.slide(seq)
+
+    def grow_windows(self, seq: Sequence, count: int) -> int:
+        """For as many of its next `count` tokens as the free pages allow. Returns their number."""
+        if self.kv.window_pages:
+            count = min(count, self.kv.reach(seq) - seq.num_computed)
+            self.grow(seq, seq.num_computed + count)
+        return count
 
     def load_received_kv(self, seq: Sequence) -> bool:
         """Put more of its received KV in the plan. Returns whether that was the last."""
@@ -69,7 +87,7 @@ class RunningBatch:
         first, block_bytes = group.num_loaded_blocks, received[0].nbytes
         affordable = max(0, -(-self.load_budget // block_bytes))  # rounded up, or none might fit
         if first < (end := min(len(received), first + affordable)):
-            self.plan.block_loads.append((seq.blocks[first:end], received[first:end]))
+            self.plan.block_loads.append((seq.blocks[0][first:end], received[first:end]))
             group.num_loaded_blocks = end
             self.load_budget -= (end - first) * block_bytes
         if group.num_loaded_blocks >= len(received):
@@ -124,7 +142,7 @@ class RunningBatch:
         if group.awaits_export and seq.num_computed >= len(seq.request.prompt) - 1:
             group.awaits_export = False
             if num_full := (len(seq.request.prompt) - 1) // self.kv.block_size:
-                plan.block_reads[seq.ticket] = seq.blocks[:num_full]
+                plan.block_reads[seq.ticket] = seq.blocks[0][:num_full]
         if count > 1:  # a decoded token is published when the next one arrives
             self.kv.publish(seq)
 
@@ -143,19 +161,27 @@ class RunningBatch:
         """Drop what this plan prepares for it, since the same plan may hand its blocks on."""
         plan = self.plan
         plan.admissions = [new for new in plan.admissions if new.slot != seq.slot]
-        plan.new_blocks = [new for new in plan.new_blocks if new[0] != seq.slot]
-        if plan.block_loads or plan.block_copies:
-            freed = set(seq.blocks)  # a block that is being filled has no other holder
+        plan.new_pages = [new for new in plan.new_pages if new[0] != seq.slot]
+        if plan.block_loads or plan.page_copies:
+            freed = self.kv.pages_held(seq)  # a block that is being filled has no other holder
             plan.block_loads = [load for load in plan.block_loads if freed.isdisjoint(load[0])]
-            plan.block_copies = {
-                target: source
-                for target, source in plan.block_copies.items()
-                if target not in freed
+            plan.page_copies = {
+                target: source for target, source in plan.page_copies.items() if target not in freed
             }
 
-    def _copy_block(self, source: int, target: int) -> None:
-        copies = self.plan.block_copies
-        copies[target] = copies.get(source, source)  # the source may itself await its content
+    def _note_pages(self, seq: Sequence, firsts: list[int]) -> None:
+        """Those of each group's blocks from that index on."""
+        table = 0
+        for group, blocks, first in zip(self.kv.groups, seq.blocks, firsts, strict=True):
+            if new := blocks[first:]:
+                tables = enumerate(self.kv.pool.tables_of(new, group.pages), table)
+                self.plan.new_pages += [(seq.slot, at, first, pages) for at, pages in tables]
+            table += group.pages
+
+    def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        copies = self.plan.page_copies
+        for source, target in zip(sources, targets, strict=True):
+            copies[target] = copies.get(source, source)  # the source may itself await its content
 
     def _score_prompt(self, seq: Sequence, count: int, num_scored: int) -> None:
         assert seq.ticket is not None

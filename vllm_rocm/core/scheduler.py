@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core import beam_forks
 from vllm_rocm.core.cache.manager import KVManager, Prefix
@@ -21,10 +22,11 @@ NOT_FINITE = (
 )
 
 _LOADED_BYTES_A_STEP = 2**25  # of received KV; copying more would hold up the running requests
+_LEAST_CHUNK = 256  # a prompt waits until its windows have room for steps of so many tokens
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, num_blocks: int) -> None:
+    def __init__(self, config: SchedulerConfig, shape: PoolShape) -> None:
         self.config = config
         self.updates: list[Update] = []  # since the last `take_updates`
         self.num_preemptions = 0
@@ -33,7 +35,7 @@ class Scheduler:
         self.prompt_tokens_computed = 0  # neither cached nor received
         self.draft_worth = worth_of_a_draft(config.speculation) if config.speculation else 0
         self._num_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
-        self._num_blocks = num_blocks
+        self._shape = shape
         self._unfinished: dict[str, SequenceGroup] = {}
         self._num_with_grammar = 0
         self._ran_out_of_blocks = False  # in this step
@@ -45,7 +47,7 @@ class Scheduler:
 
         It trusts nothing but the sequences' tokens, since a step may have been cut off anywhere.
         """
-        self.batch = RunningBatch(self.config, self._num_blocks, self._serial)
+        self.batch = RunningBatch(self.config, self._shape, self._serial)
         # A heap, in which aborted sequences linger. One beam stands for its whole search.
         self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []
         for group in self._unfinished.values():
@@ -100,8 +102,9 @@ class Scheduler:
             heapq.heappush(self._waiting, (seq.sort_key, seq))
             return
         beams = [beam for beam in group.seqs.values() if beam.ticket is not None]
-        num_held = len({block for beam in beams for block in beam.blocks})
-        group.blocks_wanted = min(num_held + group.search.width, self._num_blocks)
+        held = set().union(*map(self.kv.pages_held, beams))
+        more = group.search.width * sum(each.pages for each in self.kv.groups)
+        group.pages_wanted = min(len(held) + more, self._shape.num_pages)
         for beam in beams:
             self.batch.evict(beam)
         self._enqueue(group)
@@ -128,6 +131,7 @@ class Scheduler:
     def schedule(self, now: float = 0.0) -> Plan | None:
         """The next step, or None if nothing can run until a result arrives."""
         self.batch.load_budget, self._ran_out_of_blocks = _LOADED_BYTES_A_STEP, False
+        self.batch.slide_windows()
         budget, reserved_slots = self._schedule_running(self.config.max_num_batched_tokens)
         # A new sequence would take the blocks that the running ones are waiting for.
         if not (self._ran_out_of_blocks and self.running):
@@ -178,8 +182,10 @@ class Scheduler:
             length, request = len(seq.tokens) + seq.num_pending, seq.request
             if length >= request.max_len:
                 continue  # its last token is on its way
-            needs_block = length > len(seq.blocks) * block_size
-            if needs_block and not self._make_room(seq, partial(batch.grow, seq, length)):
+            if length > seq.rescales_after:
+                self._start_over(seq)
+                continue
+            if seq.num_computed >= len(seq.blocks[-1]) * block_size and not self._grow(seq, seq):
                 continue
             # Only its last token is left to compute, and that is one which it generated.
             is_decoding = seq.num_computed == length - 1 and length > len(request.prompt)
@@ -194,13 +200,15 @@ class Scheduler:
         """How many it gets: all or none. They take only free blocks, and never preempt."""
         count, speculation = self._num_drafts, self.config.speculation
         assert speculation is not None
-        fits = count < budget and length + count <= self.config.max_model_len
+        fits = count < budget and length + count <= min(
+            self.config.max_model_len, seq.rescales_after
+        )
         # The budget must let every running sequence draft, or drafts would starve the last ones.
         max_drafting = self.config.max_num_batched_tokens // (count + 1)
         batch_is_small = len(self.running) <= min(max_drafting, speculation.disable_by_batch_size)
         if not (fits and batch_is_small and seq.draft_backoff.is_due()):
             return 0
-        has_room = length + count <= len(seq.blocks) * self.config.block_size
+        has_room = length + count <= len(seq.blocks[-1]) * self.config.block_size
         return count if has_room or self.batch.grow(seq, length + count) else 0
 
     def _schedule_beams(self, group: SequenceGroup, budget: int) -> int:
@@ -214,17 +222,20 @@ class Scheduler:
         may_add_beams = len(beams) < group.search.width
         if beams[0].num_pending and (may_add_beams or length >= group.request.max_len):
             return 0  # only the host can add beams or end the search, and it needs the result
+        if length > beams[0].rescales_after:
+            self._start_over(beams[0])
+            return 0
         for beam in beams:
             if beam.ticket is None:
+                beam.rescale_if_due()
                 prefix = beam_forks.prefix_from_siblings(batch, beam)
                 if not self._make_room(beams[0], partial(batch.admit, beam, prefix)):
                     return 0
             if beam.num_computed < length - 1:
-                return self._schedule_chunk(beam, budget)
-        num_blocks = -(-length // self.config.block_size)
+                return self._schedule_chunk(beam, budget) if self._grow(beam, beams[0]) else 0
         for beam in beams:
-            needs_block = len(beam.blocks) < num_blocks
-            if needs_block and not self._make_room(beams[0], partial(batch.grow, beam, length)):
+            needs_block = length > len(beam.blocks[-1]) * self.config.block_size
+            if needs_block and not self._grow(beam, beams[0]):
                 return 0
         if budget < len(beams):
             return 0
@@ -237,9 +248,18 @@ class Scheduler:
         if count > 1:
             # The last one is computed beside its siblings', once they have forked.
             leaves_last_token = bool(seq.group.search) or len(seq.group.seqs) > 1
-            count = min(count - leaves_last_token, budget)
+            count = self.batch.grow_windows(seq, min(count - leaves_last_token, budget))
         self.batch.add_chunk(seq, count)
         return count
+
+    def _start_over(self, seq: Sequence) -> None:
+        """For one whose keys must all be turned anew, once the host has its last token."""
+        if not seq.num_pending:
+            self.preempt(seq)
+
+    def _grow(self, seq: Sequence, leader: Sequence) -> bool:
+        """Make room for its next token. The `leader` of a beam is the first one."""
+        return self._make_room(leader, partial(self.batch.grow, seq, seq.num_computed + 1))
 
     def _make_room(self, seq: Sequence, allocate: Callable[[], bool]) -> bool:
         """Preempt the last running sequence, which is not in this plan, until `allocate` succeeds.
@@ -286,16 +306,18 @@ class Scheduler:
 
     def _longest_prefix(self, seq: Sequence) -> Prefix | None:
         """From the prefix cache or a sibling. None while a sibling is still computing it."""
-        siblings = seq.group.seqs.values()
-        if (parent := next((s for s in siblings if s.ticket is not None), None)) is None:
+        seq.rescale_if_due()
+        parent = next((s for s in seq.group.seqs.values() if s.ticket is not None), None)
+        if parent is None or parent.is_rescaled != seq.is_rescaled:
             return self.kv.cached_prefix(seq)
         # Each sample computes the prompt's last token itself, and so draws from its own logits.
         length = len(seq.request.prompt) - 1
         if self.batch.num_forkable(parent) < length or seq.group.received_kv is not None:
             return None
-        forked = self.kv.forked_prefix(parent, length)
+        if (forked := self.kv.forked_prefix(parent, length)) is None:
+            return self.kv.cached_prefix(seq)
         if len(seq.tokens) == len(seq.request.prompt):
-            seq.block_hashes = parent.block_hashes[: len(forked.blocks)]
+            seq.block_hashes = parent.block_hashes[: len(forked.blocks[0])]
             return forked
         # It was preempted, and the prefix cache may still have some of its output.
         return max(forked, self.kv.cached_prefix(seq), key=lambda prefix: prefix.length)
@@ -306,10 +328,11 @@ class Scheduler:
         group, batch = seq.group, self.batch
         if group.search:
             has_slots = len(batch.free_slots) - reserved_slots >= group.search.width
-            if not has_slots or self.kv.pool.num_free < group.blocks_wanted:
+            if not has_slots or self.kv.pool.num_free < group.pages_wanted:
                 return False
         too_long = len(seq.tokens) - prefix.length > budget and not self.config.chunked_prefill
-        if too_long or not batch.admit(seq, prefix):
+        chunk = min(budget, _LEAST_CHUNK) if self.config.chunked_prefill else len(seq.tokens)
+        if too_long or not batch.admit(seq, prefix, chunk if self.running else 1):
             return False
         if group.scheduled_ts is None:
             group.scheduled_ts, group.num_cached_tokens = now, seq.num_computed

@@ -7,6 +7,7 @@ from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.plan import BlockData, Sampling, TokenScore
 
+NEVER = 2**31
 _NO_OUTPUT = BeamPath()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
 
@@ -28,6 +29,8 @@ class Request:
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None  # at its start. Each sequence takes a copy.
     exports_kv: bool = False  # of its prompt
+    # LongRoPE turns all keys of a longer sequence otherwise, so one that gets there is recomputed.
+    rescales_after: int = NEVER
 
 
 @dataclass(slots=True)
@@ -59,7 +62,7 @@ class SequenceGroup:
             None if request.prompt_logprobs is None else []
         )
         self.reads_prefix_cache = request.reads_prefix_cache
-        self.blocks_wanted = 0  # a preempted beam search waits until so many are free
+        self.pages_wanted = 0  # a preempted beam search waits until so many are free
         self.num_cached_tokens = 0
         self.num_preemptions = 0
         self.scheduled_ts: float | None = None
@@ -84,12 +87,15 @@ class Sequence:
         "grammar",
         "group",
         "index",
+        "likely_hits",
         "num_borrowed_blocks",
         "num_computed",
         "num_pending",
         "num_published_blocks",
         "path",
         "request",
+        "rescales_after",
+        "slid_to",
         "slot",
         "sort_key",
         "ticket",
@@ -106,7 +112,10 @@ class Sequence:
         self.num_computed = 0  # tokens whose KV is in the cache
         self.ticket: int | None = None  # None unless it is running
         self.slot = -1
-        self.blocks: list[int] = []
+        self.blocks: list[list[int]] = []  # for each group of the cache
+        self.slid_to = 0  # its windows hold what the token at this position reads
+        self.likely_hits: tuple[int, ...] = ()  # lengths that a later request may have in common
+        self.rescales_after = self.request.rescales_after  # NEVER, once it has
         self.block_hashes: list[bytes] = []  # of the full blocks of `tokens`, filled on demand
         self.num_borrowed_blocks = 0  # leading ones, from the prefix cache or another server
         self.num_published_blocks = 0  # leading ones that were offered to the prefix cache
@@ -124,6 +133,19 @@ class Sequence:
         if not (self.index and sampling.temperature):
             return sampling
         return replace(sampling, seed=(sampling.seed + self.index * _SEED_STEP) % 2**64)
+
+    @property
+    def is_rescaled(self) -> bool:
+        return self.rescales_after != self.request.rescales_after
+
+    @property
+    def cache_salt(self) -> bytes:
+        return bytes([self.is_rescaled]) + self.request.cache_salt
+
+    def rescale_if_due(self) -> None:
+        """Only while it holds no KV."""
+        if len(self.tokens) > self.rescales_after:
+            self.rescales_after, self.block_hashes = NEVER, []
 
     def copy_on_admission(self) -> None:
         """Until its first admission, it shares the request's tokens and has no grammar."""

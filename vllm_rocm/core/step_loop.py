@@ -13,7 +13,7 @@ from vllm_rocm.executor.interface import Executor, PendingResult
 class EngineCore:
     def __init__(self, config: SchedulerConfig, executor: Executor) -> None:
         self.executor = executor
-        self.scheduler = Scheduler(config, executor.num_blocks)
+        self.scheduler = Scheduler(config, executor.pool)
         self._queued: deque[PendingResult] = deque()
         self._steps_ahead = 1 if config.overlap else 0
 

@@ -12,7 +12,7 @@ from vllm_rocm import checks
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.grammar import Grammar
-from vllm_rocm.core.sequence import Request
+from vllm_rocm.core.sequence import NEVER, Request
 from vllm_rocm.logger import warn_once
 from vllm_rocm.plan import Sampling
 from vllm_rocm.sampling_params import SamplingParams
@@ -114,6 +114,7 @@ class RequestBuilder:
             beams=self._beams(params),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=self._grammar(settings, tokens),
+            rescales_after=self._model.rope_switches_after or NEVER,
         )
         return request, text
 

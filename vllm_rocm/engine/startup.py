@@ -13,7 +13,7 @@ from vllm_rocm.executor.multi_rank import MultiRankExecutor
 from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.loading.hf_config import load_model_config
-from vllm_rocm.loading.survey import survey
+from vllm_rocm.loading.survey import cache_layout, survey
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.weights.identity import model_digest as model_digest
@@ -86,7 +86,7 @@ def config_without_a_device(args: EngineArgs) -> EngineConfig:
 
 def transferred_bytes_per_token(config: EngineConfig) -> int:
     """Refuses a model whose KV cannot be handed to another server."""
-    return survey(config).cache.transferred_bytes_per_token()
+    return cache_layout(config, survey(config)).transferred_bytes_per_token()
 
 
 def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:

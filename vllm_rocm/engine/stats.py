@@ -116,4 +116,4 @@ class Stats:
 
     def _cache_usage(self) -> float:
         pool = self._scheduler.kv.pool
-        return 1 - pool.num_free / pool.num_blocks
+        return 1 - pool.num_free / pool.num_pages

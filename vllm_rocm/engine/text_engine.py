@@ -54,7 +54,7 @@ class TextEngine:
             kv_exchange.secret_of(config)
             token_bytes = startup.transferred_bytes_per_token(config)
         started, self.executor = startup.start_workers(config)
-        self.config = started.fitted_to(self.executor.num_blocks)
+        self.config = started.fitted_to(self.executor.pool.longest)
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
         self.builder = RequestBuilder(self.config, self.tokenizer)

@@ -18,7 +18,7 @@ class InProcessExecutor:
         self._isolated = Isolation(config.device)
         with self._isolated():
             self.worker = Worker(config, group or Group())
-        self.num_blocks = self.worker.num_blocks
+        self.pool = self.worker.pool
         self._profiler = Profiler(config.device, config.env.profiler_dir)
         weakref.finalize(self, self.worker.close).atexit = False
 

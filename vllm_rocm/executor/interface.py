@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.plan import Plan, StepResult, TokenMasks
 
 # Calling it waits for the device.
@@ -12,7 +13,7 @@ PendingResult = Callable[[], StepResult]
 
 
 class Executor(Protocol):
-    num_blocks: int
+    pool: PoolShape
 
     def forward(self, plan: Plan) -> None:
         """Queue the model. It is apart from `sample` so that the host can work in between."""

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine_args import with_absolute_paths
 from vllm_rocm.executor.interface import Executor, PendingResult
@@ -21,9 +22,9 @@ from vllm_rocm.plan import Plan, StepResult, TokenMasks
 
 
 class MultiRankExecutor:
-    def __init__(self, ranks: Ranks, num_blocks: int) -> None:
+    def __init__(self, ranks: Ranks, pool: PoolShape) -> None:
         """Each rank's state is a `RankState`."""
-        self.ranks, self.num_blocks, self._steps = ranks, num_blocks, itertools.count()
+        self.ranks, self.pool, self._steps = ranks, pool, itertools.count()
         ranks.starting = False
 
     @staticmethod
@@ -85,15 +86,15 @@ def _add_custom_all_reduce(rank: Rank, config: EngineConfig) -> None:
         rank.group.add_custom_all_reduce(config)
 
 
-def _start(rank: Rank, config: EngineConfig) -> int:
+def _start(rank: Rank, config: EngineConfig) -> PoolShape:
     from vllm_rocm.executor.in_process import InProcessExecutor
 
     # The config has rank 0's device, and this host's firmware may be set otherwise.
     device = replace(config.device, shares_host_memory=rank.device.shares_host_memory)
     config = replace(config, device=device)
-    rank.state = RankState(InProcessExecutor(config, rank.group))
+    rank.state = RankState(executor := InProcessExecutor(config, rank.group))
     gc.freeze()  # a full collection on one rank would hold up all
-    return int(rank.state.executor.num_blocks)
+    return executor.pool
 
 
 def _forward(rank: Rank, plan: Plan) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -84,6 +84,8 @@ class HeadNorm:
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+    offset: float = 0.0  # is added to the weights
+    of_values: bool = False  # too, with no weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,17 @@ class FoldedNorm:
     eps: float
     residual: Tensor | None
     stream: Tensor  # takes the sum, if there is a residual. That is still being read.
+
+
+@dataclass(frozen=True, slots=True)
+class Sandwich:
+    """The RMS norms on both sides of a residual add."""
+
+    branch_weight: Tensor  # for what is added
+    stream_weight: Tensor  # for the sum
+    scalar: Tensor  # [1], multiplies the sum itself
+    eps: float
+    offset: float = 0.0  # is added to the weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,10 +126,43 @@ class Routing:
     # The first and the end of this rank's experts. Routes count from the first. One to any other
     # expert has weight 0, and the id after the last.
     held: tuple[int, int] | None = None  # None: all
+    scales: Tensor | None = None  # [experts], the last factors of their weights
+
+
+class Gate(NamedTuple):
+    """How a gate and an up projection become one.
+
+    `clamped` caps the gate at the limit, and keeps the up projection within it on both sides. It
+    then gives (up + 1) * gate * sigmoid(alpha * gate).
+    """
+
+    kind: Literal["silu", "gelu", "clamped"]
+    limit: float = 0.0
+    alpha: float = 0.0
+
+
+SILU, GELU = Gate("silu"), Gate("gelu")
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertParams:
+    gate: Gate = SILU
+    gate_up_bias: Tensor | None = None  # [experts, outputs], like the next
+    down_bias: Tensor | None = None
+
+
+PLAIN_EXPERTS = ExpertParams()
+
+
+class Angles(NamedTuple):
+    """In float32. They turn the leading dimensions of a head."""
+
+    cos: Tensor  # [tokens, half of those dimensions]
+    sin: Tensor
+    query_factor: Tensor | None = None  # [tokens], for the whole query
 
 
 Rotation = Literal["halves", "interleaved"] | None
-Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, head size / 2]
 Routes = tuple[Tensor, Tensor]  # int32 experts and float32 weights, both [tokens, top k]
 
 

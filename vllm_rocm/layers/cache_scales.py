@@ -14,18 +14,20 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import HeadNorm
 from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.layers.linear import Linear
-from vllm_rocm.layers.norm import LayerNorm, RMSNorm
+from vllm_rocm.layers.norm import LayerNorm, RMSNorm, SandwichNorms
 
-Norm = RMSNorm | LayerNorm
+Norm = RMSNorm | LayerNorm | SandwichNorms
 _ROUNDING = 1.125  # for activations that are FP8 themselves
-_ROTATION = 2  # the root of 2, and as much again for YaRN's factor
+_ROTATION = 2  # the root of 2, and as much again for the factor of YaRN or LongRoPE
 
 
 def bounds(qkv: Linear, rows: int, norm: Norm | None, heads: HeadNorm | None) -> list[float]:
     """Of this rank's keys and of its values, which are `rows` outputs each."""
     keys, values = _largest_outputs(qkv, slice(-2 * rows, None), norm).view(2, -1).amax(dim=1)
     if heads is not None:
-        keys = heads.key_weight.abs().max().double() * math.sqrt(len(heads.key_weight))
+        longest = math.sqrt(len(heads.key_weight))
+        keys = (heads.key_weight.double() + heads.offset).abs().max() * longest
+        values = values.new_tensor(longest) if heads.of_values else values
     return [float(keys) * _ROTATION * _ROUNDING, float(values) * _ROUNDING]
 
 

@@ -1,13 +1,13 @@
 """What a layer is built with. Through it, a layer declares its weights, cache and kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.cache_layout import CacheNeed, LayerCache
 from vllm_rocm.config import ModelShape
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.encodings.base import Encoding
@@ -23,7 +23,7 @@ from vllm_rocm.weights.table import Parameter, Target, WeightTable
 @dataclass
 class Declarations:
     operations: list[Operation] = field(default_factory=list)  # each once
-    caches: list[CacheNeed] = field(default_factory=list)
+    caches: list[LayerCache] = field(default_factory=list)
     widest_mlp: int = 0  # of one rank
 
 
@@ -31,6 +31,7 @@ class Declarations:
 class LayerContext:
     shape: ModelShape
     block_size: int
+    max_len: int
     group: Group
     device: torch.device
     kernels: Kernels
@@ -54,9 +55,9 @@ class LayerContext:
         kernel = self.kernel(operation)
         return kernel if self.kernels.choices.has_kernel(operation) else None
 
-    def cache(self, need: CacheNeed) -> int:
-        """The index of the layer's tensor in every step's `caches`."""
-        self.declared.caches.append(replace(need, for_drafts=self.in_draft_head))
+    def cache(self, need: CacheNeed, window: int = 0) -> int:
+        """The layer's index in every step's `layers`."""
+        self.declared.caches.append(LayerCache(need, window, self.in_draft_head))
         return len(self.declared.caches) - 1
 
     @property
@@ -90,16 +91,28 @@ class LayerContext:
         return parameter
 
     def bias(self, parts: Sequence[Projection]) -> Tensor:
-        ranges = row_ranges(parts)
-        parameter = self.weights.allocate(Plain(self.shape.dtype), ranges[-1].stop)
-        for part, rows in zip(parts, ranges, strict=True):
-            target = Target(parameter, (part.outputs,), part.index[:1], rows)
-            self.weights.targets[f"{part.name}.bias"] = target
+        return self.biases([parts])[0]
+
+    def biases(self, matrices: Sequence[Sequence[Projection]]) -> Tensor:
+        """[matrices, outputs]"""
+        ranges = row_ranges(matrices[0])
+        parameter = self.weights.allocate(Plain(self.shape.dtype), len(matrices), ranges[-1].stop)
+        for index, parts in enumerate(matrices):
+            for part, rows in zip(parts, ranges, strict=True):
+                target = Target(parameter, (part.outputs,), part.index[:1], rows, index)
+                self.weights.targets[f"{part.name}.bias"] = target
         return cast(Tensor, parameter.value)
 
     def replicated(self, name: str, *shape: int, dtype: str | None = None) -> Tensor:
         parameter = self.weights.allocate(Plain(dtype or self.shape.dtype), *shape)
         self.weights.targets[name] = Target(parameter, shape)
+        return cast(Tensor, parameter.value)
+
+    def by_head(self, name: str, heads: int) -> Tensor:
+        """A float32 number for each of this rank's heads."""
+        share = self.shard("attention heads", heads)
+        parameter = self.weights.allocate(Plain("float32"), share.stop - share.start)
+        self.weights.targets[name] = Target(parameter, (heads,), (share,))
         return cast(Tensor, parameter.value)
 
     def shard(self, what: str, count: int, unit: int = 1, *, replicate: bool = False) -> slice:

@@ -46,11 +46,20 @@ def gated_projections(
 
 class GatedMLP:
     def __init__(
-        self, ctx: LayerContext, name: str, inner: int, activation: str, bias: bool
+        self,
+        ctx: LayerContext,
+        name: str,
+        inner: int,
+        activation: str,
+        bias: bool,
+        *,
+        after_rms_norm: bool = True,
     ) -> None:
         checks.one_of("hidden_act in config.json", activation, _GATED)
         gate, up, down = gated_projections(ctx, name, inner)
-        self.gate_up = self.first_gemm = Linear(ctx, gate, up, bias=bias, after_rms_norm=True)
+        self.gate_up = self.first_gemm = Linear(
+            ctx, gate, up, bias=bias, after_rms_norm=after_rms_norm
+        )
         self.down = Linear(ctx, down, bias=bias)
         gating = _GATED[activation](ctx.shape.dtype, gate.size[0], self.down.input_form)
         self._activate, self._folds, self._group = ctx.kernel(gating), gating.FOLDS, ctx.group

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from vllm_rocm import checks
-from vllm_rocm.kernels.arguments import Routing
+from vllm_rocm.kernels.arguments import GELU, SILU, ExpertParams, Gate, Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
@@ -14,9 +14,11 @@ from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.route import Route
 from vllm_rocm.weights.projection import Projection
 
+_GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
 
-def linear_router(ctx: LayerContext, name: str, count: int) -> Linear:
-    return Linear(ctx, Projection(name, count, ctx.shape.hidden_size), always_plain=True)
+
+def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = False) -> Linear:
+    return Linear(ctx, Projection(name, count, ctx.shape.hidden_size), bias=bias, always_plain=True)
 
 
 class MixtureOfExperts:
@@ -28,15 +30,19 @@ class MixtureOfExperts:
         name: str,
         count: int,
         inner: int,
-        activation: str,
+        activation: str | Gate,
         router: Callable[[Tensor], Tensor],
         routing: Routing,
         *,
         names: tuple[str, str, str] = GATED_NAMES,
         shared: GatedMLP | None = None,
+        bias: bool = False,
     ) -> None:
         """The experts are `name`.0 and so on. `shared` serves every token."""
-        checks.one_of("hidden_act in config.json", activation, Experts.ACTIVATIONS)
+        if isinstance(activation, str):
+            checks.one_of("hidden_act in config.json", activation, _GATES)
+            activation = _GATES[activation]
+        checks.integer("The config's width of an expert", inner, 1)
         checks.integer("The config's number of experts for a token", routing.top_k, 1, count)
         whole, dtype, top_k = ctx.whole_experts, ctx.shape.dtype, routing.top_k
         held = ctx.shard("experts", count) if whole else slice(0, count)
@@ -47,21 +53,36 @@ class MixtureOfExperts:
             for index in range(count)
         ]
         parts = [part for expert in experts for part in expert]
-        ctx.weights.foreign |= {f"{part.name}.weight" for part in parts if whole}
+        kinds = ("weight", "bias") if bias else ("weight",)
+        ctx.weights.foreign |= {f"{part.name}.{kind}" for part in parts if whole for kind in kinds}
         encoding = replace(ctx.shared_encoding(parts), padded=ctx.pads_experts)
-        self.gate_up = ctx.stack([expert[:2] for expert in experts[held]], encoding)
-        self.down = ctx.stack([expert[2:] for expert in experts[held]], encoding)
+        gate_ups, downs = [each[:2] for each in experts[held]], [each[2:] for each in experts[held]]
+        self.gate_up, self.down = ctx.stack(gate_ups, encoding), ctx.stack(downs, encoding)
+        self._params = ExpertParams(activation)
+        if bias:
+            self._params = ExpertParams(activation, ctx.biases(gate_ups), ctx.biases(downs))
+            if downs[0][0].index[1].start:  # the sum over ranks must hold it once
+                ctx.weights.after_loading.append(self._drop_down_bias)
         self._input_form = encoding.input_form
         held_count, hidden, width = self.down.value.shape
         sizes = (dtype, count, top_k, held_count)
-        self._route = ctx.kernel(Route(*sizes, routing.bias is not None, routing.least_total))
+        self._route = ctx.kernel(
+            Route(*sizes, routing.bias is not None, routing.least_total, routing.scales is not None)
+        )
         encodings = (self.gate_up.encoding, self.down.encoding)
-        self._experts = ctx.kernel(Experts(*sizes, hidden, width, *encodings))
+        self._experts = ctx.kernel(Experts(*sizes, hidden, width, *encodings, activation, bias))
 
-    def __call__(self, x: Input) -> Tensor:
+    def _drop_down_bias(self) -> None:
+        """Zeros, so that every rank runs the kernel that was checked."""
+        assert self._params.down_bias is not None
+        self._params.down_bias.zero_()
+
+    def __call__(self, x: Input, for_router: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)
-        routes = self._route(self._router(x), self._routing)
-        out = self._experts(x, routes, self.gate_up.value, self.down.value, self._input_form)
+        routes = self._route(self._router(x if for_router is None else for_router), self._routing)
+        out = self._experts(
+            x, routes, self.gate_up.value, self.down.value, self._input_form, self._params
+        )
         if self._shared is not None:
             out += self._shared.of_this_rank(x)
         return self._group.all_reduce(out)

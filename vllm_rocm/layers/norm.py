@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.arguments import FoldedNorm
+from vllm_rocm.kernels.arguments import FoldedNorm, Sandwich
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, Unnormalized
 from vllm_rocm.ops.rms_norm import RmsNorm
+from vllm_rocm.ops.sandwich_norm import SandwichNorm
 
 
 class RMSNorm:
@@ -33,6 +34,23 @@ class RMSNorm:
             return Unnormalized(x, FoldedNorm(self.weight, self._eps, residual, stream)), stream
         normalized = self._kernel(x, self.weight, self._eps, residual, self._form)
         return normalized, x if residual is None else residual
+
+
+class SandwichNorms:
+    """Around a residual add: the norm of what a branch adds, and that of the next one's input."""
+
+    def __init__(self, ctx: LayerContext, norms: Sandwich, next_gemm: Linear | None = None) -> None:
+        self._norms, self._form = norms, next_gemm.input_form if next_gemm else None
+        self._kernel = ctx.kernel(SandwichNorm(ctx.shape.dtype, ctx.shape.hidden_size, self._form))
+
+    @property
+    def weight(self) -> Tensor:
+        """What multiplies the normalized stream."""
+        return self._norms.stream_weight.float() + self._norms.offset
+
+    def __call__(self, x: Tensor, stream: Tensor | None) -> Tensor:
+        """Adds x to the stream in place. With none, x starts it. The result suits `next_gemm`."""
+        return cast(Tensor, self._kernel(x, stream, self._norms, self._form))
 
 
 class LayerNorm:

@@ -1,10 +1,17 @@
 """What a model's forward pass is given."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import PagedBatch
+
+
+class LayerStep(NamedTuple):
+    cache: Tensor
+    batch: PagedBatch
+    places: Tensor  # where each token's KV goes: block * block size + offset
 
 
 @dataclass(slots=True)
@@ -12,11 +19,9 @@ class StepInput:
     # One entry for each token.
     token_ids: Tensor
     positions: Tensor
-    prompt_lens: Tensor
-    places: Tensor  # where its KV goes: block * block size + offset
+    rotary_lens: Tensor  # of its prompt, or more if LongRoPE has since switched
 
-    batch: PagedBatch
-    caches: tuple[Tensor, ...]  # by the index that each layer got when it declared its need
+    layers: list[LayerStep]  # by the index that each got when it declared its cache
     wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
 
 

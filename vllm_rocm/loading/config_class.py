@@ -14,16 +14,25 @@ from transformers.models.auto.modeling_auto import (
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.logger import warn_once
-from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.models.registry import FAMILIES, WRAPPERS
 from vllm_rocm.weights import files
 from vllm_rocm.weights.repository import hub_options
+
+_OF_THE_WHOLE = (
+    *("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
+    *("quantization_config", "compression_config"),
+)
 
 
 def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     """From the overridden values, so that transformers derives the rest from them."""
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
-    values = _overridden(values, {**older, **newer})
+    overrides = {**older, **newer}
+    named = checks.items("architectures", (values | overrides).get("architectures") or [])
+    if named and named[0] in WRAPPERS:
+        values, overrides = _of_text_model(values, WRAPPERS[named[0]]), _flattened(overrides)
+    values = _overridden(values, overrides)
     architecture, model_type = _family(values)
     config_class = CONFIG_MAPPING[model_type]
     own_class = (values.get("auto_map") or {}).get("AutoConfig")
@@ -42,6 +51,22 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
         raise checks.invalid("model_type", model_type, values.get("model_type"))
     values.pop("model_type", None)
     return config_class(**values | {"architectures": [architecture]})
+
+
+def _of_text_model(values: dict[str, Any], usual_type: str) -> dict[str, Any]:
+    """With what the wrapper's level says of the whole checkpoint."""
+    if not isinstance(text := values.get("text_config"), dict):
+        raise checks.invalid("text_config", "an object", text)
+    outer = {name: values[name] for name in _OF_THE_WHOLE if values.get(name) is not None}
+    if text.get("tie_word_embeddings"):  # a head that is stored still wins
+        outer.pop("tie_word_embeddings", None)
+    return {"model_type": usual_type} | text | outer | {"architectures": []}
+
+
+def _flattened(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Those for a text model may stand at either level."""
+    outer = {k: v for k, v in overrides.items() if k not in ("text_config", "architectures")}
+    return outer | dict(overrides.get("text_config") or {})
 
 
 def _is_lost(args: EngineArgs, own_class: str) -> bool:
@@ -81,6 +106,11 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         return merged
     stored: Any = next((values[name] for name in spellings if values.get(name)), {})
     rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
+    if any(isinstance(each, Mapping) for each in rope.values()) and "rope_theta" not in overrides:
+        merged.pop("rope_scaling", None)
+        return merged | {
+            "rope_parameters": (values.get("rope_parameters") or {}) | rope
+        }  # by layer type
     theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
     if theta := overrides.get("rope_theta", theta):
         rope["rope_theta"] = theta

@@ -47,6 +47,7 @@ def layer_context(
     return LayerContext(
         shape=config.model.shape,
         block_size=config.scheduler.block_size,
+        max_len=config.model.max_model_len,
         group=group,
         device=device,
         kernels=kernels or Kernels(Setup(config.device, config.env)),

@@ -21,7 +21,11 @@ from vllm_rocm.weights import files
 from vllm_rocm.weights.dialects.base import Destination
 from vllm_rocm.weights.dialects.registry import dialect_of
 
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3", "proportional")
+ROPE_TYPES = (*_FIXED_ROPE_TYPES, "dynamic", "longrope")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+# Their activations grow past float16's range.
+_NEED_WIDE_RANGE = ("gemma2", "gemma3", "gemma4", "glm4")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -32,12 +36,12 @@ _SIZES = (
     "intermediate_size",
     "ffn_dim",
     "word_embed_proj_dim",
-    "moe_intermediate_size",
     "moe_num_experts",
     "moe_layer_interval",
     "decoder_sparse_step",
 )
 _OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
+_OPTIONAL_FACTORS = ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar")
 _LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index")
 _ROPE_NUMBERS = (
     "rope_theta",
@@ -63,8 +67,8 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     generation = _generation_config(args)
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
-    dynamic = _rope(hf)["rope_type"] == "dynamic"
-    dtype = _dtype(args, hf, device)
+    rope, dtype = _rope(hf), _dtype(args, hf, device)
+    dynamic, switches = (rope["rope_type"] == kind for kind in ("dynamic", "longrope"))
     dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
     return ModelConfig(
         hf_config=hf,
@@ -81,12 +85,19 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         eos_token_ids=tuple(dict.fromkeys(eos)),
         sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
+        rope_switches_after=rope["original_max_position_embeddings"] if switches else None,
         weight_format=str(dialect),
     )
 
 
 def _rope(hf: Any) -> Any:
-    return getattr(hf, "rope_parameters", None) or {"rope_type": "default"}
+    """Of the whole model. One whose layers differ in it has scaled its length already."""
+    rope = getattr(hf, "rope_parameters", None)
+    return rope if rope and not _is_by_layer_type(rope) else {"rope_type": "default"}
+
+
+def _is_by_layer_type(rope: Mapping[str, Any]) -> bool:
+    return any(isinstance(each, Mapping) for each in rope.values())
 
 
 def _kv_heads(hf: Any) -> int:
@@ -111,7 +122,8 @@ def _load_hf_config(args: EngineArgs) -> Any:
     if callable(args.hf_overrides):
         hf = args.hf_overrides(hf)
     with _naming(path):
-        _check(hf)
+        for each in hf.per_layer_config if hf.is_heterogeneous else [hf]:
+            _check(each)
     return hf
 
 
@@ -138,14 +150,37 @@ def _check(hf: Any) -> None:
     if hf.num_attention_heads % _kv_heads(hf):
         heads = f"{hf.num_attention_heads} attention heads"
         raise ValueError(f"Its {heads} cannot share {_kv_heads(hf)} KV heads")
-    rope = _rope(hf)
-    checks.one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
+    for name in _OPTIONAL_FACTORS:
+        if _has(hf, name) and getattr(hf, name) is not None:
+            checks.number(name, getattr(hf, name), 0, math.inf, above_low=True)
+    for kind in hf.layer_types or () if _has(hf, "layer_types") else ():
+        checks.one_of("A layer's type", kind, _LAYER_TYPES)
+    rope = getattr(hf, "rope_parameters", None) or {"rope_type": "default"}
+    if not _is_by_layer_type(rope):
+        _check_rope(hf, rope, ROPE_TYPES)
+    elif stray := [name for name, each in rope.items() if not isinstance(each, Mapping | None)]:
+        kinds = " and ".join(_LAYER_TYPES)
+        raise ValueError(f"Its RoPE differs by layer, so {stray[0]} belongs under {kinds}")
+    else:
+        for each in filter(None, rope.values()):
+            _check_rope(hf, each, _FIXED_ROPE_TYPES)
+    checks.one_of("is_causal", getattr(hf, "is_causal", True), (True,))
+    if _has(hf, "use_bidirectional_attention"):
+        two_way = hf.use_bidirectional_attention
+        checks.one_of("use_bidirectional_attention", two_way, (None, False, "vision"))
+
+
+def _check_rope(hf: Any, rope: Mapping[str, Any], types: tuple[str, ...]) -> None:
+    checks.one_of("rope_type", kind := rope.get("rope_type"), types)
     for name in _ROPE_NUMBERS:
-        derived = name == "factor" and rope["rope_type"] in ("default", "yarn")
+        derived = name == "factor" and kind in ("default", "yarn", "longrope")
         if name in rope and not (derived and rope[name] is None):
             checks.number(name, rope[name], 0, math.inf, above_low=True)
-    checks.one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
-    checks.one_of("is_causal", getattr(hf, "is_causal", True), (True,))
+    share = rope.get("partial_rotary_factor", 1.0)
+    if kind == "proportional" or FAMILIES[hf.architectures[0]].ROTATES_PARTLY:
+        checks.number("partial_rotary_factor", share, 0, 1, above_low=True)
+    else:
+        checks.one_of("partial_rotary_factor", share, (1.0,))
 
 
 def _generation_config(args: EngineArgs) -> dict[str, Any]:
@@ -197,6 +232,8 @@ def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
     if args.dtype != "auto":
         return DTYPE_NAMES[args.dtype]
     stored = str(hf.dtype).removeprefix("torch.")
+    if hf.model_type.partition("_")[0] in _NEED_WIDE_RANGE and device.is_gpu:
+        return "bfloat16" if device.has_bfloat16 else "float32"
     if not device.is_gpu:
         return "bfloat16" if stored == "bfloat16" and device.has_bfloat16 else "float32"
     return "bfloat16" if stored != "float16" and device.has_bfloat16 else "float16"

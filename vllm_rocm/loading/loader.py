@@ -13,16 +13,17 @@ from vllm_rocm.weights import files
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.table import Target
-from vllm_rocm.weights.tensor_files import TensorFiles
+from vllm_rocm.weights.tensor_files import Stored, TensorFiles
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Activations get their scales at run time, and the cache's are looked up apart.
-_OTHER_SCALES = r"[._](input|output|[qkv]|kv)_scale$"
+_OTHER_SCALES = r"[._](input|output|activation|[qkv]|kv)_scale$"
 # Buffers that follow from the config, and what training adds: TRL's value head, FP8 statistics.
 _LEFTOVERS = (
     r"rotary_emb\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)v_head\."
     r"|\.(position_ids|causal_mask|masked_bias|_extra_state)$"
 )
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(?P<head>lm_head\.)))?")
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
@@ -31,10 +32,23 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
         return None
     family, paths = FAMILIES[config.model.architecture], files.weight_files(config.args)
     origin = f"{paths[0]} and {len(paths) - 1} more" if paths[1:] else str(paths[0])
-    checkpoint = Checkpoint(dialect_for(config).entries(TensorFiles(paths).tensors), origin)
+    checkpoint = Checkpoint(
+        dialect_for(config).entries(_of_text_model(TensorFiles(paths).tensors)), origin
+    )
     checkpoint.add_prefix(family.BASE, but=family.HEAD)
     family.rearrange(checkpoint, config.model.hf_config)
     return checkpoint
+
+
+def _of_text_model(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    """Of a model with towers, only those, under the names that they would have on their own."""
+    if not any(map(_TEXT_MODEL.match, tensors)):
+        return tensors
+    return {
+        _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name): tensor
+        for name, tensor in tensors.items()
+        if _TEXT_MODEL.match(name) or name.startswith("lm_head.")
+    }
 
 
 def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerContext) -> Model:

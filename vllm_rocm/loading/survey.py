@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from vllm_rocm.cache_layout import CacheLayout
+from vllm_rocm.cache_layout import CacheLayout, LayerCache, lay_out
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.context import layer_context
@@ -22,7 +22,7 @@ class Survey:
     """What the layers of one rank declare. All ranks need the same."""
 
     operations: list[Operation]
-    cache: CacheLayout
+    caches: list[LayerCache]
     weight_bytes: int
     widest_mlp: int
 
@@ -37,6 +37,12 @@ def survey(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Survey
         if more := [str(size) for size in others if size not in sizes]:
             message += f", and {'without' if whole else 'with'} enable_expert_parallel also "
         raise ValueError(f"{message}{', '.join(more)}.") from None
+
+
+def cache_layout(config: EngineConfig, model: Survey, draft: Survey | None = None) -> CacheLayout:
+    """One pool for both. KV that goes to another server must have every token in every layer."""
+    of_draft = [layer._replace(for_drafts=True) for layer in draft.caches] if draft else []
+    return lay_out([*model.caches, *of_draft], slides=config.args.kv_transfer_config is None)
 
 
 def possible_splits(config: EngineConfig, whole_experts: bool) -> dict[int, EngineConfig]:
@@ -59,5 +65,4 @@ def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     if ctx.wants_draft_head and family.draft is Model.draft:
         raise ValueError(f"mtp needs the draft head of ERNIE 4.5 MoE, not a {model.architecture}")
     declared = ctx.declared
-    cache = CacheLayout(tuple(declared.caches))
-    return Survey(declared.operations, cache, ctx.weights.nbytes, declared.widest_mlp)
+    return Survey(declared.operations, declared.caches, ctx.weights.nbytes, declared.widest_mlp)

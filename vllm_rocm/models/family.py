@@ -18,15 +18,16 @@ class Model(ABC):
     HEAD: ClassVar[str] = "lm_head"
     SPARE: ClassVar[str] = r"(?!)"  # a pattern for the tensors that it has no use for
     LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
+    ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
 
-    def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
-        """`hf` is the config as transformers reads it."""
+    def __init__(self, ctx: LayerContext, hf: Any, tied: bool, cap: float | None = None) -> None:
+        """`hf` is the config as transformers reads it. `cap` bounds the logits."""
         self.vocab_size: int = hf.vocab_size
         self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
-        self.embedding = VocabularyTable(ctx, self.EMBEDDING, self.vocab_size, width)
+        self.embedding = VocabularyTable(ctx, self.EMBEDDING, self.vocab_size, width, cap)
         self.head = (
-            self.embedding if tied else VocabularyTable(ctx, self.HEAD, hf.vocab_size, width)
+            self.embedding if tied else VocabularyTable(ctx, self.HEAD, hf.vocab_size, width, cap)
         )
 
     @staticmethod  # noqa: B027

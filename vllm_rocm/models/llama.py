@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import GatedMLP
@@ -31,7 +32,9 @@ class Llama(Model):
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
         self.head_size = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-        self.rotary = Rotary(hf, self.head_size, ctx.device)
+        share = hf.rope_parameters.get("partial_rotary_factor", 1) if self.ROTATES_PARTLY else 1
+        self.rotated = int(self.head_size * share)
+        self.rotary = Rotary(hf, self.rotated, ctx.device)
         self.layers = []
         for index in range(hf.num_hidden_layers):
             name = f"model.layers.{index}"
@@ -60,6 +63,9 @@ class Llama(Model):
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding.embed(token_ids)
 
+    def angles(self, step: StepInput) -> Angles:
+        return self.rotary(step)
+
     def branch(self, x: Tensor) -> Tensor:
         """What an attention or feed-forward output adds to the residual stream."""
         return x
@@ -68,7 +74,7 @@ class Llama(Model):
         return self._decode(self.embed(step.token_ids), self.layers, step)
 
     def _decode(self, x: Tensor, layers: list[Layer], step: StepInput) -> Tensor:
-        residual, angles = None, self.rotary(step)
+        residual, angles = None, self.angles(step)
         for layer in layers:
             first_norm, attention, second_norm, mlp = layer
             # Once the last layer has their keys and values, most tokens of a prompt are done.

@@ -3,12 +3,17 @@
 from vllm_rocm.models.bloom import Bloom
 from vllm_rocm.models.ernie import Ernie, ErnieMoe
 from vllm_rocm.models.family import Model
+from vllm_rocm.models.gemma import Gemma2, Gemma3
+from vllm_rocm.models.gemma4 import Gemma4
 from vllm_rocm.models.gpt2 import GPT2
+from vllm_rocm.models.gpt_oss import GptOss
 from vllm_rocm.models.granite_moe import GraniteMoe
 from vllm_rocm.models.llama import Llama
+from vllm_rocm.models.ministral3 import Ministral3
 from vllm_rocm.models.mistral import Mistral
 from vllm_rocm.models.mixtral import Mixtral
 from vllm_rocm.models.opt import OPT
+from vllm_rocm.models.phi3 import Phi3
 from vllm_rocm.models.qwen2 import Qwen2
 from vllm_rocm.models.qwen3 import Qwen3
 from vllm_rocm.models.qwen3_moe import Qwen3Moe
@@ -18,13 +23,29 @@ FAMILIES: dict[str, type[Model]] = {
     "BloomModel": Bloom,  # what some of Bloom's own configs say
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
+    "Gemma2ForCausalLM": Gemma2,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4,
     "GPT2LMHeadModel": GPT2,
+    "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoe,
     "LlamaForCausalLM": Llama,
+    "Ministral3ForCausalLM": Ministral3,
+    "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "OPTForCausalLM": OPT,
+    "Phi3ForCausalLM": Phi3,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+}
+# Models that hold a text model beside towers for images or sound. Only the text model is loaded.
+# Each has the type that its `text_config` has if it names none.
+WRAPPERS = {
+    "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Gemma4ForConditionalGeneration": "gemma4_text",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
+    "Mistral3ForConditionalGeneration": "mistral",
 }

@@ -8,21 +8,21 @@ from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.kernels.arguments import Routes, Routing
+from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, SILU, ExpertParams, Gate, Routes, Routing
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import on_fp8_grid
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
+from vllm_rocm.ops.common.gated import activated
 from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
 from vllm_rocm.ops.common.operation import Operation
-from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import TRITON, RowRange, Site, ranges_ending_at
 from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.ops.quantize import quantized
 from vllm_rocm.ops.route import Route
-from vllm_rocm.ops.silu_and_mul import SiluAndMul
 
 _TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
 
@@ -36,8 +36,9 @@ class Experts(Operation):
     inner: int  # of one rank
     gate_up: Encoding
     down: Encoding
+    gate: Gate = SILU
+    biased: bool = False
 
-    ACTIVATIONS = ("silu", "swish")
     REFERENCE_WAITS = True
     SCRATCH_BYTES = EXPERTS_SCRATCH_BYTES
 
@@ -60,18 +61,25 @@ class Experts(Operation):
 
     @staticmethod
     def reference(
-        x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, form: Fp8Config | None
+        x: Tensor,
+        routes: Routes,
+        gate_up: Matrix,
+        down: Matrix,
+        form: Fp8Config | None,
+        params: ExpertParams = PLAIN_EXPERTS,
     ) -> Tensor:
         """The weighted sum of each token's experts. Both GEMMs get their inputs in that form."""
         linear = PlainLinear.reference if isinstance(down, Tensor) else Gemm.reference
         ids, weights = routes[0].flatten(), routes[1].flatten()
         out = torch.zeros_like(x, dtype=torch.float32)
+        biases = params.gate_up_bias, params.down_bias
         groups = ids.argsort().split(ids.bincount().tolist())
         for expert, pairs in enumerate(groups[: down.shape[0]]):
             if len(pairs):
                 tokens = pairs // routes[0].shape[1]
-                inner = linear(quantized(x[tokens], form), gate_up[expert], None)
-                result = linear(SiluAndMul.reference(inner, form), down[expert], None)
+                first, second = (each if each is None else each[expert] for each in biases)
+                inner = linear(quantized(x[tokens], form), gate_up[expert], first)
+                result = linear(activated(params.gate, inner, form), down[expert], second)
                 out.index_add_(0, tokens, result * weights[pairs, None])
         return out.to(x.dtype)
 
@@ -100,6 +108,10 @@ class Experts(Operation):
         x = on_fp8_grid(inputs.random(site.typical_rows, self.hidden, seed=1), form)
         gate_up = self.gate_up.for_probes((held, 2 * self.inner, self.hidden), inputs.device)
         down = self.down.for_probes((held, self.hidden, self.inner), inputs.device, seed=2)
+        params = ExpertParams(self.gate)
+        if self.biased:  # large enough to reach the limit of a clamped gate
+            biases = inputs.random(held, 2 * self.inner) * 4, inputs.random(held, self.hidden)
+            params = ExpertParams(self.gate, *biases)
 
         def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
             logits = inputs.random(tokens, count, seed=seed).float()
@@ -109,12 +121,15 @@ class Experts(Operation):
         def outputs(kernel: Kernel) -> list[Tensor]:
             # Nearly every token visits the last expert, which so fills several tiles.
             tokens = min(site.rows[0] + 2, len(x))
-            return [kernel(x[:tokens], routes(tokens, 3, favour=4), gate_up, down, form)]
+            return [kernel(x[:tokens], routes(tokens, 3, favour=4), gate_up, down, form, params)]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             visited = max(1, int((routes(len(x), 0)[0].unique() < held).sum()))
             moved = (gate_up.nbytes + down.nbytes) // held * visited
             varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
-            return [partial(kernel, x, each, gate_up, down, form) for each in varied], moved
+            return [partial(kernel, x, each, gate_up, down, form, params) for each in varied], moved
 
-        return Probe(outputs, timed, inputs.tolerance_in(form), unquantized(self.reference))
+        def unquantized(x: Tensor, routes: Routes, *_: object) -> Tensor:
+            return self.reference(x, routes, gate_up, down, None, params)
+
+        return Probe(outputs, timed, inputs.tolerance_in(form), unquantized)

@@ -1,14 +1,13 @@
 """GELU of the gate, in its tanh form, times the up projection."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import GELU
 from vllm_rocm.kernels.encodings.base import Matrix
-from vllm_rocm.ops.common.gated import GatedActivation
+from vllm_rocm.ops.common.gated import GatedActivation, activated
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.quantize import quantized
 
 
 class GeluAndMul(GatedActivation):
@@ -16,8 +15,7 @@ class GeluAndMul(GatedActivation):
 
     @staticmethod
     def reference(x: Tensor, form: Fp8Config | None) -> Matrix:
-        gate, up = x.chunk(2, dim=-1)
-        return quantized(functional.gelu(gate, approximate="tanh").mul_(up), form)
+        return activated(GELU, x, form)
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import gelu_and_mul

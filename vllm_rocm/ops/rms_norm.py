@@ -57,5 +57,5 @@ class RmsNorm(Operation):
         return Probe(outputs, timed, tolerances, unquantized(self.reference))
 
 
-def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normalize(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight

@@ -24,37 +24,41 @@ from vllm_rocm.ops.rms_norm import normalize
 class RopeAndCache(CacheOperation):
     rotation: Rotation = "halves"
     head_norm: bool = False
+    value_norm: bool = False
+    rotated: int | None = None  # the leading dimensions of a head; None: all
+    scales_queries: bool = False
+    writes: bool = True  # False: the layer reads another's cache, and has only queries
 
     NAME = "rope_and_cache"
     CHANGES = (0, 2)
 
     @staticmethod
     def reference(
-        qkv: Tensor, angles: Angles | None, cache: Tensor, places: Tensor, params: RopeParams
+        qkv: Tensor, angles: Angles | None, cache: Tensor | None, places: Tensor, params: RopeParams
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
         qkv is [tokens, query, key and value heads, size], and a place is an int64: block * block
-        size + offset. With no angles, nothing is rotated.
+        size + offset. With no angles, nothing is rotated. With no cache, there are only queries.
 
         If a head's key or value does not fit in an FP8 cache, that whole key becomes NaN. Attention
         looks for NaN there, so the request fails rather than go on with clipped numbers.
         """
-        kv_heads, block_size = cache.shape[2:4]
+        kv_heads = 0 if cache is None else cache.shape[2]
         heads = qkv.shape[1] - 2 * kv_heads
-        x = qkv[:, : heads + kv_heads].float()
+        x, value = qkv[:, : heads + kv_heads].float(), qkv[:, heads + kv_heads :]
         if (norm := params.norm) is not None:
-            query = normalize(x[:, :heads], norm.query_weight, norm.eps)
-            x = torch.cat([query, normalize(x[:, heads:], norm.key_weight, norm.eps)], dim=1)
+            query = normalize(x[:, :heads], norm.query_weight.float() + norm.offset, norm.eps)
+            key = normalize(x[:, heads:], norm.key_weight.float() + norm.offset, norm.eps)
+            x = torch.cat([query, key], dim=1)
+            value = normalize(value.float(), 1.0, norm.eps) if norm.of_values else value
         if angles is not None:
-            cos, sin = angles[0][:, None], angles[1][:, None]
-            pairs, axis = ((-1, 2), -1) if params.interleaved else ((2, -1), -2)
-            first, second = x.unflatten(-1, pairs).unbind(axis)
-            turned = [first * cos - second * sin, second * cos + first * sin]
-            x = torch.stack(turned, axis).flatten(-2)
-        qkv[:, :heads] = x[:, :heads]
-        blocks, offsets = places // block_size, places % block_size
-        key, value = x[:, heads:], qkv[:, heads + kv_heads :]
+            x = _rotated(x, angles, interleaved=params.interleaved)
+        query, key, factor = x[:, :heads], x[:, heads:], angles.query_factor if angles else None
+        qkv[:, :heads] = query if factor is None else query * factor[:, None, None]
+        if cache is None:
+            return
+        blocks, offsets = places // cache.shape[3], places % cache.shape[3]
         if cache.itemsize == 1:
             key, value = key / params.cache_scales[0], value.float() / params.cache_scales[1]
             fits = key.abs().maximum(value.abs()) <= torch.finfo(cache.dtype).max
@@ -77,15 +81,18 @@ class RopeAndCache(CacheOperation):
         is_scaled = self.cache.is_scaled
         weights = inputs.random(size, seed=1), inputs.random(size, seed=2)
         params = RopeParams(
-            HeadNorm(*weights, 1e-6) if self.head_norm else None,
+            HeadNorm(*weights, 1e-6, 1.0, self.value_norm) if self.head_norm else None,
             self.rotation == "interleaved",
             CACHE_SCALES if is_scaled else (1.0, 1.0),
         )
 
         def arguments(cache: Tensor, places: Tensor) -> tuple[Any, ...]:
-            qkv = inputs.random(len(places), self.heads + 2 * self.cache.kv_heads, size)
-            angles = inputs.random(len(places), size // 2, seed=3).float() * 3
-            return qkv, self.rotation and (angles.cos(), angles.sin()), cache, places, params
+            tokens, kv_heads = len(places), self.cache.kv_heads if self.writes else 0
+            qkv = inputs.random(tokens, self.heads + 2 * kv_heads, size)
+            turns = inputs.random(tokens, (self.rotated or size) // 2, seed=3).float() * 3
+            factor = turns[:, 0].abs() + 1 if self.scales_queries else None
+            angles = self.rotation and Angles(turns.cos(), turns.sin(), factor)
+            return qkv, angles, cache if self.writes else None, places, params
 
         def outputs(kernel: Kernel) -> list[Tensor]:
             cache = self.large_cache(inputs)
@@ -96,7 +103,7 @@ class RopeAndCache(CacheOperation):
             qkv, *rest = arguments(cache, places)
             kernel(qkv, *rest)
             written = as_bytes(cache)[:, blocks, :, places % block_size].view(cache.dtype)
-            return [qkv[:, : self.heads], written]
+            return [qkv[:, : self.heads], written] if self.writes else [qkv]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             places = torch.arange(8192, device=inputs.device)
@@ -104,8 +111,17 @@ class RopeAndCache(CacheOperation):
             return [partial(kernel, qkv, *rest)], 2 * qkv.nbytes
 
         in_cache = FP8_TOLERANCE if is_scaled else inputs.tolerance
-        return Probe(outputs, timed, (inputs.tolerance, in_cache))
+        return Probe(outputs, timed, (inputs.tolerance, in_cache)[: 1 + self.writes])
 
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
         qkv, cache = arguments[0], arguments[2]
-        return [qkv[:, : self.heads], cache.float().transpose(2, 3).flatten(0, 2)]
+        written = [] if cache is None else [cache.float().transpose(2, 3).flatten(0, 2)]
+        return [qkv[:, : self.heads], *written]
+
+
+def _rotated(x: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
+    cos, sin, size = angles.cos[:, None], angles.sin[:, None], 2 * angles.cos.shape[1]
+    pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    first, second = torch.unflatten(x[..., :size], -1, pairs).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
+    return turned if size == x.shape[2] else torch.cat([turned, x[..., size:]], dim=-1)

@@ -23,6 +23,7 @@ class Route(Operation):
     held: int  # how many experts a rank has
     biased: bool = False
     least_total: float | None = None
+    scaled: bool = False
 
     NAME = "route"
 
@@ -36,6 +37,8 @@ class Route(Operation):
         weights = shares.gather(1, ids)
         if routing.least_total is not None:
             weights /= weights.sum(dim=-1, keepdim=True).clamp(min=routing.least_total)
+        if routing.scales is not None:
+            weights *= routing.scales[ids]
         first, end = routing.held or (0, logits.shape[1])
         away = (ids < first) | (ids >= end)
         ids = (ids.masked_fill(away, end) - first).int().contiguous()
@@ -52,7 +55,8 @@ class Route(Operation):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         count = self.count
         bias = inputs.random(count, seed=1).float() / count if self.biased else None
-        routing = Routing(self.top_k, self.least_total, bias, (count - self.held, count))
+        scales = inputs.random(count, seed=2) if self.scaled else None
+        routing = Routing(self.top_k, self.least_total, bias, (count - self.held, count), scales)
 
         def outputs(kernel: Kernel) -> list[Tensor]:
             return list(kernel(inputs.random(5, count), routing))

@@ -1,14 +1,13 @@
 """SiLU of the gate, times the up projection."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import SILU
 from vllm_rocm.kernels.encodings.base import Matrix
-from vllm_rocm.ops.common.gated import GatedActivation
+from vllm_rocm.ops.common.gated import GatedActivation, activated
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.quantize import quantized
 
 
 class SiluAndMul(GatedActivation):
@@ -17,8 +16,7 @@ class SiluAndMul(GatedActivation):
 
     @staticmethod
     def reference(x: Tensor, form: Fp8Config | None) -> Matrix:
-        gate, up = x.chunk(2, dim=-1)
-        return quantized(functional.silu(gate).mul_(up), form)
+        return activated(SILU, x, form)
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import silu_and_mul

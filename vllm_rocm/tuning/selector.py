@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from vllm_rocm import cache_dir
-from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.kernels.native.library import Library
@@ -34,13 +33,13 @@ class KernelError(RuntimeError):
 
 class Selector:
     def __init__(
-        self, config: EngineConfig, operations: list[Operation], cache: CacheLayout, blocks: int
+        self, config: EngineConfig, operations: list[Operation], pages: int, lane_bytes: int
     ) -> None:
-        """`blocks` is at least the number that the cache will have."""
+        """The cache will have at most so many `pages`, and `lane_bytes` in its widest lane."""
         device, env = config.device, config.env
         self._risks = Risks(config)
         self._can_time = config.wants_graphs and GRAPHS not in self._risks.crashes()
-        self._inputs = Inputs(device, config.model.shape.dtype, blocks)
+        self._inputs = Inputs(device, config.model.shape.dtype, pages, lane_bytes)
         self._pinned = verdicts.pinned_choices(env.tuning_file) if env.tuning_file else {}
         self._setup, self._env = Setup(device, env), env
         self._precompiler = Precompiler(self._setup, self._inputs, self._risks)
@@ -56,13 +55,10 @@ class Selector:
                 self._pinned[str(site)] = dispatch.current_name(use, site, name, device)
         self.file: VerdictFile | None = None
         if any(_on_trial(site) for site in self.sites):
-            layer_bytes = blocks * max(
-                need.block_size * need.bytes_per_token for need in cache.needs
-            )
             fingerprint = verdicts.setup_fingerprint(device) | {
                 "library": library and library.digest,  # another compiler may make other faults
                 "model": sorted(map(repr, operations)),
-                "offset_bits": max(31, layer_bytes.bit_length()),
+                "offset_bits": max(31, (pages * lane_bytes).bit_length()),
             }
             self.file = VerdictFile(cache_dir.writable(env, "tuning"), fingerprint)
 

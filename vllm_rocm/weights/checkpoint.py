@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -68,6 +69,22 @@ def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
     for name in checkpoint.matching(rf"\.{fused}\.(weight|bias)$"):
         names = (name.replace(fused, f"{letter}_proj") for letter in "qkv")
         checkpoint.replace(name, {new: partial(part, index=i) for i, new in enumerate(names)})
+
+
+def split_rows(checkpoint: Checkpoint, fused: str, **shares: int) -> None:
+    """The fused rows are those of the named projections, in this order and proportion."""
+
+    def part(x: Tensor, first: int, share: int) -> Tensor:
+        return torch.unflatten(x, 0, (sum(shares.values()), -1))[first : first + share].flatten(
+            0, 1
+        )
+
+    for name in checkpoint.matching(rf"\.{fused}\.weight$"):
+        views = {
+            name.replace(fused, new): partial(part, first=first, share=shares[new])
+            for new, first in zip(shares, accumulate(shares.values(), initial=0), strict=False)
+        }
+        checkpoint.replace(name, views)
 
 
 def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:

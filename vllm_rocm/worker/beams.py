@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.plan import SCRATCH_BLOCK, BeamChoice, BeamStep, Extension
+from vllm_rocm.plan import SCRATCH_PAGE, BeamChoice, BeamStep, Extension
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.scoring import likeliest, slices
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -21,8 +21,8 @@ from vllm_rocm.worker.transfer import download, upload
 
 
 class Beams:
-    def __init__(self, tables: SlotTables, caches: list[KVCache], group: Group) -> None:
-        self._tables, self._caches, self._group = tables, caches, group
+    def __init__(self, tables: SlotTables, cache: KVCache, group: Group) -> None:
+        self._tables, self._cache, self._group = tables, cache, group
         self._totals = tables.tokens.new_zeros(len(tables.tokens), dtype=torch.float64)  # by slot
 
     def advance(
@@ -57,9 +57,8 @@ class Beams:
         if slots.shape[1] > 1:
             if any(step.length % size for step in steps):
                 needless = (partial == 0) | (pairs[0] == pairs[1])
-                copies = tables.blocks[pairs, last].masked_fill_(needless, SCRATCH_BLOCK)
-                for cache in self._caches:
-                    cache.copy(copies.flatten(1))
+                copies = tables.pages[:, pairs, last].masked_fill_(needless, SCRATCH_PAGE)
+                self._cache.copy(copies.transpose(0, 1).flatten(1))
             tables.fork(steps, *pairs)
         tables.tokens[slots, lengths] = tokens
 

@@ -15,10 +15,10 @@ _COPY_BYTES, _PIECE_BYTES = 2**28, 2**26  # of scratch memory
 
 class CacheBlocks:
     def __init__(self, cache: Tensor, group: Group) -> None:
-        """`cache` is [layers, 2, blocks, ...]."""
+        """`cache` is [lanes, 2, pages, bytes]."""
         # As rows of one table: torch would launch a kernel for every 2 GiB of any other dimension.
         self._halves, self._blocks = cache.shape[0] * 2, cache.shape[2]
-        self._table = cache.view(self._halves * self._blocks, -1).view(torch.uint8)
+        self._table = cache.view(self._halves * self._blocks, -1)
         self._row_bytes, self._group = self._table.shape[1], group
         self._firsts = torch.arange(self._halves, device=cache.device) * self._blocks
         if self._row_bytes % 16 == 0:

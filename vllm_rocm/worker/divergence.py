@@ -14,7 +14,7 @@ from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.site import site_for
 from vllm_rocm.ops.dispatch import Choices
-from vllm_rocm.plan import SCRATCH_BLOCK, Admission, Plan, Sampling
+from vllm_rocm.plan import SCRATCH_PAGE, Admission, Plan, Sampling
 from vllm_rocm.worker.worker import Worker
 
 NEW_TOKENS = 4
@@ -57,7 +57,10 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
     witness.choices, witness.names = worker.choices, worker.weights.names_by_address()
     plan = Plan(
         admissions=[Admission(0, prompt, len(prompt), 0, Sampling())],
-        new_blocks=[(0, 0, [SCRATCH_BLOCK + 1 + index for index in range(blocks)])],
+        new_pages=[
+            (0, table, 0, [SCRATCH_PAGE + 1 + table * blocks + index for index in range(blocks)])
+            for table in range(len(worker.runner.tables.pages))
+        ],
     )
     for witness.step in range(NEW_TOKENS):
         new, context = 1 if witness.step else len(prompt), len(prompt) + witness.step

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error
-from vllm_rocm.plan import SCRATCH_BLOCK
+from vllm_rocm.plan import SCRATCH_PAGE
 from vllm_rocm.worker.graphs import DecodeGraphs
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Rows, StepLayout
+from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward
 from vllm_rocm.worker.transfer import upload
 
@@ -33,24 +33,24 @@ def replays_are_right(
     run: Callable[[StepLayout, Tensor], Output],
     tables: SlotTables,
     cache: KVCache,
-    target_parts: int,
+    target_parts: TargetParts,
     vocab_size: int,
 ) -> bool:
     """Of the smallest graph and the largest. Call it before any request, on all ranks at once."""
     steps = min(_MOST_STEPS, tables.block_size, tables.max_len)
-    first_block, device = SCRATCH_BLOCK + 1, tables.tokens.device
+    first_page, num_tables, device = SCRATCH_PAGE + 1, len(tables.pages), tables.tokens.device
 
     def outputs(size: int, *, replay: bool) -> list[Tensor]:
-        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.num_blocks)
+        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.num_pages // num_tables)
         slots, found = np.arange(count, dtype=np.int32), []
         # Unlike the padding that was captured, so that a graph that reads stale inputs shows.
         ids = np.arange(1, 1 + count * (steps + 1), dtype=np.int32).reshape(count, -1) % vocab_size
-        tokens, blocks = tables.tokens[:count, : steps + 1], tables.blocks[:count, 0]
+        tokens, pages = tables.tokens[:count, : steps + 1], tables.pages[:, :count, 0]
         computed = tables.computed[:count]
-        kv = [stack[:, :, : first_block + count].view(torch.uint8) for stack in cache.stacks]
-        with _restored(tokens, blocks, computed, *kv):
+        kv = [stack[:, :, : first_page + pages.numel()] for stack in cache.stacks]
+        with _restored(tokens, pages, computed, *kv):
             tokens.copy_(upload(ids, device))
-            blocks.copy_(upload(slots + first_block, device))
+            pages.copy_(upload(np.arange(pages.numel()) + first_page, device).view(pages.shape))
             for step in range(steps):
                 computed.fill_(step)
                 ones = np.ones_like(slots)

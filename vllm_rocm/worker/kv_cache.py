@@ -1,46 +1,60 @@
-"""A model's KV cache on one rank."""
+"""The KV cache on one rank, of the model and of its drafts."""
 
+from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.plan import SCRATCH_BLOCK, BlockData
+from vllm_rocm.plan import SCRATCH_PAGE, BlockData
 from vllm_rocm.worker.cache_blocks import CacheBlocks
+
+
+class LayerView(NamedTuple):
+    kv: Tensor  # as kernels take it, with a block for each page
+    table: int
+    window: int
 
 
 class KVCache:
     def __init__(
-        self,
-        layout: CacheLayout,
-        num_blocks: int,
-        group: Group,
-        device: torch.device,
-        *,
-        for_drafts: bool = False,
+        self, layout: CacheLayout, num_pages: int, group: Group, device: torch.device
     ) -> None:
-        stacks, self.num_blocks = {}, num_blocks
-        for need, layers in layout.stacks.items():
-            shape, dtype = need.shape(SCRATCH_BLOCK + 1 + num_blocks), getattr(torch, need.dtype)
-            stacks[need] = torch.empty(layers, *shape, dtype=dtype, device=device)
-            if for_drafts or need.for_drafts:  # KV from another server leaves gaps, so no NaN there
-                stacks[need].view(torch.uint8).zero_()
-        self.stacks = list(stacks.values())  # each is [layers, 2, blocks, ...]
-        unbound = {need: iter(stack.unbind()) for need, stack in stacks.items()}
-        self.layers = tuple(next(unbound[need]) for need in layout.needs)
-        self._blocks = [CacheBlocks(stack, group) for stack in self.stacks]
-        self._model_kv_heads = layout.needs[0].model_kv_heads
+        self.num_pages, pages = num_pages, SCRATCH_PAGE + 1 + num_pages
+        # Lanes of one width are one tensor of bytes: [lanes, keys and values, pages, bytes].
+        self.stacks = [
+            torch.empty(count, 2, pages, width // 2, dtype=torch.uint8, device=device)
+            for width, count in Counter(layout.lanes).items()
+        ]
+        lanes = [lane for stack in self.stacks for lane in stack]
+        self.layers: list[LayerView] = []
+        for (need, window, for_drafts), place in zip(layout.layers, layout.places, strict=True):
+            part = lanes[place.lane].narrow(2, place.offset // 2, need.block_bytes // 2)
+            if for_drafts:  # KV from another server leaves gaps, so no NaN there
+                part.zero_()
+            kv = part.view(getattr(torch, need.dtype)).unflatten(2, need.shape(pages)[2:])
+            self.layers.append(LayerView(kv, place.table, window))
+        self._copiers = [CacheBlocks(stack, group) for stack in self.stacks]
+        self._layout, self._group = layout, group
 
-    def copy(self, blocks: Tensor) -> None:
-        """`blocks` is [targets and sources, copies]. All are read first."""
-        for stack in self._blocks:
-            stack.copy(blocks)
+    def copy(self, pages: Tensor) -> None:
+        """`pages` is [targets and sources, copies]. All are read first."""
+        for stack in self._copiers:
+            stack.copy(pages)
 
-    # Servers exchange the first stack. `CacheLayout` refuses a model for which that is not all.
     def read(self, blocks: list[int]) -> Callable[[], BlockData]:
-        return self._blocks[0].read(blocks, self._model_kv_heads)
+        return self._exchanged.read(blocks, self._layout.layers[0].need.model_kv_heads)
 
     def load(self, blocks: list[int], data: BlockData) -> None:
-        self._blocks[0].load(blocks, data)
+        self._exchanged.load(blocks, data)
+
+    @cached_property
+    def _exchanged(self) -> CacheBlocks:
+        """Servers exchange the model's own layers, which are then the first lanes of one width."""
+        own = [layer.need for layer in self._layout.layers if not layer.for_drafts]
+        (stack,) = (each for each in self.stacks if 2 * each.shape[3] == own[0].block_bytes)
+        return CacheBlocks(stack[: len(own)], self._group)

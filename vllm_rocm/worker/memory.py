@@ -1,13 +1,13 @@
-"""How many KV blocks there are."""
+"""How many pages the KV cache has."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.loading.survey import Survey
 from vllm_rocm.logger import logger
 from vllm_rocm.platforms import host_memory
 from vllm_rocm.platforms.host_memory import HostMemory
@@ -50,13 +50,12 @@ class GpuMemory:
     def allowed(self, config: EngineConfig) -> int:
         return min(int(self.total * _utilization(config)), self.usable)
 
-    def for_cache(self, config: EngineConfig, taken: int, token_bytes: int) -> int:
+    def for_cache(self, config: EngineConfig, taken: int, layout: CacheLayout) -> int:
         """Once all else has `taken` its part. By default it does not fill the host's memory."""
         left, args = self.allowed(config) - taken, config.args
         if self.spare is None or args.gpu_memory_utilization:
             return left
-        context = -(-config.model.max_model_len // args.block_size) * args.block_size
-        asked = context * token_bytes if args.max_model_len else 0
+        asked = pages_for(layout.groups, args.max_model_len or 0) * layout.page_bytes
         return min(left, max(asked, int(self.spare * _DEFAULT_CACHE_SHARE)))
 
 
@@ -64,20 +63,20 @@ def _utilization(config: EngineConfig) -> float:
     return config.args.gpu_memory_utilization or _DEFAULT_UTILIZATION
 
 
-def asked_cache_tokens(config: EngineConfig, token_bytes: int) -> int:
-    """0 unless an option gives the cache an exact size."""
-    by_blocks = (config.args.num_gpu_blocks_override or 0) * config.scheduler.block_size
-    return by_blocks or (config.args.kv_cache_memory_bytes or 0) // token_bytes
+def asked_pages(config: EngineConfig, layout: CacheLayout) -> int:
+    """0 unless an option gives the cache an exact size. A user's block is one in every layer."""
+    by_blocks = (config.args.num_gpu_blocks_override or 0) * layout.num_tables
+    return by_blocks or (config.args.kv_cache_memory_bytes or 0) // layout.page_bytes
 
 
 class GpuBudget:
     """Made before anything loads. It counts what the driver counts, libraries' memory too."""
 
     def __init__(
-        self, config: EngineConfig, weight_bytes: int, token_bytes: int, ranks_on_host: int
+        self, config: EngineConfig, weight_bytes: int, layout: CacheLayout, ranks_on_host: int
     ) -> None:
         torch.cuda.empty_cache()
-        self._config, self._token_bytes, self._ranks_on_host = config, token_bytes, ranks_on_host
+        self._config, self._layout, self._ranks_on_host = config, layout, ranks_on_host
         start = self._start = GpuMemory.now(config, ranks_on_host)
         if weight_bytes >= start.free:
             raise ValueError(
@@ -85,7 +84,7 @@ class GpuBudget:
                 f"{start.free / GIB:.1f} GiB of the GPU are free. `vllm-rocm doctor` "
                 "names the tensor_parallel_size that fits."
             )
-        cache_bytes = asked_cache_tokens(config, token_bytes) * token_bytes
+        cache_bytes = asked_pages(config, layout) * layout.page_bytes
         if start.spare is not None and weight_bytes + cache_bytes >= start.spare:
             raise ValueError(
                 f"The weights{' and the KV cache' if cache_bytes else ''} take "
@@ -104,7 +103,7 @@ class GpuBudget:
         now = GpuMemory.now(config, self._ranks_on_host)
         # For graphs, kernels that load later, and the fragments that steps of other sizes leave.
         margin = min(GIB // 2, start.total // 50) + scratch // 4
-        left = start.for_cache(config, start.free - now.free + margin, self._token_bytes)
+        left = start.for_cache(config, start.free - now.free + margin, self._layout)
         return min(left, now.usable - margin)  # the host's programs may have grown meanwhile
 
     def _check_utilization(self) -> None:
@@ -122,49 +121,45 @@ class GpuBudget:
             logger.warning("%s%s of the host's memory can be spared. Using those.", message, spare)
 
 
-def most_blocks(config: EngineConfig, needs: Survey) -> int:
+def most_pages(config: EngineConfig, weight_bytes: int, layout: CacheLayout) -> int:
     """A number that the cache will not exceed, known before anything is loaded."""
-    token_bytes = needs.cache.bytes_per_token
 
     def unused() -> int:
-        return GpuMemory.now(config).for_cache(config, needs.weight_bytes, token_bytes)
+        return GpuMemory.now(config).for_cache(config, weight_bytes, layout)
 
-    blocks = max(1, _blocks(config, token_bytes, unused)[0])
-    size = blocks * config.scheduler.block_size * token_bytes
-    if size > (total := config.device.memory_bytes):
+    pages = max(layout.num_tables, _pages(config, layout, unused)[0])
+    if (size := pages * layout.page_bytes) > (total := config.device.memory_bytes):
         raise ValueError(
             f"A KV cache of {size / GIB:.1f} GiB does not fit in {total / GIB:.1f} GiB. "
             "Lower kv_cache_memory_bytes, num_gpu_blocks_override or VLLM_CPU_KVCACHE_SPACE."
         )
-    return blocks
+    return pages
 
 
-def count_blocks(config: EngineConfig, bytes_per_token: int, measure: Callable[[], int]) -> int:
+def count_pages(config: EngineConfig, layout: CacheLayout, measure: Callable[[], int]) -> int:
     """`measure` gives the bytes that a GPU has left. It is called only if no option decides."""
-    blocks, remedy = _blocks(config, bytes_per_token, measure)
-    tokens, wanted = blocks * config.scheduler.block_size, config.model.max_model_len
-    if blocks < 1:
+    pages, remedy = _pages(config, layout, measure)
+    tokens, wanted = PoolShape(pages, layout.groups).longest, config.model.max_model_len
+    if not tokens:
         raise ValueError(f"No memory is left for the KV cache: {remedy}")
     if tokens < wanted:
         message = f"The KV cache holds {tokens} tokens, fewer than max_model_len ({wanted})"
         if config.args.max_model_len:
             raise ValueError(f"{message}: lower that, or {remedy}")
         logger.warning("%s, so the context is cut to that many. For more, %s.", message, remedy)
-    return blocks
+    return pages
 
 
-def _blocks(
-    config: EngineConfig, bytes_per_token: int, measure: Callable[[], int]
+def _pages(
+    config: EngineConfig, layout: CacheLayout, measure: Callable[[], int]
 ) -> tuple[int, str]:
     """The number, and how to get more."""
-    args, block_bytes = config.args, bytes_per_token * config.scheduler.block_size
-    if args.num_gpu_blocks_override:
-        return args.num_gpu_blocks_override, "raise num_gpu_blocks_override"
-    if args.kv_cache_memory_bytes:
-        return args.kv_cache_memory_bytes // block_bytes, "raise kv_cache_memory_bytes"
+    for option in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
+        if getattr(config.args, option):
+            return asked_pages(config, layout), f"raise {option}"
     if config.device.is_gpu:
-        return (
-            measure() // block_bytes,
-            "raise gpu_memory_utilization, or lower max_num_batched_tokens",
-        )
-    return int(config.env.cpu_kv_cache_gib * GIB) // block_bytes, "raise VLLM_CPU_KVCACHE_SPACE"
+        remedy = "raise gpu_memory_utilization, or lower max_num_batched_tokens"
+        return measure() // layout.page_bytes, remedy
+    return int(
+        config.env.cpu_kv_cache_gib * GIB
+    ) // layout.page_bytes, "raise VLLM_CPU_KVCACHE_SPACE"

@@ -1,6 +1,6 @@
 """Turns a plan into queued device work. Nothing here waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,10 +17,10 @@ from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
 from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
-from vllm_rocm.worker.kv_cache import KVCache
+from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Rows, StepLayout
+from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
 from vllm_rocm.worker.transfer import upload
 
@@ -31,21 +31,19 @@ class ModelRunner:
         model: Model,
         tables: SlotTables,
         cache: KVCache,
-        target_parts: int,
+        layers: Sequence[LayerView],
+        target_parts: TargetParts,
         finder: PrefixFinder | None,
         group: Group,
         proposer: Proposer | None = None,
     ) -> None:
-        """`target_parts` is from `parts_to_fill`."""
-        self.model, self.cache, self.tables = model, cache, tables
+        """`layers` are the model's in the cache."""
+        self.model, self.cache, self.tables, self._layers = model, cache, tables, layers
         self.graphs: DecodeGraphs[Forward] | None = None
         self.steps_sharing_prefixes = 0
         self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
         self.verifier = Verifier(proposer, tables, group) if proposer else None
-        self._all_caches = [cache]
-        if proposer and proposer.cache and proposer.cache is not cache:
-            self._all_caches.append(proposer.cache)
-        beams = Beams(tables, self._all_caches, group)
+        beams = Beams(tables, cache, group)
         self._sampler = StepSampler(model, tables, group, self.verifier, beams)
         self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
@@ -56,10 +54,8 @@ class ModelRunner:
         self.tables.apply(plan)
         for blocks, data in plan.block_loads:
             self.cache.load(blocks, data)
-        if copies := plan.block_copies:
-            pairs = upload(np.array([list(copies), list(copies.values())]), self._device)
-            for cache in self._all_caches:
-                cache.copy(pairs)
+        if copies := plan.page_copies:
+            self.cache.copy(upload(np.array([list(copies), list(copies.values())]), self._device))
         (rows, order), spare = self._rows(plan), self.tables.spare_slot
         if self.verifier is not None:
             self._drafting = [plan.tickets[entry] for entry in order[:: self.tables.num_drafts + 1]]
@@ -149,7 +145,7 @@ class ModelRunner:
         is_current = last is not None and last[0] is groups and last[1] == rows.num_decodes
         if last is None or not is_current:
             slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
-            split = split_prefixes(groups, slots, self._target_parts, per_read)
+            split = split_prefixes(groups, slots, self._target_parts[0], per_read)
             last = self._split = groups, len(slots), split
         return StepLayout.of(rows, self._target_parts, last[2])
 
@@ -157,9 +153,10 @@ class ModelRunner:
         return self._run(layout, upload(layout.values, self._device), every_token)
 
     def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
-        step, token_slots = layout.advance(values, self.tables, self.cache.layers)
-        lasts = step.batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
+        step, token_slots = layout.advance(values, self.tables, self._layers)
+        batch = step.layers[0].batch
+        lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
         step.wanted = None if every_token else lasts
         hidden = self.model.forward(step)
         last = only(lasts, hidden) if every_token else hidden
-        return Forward(hidden, last, step.batch.slots, step.batch.seq_lens, token_slots)
+        return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots)

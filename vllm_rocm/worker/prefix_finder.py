@@ -18,15 +18,18 @@ _LOOK_AGAIN_TOKENS = 32
 
 
 def finder_for(choices: Choices, tables: SlotTables, *, forced: bool) -> "PrefixFinder | None":
-    """None unless every layer can share. The reference decoding could not take in the results."""
+    """None unless every layer without a window can share.
+
+    The reference decoding could not take in the results.
+    """
     layers = {
         each
         for uses in choices.sites.values()
         for each in uses
-        if isinstance(each, DecodeAttention)
+        if isinstance(each, DecodeAttention) and not each.window
     }
     sharing = [SharedPrefix.before(decode) for decode in layers]
-    if not all(map(choices.has_kernel, [*layers, *sharing])):
+    if not layers or not all(map(choices.has_kernel, [*layers, *sharing])):
         return None
     rows_per_read = min(each.rows_per_read for each in sharing)
     token_bytes = min(each.cache.bytes_per_token for each in sharing)
@@ -39,7 +42,7 @@ class PrefixFinder:
     ) -> None:
         """`token_bytes` is of one layer."""
         self.rows_per_read, self._token_bytes, self._forced = rows_per_read, token_bytes, forced
-        self._blocks, self._block_size = tables.blocks_on_host, tables.block_size
+        self._blocks, self._block_size = tables.first_table_on_host, tables.block_size
         self._key: tuple[bytes, int] | None = None
         self._groups: list[PrefixGroup] = []
         self._saved = 0

@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import torch
 
+from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.decode_split import parts_to_fill
@@ -13,14 +14,12 @@ from vllm_rocm.loading.survey import Survey, survey
 from vllm_rocm.logger import logger
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import Choices, Kernels, Wrap
-from vllm_rocm.plan import SCRATCH_BLOCK
+from vllm_rocm.plan import SCRATCH_PAGE
 from vllm_rocm.tuning.selector import Selector
-from vllm_rocm.worker.memory import most_blocks
 
 
-def selector_for(config: EngineConfig, needs: Survey, blocks: int | None = None) -> Selector:
-    blocks = SCRATCH_BLOCK + 1 + (blocks or most_blocks(config, needs))
-    return Selector(config, needs.operations, needs.cache, blocks)
+def selector_for(config: EngineConfig, needs: Survey, layout: CacheLayout, pages: int) -> Selector:
+    return Selector(config, needs.operations, SCRATCH_PAGE + 1 + pages, layout.lanes[0])
 
 
 class RankModel:
@@ -30,15 +29,20 @@ class RankModel:
         # Encoded weights say what they need. Others are downloaded once they are known to fit.
         self._checkpoint = cache(partial(open_checkpoint, config))
         self.needs = survey(config, self._checkpoint() if dialect_for(config).is_stored else None)
-        fewest_heads = min(need.kv_heads for need in self.needs.cache.needs)
-        self.target_parts = parts_to_fill(config.device, fewest_heads)
+        fewest_heads_last = sorted(self.needs.caches, key=lambda layer: -layer.need.kv_heads)
+        self.target_parts = {
+            layer.window: parts_to_fill(config.device, layer.need.kv_heads)
+            for layer in fewest_heads_last
+        }
 
-    def load(self, group: Group, max_blocks: int, wrap: Wrap | None = None) -> None:
+    def load(
+        self, group: Group, layout: CacheLayout, max_pages: int, wrap: Wrap | None = None
+    ) -> None:
         config, spec = self._config, self._config.device
         # One verdict for all: ranks with different kernels could pick different experts.
         choices = Choices({}, {})
         if group.rank == 0:
-            choices = selector_for(config, self.needs, max_blocks).choose()
+            choices = selector_for(config, self.needs, layout, max_pages).choose()
         self.choices = group.exchange(choices)[0]
         self.has_graphs = can_capture_graphs(config, self.choices)
         self._log_kernels()

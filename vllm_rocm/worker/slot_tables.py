@@ -7,55 +7,67 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Setting, encode_settings
-from vllm_rocm.plan import SCRATCH_BLOCK, BeamStep, Plan
+from vllm_rocm.plan import SCRATCH_PAGE, BeamStep, Plan
 from vllm_rocm.worker.transfer import staged, upload
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)
-_COMPUTED = _PROMPT_LEN + 1
+_COMPUTED, _ROTARY_LEN = _PROMPT_LEN + 1, _PROMPT_LEN + 2
 _BLOCKS = 16
 _LONG_RUN = 2048  # a copy of its own costs less than a place for each of so many values
 
 
 class SlotTables:
     def __init__(
-        self, num_slots: int, max_len: int, block_size: int, device: torch.device, drafts: int = 0
+        self,
+        num_slots: int,
+        max_len: int,
+        block_size: int,
+        device: torch.device,
+        drafts: int = 0,
+        tables: int = 1,
     ) -> None:
         self.max_len, self.block_size, self.num_drafts = max_len, block_size, drafts
-        self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch block
-        self._tokens_at = _BLOCKS + _aligned(-(-max_len // block_size))
+        self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch page
+        self._table_width = _aligned(-(-max_len // block_size))
+        self._tokens_at = _BLOCKS + tables * self._table_width
         width = self._tokens_at + _aligned(max_len + 1)
         self._table = torch.zeros(num_slots + 1, width, dtype=torch.int32, device=device)
         self._cells = self._table.view(-1)
         self.settings = self._table[:, : len(Setting)]
         self.prompt_lens = self._table[:, _PROMPT_LEN]
         self.computed = self._table[:, _COMPUTED]
-        self.blocks = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_BLOCK)
-        self.blocks_on_host = np.full(self.blocks.shape, SCRATCH_BLOCK, np.int32)
+        self.rotary_lens = self._table[:, _ROTARY_LEN]
+        pages = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_PAGE)
+        self.pages = pages.unflatten(1, (tables, -1)).transpose(0, 1)  # [tables, slots, blocks]
+        self.first_table_on_host = np.full(self.pages.shape[1:], SCRATCH_PAGE, np.int32)
         self.tokens = self._table[:, self._tokens_at :]
 
     def apply(self, plan: Plan) -> None:
-        if not (plan.admissions or plan.new_blocks):
+        if not (plan.admissions or plan.new_pages):
             return
         runs = []
         for new in plan.admissions:
             settings = encode_settings(new.sampling).view(np.uint32).tolist()
-            runs.append((new.slot, 0, [*settings, new.prompt_len, new.computed]))
+            lengths = new.prompt_len, new.computed, new.rotary_len or new.prompt_len
+            runs.append((new.slot, 0, [*settings, *lengths]))
             if len(new.tokens) < _LONG_RUN:
                 runs.append((new.slot, self._tokens_at, new.tokens))
             else:
                 tokens = staged(np.frombuffer(array("I", new.tokens), np.int32), self._cells.device)
                 self.tokens[new.slot, : len(tokens)].copy_(tokens, non_blocking=True)
-        for slot, first, blocks in plan.new_blocks:
-            runs.append((slot, _BLOCKS + first, blocks))
-            self.blocks_on_host[slot, first : first + len(blocks)] = blocks
+        for slot, table, first, pages in plan.new_pages:
+            runs.append((slot, _BLOCKS + table * self._table_width + first, pages))
+            if table == 0:
+                self.first_table_on_host[slot, first : first + len(pages)] = pages
         self._write(runs)
 
     def fork(self, steps: list[BeamStep], slots: Tensor, parents: Tensor) -> None:
         """Give slots their parents' tokens and full blocks. Both are [searches, beams]."""
         size, runs = self.block_size, []
+        tables = np.arange(_BLOCKS, self._tokens_at, self._table_width)[:, None]
         for step in steps:
-            blocks = np.arange(step.common, step.length // size) + _BLOCKS
+            blocks = (tables + np.arange(step.common, step.length // size)).ravel()
             runs.append([blocks, np.arange(step.common * size, step.length) + self._tokens_at])
         # Beams are of one length, so copying that changes nothing.
         columns = np.full((len(steps), 1, max(len(a) + len(b) for a, b in runs)), _COMPUTED)

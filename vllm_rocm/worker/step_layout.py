@@ -1,5 +1,6 @@
 """A step's rows as one int32 array, and the model's input that the device derives from it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,12 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import PART_FIELDS, split_decodes
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
-from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.step_input import LayerStep, StepInput
+from vllm_rocm.worker.kv_cache import LayerView
 from vllm_rocm.worker.slot_tables import SlotTables
 
 Ints = NDArray[np.int32]
+TargetParts = Mapping[int, int]  # from `parts_to_fill`, for each window that layers have; 0: none
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,21 +60,23 @@ class StepLayout:
 
     values: Ints
     sections: tuple[slice, ...]
+    windows: tuple[int, ...]  # each has its own split of the decodes
     num_decodes: int
     num_tokens: int
     prefix_results: int  # the room for them; 0 if no prefix is shared
     prompt_sizes: list[tuple[int, int]]
 
     @staticmethod
-    def of(rows: Rows, target_parts: int, shared: PrefixSplit | None = None) -> "StepLayout":
+    def of(
+        rows: Rows, target_parts: TargetParts, shared: PrefixSplit | None = None
+    ) -> "StepLayout":
         decodes = rows.num_decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
-        heads = None if shared is None else shared.heads
-        parts, merges = split_decodes(
-            rows.max_lens[:decodes], rows.slots[:decodes], target_parts, heads
-        )
         arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts]
-        arrays += [parts.ravel(), merges.ravel()]
+        for window, target in target_parts.items():
+            lens = np.minimum(rows.max_lens[:decodes], window or rows.max_lens[:decodes])
+            heads = None if window or shared is None else shared.heads
+            arrays += map(np.ravel, split_decodes(lens, rows.slots[:decodes], target, heads))
         arrays += [] if shared is None else [shared.pieces.ravel(), shared.members.ravel()]
         sections, end = [], 0
         for array in arrays:
@@ -81,12 +86,14 @@ class StepLayout:
         for section, array in zip(sections, arrays, strict=True):
             values[section] = array
         results = 0 if shared is None else shared.most_results
-        new, lens = rows.num_new[decodes:].tolist(), rows.max_lens[decodes:].tolist()
-        prompts = list(zip(new, lens, strict=True))
-        return StepLayout(values, tuple(sections), decodes, int(starts[-1]), results, prompts)
+        new, bounds = rows.num_new[decodes:].tolist(), rows.max_lens[decodes:].tolist()
+        prompts = list(zip(new, bounds, strict=True))
+        return StepLayout(
+            values, tuple(sections), tuple(target_parts), decodes, int(starts[-1]), results, prompts
+        )
 
     def advance(
-        self, values: Tensor, tables: SlotTables, caches: tuple[Tensor, ...], ahead: int = 0
+        self, values: Tensor, tables: SlotTables, layers: Sequence[LayerView], ahead: int = 0
     ) -> tuple[StepInput, Tensor]:
         """Move each slot on by its new tokens. Returns the model's input and the token slots.
 
@@ -94,10 +101,10 @@ class StepLayout:
         With speculation the verifier moves the slots on. The ids are of the tokens `ahead`.
         """
         arrays = [values[at] for at in self.sections]
-        slots, num_new, token_slots, offsets, starts, parts, merges = arrays[:7]
+        slots, num_new, token_slots, offsets, starts, *splits = arrays
         shared = None
         if self.prefix_results:
-            pieces, members = arrays[7].view(-1, PIECE_FIELDS), arrays[8].view(-1, 2)
+            pieces, members = arrays[-2].view(-1, PIECE_FIELDS), arrays[-1].view(-1, 2)
             shared = SharedPrefixes(pieces, members, self.prefix_results)
         slot = slots.long()
         computed = tables.computed[slot] + offsets if tables.num_drafts else tables.computed[slot]
@@ -111,25 +118,28 @@ class StepLayout:
             row = torch.searchsorted(starts[1:].long(), token, right=True)
             slot, positions = slot[row], token + (positions - starts[:-1])[row]
         block_size = tables.block_size
-        blocks = tables.blocks[slot, positions // block_size]
-        batch = PagedBatch(
-            tables.blocks,
-            slots,
-            seq_lens,
-            starts,
-            self.num_decodes,
-            parts.view(-1, PART_FIELDS),
-            merges.view(-1, 4),
-            shared,
-            self.prompt_sizes,
-        )
+        pages = tables.pages[:, slot, positions // block_size]
+        places = torch.add(positions % block_size, pages, alpha=block_size).contiguous()
+        paged = {}
+        for table, window in {layer[1:] for layer in layers}:
+            parts, merges = splits[2 * self.windows.index(window) :][:2]
+            batch = PagedBatch(
+                tables.pages[table],
+                slots,
+                seq_lens,
+                starts,
+                self.num_decodes,
+                parts.view(-1, PART_FIELDS),
+                merges.view(-1, 4),
+                None if window else shared,
+                self.prompt_sizes,
+            )
+            paged[table, window] = batch, places[table]
         step = StepInput(
             # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.
             token_ids=tables.tokens[:, ahead:][slot, positions].clamp_(min=0),
             positions=positions,
-            prompt_lens=tables.prompt_lens[slot],
-            places=(positions % block_size).add_(blocks, alpha=block_size),
-            batch=batch,
-            caches=caches,
+            rotary_lens=tables.rotary_lens[slot],
+            layers=[LayerStep(layer.kv, *paged[layer[1:]]) for layer in layers],
         )
         return step, token_slots

@@ -21,7 +21,7 @@ _EVERY_RULE = Sampling(
 
 
 def warm_up(runner: ModelRunner, limits: SchedulerConfig, choices: Collection[Choices]) -> None:
-    """Call it before any request: the slots' block tables must still point at the scratch block."""
+    """Call it before any request: the slots' block tables must still point at the scratch page."""
     longest, budget = runner.tables.max_len, limits.max_num_batched_tokens
     _step(runner, _lengths(budget, limits.max_num_seqs, longest), _EVERY_RULE)
     _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)

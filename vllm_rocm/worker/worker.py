@@ -5,8 +5,10 @@ from collections.abc import Collection
 
 import torch
 
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.loading.survey import cache_layout
 from vllm_rocm.logger import logger
 from vllm_rocm.ops.dispatch import Choices, Wrap
 from vllm_rocm.platforms import host_memory
@@ -15,7 +17,7 @@ from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.kv_cache import KVCache
-from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
+from vllm_rocm.worker.memory import GIB, GpuBudget, count_pages, most_pages
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import finder_for
 from vllm_rocm.worker.rank_model import RankModel
@@ -32,28 +34,31 @@ class Worker:
         main, draft = RankModel(config), config.draft and RankModel(config.draft)
         models = [main, draft] if draft else [main]
         self.weight_bytes = sum(each.needs.weight_bytes for each in models)
-        token_bytes = sum(each.needs.cache.bytes_per_token for each in models)
+        layout = cache_layout(config, main.needs, draft.needs if draft else None)
         budget = None
         if spec.is_gpu:
             neighbours = group.exchange(host := host_memory.identity()).count(host)
-            budget = GpuBudget(config, self.weight_bytes, token_bytes, neighbours)
+            budget = GpuBudget(config, self.weight_bytes, layout, neighbours)
 
-        max_blocks = min(group.exchange(most_blocks(config, main.needs)))
-        main.load(group, max_blocks, wrap)
+        max_pages = min(group.exchange(most_pages(config, main.needs.weight_bytes, layout)))
+        main.load(group, layout, max_pages, wrap)
         if draft:
-            draft.load(group, max_blocks)
+            draft.load(group, layout, max_pages)
         self.choices, self.weights = main.choices, main.weights
-        longest = min(config.model.max_model_len, max_blocks * limits.block_size)
+        longest = min(config.model.max_model_len, PoolShape(max_pages, layout.groups).longest)
         drafts = limits.speculation.num_speculative_tokens if limits.speculation else 0
         device = torch.device(spec.torch_device)
-        tables = SlotTables(limits.max_num_seqs, longest, limits.block_size, device, drafts)
+        tables = SlotTables(
+            limits.max_num_seqs, longest, limits.block_size, device, drafts, layout.num_tables
+        )
         finder = finder_for(main.choices, tables, forced=bool(config.env.shared_prefix))
 
-        def runner_with(blocks: int) -> ModelRunner:
-            cache = KVCache(main.needs.cache, blocks, group, device)
-            proposer = _proposer(config, models[-1], tables, cache, group)
+        def runner_with(pages: int) -> ModelRunner:
+            cache = KVCache(layout, pages, group, device)
+            layers = cache.layers[: len(main.needs.caches)]
+            proposer = _proposer(config, models[-1], tables, cache)
             return ModelRunner(
-                main.model, tables, cache, main.target_parts, finder, group, proposer
+                main.model, tables, cache, layers, main.target_parts, finder, group, proposer
             )
 
         def measure() -> int:
@@ -61,10 +66,8 @@ class Worker:
             return budget.left_for_cache(lambda: _warm_up(runner_with(0), config, MEASURING, ()))
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
-        self.num_blocks = min(
-            max_blocks, *group.exchange(count_blocks(config, token_bytes, measure))
-        )
-        self.runner = runner_with(self.num_blocks)
+        pages = min(max_pages, *group.exchange(count_pages(config, layout, measure)))
+        self.pool, self.runner = PoolShape(pages, layout.groups), runner_with(pages)
         if main.has_graphs:
             _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
@@ -74,8 +77,8 @@ class Worker:
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
             time.perf_counter() - started,
             self.weight_bytes / GIB,
-            self.num_blocks * limits.block_size * token_bytes / GIB,
-            self.num_blocks * limits.block_size,
+            pages * layout.page_bytes / GIB,
+            layout.tokens_in(pages),
         )
 
     def close(self) -> None:
@@ -116,17 +119,16 @@ def _capture_graphs(
 
 
 def _proposer(
-    config: EngineConfig, drafter: RankModel, tables: SlotTables, cache: KVCache, group: Group
+    config: EngineConfig, drafter: RankModel, tables: SlotTables, cache: KVCache
 ) -> Proposer | None:
-    """`cache` is the verifying model's, in which a draft head has its layers too."""
     if (speculation := config.scheduler.speculation) is None:
         return None
     if speculation.method == "ngram":
         return NgramProposer(tables, speculation)
-    shape, device = config.model.shape, tables.tokens.device
-    if speculation.method == "mtp":
-        head = HeadProposer(drafter.model, tables, cache, drafter.target_parts, shape.vocab_size)
-        head.allocate(config.scheduler, shape.hidden_size, getattr(torch, shape.dtype))
-        return head
-    cache = KVCache(drafter.needs.cache, cache.num_blocks, group, device, for_drafts=True)
-    return DraftModelProposer(drafter.model, tables, cache, drafter.target_parts, shape.vocab_size)
+    shape, layers = config.model.shape, cache.layers[-len(drafter.needs.caches) :]
+    arguments = drafter.model, tables, cache, layers, drafter.target_parts, shape.vocab_size
+    if speculation.method != "mtp":
+        return DraftModelProposer(*arguments)
+    head = HeadProposer(*arguments)
+    head.allocate(config.scheduler, shape.hidden_size, getattr(torch, shape.dtype))
+    return head

@@ -1,91 +1,167 @@
-"""Which blocks each sequence holds, and which it can take from the prefix cache or a sibling."""
+"""Which blocks each sequence holds, and which it can take from the prefix cache or a sibling.
+
+A sequence has a list of blocks for each group. A window's list keeps its length as it slides, with
+`GONE` for the blocks behind it.
+"""
 
 from array import array
+from collections.abc import Iterator
 from hashlib import blake2b
+from itertools import groupby
 from typing import NamedTuple
 
-from vllm_rocm.core.cache.pool import BlockPool
+from vllm_rocm.cache_layout import CacheGroup, PoolShape
+from vllm_rocm.core.cache.pool import PagePool
 from vllm_rocm.core.sequence import Sequence
 
+GONE = -1
 _HASH_BYTES = 16
 
 
 class Prefix(NamedTuple):
     """The leading tokens of a sequence whose KV exists already."""
 
-    blocks: list[int]  # full ones, to share
+    blocks: list[list[int]]  # full ones, to share
     length: int
-    partial_block: int | None = None  # has the rest. The next token goes there, so it is copied.
+    # Those that have the rest. The next token goes there, so they are copied.
+    partial_blocks: list[int] | None = None
     num_borrowed_blocks: int = 0  # those that came from the prefix cache or another server
+    length_seen_before: int = 0  # so far the cache has the tokens, if not their windows
 
 
 class KVManager:
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+    def __init__(self, shape: PoolShape, prefix_caching: bool) -> None:
+        self.pool, self.groups = PagePool(shape.num_pages), shape.groups
+        self.block_size = shape.groups[0].block_size
+        self.window_pages = sum(group.pages for group in self.groups if group.window)  # of a block
         self._prefix_caching = prefix_caching
+        # All groups go by one chain of hashes. In the pool's keys, these endings tell them apart.
+        self._tags = [bytes(index) for index in range(len(self.groups))]
 
     def cached_prefix(self, seq: Sequence) -> Prefix:
-        blocks: list[int] = []
-        if self._prefix_caching and seq.group.reads_prefix_cache:
-            # The last token is always computed, because its logits are needed. So are those of a
-            # prompt that is yet to be scored.
-            scores, num_usable = seq.group.prompt_scores, len(seq.tokens) - 1
-            if scores is not None and len(scores) < len(seq.request.prompt) - 1:
-                num_usable = len(scores)
-            hashes, num_full = seq.block_hashes, num_usable // self.block_size
-            for index in range(num_full):
-                if index == len(hashes):  # in growing runs, since the first miss ends the search
-                    self._hash_blocks(seq, min(2 * index + 1, num_full))
-                if (block := self.pool.lookup(hashes[index])) is None:
-                    break
-                blocks.append(block)
-        return Prefix(blocks, len(blocks) * self.block_size, num_borrowed_blocks=len(blocks))
+        if not (self._prefix_caching and seq.group.reads_prefix_cache):
+            return Prefix([[] for _ in self.groups], 0)
+        # The last token is always computed, because its logits are needed. So are those of a
+        # prompt that is yet to be scored.
+        scores, num_usable = seq.group.prompt_scores, len(seq.tokens) - 1
+        if scores is not None and len(scores) < len(seq.request.prompt) - 1:
+            num_usable = len(scores)
+        if self.window_pages:
+            num_usable = _oldest_needed(seq, num_usable)
+        end, size, seen = num_usable // self.block_size, self.block_size, 0
+        runs: list[list[int]] = []
+        while len(runs) < len(self.groups):  # back to where every group has all that it reads
+            index = len(runs)
+            first = self.groups[index].first_block(end * size)
+            runs.append([GONE] * first + self._cached_run(seq, index, first, end))
+            if not self.groups[index].window:
+                end = seen = len(runs[0])
+            elif len(runs[-1]) < end:
+                end, runs = len(runs[-1]), [] if self.groups[0].window else runs[:1]
+        return Prefix([run[:end] for run in runs], end * size, None, end, seen * size)
 
-    def forked_prefix(self, parent: Sequence, length: int) -> Prefix:
-        num_full, rest = divmod(length, self.block_size)
-        partial_block = parent.blocks[num_full] if rest else None
+    def forked_prefix(self, parent: Sequence, length: int) -> Prefix | None:
+        """None if the parent's windows have slid past what the token after it reads."""
+        (num_full, rest), shared = divmod(length, self.block_size), []
+        for group, blocks in zip(self.groups, parent.blocks, strict=True):
+            first = group.first_block(_oldest_needed(parent, length))
+            if first < group.first_block(parent.slid_to):
+                return None
+            shared.append([GONE] * first + blocks[first:num_full])
+        partial = [blocks[num_full] for blocks in parent.blocks] if rest else None
         # A NaN is retried if blocks were borrowed. On that retry, none count as borrowed.
         num_borrowed = parent.num_borrowed_blocks if parent.group.reads_prefix_cache else 0
-        return Prefix(parent.blocks[:num_full], length, partial_block, num_borrowed)
+        return Prefix(shared, length, partial, num_borrowed)
 
-    def admit(self, seq: Sequence, prefix: Prefix) -> bool:
-        """Reserve blocks for all of its tokens at once, so a half-done prompt never starves."""
-        num_new = -(-len(seq.tokens) // self.block_size) - len(prefix.blocks)
-        if num_new + self.pool.count_free(prefix.blocks) > self.pool.num_free:
+    def admit(self, seq: Sequence, prefix: Prefix, chunk: int) -> bool:
+        """Reserve blocks for all of its tokens at once, so a half-done prompt never starves.
+
+        A window takes only those of its next token. But it must find room for steps of `chunk`.
+        """
+        length, slid_to = len(seq.tokens), _oldest_needed(seq, prefix.length)
+        held = [
+            blocks[group.first_block(slid_to) :]
+            for group, blocks in zip(self.groups, prefix.blocks, strict=True)
+        ]
+        wanted = 0
+        for group, shared in zip(self.groups, held, strict=True):
+            left = -(-length // self.block_size) - group.first_block(slid_to)
+            most = min(left, group.most_blocks(length, chunk + prefix.length - slid_to))
+            wanted += group.pages * (most - len(shared) + self.pool.count_free(shared))
+        if wanted > self.pool.num_free:
             return False
-        self.pool.share(prefix.blocks)
-        seq.blocks = prefix.blocks + self.pool.allocate(num_new)
+        for group, shared in zip(self.groups, held, strict=True):
+            self.pool.share(shared, group.pages)
+        seq.blocks = []
+        for group, blocks in zip(self.groups, prefix.blocks, strict=True):
+            count = 1 if group.window else -(-length // self.block_size) - len(blocks)
+            seq.blocks.append(blocks + self.pool.allocate(count, group.pages))
         seq.num_borrowed_blocks = prefix.num_borrowed_blocks
-        seq.num_published_blocks = len(prefix.blocks)
-        seq.num_computed = prefix.length
+        seq.num_published_blocks = prefix.length // self.block_size
+        seq.num_computed, seq.slid_to = prefix.length, slid_to
+        prompt_len = len(seq.request.prompt)
+        seq.likely_hits = prefix.length, prefix.length_seen_before, prompt_len - 1, prompt_len
         return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
         """Make room for `length` tokens, or change nothing."""
-        num_new = -(-length // self.block_size) - len(seq.blocks)
-        if num_new > self.pool.num_free:
+        count = -(-length // self.block_size)
+        short = [(g, b) for g, b in zip(self.groups, seq.blocks, strict=True) if len(b) < count]
+        if sum(group.pages * (count - len(blocks)) for group, blocks in short) > self.pool.num_free:
             return False
-        seq.blocks += self.pool.allocate(num_new)
+        for group, blocks in short:
+            blocks += self.pool.allocate(count - len(blocks), group.pages)
         return True
 
+    def reach(self, seq: Sequence) -> int:
+        """The length up to which the free pages could take its windows."""
+        return (len(seq.blocks[-1]) + self.pool.num_free // self.window_pages) * self.block_size
+
+    def slide(self, seq: Sequence) -> None:
+        """Give up what no token that is yet to be computed reads. Drafts count as rejected."""
+        position = _oldest_needed(seq, min(seq.num_computed, len(seq.tokens) - 1))
+        for group, blocks in zip(self.groups, seq.blocks, strict=True):
+            first, end = group.first_block(seq.slid_to), group.first_block(position)
+            if first < end:
+                self._release_behind(seq, group, blocks, range(first, end))
+                blocks[first:end] = [GONE] * (end - first)
+        seq.slid_to = position
+
+    def held(self, seq: Sequence) -> Iterator[tuple[CacheGroup, int, list[int]]]:
+        """For each group, the index of its first block, and the blocks from there on."""
+        for group, blocks in zip(self.groups, seq.blocks, strict=True):
+            yield group, (first := group.first_block(seq.slid_to)), blocks[first:]
+
+    def pages_held(self, seq: Sequence) -> set[int]:
+        tables = (self.pool.tables_of(blocks, group.pages) for group, _, blocks in self.held(seq))
+        return {page for each in tables for table in each for page in table}
+
+    def pages_of(self, blocks: list[int]) -> list[int]:
+        """Of one block of each group: a page for each table."""
+        pairs = zip(self.groups, blocks, strict=True)
+        return [page for g, block in pairs for (page,) in self.pool.tables_of([block], g.pages)]
+
     def num_common_blocks(self, beams: list[Sequence]) -> int:
-        """How many leading full blocks they all hold."""
-        count = len(beams[0].tokens) // self.block_size
-        while count and any(b.blocks[count - 1] != beams[0].blocks[count - 1] for b in beams):
+        """How many leading full blocks they all hold. They fork alike in every group."""
+        count, ours = len(beams[0].tokens) // self.block_size, beams[0].blocks[0]
+        of_prompt = (len(beams[0].request.prompt) - 1) // self.block_size  # some may be gone
+        while count > of_prompt and any(
+            beam.blocks[0][count - 1] != ours[count - 1] for beam in beams
+        ):
             count -= 1
         return count
 
     def fork(self, beams: list[Sequence], parents: list[Sequence]) -> int:
         """Trade each beam's full blocks for its parent's. Returns how many they had in common."""
         first, num_full = self.num_common_blocks(beams), len(beams[0].tokens) // self.block_size
-        taken = [parent.blocks[first:num_full] for parent in parents[: len(beams)]]
-        for blocks in taken:
-            self.pool.share(blocks)
-        for beam, blocks in zip(beams, taken, strict=False):
-            self.pool.release(beam.blocks[first:num_full])
-            beam.blocks[first:num_full] = blocks
-            del beam.block_hashes[first:]
+        for index, group in enumerate(self.groups):
+            taken = [parent.blocks[index][first:num_full] for parent in parents[: len(beams)]]
+            for blocks in taken:
+                self.pool.share(blocks, group.pages)
+            for beam, blocks in zip(beams, taken, strict=False):
+                self.pool.release(beam.blocks[index][first:num_full], group.pages)
+                beam.blocks[index][first:num_full] = blocks
+                del beam.block_hashes[first:]
         return first
 
     def publish(self, seq: Sequence) -> None:
@@ -97,20 +173,55 @@ class KVManager:
         num_full = min(seq.num_computed, len(seq.tokens)) // self.block_size
         if seq.num_published_blocks < num_full and self._prefix_caching:
             self._hash_blocks(seq, num_full)
-            for index in range(seq.num_published_blocks, num_full):
-                self.pool.publish(seq.blocks[index], seq.block_hashes[index])
+            for blocks, tag in zip(seq.blocks, self._tags, strict=True):
+                for index in range(seq.num_published_blocks, num_full):
+                    if blocks[index] != GONE:
+                        self.pool.publish(blocks[index], seq.block_hashes[index] + tag)
             seq.num_published_blocks = num_full
 
+    def forget(self, seq: Sequence) -> None:
+        """Take its blocks out of the prefix cache, those that its windows have left too."""
+        for (_, first, blocks), tag in zip(self.held(seq), self._tags, strict=True):
+            left = (self.pool.lookup(each + tag) for each in seq.block_hashes[:first])
+            self.pool.forget([*filter(None, left), *blocks])
+
     def release(self, seq: Sequence) -> None:
-        self.pool.release(seq.blocks)
+        # Windows first: without the blocks of the full group, theirs would be of no use.
+        for group, _, blocks in reversed(list(self.held(seq))):
+            self.pool.release(blocks, group.pages)
         seq.blocks = []
+
+    def _release_behind(
+        self, seq: Sequence, group: CacheGroup, blocks: list[int], indices: range
+    ) -> None:
+        """A hit needs the window before it, and most hits end in a few places."""
+        ends = (hit // self.block_size for hit in seq.likely_hits)
+        wanted = [range(group.first_block(end * self.block_size), end) for end in ends]
+        for is_wanted, run in groupby(indices, lambda at: any(at in each for each in wanted)):
+            self.pool.release([blocks[at] for at in run], group.pages, unlikely=not is_wanted)
+
+    def _cached_run(self, seq: Sequence, group: int, first: int, end: int) -> list[int]:
+        """A group's blocks from `first` on, up to the first miss."""
+        hashes, tag, blocks = seq.block_hashes, self._tags[group], []
+        for index in range(first, end):
+            if index >= len(hashes):  # in growing runs, since the first miss ends the search
+                self._hash_blocks(seq, min(2 * index + 1, end))
+            if (block := self.pool.lookup(hashes[index] + tag)) is None:
+                break
+            blocks.append(block)
+        return blocks
 
     def _hash_blocks(self, seq: Sequence, count: int) -> None:
         """Hash its first blocks, each by its tokens and all before. A collision spoils output."""
         hashes, size = seq.block_hashes, self.block_size
         tokens = array("I", seq.tokens[len(hashes) * size : count * size])
         data, step = tokens.tobytes(), size * tokens.itemsize
-        block_hash = hashes[-1] if hashes else blake2b(seq.request.cache_salt).digest()
+        block_hash = hashes[-1] if hashes else blake2b(seq.cache_salt).digest()
         for at in range(0, len(data), step):
             block_hash = blake2b(block_hash + data[at : at + step]).digest()[:_HASH_BYTES]
             hashes.append(block_hash)
+
+
+def _oldest_needed(seq: Sequence, position: int) -> int:
+    """The first token whose window it keeps. A beam can be forked anywhere after its prompt."""
+    return min(position, len(seq.request.prompt) - 1) if seq.group.search else position

@@ -12,11 +12,12 @@ from platform import python_version
 from typing import Any
 
 from vllm_rocm import checks, envs
+from vllm_rocm.cache_layout import pages_for
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.loading.context import dialect_for
-from vllm_rocm.loading.survey import possible_splits, survey
+from vllm_rocm.loading.survey import cache_layout, possible_splits, survey
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import sites_of
 from vllm_rocm.platforms import detect, diagnosis, rocm
@@ -24,7 +25,7 @@ from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
-from vllm_rocm.worker.memory import GIB, GpuMemory, asked_cache_tokens
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages, most_pages
 from vllm_rocm.worker.rank_model import selector_for
 
 Report = dict[str, Any]
@@ -83,7 +84,8 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:
     config = replace(config, env=replace(config.env, strict_kernels=False))
-    selector = selector_for(config, survey(config))
+    layout = cache_layout(config, needs := survey(config))
+    selector = selector_for(config, needs, layout, most_pages(config, needs.weight_bytes, layout))
     rows = [
         {
             "site": str(site),
@@ -117,18 +119,18 @@ def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
     allowed = memory.allowed(config)
     models = [needs, survey(config.draft)] if config.draft else [needs]
     weights = sum(each.weight_bytes for each in models)
-    token_bytes = sum(each.cache.bytes_per_token for each in models)
-    asked, taken = asked_cache_tokens(config, token_bytes), weights + working
-    room = allowed - taken if asked else memory.for_cache(config, taken, token_bytes)
-    tokens = max(0, room) // token_bytes
-    tokens = min(tokens, asked or tokens)
+    layout = cache_layout(config, *models)
+    asked, taken = asked_pages(config, layout), weights + working
+    room = allowed - taken if asked else memory.for_cache(config, taken, layout)
+    pages = max(0, room) // layout.page_bytes
+    pages = min(pages, asked or pages)
     return {
         "allowed_bytes": allowed,
         "weight_bytes": weights,
         "working_bytes": working,
-        "kv_cache_tokens": tokens,
+        "kv_cache_tokens": layout.tokens_in(pages),
         "max_model_len": config.model.max_model_len,
-        "fits": tokens >= max(asked, config.args.max_model_len or limits.block_size),
+        "fits": pages >= max(asked, pages_for(layout.groups, config.args.max_model_len or 1)),
     }
 
 

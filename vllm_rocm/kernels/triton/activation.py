@@ -1,4 +1,4 @@
-"""A gated activation, and quantizing. Either, or both in one pass."""
+"""A gated activation or a cap, and quantizing. Either, or both in one pass."""
 
 from functools import partial
 
@@ -7,20 +7,24 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import GELU, SILU, Gate
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 
 
 @triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
-
-
-@triton.jit
-def gelu(x: tl.tensor) -> tl.tensor:
-    """The tanh form. Half of 1 + tanh(u) is the logistic function of 2u."""
-    return x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+def gated(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """Each kind multiplies the gate by a logistic function."""
+    if GATE.kind == "silu":
+        exponent = gate
+    elif GATE.kind == "gelu":  # the tanh form: half of 1 + tanh(u) is the logistic function of 2u
+        exponent = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    else:  # comparisons keep NaN, which minimum and maximum would drop
+        gate = tl.where(gate > GATE.limit, GATE.limit, gate)
+        up = tl.where(up > GATE.limit, GATE.limit, tl.where(up < -GATE.limit, -GATE.limit, up)) + 1
+        exponent = gate * GATE.alpha
+    return gate / (1 + tl.exp(-exponent)) * up
 
 
 @triton.jit
@@ -31,7 +35,8 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _activate(
     x_ptr: tl.tensor,
-    GATE: tl.constexpr,  # silu, gelu or none
+    GATE: tl.constexpr,  # a `Gate`, or None
+    cap: float | None,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     scales_stride: int,
@@ -47,21 +52,28 @@ def _activate(
     token = (tl.program_id(0) // per_token).to(tl.int64)
     first = tl.program_id(0) % per_token * BLOCK
     column = first + tl.arange(0, BLOCK)
-    x_ptr += token * (SIZE if GATE == "none" else 2 * SIZE) + column
+    x_ptr += token * (SIZE if GATE is None else 2 * SIZE) + column
     y = tl.load(x_ptr, mask=column < SIZE, other=0.0).to(tl.float32)
-    if GATE != "none":
-        y = gelu(y) if GATE == "gelu" else silu(y)
-        y *= tl.load(x_ptr + SIZE, mask=column < SIZE, other=0.0).to(tl.float32)
+    if GATE is not None:
+        y = gated(y, tl.load(x_ptr + SIZE, mask=column < SIZE, other=0.0).to(tl.float32), GATE)
+    if cap is not None:
+        y = tanh(y / cap) * cap
     store_row(y, token, first, out_ptr, scales_ptr, scales_stride, SIZE, GROUP, FNUZ, POWER_OF_TWO)
 
 
-def _launch(gate: str, x: Tensor, form: Fp8Config | None) -> Matrix:
+def activate(
+    gate: Gate | None, x: Tensor, form: Fp8Config | None, cap: float | None = None
+) -> Matrix:
     assert x.is_contiguous()
-    out, programs, arguments = row_output(x, x.shape[1] // (1 if gate == "none" else 2), form)
-    _activate[(programs,)](x, gate, **arguments, **EARLY)
+    out, programs, arguments = row_output(x, x.shape[1] // (2 if gate else 1), form)
+    _activate[(programs,)](x, gate, cap, **arguments, **EARLY)
     return out
 
 
-silu_and_mul = partial(_launch, "silu")
-gelu_and_mul = partial(_launch, "gelu")
-quantize = partial(_launch, "none")
+silu_and_mul = partial(activate, SILU)
+gelu_and_mul = partial(activate, GELU)
+quantize = partial(activate, None)
+
+
+def cap_logits(logits: Tensor, cap: float) -> Matrix:
+    return activate(None, logits, None, cap)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import Sandwich
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
@@ -15,7 +16,10 @@ def _rms_norm(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     residual_ptr: tl.tensor,
+    branch_weight_ptr: tl.tensor,  # with the scalar, for a sandwich
+    scalar_ptr: tl.tensor,
     eps: float,
+    weight_offset: float | None,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     scales_stride: int,
@@ -30,8 +34,17 @@ def _rms_norm(
     inside, at = column < SIZE, token * SIZE + column
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32)
+    if weight_offset is not None:
+        weight += weight_offset
     if residual_ptr is not None:
-        x += tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        residual = tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        if branch_weight_ptr is None:
+            x += residual
+        else:
+            gain = tl.load(branch_weight_ptr + column, mask=inside, other=0.0).to(tl.float32)
+            scalar = tl.load(scalar_ptr).to(tl.float32)
+            x *= tl.rsqrt(tl.sum(x * x) / SIZE + eps) * (gain + weight_offset)
+            x = (x + residual) * scalar
         stored = x.to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + at, stored, mask=inside)
         x = stored.to(tl.float32)
@@ -42,7 +55,18 @@ def _rms_norm(
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, fp8: Fp8Config | None
 ) -> Matrix:
+    return _launch(x, fp8, weight, residual, None, None, eps, None)
+
+
+def sandwich_norm(
+    x: Tensor, residual: Tensor | None, norms: Sandwich, fp8: Fp8Config | None
+) -> Matrix:
+    weights = norms.stream_weight, residual, norms.branch_weight, norms.scalar
+    return _launch(x, fp8, *weights, norms.eps, norms.offset)
+
+
+def _launch(x: Tensor, fp8: Fp8Config | None, *inputs: Tensor | float | None) -> Matrix:
     assert x.is_contiguous()
     out, programs, arguments = row_output(x, x.shape[1], fp8, whole_rows=True)
-    _rms_norm[(programs,)](x, weight, residual, eps, **arguments, **EARLY)
+    _rms_norm[(programs,)](x, *inputs, **arguments, **EARLY)
     return out

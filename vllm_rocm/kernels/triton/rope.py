@@ -13,16 +13,19 @@ from vllm_rocm.kernels.triton.pointers import of_any_size
 _HEADS_PER_PROGRAM = 16
 
 
-@triton.jit
+# The places of several tables are rows of one tensor, which begin anywhere.
+@triton.jit(do_not_specialize_on_alignment=["places_ptr"])
 def _rope_and_cache(
     qkv_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
+    query_factor_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     places_ptr: tl.tensor,
     query_weight_ptr: tl.tensor,
     key_weight_ptr: tl.tensor,
     eps: float,
+    weight_offset: float,
     key_scale: float,
     value_scale: float,
     values_offset: tl.int64,
@@ -30,8 +33,11 @@ def _rope_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    NARROW: tl.constexpr,
     FNUZ: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
@@ -45,32 +51,45 @@ def _rope_and_cache(
     inside = (head < all_heads) & (dim < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    first_at, second_at = (2 * dim, 2 * dim + 1) if INTERLEAVED else (dim, dim + HALF)
+    if INTERLEAVED:
+        first_at, second_at = 2 * dim, 2 * dim + 1
+    elif ANGLES == HALF:
+        first_at, second_at = dim, dim + HALF
+    else:  # the dimensions that do not turn are paired too, at an angle of 0
+        first_at = dim + tl.where(dim < ANGLES, 0, ANGLES)
+        second_at = dim + tl.where(dim < ANGLES, ANGLES, HALF)
     source = qkv_ptr + (token * all_heads + head) * (2 * HALF)
     raw_first = tl.load(source + first_at, mask=inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + second_at, mask=inside, other=0.0).to(tl.float32)
     if cos_ptr is not None:
-        cos = tl.load(cos_ptr + token * HALF + dim, mask=dim < HALF)
-        sin = tl.load(sin_ptr + token * HALF + dim, mask=dim < HALF)
+        cos = tl.load(cos_ptr + token * ANGLES + dim, mask=dim < ANGLES, other=1.0)
+        sin = tl.load(sin_ptr + token * ANGLES + dim, mask=dim < ANGLES, other=0.0)
     place = tl.load(places_ptr + token)
-    if cache_ptr.dtype.element_ty == tl.int8:  # a key answers for its head's value too
+    if NARROW:  # a key answers for its head's value too
         is_key = ~is_query & ~is_value
         partner = source + KV_HEADS * (2 * HALF)
         value_first = tl.load(partner + first_at, mask=inside & is_key, other=0.0).to(tl.float32)
         value_second = tl.load(partner + second_at, mask=inside & is_key, other=0.0).to(tl.float32)
+        if NORMS_VALUES:
+            scale = _inverse_rms(value_first, value_second, 2 * HALF, eps)
+            value_first, value_second = value_first * scale, value_second * scale
 
     first, second = raw_first, raw_second
     if query_weight_ptr is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, first_at, dim < HALF)
-        second *= scale * _weight(query_weight_ptr, key_weight_ptr, is_query, second_at, dim < HALF)
+        scale = _inverse_rms(first, second, 2 * HALF, eps)
+        if NORMS_VALUES:
+            raw_first, raw_second = first * scale, second * scale
+        weights = query_weight_ptr, key_weight_ptr
+        first *= scale * (_weight(weights, is_query, first_at, dim < HALF) + weight_offset)
+        second *= scale * (_weight(weights, is_query, second_at, dim < HALF) + weight_offset)
     if cos_ptr is not None:
         first, second = first * cos - second * sin, second * cos + first * sin
     first, second = tl.where(is_value, raw_first, first), tl.where(is_value, raw_second, second)
 
-    tl.store(source + first_at, first, mask=inside & is_query)
-    tl.store(source + second_at, second, mask=inside & is_query)
-    if cache_ptr.dtype.element_ty == tl.int8:
+    factor = 1.0 if query_factor_ptr is None else tl.load(query_factor_ptr + token)
+    tl.store(source + first_at, first * factor, mask=inside & is_query)
+    tl.store(source + second_at, second * factor, mask=inside & is_query)
+    if NARROW:
         inverse = tl.where(is_value, 1 / value_scale, 1 / key_scale)
         first, second = first * inverse, second * inverse
         fits = in_range(first, FNUZ) & in_range(value_first * (1 / value_scale), FNUZ)
@@ -78,44 +97,54 @@ def _rope_and_cache(
         spoilt = tl.max((inside & is_key & ~fits).to(tl.int32), 1)[:, None] > 0
         first = narrow(tl.where(spoilt, float("nan"), first), FNUZ)
         second = narrow(tl.where(spoilt, float("nan"), second), FNUZ)
-    kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
-    in_block = (kv_head * BLOCK_SIZE + place % BLOCK_SIZE) * (2 * HALF)
-    block_at = is_value.to(tl.int64) * values_offset + place // BLOCK_SIZE * block_stride
-    target = cache_ptr + (block_at + in_block)
-    tl.store(target + first_at, first, mask=inside & ~is_query)
-    tl.store(target + second_at, second, mask=inside & ~is_query)
+    if cache_ptr is not None:
+        kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
+        in_block = (kv_head * BLOCK_SIZE + place % BLOCK_SIZE) * (2 * HALF)
+        block_at = is_value.to(tl.int64) * values_offset + place // BLOCK_SIZE * block_stride
+        target = cache_ptr + (block_at + in_block)
+        tl.store(target + first_at, first, mask=inside & ~is_query)
+        tl.store(target + second_at, second, mask=inside & ~is_query)
+
+
+@triton.jit
+def _inverse_rms(first: tl.tensor, second: tl.tensor, size: tl.constexpr, eps: float) -> tl.tensor:
+    return tl.rsqrt(tl.sum(first * first + second * second, 1) / size + eps)[:, None]
 
 
 @triton.jit
 def _weight(
-    query_ptr: tl.tensor, key_ptr: tl.tensor, is_query: tl.tensor, at: tl.tensor, real: tl.tensor
+    pointers: tuple[tl.tensor, tl.tensor], is_query: tl.tensor, at: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    query = tl.load(query_ptr + at, mask=real)
-    return tl.where(is_query, query, tl.load(key_ptr + at, mask=real)).to(tl.float32)
+    query, key = tl.load(pointers[0] + at, mask=real), tl.load(pointers[1] + at, mask=real)
+    return tl.where(is_query, query, key).to(tl.float32)
 
 
 def rope_and_cache(
-    qkv: Tensor, angles: Angles | None, cache: Tensor, places: Tensor, params: RopeParams
+    qkv: Tensor, angles: Angles | None, cache: Tensor | None, places: Tensor, params: RopeParams
 ) -> None:
     assert qkv.is_contiguous()
-    tokens, all_heads, size = qkv.shape
-    (kv_heads, block_size), norm = cache.shape[2:4], params.norm
-    weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
-    _rope_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
+    (tokens, all_heads, size), norm = qkv.shape, params.norm
+    kv_heads, block_size = (0, 1) if cache is None else cache.shape[2:4]
+    tile_heads = _HEADS_PER_PROGRAM if size <= 128 else _HEADS_PER_PROGRAM // 4
+    _rope_and_cache[(tokens * -(-all_heads // tile_heads),)](
         qkv,
-        *(angles or (None, None)),
-        of_any_size(fp8.as_bytes(cache)),
+        *(angles or (None, None, None)),
+        None if cache is None else of_any_size(fp8.as_bytes(cache)),
         places,
-        *weights,
+        *((norm.query_weight, norm.key_weight) if norm else (None, None)),
+        *((norm.eps, norm.offset) if norm else (0.0, 0.0)),
         *params.cache_scales,
-        *cache.stride()[:2],
+        *((0, 0) if cache is None else cache.stride()[:2]),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
+        ANGLES=angles.cos.shape[1] if angles else size // 2,
         BLOCK_SIZE=block_size,
         INTERLEAVED=params.interleaved,
-        FNUZ=cache.dtype == fp8.FNUZ,
-        TILE_HEADS=_HEADS_PER_PROGRAM,
+        NORMS_VALUES=norm is not None and norm.of_values,
+        NARROW=cache is not None and cache.itemsize == 1,
+        FNUZ=cache is not None and cache.dtype == fp8.FNUZ,
+        TILE_HEADS=tile_heads,
         TILE_HALF=1 << (size // 2 - 1).bit_length(),
         **EARLY,
     )

@@ -16,6 +16,7 @@ _LARGEST = tl.constexpr(3e38)
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     first: int,
@@ -42,6 +43,8 @@ def _route(
     chosen = rank < TOP_K
     if LEAST_TOTAL is not None:
         share /= tl.maximum(tl.sum(tl.where(chosen, share, 0.0)), LEAST_TOTAL)
+    if scales_ptr is not None:
+        share *= tl.load(scales_ptr + expert, mask=real, other=0.0).to(tl.float32)
     held = (expert >= first) & (expert < end)
     tl.store(ids_ptr + token * TOP_K + rank, tl.where(held, expert, end) - first, mask=chosen)
     tl.store(weights_ptr + token * TOP_K + rank, tl.where(held, share, 0.0), mask=chosen)
@@ -54,7 +57,8 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     held = routing.held or (0, experts)
     sizes = (*held, routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
-    _route[(tokens,)](logits, routing.bias, ids, weights, *sizes, num_warps=1, **EARLY)
+    tensors = logits, routing.bias, routing.scales, ids, weights
+    _route[(tokens,)](*tensors, *sizes, num_warps=1, **EARLY)
     return ids, weights
 
 

@@ -44,7 +44,7 @@ class CacheOperation(Operation):
         rows = max(math.prod(block[:2]), inputs.lane_bytes // (2 * block[2] * dtype.itemsize))
         shape = 2, max(count, inputs.cache_blocks), rows, block[2]
         lane = torch.empty(shape, device=inputs.device, dtype=dtype)
-        return lane[:, :, : math.prod(block[:2])].unflatten(2, block[:2])
+        return torch.unflatten(lane[:, :, : math.prod(block[:2])], 2, block[:2])
 
 
 @dataclass(frozen=True)

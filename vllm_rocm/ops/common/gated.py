@@ -4,12 +4,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+from torch import Tensor
+from torch.nn import functional
+
 from vllm_rocm.config import Fp8Config
+from vllm_rocm.kernels.arguments import Gate
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.quantize import quantized
+
+
+def activated(how: Gate, x: Tensor, form: Fp8Config | None) -> Matrix:
+    gate, up = x.chunk(2, dim=-1)
+    if how.kind == "clamped":
+        gate, up = gate.clamp(max=how.limit), up.clamp(-how.limit, how.limit) + 1
+        out = gate * (gate * how.alpha).sigmoid_()
+    else:
+        out = (
+            functional.silu(gate)
+            if how.kind == "silu"
+            else functional.gelu(gate, approximate="tanh")
+        )
+    return quantized(out.mul_(up), form)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Drafts from a smaller model, or from a head on the model's own hidden states."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,23 +13,28 @@ from vllm_rocm.models.family import Model
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
-from vllm_rocm.worker.kv_cache import KVCache
+from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout
+from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout, TargetParts
 from vllm_rocm.worker.transfer import upload
 
 
 class _NeuralProposer(Proposer):
     """It runs on every step's rows too, so its cache covers whatever the model's does."""
 
-    cache: KVCache
     AHEAD = 0  # at a position it reads the token so far ahead
 
     def __init__(
-        self, model: Model, tables: SlotTables, cache: KVCache, target_parts: int, vocab_size: int
+        self,
+        model: Model,
+        tables: SlotTables,
+        cache: KVCache,
+        layers: Sequence[LayerView],
+        target_parts: TargetParts,
+        vocab_size: int,
     ) -> None:
-        """`vocab_size` is the verifying model's."""
-        self.cache, self._caches, self._device = cache, cache.layers, tables.tokens.device
+        """`layers` are those of `model` in the cache. `vocab_size` is the verifying model's."""
+        self._cache, self._layers, self._device = cache, layers, tables.tokens.device
         self._model, self._sample, self._tables = model, model.sample, tables
         self._target_parts, self._vocab_size = target_parts, vocab_size
 
@@ -62,7 +68,7 @@ class _NeuralProposer(Proposer):
             self.graphs,
             self._run_layout,
             self._tables,
-            self.cache,
+            self._cache,
             self._target_parts,
             self._vocab_size,
         )
@@ -77,7 +83,7 @@ class _NeuralProposer(Proposer):
         return self._run_layout(layout, upload(layout.values, self._device))
 
     def _run_layout(self, layout: StepLayout, values: Tensor) -> Tensor:
-        return self._forward(layout.advance(values, self._tables, self._caches, self.AHEAD)[0])
+        return self._forward(layout.advance(values, self._tables, self._layers, self.AHEAD)[0])
 
 
 class DraftModelProposer(_NeuralProposer):

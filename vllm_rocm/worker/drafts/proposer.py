@@ -6,14 +6,12 @@ from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.worker.graphs import DecodeGraphs
-from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.step_layout import Ints, Rows
 
 
 class Proposer(ABC):
     """It only queues device work. A bad draft costs time, and never changes a token."""
 
-    cache: KVCache | None = None  # that holds its KV, in the same blocks as the model's
     graphs: DecodeGraphs[Tensor] | None = None
 
     @abstractmethod

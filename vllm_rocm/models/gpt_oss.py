@@ -1,0 +1,54 @@
+"""gpt-oss: attention with sinks, and clamped experts. Every projection has a bias."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm.kernels.arguments import Gate, Routing
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
+from vllm_rocm.models.llama import FeedForward, Llama
+from vllm_rocm.models.mistral import window_of
+from vllm_rocm.weights.checkpoint import Checkpoint
+
+_ALPHA = 1.702  # older releases of transformers have no setting for it
+
+
+class GptOss(Llama):
+    @staticmethod
+    def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        """Experts are stored as [experts, inputs, outputs], each gate beside its up projection."""
+
+        def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
+            return x[expert].t()[index::count]
+
+        for name in checkpoint.matching(r"\.experts\.(gate_up|down)_proj(_bias)?$"):
+            experts, _, stored = name.rpartition(".")
+            kinds = stored.partition("_proj")[0].split("_")
+            ending = "bias" if stored.endswith("bias") else "weight"
+            views = {
+                f"{experts}.{expert}.{kind}_proj.{ending}": partial(
+                    part, expert=expert, index=index, count=len(kinds)
+                )
+                for expert in range(checkpoint.entries[name].shape[0])
+                for index, kind in enumerate(kinds)
+            }
+            checkpoint.replace(name, views)
+
+    def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
+        options = {"window": window_of(hf, layer), "sinks": True}
+        return super().attention_options(hf, layer) | options
+
+    def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
+        count = hf.num_local_experts
+        return MixtureOfExperts(
+            ctx,
+            f"{name}.mlp.experts",
+            count,
+            hf.intermediate_size,
+            Gate("clamped", float(hf.swiglu_limit), float(getattr(hf, "swiglu_alpha", _ALPHA))),
+            linear_router(ctx, f"{name}.mlp.router", count, bias=True),
+            Routing(hf.num_experts_per_tok, least_total=0.0),
+            bias=True,
+        )
