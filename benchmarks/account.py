@@ -56,7 +56,7 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
-    llm = race.load(vllm_rocm, race.folder_of(args.model))
+    llm = race.load(vllm_rocm, race.folder_of(args.model), args.workloads)
     for workload in args.workloads:
         race.run("vllm_rocm", llm, workload, 0, 4)
         account(llm, workload, args.lines)

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from race import LLAMA_8B, write_model
+from race import MODELS, write_model
 from tqdm import tqdm
 
 from vllm_rocm import LLM, SamplingParams
@@ -25,7 +25,7 @@ from vllm_rocm.worker import worker
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 
 VOCABULARY, SLOTS = 512, 256
-MODEL = LLAMA_8B | {"hidden_size": 128, "intermediate_size": 16, "num_key_value_heads": 8}
+MODEL = MODELS["llama-8b"] | {"hidden_size": 128, "intermediate_size": 16, "num_key_value_heads": 8}
 MODEL |= {"num_hidden_layers": 1, "vocab_size": VOCABULARY}
 BEAMS = {"n": 8, "use_beam_search": True}
 # name: (requests, prompt length, output length, sampling), for the usual job and the large one
