@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from tests.support.engines import greedy, metric, random_prompts, start
+from tests.support.families import MODELS
 from tests.support.ranks import EIGHT_HEADS
 from tests.support.servers import SECRET, cutting_proxy, wait_until
 from tests.support.tiny_models import edit_weights, write_model
@@ -56,6 +57,17 @@ def assert_holds_nothing(*llms):
     gc.collect()
     for llm in llms:
         assert metric(llm, "kv_cache_usage_perc") == metric(llm, "kv_transfer_held_bytes") == 0
+
+
+def test_servers_that_exchange_kv_keep_every_token_of_their_windowed_layers(tmp_path):
+    model, params = write_model(tmp_path, MODELS["gemma3"][0], **MODELS["gemma3"][1]), greedy(20)
+    drafts = {"model": str(write_model(tmp_path / "draft", num_key_value_heads=6))}
+    source = producer(model)
+    port = source._engine.exchange.address.port
+    llm = consumer(model, port, speculative_config=drafts | {"num_speculative_tokens": 2})
+    output = run(llm, prefill(source), params)
+    assert output.num_cached_tokens == 64
+    assert tokens_in(output) == tokens_in(run(start(model), None, params))
 
 
 @pytest.mark.parametrize(

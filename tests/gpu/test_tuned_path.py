@@ -17,6 +17,7 @@ from tests.support.engines import (
     tokens_of,
     worker_of,
 )
+from tests.support.families import rope
 from tests.support.native import library_for
 from vllm_rocm import LLM, EngineArgs, SamplingParams, envs
 from vllm_rocm.engine.startup import resolve_config
@@ -34,23 +35,63 @@ SHAPES = {
     "qwen3-0.6b-cut": ("qwen3", 1024, 3072, 8, 16, 8, 128),
     "qwen3-moe-cut": ("qwen3_moe", 2048, 6144, 2, 32, 4, 128),
     "mistral-7b-cut": ("mistral", 4096, 14336, 2, 32, 8, 128),
+    "gemma2-9b-cut": ("gemma2", 3584, 7168, 2, 16, 8, 256),
+    "gemma3-27b-cut": ("gemma3_text", 5376, 7168, 2, 32, 16, 128),
+    "gemma4-12b-cut": ("gemma4_unified_text", 3840, 7680, 3, 16, 8, 256),
+    "gemma4-26b-cut": ("gemma4_text", 2816, 2112, 2, 16, 8, 256),
+    "gemma4-e2b-cut": ("gemma4_text", 1536, 6144, 4, 8, 1, 256),
+    "gpt-oss-cut": ("gpt_oss", 2880, 2880, 2, 64, 8, 64),
+    "phi4-mini-cut": ("phi3", 3072, 8192, 2, 24, 8, 128),
+    "ministral3-cut": ("ministral3", 4096, 7168, 2, 32, 8, 128),
+}
+WINDOW, FULL = "sliding_attention", "full_attention"
+ALTERNATE, KEYS_AS_VALUES = {"layer_types": [WINDOW, FULL]}, {"attention_k_eq_v": True}
+CHANGES = {
+    "gemma3-27b-cut": ALTERNATE,
+    "gemma4-12b-cut": KEYS_AS_VALUES
+    | {"num_global_key_value_heads": 1, "final_logit_softcapping": 30.0}
+    | {"layer_types": [WINDOW, WINDOW, FULL]},
+    "gemma4-26b-cut": ALTERNATE
+    | KEYS_AS_VALUES
+    | {"num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma4-e2b-cut": {
+        "layer_types": [WINDOW, FULL] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 8192,
+    },
+    "gpt-oss-cut": {"sliding_window": 128, "num_local_experts": 8},
+    "phi4-mini-cut": {"partial_rotary_factor": 0.75, "pad_token_id": None},
+    "ministral3-cut": {
+        "sliding_window": None,
+        **rope(
+            "yarn",
+            4096,
+            factor=16.0,
+            original_max_position_embeddings=256,
+            llama_4_scaling_beta=0.1,
+        ),
+    },
 }
 
 
 def write_real_shape(folder, name, experts=8):
     """By default a token takes every expert: a choice that rounding tips would hide all else."""
     family, hidden, inner, layers, heads, kv_heads, size = SHAPES[name]
-    config = transformers.AutoConfig.for_model(
-        family, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers,
+    sizes = dict(  # noqa: C408
+        hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers,
         num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, vocab_size=8192,
         max_position_embeddings=4096, sliding_window=256, initializer_range=hidden**-0.5,
         num_experts=experts, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
     )  # fmt: skip
+    config = transformers.AutoConfig.for_model(family, **sizes | CHANGES.get(name, {}))
     torch.manual_seed(0)
     with torch.device("cuda"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-            folder
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for key, weight in model.named_parameters():
+        if "gemma4" in name and key.endswith("q_norm.weight"):  # nothing else scales its scores
+            weight.data.fill_(len(weight) ** -0.5)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -83,6 +124,7 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
         steps = record_logits(worker_of(llm))
         graphs = worker_of(llm).runner.graphs
         assert (graphs is None) == eager
+        assert {each.name for each in worker_of(llm).choices.on_references()} <= {"linear"}
         before = graphs and graphs.replays
         outputs = tokens_of(llm, prompts, greedy(24))
         assert eager or graphs.replays - before == 23
@@ -121,8 +163,11 @@ def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
     assert worker_of(graphed).runner.graphs.replays > 40
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8-experts"])
-def test_serving_neither_compiles_nor_waits_for_the_device(kind, model, experts, monkeypatch):
+@pytest.mark.parametrize("kind", ["dense", "fp8-experts", "gemma4-e2b-cut", "gpt-oss-cut"])
+def test_serving_neither_compiles_nor_waits_for_the_device(
+    kind, model, experts, tmp_path, monkeypatch
+):
+    model = write_real_shape(tmp_path, kind) if kind in SHAPES else model
     monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if "fp8" in kind else {}
     llm = start_bf16(experts if options else model, max_num_batched_tokens=300, **options)

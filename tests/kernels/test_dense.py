@@ -1,12 +1,18 @@
 import pytest
 import torch
 
-from tests.support.kernels import DEVICE, DTYPES, assert_close, kernel, nan_cache, randn
-from vllm_rocm.kernels.arguments import Angles, HeadNorm, RopeParams
+from tests.support.kernels import DEVICE, DTYPES, FP8_CACHES, assert_close, kernel, nan_cache, randn
+from vllm_rocm import envs
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.kernels.arguments import Angles, HeadNorm, RopeParams, Sandwich
+from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.gemm import linear
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rms_norm import RmsNorm
 from vllm_rocm.ops.rope_and_cache import RopeAndCache
+from vllm_rocm.platforms.detect import detect_device
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -19,6 +25,25 @@ def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     actual = kernel("rms_norm", "triton")(x, weight, 1e-5, ours, None)
     assert_close(actual, RmsNorm.reference(x, weight, 1e-5, theirs, None), dtype)
     assert not with_residual or torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_a_sandwich_norm_matches_its_reference(dtype, with_residual):
+    x, weights = randn(5, 100, dtype=dtype) * 300, randn(2, 100, dtype=dtype, seed=1)
+    norms = Sandwich(*weights, x.new_tensor([0.4]), 1e-5, offset=1.0)
+    ours, theirs = (randn(5, 100, dtype=dtype, seed=2) if with_residual else None for _ in "ab")
+    actual = kernel("sandwich_norm", "triton")(x, ours, norms, None)
+    assert_close(actual, kernel("sandwich_norm", "torch")(x, theirs, norms, None), dtype)
+    if with_residual:
+        assert_close(ours, theirs, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_capped_logits_match_tanh_and_keep_nan(dtype):
+    logits = randn(3, 5000, dtype=dtype) * torch.tensor([[2], [30], [3000]], device=DEVICE)
+    cap = kernel("cap_logits", "triton")
+    assert_close(cap(logits, 30.0), 30 * (logits.double() / 30).tanh(), dtype)
+    assert cap(logits.fill_(torch.nan), 30.0).isnan().all()
 
 
 @pytest.mark.parametrize("size", [100, 4096, 9000])
@@ -46,6 +71,27 @@ def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with
     assert_close(query, expected[0], dtype)
     assert torch.equal(written, expected[1])
     assert_close(kv, expected[2], dtype)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rotated": 192, "scales_queries": True},
+        {"rotated": 64, "rotation": "interleaved"},
+        {"head_norm": True, "value_norm": True},
+        {"head_norm": True, "value_norm": True, "writes": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("cache_dtype", [None, *FP8_CACHES])
+def test_rope_turns_a_part_normalizes_values_and_takes_queries_alone(dtype, options, cache_dtype):
+    need = CacheNeed(2, 256, cache_dtype or dtype, 16)
+    operation, device = RopeAndCache(dtype, 6, need, **options), detect_device(envs.read())
+    inputs = Inputs(device, dtype, 5, lane_bytes=3 * need.block_bytes)
+    probe = operation.probe(Site(operation.name), inputs)
+    results = map(probe.outputs, (kernel("rope_and_cache", "triton"), operation.reference))
+    for ours, theirs, tolerance in zip(*results, probe.tolerance, strict=True):
+        assert relative_error(ours, theirs) <= tolerance
 
 
 @pytest.mark.parametrize(

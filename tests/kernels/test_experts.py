@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,8 @@ from tests.support.kernels import (
     randn,
     random_weight,
 )
-from vllm_rocm.kernels.arguments import Routing
-from vllm_rocm.kernels.cases import FP8_TOLERANCE, on_fp8_grid, relative_error
+from vllm_rocm.kernels.arguments import GELU, ExpertParams, Gate, Routing
+from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid, relative_error
 from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import experts as fused
@@ -104,6 +105,30 @@ def test_experts_match_float64(dtype, tokens, tiles):
     arguments = layer(dtype, tokens)
     assert_close(fused.experts(*arguments, None, tiles=tiles), exact(*arguments), dtype)
     assert_close(Experts.reference(*arguments, None), exact(*arguments), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "narrow"), [(1, False), (37, False), (37, True)])
+@pytest.mark.parametrize("how", [GELU, Gate("clamped", 1.5, 1.702)], ids=lambda how: how.kind)
+def test_biased_experts_with_other_gates_match_float64(dtype, tokens, narrow, how):
+    if narrow and dtype == "float32":
+        pytest.skip("FP8 activations go with 16 bits")
+    fp8 = fp8_config() if narrow else None
+    x, routes, gate_up, down = layer(dtype, tokens, fp8=fp8)
+    params = ExpertParams(how, randn(5, 144, dtype=dtype, seed=3), randn(5, 136, dtype=dtype))
+    both = torch.einsum("th,eih->tei", x.double(), widened(gate_up).double()) + params.gate_up_bias
+    gate, up = both.chunk(2, -1)
+    inner = torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if how.kind == "clamped":
+        gate = gate.clamp(max=1.5)
+        inner = (up.clamp(-1.5, 1.5) + 1) * gate * (1.702 * gate).sigmoid()
+    every = torch.einsum("tei,ehi->teh", inner, widened(down).double()) + params.down_bias
+    expected = (every[torch.arange(tokens)[:, None], routes[0].long()] * routes[1][..., None]).sum(
+        1
+    )
+    for run in (partial(fused.experts, tiles=TILES), Experts.reference):
+        error = relative_error(run(x, routes, gate_up, down, fp8, params), expected)
+        assert error <= (FP8_TOLERANCE if narrow else TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

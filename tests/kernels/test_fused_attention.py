@@ -113,7 +113,7 @@ def test_the_first_start_times_it_eagerly_beside_triton(tiny, flash, monkeypatch
     args = EngineArgs(str(tiny), dtype="float16", block_size=32, num_gpu_blocks_override=128)
     needs = survey(config := resolve_config(args))
     prompts = [each for each in needs.operations if each.name == "prefill_attention"]
-    selector = Selector(config, prompts, needs.cache, 128)
+    selector = Selector(config, prompts, 128, 0)
     (verdicts,) = map(selector.verdicts_at, selector.choose().by_site)
     assert {"fused", *["triton"] * (DEVICE != "cpu")} <= verdicts.keys()
     assert all(verdict.microseconds for verdict in verdicts.values())

@@ -74,7 +74,7 @@ def test_layers_with_different_heads_match_transformers_in_the_memory_that_they_
         max_num_batched_tokens=7,
     )
     worker = worker_of(llm)
-    assert worker.num_blocks == 5
+    assert worker.pool.num_pages == 5
     assert sum(stack.nbytes for stack in worker.runner.cache.stacks) == (5 + 1) * block_bytes
     assert tokens_of(llm, prompts, greedy(20)) == [oracle_tokens(oracle, p, 20) for p in prompts]
     assert metric(llm, "num_preemptions") > 0

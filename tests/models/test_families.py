@@ -19,6 +19,11 @@ from tests.support.engines import (
 )
 from tests.support.families import MODELS
 from tests.support.tiny_models import write_model
+from vllm_rocm import SamplingParams
+from vllm_rocm.sampling_params import BeamSearchParams
+
+WINDOWED_KIN = ("gemma", "gpt-oss", "phi", "ministral")
+SWITCH = MODELS["phi4-mini"][1]["original_max_position_embeddings"]
 
 
 def check_every_schedule(model, prompts, expected, monkeypatch):
@@ -52,10 +57,53 @@ def test_a_tiny_checkpoint_matches_transformers(name, tmp_path, monkeypatch):
     check_every_schedule(model, prompts, expected, monkeypatch)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith(WINDOWED_KIN)])
+def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_path, monkeypatch):
+    """In chunks, with too few slots for all samples. LongRoPE switches within the output."""
+    monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
+    model = write_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    llm, oracle = start(model, max_num_batched_tokens=9, max_num_seqs=3), load_oracle(model)
+
+    def logprobs(tokens, first):
+        """Of each token from `first` on. Those before a switch of RoPE get a pass of their own."""
+        ends = sorted({min(len(tokens) - 1, max(first, SWITCH)), len(tokens) - 1})
+        found = []
+        for end in ends:
+            with torch.no_grad():
+                every = oracle(torch.tensor([tokens[:end]])).logits[0].log_softmax(-1)
+            found += [float(every[at, tokens[at + 1]]) for at in range(first - 1 + len(found), end)]
+        return pytest.approx(found, abs=2e-4)
+
+    def of_own(tokens, scores):
+        return [each[token].logprob for token, each in zip(tokens, scores, strict=True)]
+
+    for prompt in random_prompts(20, 53):
+        params = SamplingParams(n=5, seed=1, max_tokens=20, ignore_eos=True, logprobs=0)
+        for each in llm.generate([prompt], params, use_tqdm=False)[0].outputs:
+            tokens = list(each.token_ids)
+            assert of_own(tokens, each.logprobs) == logprobs(prompt + tokens, len(prompt))
+        params = BeamSearchParams(beam_width=3, max_tokens=20, ignore_eos=True)
+        for beam in llm.beam_search([{"prompt_token_ids": prompt}], params)[0].sequences:
+            tokens = beam.tokens[len(prompt) :]
+            assert of_own(tokens, beam.logprobs) == logprobs(beam.tokens, len(prompt))
+        scores = llm.generate([prompt], greedy(1, prompt_logprobs=0))[0].prompt_logprobs
+        with torch.no_grad():
+            every = oracle(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        expected = every[range(len(prompt) - 1), prompt[1:]].tolist()
+        assert of_own(prompt[1:], scores[1:]) == pytest.approx(expected, abs=2e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "operations"),
     [
         ("ernie-moe", ["MOE", "ROPE"], {"route", "experts", "rope_and_cache"}),
+        ("gemma2", ["ACTIVATION", "FLASH"], {"cap_logits", "prefill_attention"}),
+        ("gemma3", ["NORM", "ROPE"], {"sandwich_norm", "rope_and_cache"}),
+        ("gemma4-experts", ["MOE"], {"route", "experts"}),
+        ("gemma4-shared-kv", ["ROPE", "DECODE_ATTN"], {"rope_and_cache", "decode_attention"}),
+        ("gpt-oss", ["MOE", "DECODE_ATTN"], {"experts", "decode_attention"}),
+        ("phi4-mini", ["ROPE"], {"rope_and_cache"}),
+        ("ministral3", ["ROPE"], {"rope_and_cache"}),
         ("llama-gelu", ["ACTIVATION"], {"gelu_and_mul"}),
         ("bloom", ["FLASH", "ROPE"], {"prefill_attention", "rope_and_cache"}),
     ],
@@ -72,7 +120,7 @@ def test_logits_match_transformers_on_the_triton_kernels(
 
 
 def test_experts_refuse_an_activation_that_their_kernels_lack(tmp_path):
-    model = write_model(tmp_path, "mixtral", num_local_experts=2, hidden_act="gelu_pytorch_tanh")
+    model = write_model(tmp_path, "mixtral", num_local_experts=2, hidden_act="relu")
     with pytest.raises(ValueError, match="hidden_act"):
         start(model)
 

@@ -236,7 +236,7 @@ def test_plain_weights_are_padded_on_rdna_3_with_the_same_logits(tmp_path, monke
 def test_an_fp8_cache_holds_twice_the_tokens(tiny):
     options = {"dtype": "float16", "num_gpu_blocks_override": None, "kv_cache_memory_bytes": 2**20}
     plain, narrow = (start(tiny, kv_cache_dtype=kind, **options) for kind in ("auto", "fp8"))
-    assert worker_of(narrow).num_blocks == 2 * worker_of(plain).num_blocks
+    assert worker_of(narrow).pool.num_pages == 2 * worker_of(plain).pool.num_pages
     assert 1e-3 < relative_error(logits_of(narrow, 3), logits_of(plain, 3)) < 0.2
 
 

@@ -45,7 +45,7 @@ def test_large_and_small_numbers_are_cached_as_well_as_ordinary_ones(
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # which can hold either format
     monkeypatch.setattr(DeviceSpec, "stored_fp8", cache_format)
     llm = start(stretch(tmp_path, factor), kv_cache_dtype="fp8")
-    assert str(worker_of(llm).runner.cache.stacks[0].dtype).endswith(cache_format)
+    assert str(worker_of(llm).runner.cache.layers[0].kv.dtype).endswith(cache_format)
     logits = logits_of(llm, 3)
     torch.testing.assert_close(logits, logits_of(start(tiny, kv_cache_dtype="fp8"), 3))
     assert relative_error(logits, logits_of(start(tiny), 3)) < 0.2
@@ -61,12 +61,15 @@ def test_every_family_fits_the_scales_to_its_norms_and_biases(name, tmp_path):
     kind, sizes = MODELS[name]
     edit_weights(write_model(tmp_path, kind, **sizes), enlarge_norms)
     llm = start(tmp_path, kv_cache_dtype="fp8")
-    cache = worker_of(llm).runner.cache.stacks[0]
-    cache.view(torch.uint8).zero_()
+    cache = worker_of(llm).runner.cache
+    for stack in cache.stacks:
+        stack.zero_()
     assert len(tokens_of(llm, [PROMPT], greedy(2))[0]) == 2
-    peaks = cache.float().abs().flatten(2).amax(dim=2)
+    pages = worker_of(llm).runner.tables.pages[:, 0, :3]
+    held = (kv.float()[:, pages[table]] for kv, table, _ in cache.layers)
+    peaks = torch.stack([each.abs().flatten(1).amax(dim=1) for each in held])
     assert peaks.min() > 2
-    assert peaks.max() < torch.finfo(cache.dtype).max
+    assert peaks.max() < torch.finfo(cache.layers[0].kv.dtype).max
 
 
 def test_the_prompt_that_gives_the_largest_possible_value_fits(tmp_path):
@@ -77,10 +80,10 @@ def test_the_prompt_that_gives_the_largest_possible_value_fits(tmp_path):
 
     edit_weights(write_model(tmp_path), align)
     llm = start(tmp_path, kv_cache_dtype="fp8")
-    cache = worker_of(llm).runner.cache.stacks[0]
+    cache = worker_of(llm).runner.cache.layers[0].kv
     cache.view(torch.uint8).zero_()
     assert len(tokens_of(llm, [[5]], greedy(2))[0]) == 2
-    assert 0.4 < cache[0, 1].float().max() / torch.finfo(cache.dtype).max < 1
+    assert 0.4 < cache[1].float().max() / torch.finfo(cache.dtype).max < 1
 
 
 @pytest.mark.parametrize("name", ["{}_scale", "{}_proj.output_scale", "kv_scale"])
@@ -106,7 +109,7 @@ def test_a_draft_model_has_scales_of_its_own(tiny, tmp_path):
     llm = start(tiny, kv_cache_dtype="fp8", speculative_config=drafts)
     layers = worker_of(llm).runner.verifier.proposer._model.layers
     expected = [(1024 * key, 1024 * value) for key, value in cache_scales(worker_of(llm))]
-    assert [layer[1]._params.cache_scales for layer in layers] == expected
+    assert [layer[1].paged.params.cache_scales for layer in layers] == expected
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

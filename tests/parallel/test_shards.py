@@ -66,7 +66,7 @@ def test_the_shapes_and_memory_of_llama_70b(llama_70b, size, fp8, monkeypatch):
     others = 2 * VOCABULARY * HIDDEN // size + (2 * LAYERS + 1) * HIDDEN
     least = matrices * (1 if fp8 else 2) + 2 * others
     assert least <= needs.weight_bytes < 1.001 * least  # scales, and the vocabulary's padding
-    assert needs.cache.bytes_per_token == LAYERS * 2 * 1024 * 2 // size
+    assert sum(each.need.bytes_per_token for each in needs.caches) == LAYERS * 2 * 1024 * 2 // size
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from vllm_rocm import SamplingParams
 
 pytestmark = pytest.mark.xdist_group("ranks")
 PROMPTS = random_prompts(1, 16, 33)
-EXPERTS = [name for name in MODELS if "moe" in name or name == "mixtral"]
+EXPERTS = [name for name in MODELS if any(key.endswith("experts") for key in MODELS[name][1])]
 
 
 @pytest.fixture(scope="module", autouse=True)

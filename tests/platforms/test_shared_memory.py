@@ -17,9 +17,9 @@ from vllm_rocm.entrypoints import ray_data
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.diagnostics import doctor_report
 from vllm_rocm.entrypoints.server.fleet.launch import gpu_shares
-from vllm_rocm.loading.survey import survey
+from vllm_rocm.loading.survey import cache_layout, survey
 from vllm_rocm.platforms import detect, host_memory, rocm
-from vllm_rocm.worker.memory import GIB, GpuBudget, count_blocks, most_blocks
+from vllm_rocm.worker.memory import GIB, GpuBudget, count_pages, most_pages
 
 HOST, RESERVE, WORKING = 128 * GIB, 8 * GIB, GIB
 STRIX_HALO = replace(rocm.CARDS["gfx1151"], memory_bytes=120 * GIB)
@@ -55,18 +55,19 @@ class Machine:
     def start(self, layers, ranks=1, others_grow_by=0, **options):
         """Takes memory in the worker's order. Returns the cache's tokens."""
         needs = survey(config := self.config(layers, **options))
-        budget = GpuBudget(config, needs.weight_bytes, needs.cache.bytes_per_token, ranks)
-        most = most_blocks(config, needs)
+        layout = cache_layout(config, needs)
+        budget = GpuBudget(config, needs.weight_bytes, layout, ranks)
+        most = most_pages(config, needs.weight_bytes, layout)
         self.taken, self.others = needs.weight_bytes, self.others + others_grow_by
 
         def step():
             self.taken += WORKING
 
         measure = partial(budget.left_for_cache, step)
-        blocks = count_blocks(config, needs.cache.bytes_per_token, measure)
-        assert blocks <= most
-        self.taken += blocks * 16 * needs.cache.bytes_per_token
-        return blocks * 16
+        pages = count_pages(config, layout, measure)
+        assert pages <= most
+        self.taken += pages * layout.page_bytes
+        return layout.tokens_in(pages)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.cases import TOLERANCE, relative_error
 from vllm_rocm.kernels.encodings.fp8 import BLOCK, Fp8
 from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.ops.cap_logits import CapLogits
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.decode_attention import DecodeAttention
@@ -25,6 +26,7 @@ from vllm_rocm.ops.rms_norm import RmsNorm
 from vllm_rocm.ops.rope_and_cache import RopeAndCache
 from vllm_rocm.ops.route import Route
 from vllm_rocm.ops.sample import Sample
+from vllm_rocm.ops.sandwich_norm import SandwichNorm
 from vllm_rocm.ops.shared_prefix import SharedPrefix
 from vllm_rocm.ops.silu_and_mul import SiluAndMul
 from vllm_rocm.platforms.detect import detect_device
@@ -44,6 +46,8 @@ def operation_named(name, dtype="float32", heads=1, kv_heads=1, size=16):
         SharedPrefix.before(DecodeAttention(*attention)),
         *(
             RmsNorm(dtype, size),
+            SandwichNorm(dtype, size),
+            CapLogits(dtype, size),
             SiluAndMul(dtype, size),
             GeluAndMul(dtype, size),
             Quantize(dtype, size, fp8),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Angles, HeadNorm, RopeParams, Rotation
-from vllm_rocm.kernels.cases import CACHE_SCALES, FP8_TOLERANCE
+from vllm_rocm.kernels.cases import FP8_TOLERANCE
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import as_bytes, narrow
 from vllm_rocm.ops.common.attention import CacheOperation
@@ -18,6 +18,8 @@ from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import TRITON, RowRange, Site
 from vllm_rocm.ops.rms_norm import normalize
+
+_PROBE_SCALES = (0.2, 0.5)  # under which every key fits, however large its norm's weights
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class RopeAndCache(CacheOperation):
         params = RopeParams(
             HeadNorm(*weights, 1e-6, 1.0, self.value_norm) if self.head_norm else None,
             self.rotation == "interleaved",
-            CACHE_SCALES if is_scaled else (1.0, 1.0),
+            _PROBE_SCALES if is_scaled else (1.0, 1.0),
         )
 
         def arguments(cache: Tensor, places: Tensor) -> tuple[Any, ...]:

@@ -10,15 +10,21 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.decode_split import parts_to_fill
 from vllm_rocm.loading.context import dialect_for, layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
-from vllm_rocm.loading.survey import Survey, survey
+from vllm_rocm.loading.survey import Survey, cache_layout, survey
 from vllm_rocm.logger import logger
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import Choices, Kernels, Wrap
 from vllm_rocm.plan import SCRATCH_PAGE
 from vllm_rocm.tuning.selector import Selector
+from vllm_rocm.worker.memory import most_pages
 
 
-def selector_for(config: EngineConfig, needs: Survey, layout: CacheLayout, pages: int) -> Selector:
+def selector_for(
+    config: EngineConfig, needs: Survey, layout: CacheLayout | None = None, pages: int = 0
+) -> Selector:
+    """By default for a cache that has only this model's layers, and all the memory left."""
+    layout = layout or cache_layout(config, needs)
+    pages = pages or most_pages(config, needs.weight_bytes, layout)
     return Selector(config, needs.operations, SCRATCH_PAGE + 1 + pages, layout.lanes[0])
 
 

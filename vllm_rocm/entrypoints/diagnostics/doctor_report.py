@@ -25,7 +25,7 @@ from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
-from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages, most_pages
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
 from vllm_rocm.worker.rank_model import selector_for
 
 Report = dict[str, Any]
@@ -84,8 +84,7 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:
     config = replace(config, env=replace(config.env, strict_kernels=False))
-    layout = cache_layout(config, needs := survey(config))
-    selector = selector_for(config, needs, layout, most_pages(config, needs.weight_bytes, layout))
+    selector = selector_for(config, survey(config))
     rows = [
         {
             "site": str(site),

@@ -1,0 +1,163 @@
+"""Checkpoints as their makers publish them, which is not always as transformers saves them."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.engines import PROMPT, first_logits, load_oracle, start
+from tests.support.families import MODELS
+from tests.support.tiny_models import edit_json, edit_weights, write_model
+from vllm_rocm import EngineArgs
+from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.platforms import rocm
+
+TOWERS = ("vision_tower.vision_model.probe", "model.embed_audio.weight", "multi_modal_projector.w")
+
+
+def write(folder, name, **changes):
+    """Returns transformers' logits after PROMPT."""
+    write_model(folder, MODELS[name][0], **MODELS[name][1] | changes)
+    return load_oracle(folder)(torch.tensor([PROMPT])).logits[0, -1:].detach()
+
+
+def wrap(folder, architecture, prefix, **outer):
+    def nest(tensors):
+        for name in list(tensors):
+            nested = re.sub(r"^model\.", prefix, name)
+            if prefix.startswith("language_model") and name.startswith("lm_head"):
+                nested = f"language_model.{name}"
+            tensors[nested] = tensors.pop(name)
+        tensors |= {name: torch.zeros(3, dtype=torch.int8) for name in TOWERS}
+
+    edit_weights(folder, nest)
+    text = json.loads((folder / "config.json").read_text())
+    del text["architectures"]
+    kind = re.sub(r"(\d)U", r"\1_U", architecture.partition("For")[0]).lower()
+    whole = {"architectures": [architecture], "model_type": kind, "vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(whole | {"text_config": text} | outer))
+
+
+def assert_loads(folder, expected, **options):
+    torch.testing.assert_close(first_logits(folder, **options), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("name", "architecture", "prefix"),
+    [
+        ("gemma3", "Gemma3", "language_model.model."),
+        ("gemma3", "Gemma3", "model.language_model."),
+        ("gemma4-experts", "Gemma4", "model.language_model."),
+        ("gemma4-unified", "Gemma4Unified", "model.language_model."),
+        ("ministral3", "Mistral3", "language_model.model."),
+        ("mistral", "Mistral3", "language_model.model."),
+    ],
+)
+def test_a_wrapper_loads_its_text_model_and_passes_over_its_towers(
+    name, architecture, prefix, tied, tmp_path
+):
+    expected = write(tmp_path, name, tie_word_embeddings=tied)
+    wrap(tmp_path, f"{architecture}ForConditionalGeneration", prefix, tie_word_embeddings=not tied)
+    assert_loads(tmp_path, expected)
+
+
+def test_a_sparse_gemma3_config_takes_the_defaults_and_the_wrappers_settings(tmp_path):
+    sizes = {"num_hidden_layers": 6, "layer_types": None, "tie_word_embeddings": True}
+    expected = write(tmp_path, "gemma3", **sizes)
+    left_out = ("layer_types", "rope_parameters", "tie_word_embeddings", "eos_token_id", "dtype")
+    edit_json(tmp_path / "config.json", *left_out, rope_scaling=MODELS["gemma3"][1]["rope_scaling"])
+    (tmp_path / "generation_config.json").unlink()
+    outer = {"eos_token_id": [1, 106], "torch_dtype": "bfloat16"}
+    wrap(tmp_path, "Gemma3ForConditionalGeneration", "language_model.model.", **outer)
+    assert_loads(tmp_path, expected)
+    model = resolve_config(EngineArgs(str(tmp_path))).model
+    assert (model.eos_token_ids, model.max_model_len) == ((1, 106), 256)
+    for overrides in ({"sliding_window": 7}, {"text_config": {"sliding_window": 7}}):
+        config = resolve_config(EngineArgs(str(tmp_path), hf_overrides=overrides))
+        assert config.model.hf_config.sliding_window == 7
+
+
+def test_rope_overrides_for_layers_that_differ_must_name_the_layers(tmp_path):
+    write(tmp_path, "gemma3")
+    with pytest.raises(ValueError, match="full_attention"):
+        start(tmp_path, rope_theta=5e5)
+    full = {"full_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    rope = resolve_config(
+        EngineArgs(str(tmp_path), hf_overrides={"rope_parameters": full})
+    ).model.hf_config.rope_parameters
+    assert [rope[f"{kind}_attention"]["rope_theta"] for kind in ("full", "sliding")] == [50, 1e4]
+
+
+def test_gemma4_takes_its_published_keys_and_ignores_the_dead_tensors_of_shared_layers(tmp_path):
+    def add_dead(tensors):
+        for name in [name for name in tensors if re.search(r"\.1\.self_attn\.[kv]_", name)]:
+            tensors[name.replace(".1.", ".3.")] = tensors[name] * torch.nan
+
+    expected = write(tmp_path, "gemma4-shared-kv")
+    edit_json(tmp_path / "config.json", "per_layer_config", global_head_dim=32)
+    edit_weights(tmp_path, add_dead)
+    assert_loads(tmp_path, expected)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+def test_phi_takes_longrope_under_its_older_names(kind, tmp_path):
+    expected, rope = write(tmp_path, "phi4-mini"), MODELS["phi4-mini"][1]["rope_parameters"]
+    scaling = {"type": kind} | {name: rope[name] for name in ("short_factor", "long_factor")}
+    older = {"rope_scaling": scaling, "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+    edit_json(tmp_path / "config.json", "rope_parameters", sliding_window=262144, **older)
+    assert_loads(tmp_path, expected)
+
+
+@pytest.mark.parametrize("name", ["ministral3", "phi3"])
+def test_fp8_with_one_scale_for_a_tensor_and_static_activation_scales_loads(name, tmp_path):
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith("proj.weight")]:
+            scale = tensors[key].abs().max() / 448
+            tensors[key] = (tensors[key] / scale).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = scale.bfloat16()
+            tensors[key.replace("weight", "activation_scale")] = torch.tensor(0.1).bfloat16()
+
+    expected = write(tmp_path, name)
+    edit_weights(tmp_path, quantize)
+    fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    if name == "phi3":
+        edit_json(tmp_path / "config.json", quantization_config=fp8)
+    else:
+        architecture = "Mistral3ForConditionalGeneration"
+        wrap(tmp_path, architecture, "language_model.model.", quantization_config=fp8)
+    assert 1e-3 < relative_error(first_logits(tmp_path), expected) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("gemma2", "bfloat16"), ("gemma3", "bfloat16"), ("gemma4", "bfloat16"), ("phi3", "float16")],
+)
+def test_auto_never_picks_float16_for_a_family_that_overflows_it(name, dtype, tmp_path):
+    write(tmp_path, name)
+    edit_json(tmp_path / "config.json", dtype="float16")
+    card, args = rocm.for_arch("gfx942"), EngineArgs(str(tmp_path))
+    assert resolve_config(args, card).model.shape.dtype == dtype
+    older = resolve_config(args, replace(card, has_bfloat16=False)).model.shape.dtype
+    assert older == dtype.replace("bfloat16", "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "is_causal"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "no KV to share"),
+        ("gemma2", {"attn_logit_softcapping": -1.0}, "attn_logit_softcapping"),
+        ("gpt-oss", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("ministral3", {"rope_parameters": {"rope_type": "default"}}, "llama_4_scaling_beta"),
+    ],
+)
+def test_a_config_that_would_run_wrongly_is_refused(name, changes, cause, tmp_path):
+    write(tmp_path, name)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ValueError, match=cause):
+        start(tmp_path)
