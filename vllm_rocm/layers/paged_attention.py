@@ -85,7 +85,8 @@ class PagedAttention:
         sizes = (dtype, self._heads, need, window, alibi, sinks, cap)
         self._prefill = ctx.kernel(PrefillAttention(*sizes))
         self._decode = ctx.kernel(decode := DecodeAttention(*sizes))
-        self._shared_prefix = ctx.kernel(SharedPrefix.before(decode))
+        if not window:  # which would hide the start of a context, the part that is shared
+            self._shared_prefix = ctx.kernel(SharedPrefix.before(decode))
 
     def set_cache_scales(self, scales: tuple[float, float]) -> None:
         self._rope = replace(self._rope, cache_scales=scales)
