@@ -75,6 +75,8 @@ def oracle_tokens(model, prompt, count, adjust=lambda logits, output: logits):
         do_sample=False,
         max_new_tokens=count,
         eos_token_id=None,
+        # Some releases of transformers lose the context where LongRoPE switches.
+        use_cache="longrope" not in str(getattr(model.config, "rope_parameters", "")),
         logits_processor=[lambda so_far, x: adjust(x[0], so_far[0, len(prompt) :].tolist())[None]],
     )
     return output[0, len(prompt) :].tolist()

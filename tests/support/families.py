@@ -83,7 +83,7 @@ MODELS = {
         "gpt_oss",
         MIXED
         | rope("yarn", factor=8.0, original_max_position_embeddings=32, truncate=False)
-        | {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+        | {"num_local_experts": 6, "num_experts_per_tok": 2},
     ),
     "phi3": ("phi3", PHI | {"sliding_window": 10}),
     "phi4-mini": (

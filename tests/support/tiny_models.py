@@ -62,6 +62,10 @@ def build_model(model_type="llama", **overrides):
                 weight.normal_()
             elif name.endswith(("sinks", "router.scale", "per_expert_scale")):
                 weight.uniform_(0.5, 3)
+            elif name.endswith("gate_up_proj_bias"):  # some reach the limit of gpt-oss's gate
+                weight.normal_(std=4)
+            elif name.endswith("down_proj") and model_type == "gpt_oss":
+                weight.normal_(std=0.01)
             elif name.endswith("correction_bias"):
                 weight.normal_(std=0.1)
             else:

@@ -12,7 +12,7 @@ from vllm_rocm.models.llama import FeedForward, Llama
 from vllm_rocm.models.mistral import window_of
 from vllm_rocm.weights.checkpoint import Checkpoint
 
-_ALPHA = 1.702  # older releases of transformers have no setting for it
+_LIMIT, _ALPHA = 7.0, 1.702  # older releases of transformers have no settings for them
 
 
 class GptOss(Llama):
@@ -42,12 +42,13 @@ class GptOss(Llama):
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         count = hf.num_local_experts
+        limit, alpha = getattr(hf, "swiglu_limit", _LIMIT), getattr(hf, "swiglu_alpha", _ALPHA)
         return MixtureOfExperts(
             ctx,
             f"{name}.mlp.experts",
             count,
             hf.intermediate_size,
-            Gate("clamped", float(hf.swiglu_limit), float(getattr(hf, "swiglu_alpha", _ALPHA))),
+            Gate("clamped", float(limit), float(alpha)),
             linear_router(ctx, f"{name}.mlp.router", count, bias=True),
             Routing(hf.num_experts_per_tok, least_total=0.0),
             bias=True,
