@@ -35,7 +35,7 @@ SHARED_KV = {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 8,
-    "vocab_size_per_layer_input": 384,
+    "vocab_size_per_layer_input": 400,
 }
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=32)
 PHI = {"pad_token_id": None}
@@ -89,7 +89,7 @@ MODELS = {
     "phi4-mini": (
         "phi3",
         PHI
-        | {"original_max_position_embeddings": 24}
+        | {"original_max_position_embeddings": 24, "hidden_size": 128, "num_attention_heads": 8}
         | rope(
             "longrope",
             partial_rotary_factor=0.75,
