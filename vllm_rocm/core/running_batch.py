@@ -70,7 +70,7 @@ class RunningBatch:
     def slide_windows(self) -> None:
         """Before anything is planned, so that all can take what a prompt's last chunk has left."""
         for seq in self.running if self.kv.window_pages else ():
-            if seq.num_computed - seq.slid_to >= self.kv.block_size:
+            if seq.group.search or seq.num_computed - seq.slid_to >= self.kv.block_size:
                 self.kv.slide(seq)
 
     def grow_windows(self, seq: Sequence, count: int) -> int:
