@@ -50,6 +50,12 @@ class ModelConfig:
     rope_rescales_after: int | None
     rope_switches_after: int | None  # LongRoPE: past this length, all keys are turned otherwise
     weight_format: str  # for comparing: the dialect, and how its layers compute
+    is_fallback: bool = False  # it runs through transformers' own code
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the config says that the head is the embedding."""
+        return bool(getattr(self.hf_config, "tie_word_embeddings", False))
 
 
 @dataclass(frozen=True)

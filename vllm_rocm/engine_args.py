@@ -80,7 +80,6 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "pooler_config": (),
     "tokenizer_mode": ("auto", "hf"),
     "config_format": ("auto", "hf"),
-    "model_impl": ("auto", "vllm"),
     "cpu_offload_gb": (0,),
     "disable_sliding_window": (False,),
     "enable_sleep_mode": (False,),
@@ -142,6 +141,15 @@ class EngineArgs:
         "safetensors",
         "pt",
         "dummy",
+    )
+    model_impl: str = _option(
+        "auto",
+        str,
+        "Whose code runs the model. `vllm` is the engine's own, and `auto` takes that of "
+        "transformers for an architecture that the engine lacks. See fallback.md.",
+        "auto",
+        "vllm",
+        "transformers",
     )
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _option(
         None,

@@ -21,10 +21,10 @@ from tests.support.families import MODELS
 from tests.support.tiny_models import write_model
 
 
-def check_every_schedule(model, prompts, expected, monkeypatch):
+def check_every_schedule(model, prompts, expected, monkeypatch, **options):
     params = greedy(len(expected[0]))
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "0")
-    llm = start(model)
+    llm = start(model, **options)
     for prompt, tokens in zip(prompts, expected, strict=True):
         assert tokens_of(llm, [prompt], params) == [tokens], "alone"
         assert llm.reset_prefix_cache()
@@ -35,7 +35,7 @@ def check_every_schedule(model, prompts, expected, monkeypatch):
 
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
     blocks = (max(map(len, prompts)) + params.max_tokens) // 16 + 1
-    llm = start(model, max_num_batched_tokens=7, num_gpu_blocks_override=blocks)
+    llm = start(model, max_num_batched_tokens=7, num_gpu_blocks_override=blocks, **options)
     assert tokens_of(llm, prompts, params) == expected, "chunked, overlapped and preempted"
     assert metric(llm, "num_preemptions") > 0
 

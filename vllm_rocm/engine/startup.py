@@ -14,6 +14,7 @@ from vllm_rocm.executor.ranks import Launch, Ranks
 from vllm_rocm.executor.ray_launch import RayLaunch
 from vllm_rocm.loading.hf_config import load_model_config
 from vllm_rocm.loading.survey import cache_layout, survey
+from vllm_rocm.models.registry import family_of
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.weights.identity import model_digest as model_digest
@@ -49,6 +50,8 @@ def _draft_config(target: EngineConfig) -> EngineConfig | None:
         trust_remote_code=target.args.trust_remote_code,
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
+        # Drafts change no answer, so forcing transformers on them would only slow them down.
+        model_impl="vllm" if target.args.model_impl == "vllm" else "auto",
         **{name: getattr(target.args, name) for name in shared},
     )
     args = with_absolute_paths(args)
@@ -89,8 +92,15 @@ def transferred_bytes_per_token(config: EngineConfig) -> int:
     return cache_layout(config, survey(config)).transferred_bytes_per_token()
 
 
+def _announce_fallbacks(config: EngineConfig) -> None:
+    for model in (each.model for each in (config, config.draft) if each and each.model.is_fallback):
+        how = "eagerly and so much slower" if family_of(model).WAITS_FOR_DEVICE else "and so slower"
+        logger.logger.info("%s runs through transformers' own code, %s", model.architecture, how)
+
+
 def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:
     args, env = first.args, first.env
+    _announce_fallbacks(first)
     if _runs_here(args):
         return first, InProcessExecutor(first)
     size, backend = args.tensor_parallel_size, args.distributed_executor_backend

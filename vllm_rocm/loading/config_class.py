@@ -1,10 +1,10 @@
-"""Turns the values of config.json into transformers' config of a supported family."""
+"""Turns the values of config.json into transformers' config of a causal LM."""
 
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -26,6 +26,7 @@ _OF_THE_WHOLE = (
 
 def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     """From the overridden values, so that transformers derives the rest from them."""
+    values = PreTrainedConfig._decode_special_floats(values)  # noqa: SLF001
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
     overrides = {**older, **newer}
@@ -33,7 +34,7 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     if named and named[0] in WRAPPERS:
         values, overrides = _of_text_model(values, WRAPPERS[named[0]]), _flattened(overrides)
     values = _overridden(values, overrides)
-    architecture, model_type = _family(values)
+    architecture, model_type = _family(values, args.model_impl)
     config_class = CONFIG_MAPPING[model_type]
     own_class = (values.get("auto_map") or {}).get("AutoConfig")
     is_known = values.get("model_type") in CONFIG_MAPPING
@@ -78,7 +79,7 @@ def _is_lost(args: EngineArgs, own_class: str) -> bool:
     return True
 
 
-def _family(values: dict[str, Any]) -> tuple[str, str]:
+def _family(values: dict[str, Any], model_impl: str) -> tuple[str, str]:
     """Its architecture and model type. transformers goes by the type, so the name may be off."""
     names = checks.items("architectures", values.get("architectures") or [])
     types = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
@@ -89,8 +90,15 @@ def _family(values: dict[str, Any]) -> tuple[str, str]:
     is_usual = named in (None, MODEL_MAPPING_NAMES.get(kind)) or named.lower() == str(usual).lower()
     if is_usual and usual in FAMILIES:
         return usual, kind
+    if usual is None or (named or usual).lower() != usual.lower():
+        why = f"transformers has no causal LM of that name for the model type {kind}"
+    elif model_impl == "vllm":
+        why = "model_impl=vllm rules out transformers' code"
+    else:
+        return usual, kind
     raise ValueError(
-        f"The architecture {named or usual} is not supported. These are: {', '.join(FAMILIES)}"
+        f"The architecture {named or usual} is not supported, and {why}. "
+        f"The engine's own are: {', '.join(FAMILIES)}"
     )
 
 

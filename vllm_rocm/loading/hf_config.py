@@ -87,7 +87,12 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
         rope_switches_after=rope["original_max_position_embeddings"] if switches else None,
         weight_format=str(dialect),
+        is_fallback=_is_fallback(args, hf),
     )
+
+
+def _is_fallback(args: EngineArgs, hf: Any) -> bool:
+    return args.model_impl == "transformers" or hf.architectures[0] not in FAMILIES
 
 
 def _rope(hf: Any) -> Any:
@@ -121,6 +126,11 @@ def _load_hf_config(args: EngineArgs) -> Any:
         hf = build_config(args, values)
     if callable(args.hf_overrides):
         hf = args.hf_overrides(hf)
+    if _is_fallback(args, hf):
+        from vllm_rocm.models.fallback.family import check_config  # imports transformers' models
+
+        check_config(hf)
+        return hf
     with _naming(path):
         for each in hf.per_layer_config if hf.is_heterogeneous else [hf]:
             _check(each)
@@ -251,7 +261,9 @@ def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
     if rope["rope_type"] == "yarn":  # often switched on without raising max_position_embeddings
         limit = max(limit, int(rope["original_max_position_embeddings"] * factor))
     message = f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens."
-    if args.max_model_len > limit and FAMILIES[hf.architectures[0]].LEARNS_POSITIONS:
+    family = FAMILIES.get(hf.architectures[0])
+    learns_positions = family.LEARNS_POSITIONS if family else not _has(hf, "rope_parameters")
+    if args.max_model_len > limit and learns_positions:
         raise ValueError(f"{message} It has no embeddings for later positions.")
     if args.max_model_len > limit and not env.allow_long_max_model_len:
         raise ValueError(f"{message} Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past that.")

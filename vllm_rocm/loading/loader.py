@@ -8,7 +8,7 @@ from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.models.family import Model
-from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.models.registry import family_of
 from vllm_rocm.weights import files
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
@@ -30,7 +30,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
     """None for dummy weights."""
     if config.args.load_format == "dummy":
         return None
-    family, paths = FAMILIES[config.model.architecture], files.weight_files(config.args)
+    family, paths = family_of(config.model), files.weight_files(config.args)
     origin = f"{paths[0]} and {len(paths) - 1} more" if paths[1:] else str(paths[0])
     checkpoint = Checkpoint(
         dialect_for(config).entries(_of_text_model(TensorFiles(paths).tensors)), origin
@@ -53,8 +53,8 @@ def _of_text_model(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
 
 def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerContext) -> Model:
     """`ctx.weights.finish` must follow."""
-    family, hf, table = FAMILIES[config.architecture], config.hf_config, ctx.weights
-    tied = bool(hf.tie_word_embeddings)
+    family, hf, table = family_of(config), config.hf_config, ctx.weights
+    tied = config.is_tied
     if checkpoint is None:
         model = family(ctx, hf, tied)
         table.randomize()

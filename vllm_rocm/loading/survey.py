@@ -11,7 +11,7 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.context import layer_context
 from vllm_rocm.models.family import Model
-from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.models.registry import family_of
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.projection import SplitError
@@ -60,8 +60,7 @@ def possible_splits(config: EngineConfig, whole_experts: bool) -> dict[int, Engi
 def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     model, group = config.model, Group(0, config.args.tensor_parallel_size)
     ctx = layer_context(config, group, torch.device("meta"), checkpoint)
-    tied = bool(model.hf_config.tie_word_embeddings)
-    (family := FAMILIES[model.architecture])(ctx, model.hf_config, tied)
+    (family := family_of(model))(ctx, model.hf_config, model.is_tied)
     if ctx.wants_draft_head and family.draft is Model.draft:
         raise ValueError(f"mtp needs the draft head of ERNIE 4.5 MoE, not a {model.architecture}")
     declared = ctx.declared

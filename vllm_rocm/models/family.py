@@ -19,6 +19,7 @@ class Model(ABC):
     SPARE: ClassVar[str] = r"(?!)"  # a pattern for the tensors that it has no use for
     LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
     ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
+    WAITS_FOR_DEVICE: ClassVar[bool] = False  # in a step, which no graph can then hold
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool, cap: float | None = None) -> None:
         """`hf` is the config as transformers reads it. `cap` bounds the logits."""

@@ -1,5 +1,6 @@
 """The families, by the architecture that config.json names."""
 
+from vllm_rocm.config import ModelConfig
 from vllm_rocm.models.bloom import Bloom
 from vllm_rocm.models.ernie import Ernie, ErnieMoe
 from vllm_rocm.models.family import Model
@@ -49,3 +50,11 @@ WRAPPERS = {
     "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
     "Mistral3ForConditionalGeneration": "mistral",
 }
+
+
+def family_of(model: ModelConfig) -> type[Model]:
+    if not model.is_fallback:
+        return FAMILIES[model.architecture]
+    from vllm_rocm.models.fallback.family import fallback_family  # imports transformers' models
+
+    return fallback_family(model.hf_config, model.max_model_len)

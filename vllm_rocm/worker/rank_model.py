@@ -12,6 +12,7 @@ from vllm_rocm.loading.context import dialect_for, layer_context
 from vllm_rocm.loading.loader import load_model, open_checkpoint
 from vllm_rocm.loading.survey import Survey, survey
 from vllm_rocm.logger import logger
+from vllm_rocm.models.registry import family_of
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import Choices, Kernels, Wrap
 from vllm_rocm.plan import SCRATCH_PAGE
@@ -44,7 +45,8 @@ class RankModel:
         if group.rank == 0:
             choices = selector_for(config, self.needs, layout, max_pages).choose()
         self.choices = group.exchange(choices)[0]
-        self.has_graphs = can_capture_graphs(config, self.choices)
+        waits = family_of(config.model).WAITS_FOR_DEVICE
+        self.has_graphs = can_capture_graphs(config, self.choices) and not waits
         self._log_kernels()
         kernels = Kernels(Setup(spec, config.env), self.choices, wrap)
         sharers = group if config.args.tensor_parallel_size > 1 else Group()

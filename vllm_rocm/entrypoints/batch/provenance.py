@@ -31,7 +31,7 @@ HARMLESS = (
     # Speed. At most they round differently, as another batch size does.
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "scheduling_policy"),
     *("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "speculative_config"),
-    *("disable_cascade_attn", "disable_custom_all_reduce", "tuning_file"),
+    *("disable_cascade_attn", "disable_custom_all_reduce", "tuning_file", "model_impl"),
     *(name for name in envs.SWITCHES if name not in BY_VALUE),
     *("reference_kernels", "strict_kernels", "triton_interpret", "blas_preference"),
     *("accumulated_requests", "steps_between_polls"),

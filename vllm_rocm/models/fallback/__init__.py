@@ -1,0 +1,1 @@
+"""Models that have no family here, run through transformers' own code."""
