@@ -61,15 +61,15 @@ def operations_of(llm):
 
 def config_only(folder, model_type, **overrides):
     """Enough for a refusal, which comes before any weight is read."""
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
+    sizes = {name: size for name, size in SIZES.items() if name != "head_dim"}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
     config.save_pretrained(folder)
     return folder
 
 
-def refusal_of(folder, **options):
-    with pytest.raises(ValueError) as raised:
-        config_without_a_device(EngineArgs(folder, **options))
-    return str(raised.value)
+def check_refusal(folder, message, **options):
+    with pytest.raises(ValueError, match=message):
+        config_without_a_device(EngineArgs(folder, **{"model_impl": "transformers"} | options))
 
 
 @pytest.fixture
@@ -216,6 +216,7 @@ LONG = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_posit
         ("jamba", {"attn_layer_offset": 1}, "JambaForCausalLM", "attention"),
         ("llama4_text", {}, "Llama4ForCausalLM", "chunked_attention"),
         ("mpt", {}, "MptForCausalLM", "attention interface"),
+        ("falcon", {"alibi": True}, "FalconForCausalLM", "attention"),
         ("doge", {}, "DogeForCausalLM", "mask or a position bias"),
         ("bert", {}, "BertLMHeadModel", "mask"),
         ("bart", {}, "BartForCausalLM", "encoder"),
@@ -226,8 +227,7 @@ LONG = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_posit
     ],
 )
 def test_what_it_would_get_wrong_is_refused(model_type, overrides, name, cause, tmp_path):
-    message = refusal_of(config_only(tmp_path, model_type, **overrides), model_impl="transformers")
-    assert message.startswith(f"{name} cannot run") and cause in message
+    check_refusal(config_only(tmp_path, model_type, **overrides), f"^{name} cannot run.*{cause}")
 
 
 def _by_index(x):
@@ -243,7 +243,7 @@ def test_tokens_that_meet_outside_attention_are_found_without_a_list(
 ):
     mlp = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda m, x: mix(mlp(m, x)))
-    assert "outside attention" in refusal_of(changed_llama, model_impl="transformers")
+    check_refusal(changed_llama, "outside attention")
 
 
 def test_attention_that_is_not_ours_is_found_without_a_list(changed_llama, monkeypatch):
@@ -254,11 +254,11 @@ def test_attention_that_is_not_ours_is_found_without_a_list(changed_llama, monke
             "eager_attention_forward",
             lambda module, query, *rest, **options: eager(module, query.tanh(), *rest, **options),
         )
-        assert "computes something" in refusal_of(changed_llama, model_impl="transformers")
+        check_refusal(changed_llama, "computes something")
     monkeypatch.setattr(
         modeling_llama.LlamaAttention, "forward", lambda *x, **named: forward(*x, **named, top=99)
     )
-    assert "takes `top`" in refusal_of(changed_llama, model_impl="transformers")
+    check_refusal(changed_llama, "takes `top`")
 
 
 @pytest.mark.parametrize(
@@ -270,8 +270,7 @@ def test_attention_that_is_not_ours_is_found_without_a_list(changed_llama, monke
     ],
 )
 def test_options_that_it_cannot_have_are_refused(options, cause, tmp_path):
-    message = refusal_of(config_only(tmp_path, "olmo2"), **options)
-    assert "Olmo2ForCausalLM" in message and cause in message
+    check_refusal(config_only(tmp_path, "olmo2"), f"Olmo2ForCausalLM.*{cause}", **options)
 
 
 @pytest.mark.parametrize("name", ["Olmo2ForSequenceClassification", "Olmo2Model", "OwnForCausalLM"])
@@ -280,4 +279,4 @@ def test_only_the_causal_lm_of_the_model_type_runs(name, tmp_path):
     (folder / "own.py").write_text("raise SystemExit")
     own = {"AutoModelForCausalLM": "own.OwnForCausalLM"}
     edit_json(folder / "config.json", architectures=[name], auto_map=own)
-    assert f"{name} is not supported" in refusal_of(folder, trust_remote_code=True)
+    check_refusal(folder, f"{name} is not supported", model_impl="auto", trust_remote_code=True)

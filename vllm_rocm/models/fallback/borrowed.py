@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import transformers
@@ -49,6 +49,11 @@ def is_computed(module: nn.Module, key: str) -> bool:
 def put(module: nn.Module, key: str, tensor: Tensor) -> None:
     is_parameter = key in module._parameters
     setattr(module, key, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def is_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Other subclasses compute more, as some routers do."""
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -76,7 +76,7 @@ def has_usual_layout(module: Any) -> bool:
     """Experts as [expert, gate and then up, input] and [expert, output, input], and no more."""
     if not borrowed.is_experts(module) or module.is_transposed or not module.is_concatenated:
         return False
-    return module.state_dict().keys() == {"gate_up_proj", "down_proj"}
+    return set(module.state_dict()) == {"gate_up_proj", "down_proj"}
 
 
 def gate_of(module: Any) -> Gate | None:

@@ -118,7 +118,7 @@ def _stand_in(lm: nn.Module) -> tuple[set[str], set[str], dict[str, int]]:
         return x.roll(1, -1) * top_k_weights.sum(dim=-1, keepdim=True)
 
     for name, module in lm.named_modules():
-        if type(module) is nn.Linear:
+        if borrowed.is_linear(module):
             picks = torch.randint(module.in_features, [module.out_features], generator=generator)
             factors = torch.rand(module.out_features, generator=generator) * 2 - 1
             vars(module)["forward"] = partial(linear, name, module.out_features, picks, factors)
