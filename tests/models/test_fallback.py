@@ -22,6 +22,7 @@ from tests.support.engines import (
 )
 from tests.support.fake_graphs import fake_graphs, has_graphs
 from tests.support.families import GEMMA, GRANITE, MIXED, MODELS, WINDOWED, rope
+from tests.support.fp8_models import write_fp8_model
 from tests.support.tiny_models import SIZES, edit_json, edit_weights, write_model
 from vllm_rocm.engine.startup import config_without_a_device
 from vllm_rocm.engine_args import EngineArgs
@@ -181,6 +182,15 @@ def test_fp8_weights_give_the_logits_of_the_native_model(tmp_path):
     ours = first_logits(model, quantization="fp8", model_impl="transformers")
     assert 1e-3 < (ours - plain).norm() < 2 * (native - plain).norm()
     assert (ours - native).norm() < (1e-3 if DEVICE == "cpu" else 2) * (native - plain).norm()
+
+
+def test_an_fp8_checkpoint_with_experts_loads(tmp_path):
+    narrow, wide = write_fp8_model(
+        tmp_path, "fp8-block", "olmoe", num_experts=2, num_experts_per_tok=2
+    )
+    expected = load_oracle(wide)(torch.tensor([PROMPT])).logits[0, -1:]
+    share = 1e-4 if DEVICE == "cpu" else 0.25  # a GPU rounds activations to three bits
+    assert (first_logits(narrow) - expected).norm() < share * expected.norm()
 
 
 def test_dummy_weights_run_in_16_bits_and_rotate_in_float32(tmp_path):
