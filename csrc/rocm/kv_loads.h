@@ -4,6 +4,7 @@
 
 #include "../common/fp8.h"
 #include "../common/tile.h"
+#include "slices.h"
 
 #if HAS_TILE
 
@@ -18,7 +19,7 @@ struct Blocks {
 // The tokens [first, end) of one sequence and one KV head.
 template <typename Number>
 struct PagedKeys {
-  const Number* keys;  // at this KV head of block 0
+  const Number* keys;  // at this KV head of block 0, and at the wave's slice
   const int32_t* table;
   int64_t block_stride;
   int block_bits, first, end;
@@ -57,7 +58,7 @@ struct Turn {
 template <typename T, typename Number, int SIZE>
 struct Keys {
   static constexpr int kPerLoad = sizeof(Chunk) / sizeof(Number), kStepsPerLoad = kPerLoad / kChunk;
-  static constexpr int kLoads = SIZE / tile::kDepth / kStepsPerLoad;
+  static constexpr int kLoads = Slices<SIZE>::kSize / tile::kDepth / kStepsPerLoad;
   tile::Operand at[kRuns][kLoads];
 
   __device__ __forceinline__ explicit Keys(const Turn<Number, SIZE>& turn) {
@@ -98,7 +99,8 @@ struct Keys {
 // scores it holds, and regroups them, so the cache needs no transposed layout.
 template <typename T, typename Number, int SIZE>
 struct Values {
-  static constexpr int kPerLane = SIZE / tile::kRowLanes, kPerWord = 4 / sizeof(Number);
+  static constexpr int kPerLane = Slices<SIZE>::kSize / tile::kRowLanes;
+  static constexpr int kPerWord = 4 / sizeof(Number);
   static constexpr int kVector = kPerLane < 4 * kPerWord ? kPerLane : 4 * kPerWord;
   static constexpr int kLoads = kPerLane / kVector;
   Words<kVector / kPerWord> at[kChunk][kLoads];
@@ -114,7 +116,7 @@ struct Values {
     }
   }
 
-  // Tile t of the SIZE / 16.
+  // Tile t of the slice, which has one for every 16 dimensions.
   __device__ __forceinline__ tile::Operand operand(int t) const {
     tile::Operand y;
     UNROLL for (int i = 0; i < tile::kRows; ++i) {

@@ -3,6 +3,7 @@
 // A workgroup takes one part of a context (see kernels/decode_split.py) for one KV head. The query
 // heads of that KV head are the 16 rows of x, so they share one read. Keys and values go straight
 // from memory to registers, and the waves take turns along the context without meeting.
+// With a head of more than 128 dimensions, teams of waves take those turns: see slices.h.
 #include "../common/abi.h"
 #include "kv_loads.h"
 
@@ -99,13 +100,20 @@ DEVICE void store_result(const AttentionArgs& a, const Part& part, int part_id, 
 
 // ROWS is how many of a lane's rows hold a query head. Leaving one out saves its registers.
 // A third workgroup then fits, and keeps memory busy while another begins or ends.
+template <typename Number, int SIZE, int ROWS>
+struct Occupancy {
+  static constexpr bool kTeamsWiden = Slices<SIZE>::kCount > 1 && sizeof(Number) == 1;
+  static constexpr int kWorkgroups = ROWS == 1 && !kTeamsWiden ? 3 : 2;
+};
+
 template <typename T, typename Number, int SIZE, int ROWS>
-__global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
+__global__ void __launch_bounds__(kWaves * kWave, (Occupancy<Number, SIZE, ROWS>::kWorkgroups))
     paged_attention(const AttentionArgs a) {
 #if HAS_TILE
-  constexpr int kTiles = SIZE / 16, kSteps = SIZE / tile::kDepth;
+  constexpr int kSlice = Slices<SIZE>::kSize, kSlices = Slices<SIZE>::kCount;
+  constexpr int kTiles = kSlice / 16, kSteps = kSlice / tile::kDepth;
   constexpr float kLift = tile::kFractionLift;
-  const int stride = a.waves * tile::kDepth;
+  const int teams = a.waves / kSlices, stride = teams * tile::kDepth;
   const int part_id = blockIdx.x / a.kv_heads, kv_head = blockIdx.x % a.kv_heads;
   const Part part = a.parts[part_id];
   if (part.count == 0) return;
@@ -117,39 +125,48 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
 
   using KeyLoads = Keys<T, Number, SIZE>;
   using ValueLoads = Values<T, Number, SIZE>;
-  const PagedKeys<Number> cache = {(const Number*)a.cache + kv_head * a.block_size * SIZE,
+  const int team = wave_id() / kSlices, slice = uniform(wave_id()) % kSlices;
+  const Number* head_keys = (const Number*)a.cache + kv_head * a.block_size * SIZE;
+  const PagedKeys<Number> cache = {head_keys + slice * kSlice,
                                    a.table + part.slot * a.table_stride,
                                    a.block_stride,
                                    __ffs(a.block_size) - 1,
                                    first,
                                    end};
-  int start = begin + uniform(wave_id()) * tile::kDepth;
+  int start = begin + uniform(team) * tile::kDepth;
   Blocks blocks = cache.blocks_at(start);
   wait_for_inputs();
 
   // The queries wait in LDS, because the keys and values take the registers.
-  __shared__ Chunk queries[kSteps][ROWS][kWave];
+  __shared__ Chunk queries[kSlices][kSteps][ROWS][kWave];
   float slope[ROWS] = {}, top[ROWS], total[ROWS] = {};
   UNROLL for (int i = 0; i < ROWS; ++i) {
     const bool real = tile::row(i) < group;
     const int head = kv_head * group + tile::row(i);
-    const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE;
+    const uint16_t* from = a.query + part.row * a.query_stride + head * SIZE + slice * kSlice;
     Chunk own[kSteps];  // all loads first, so that a wave that is alone waits only once
     UNROLL for (int d = 0; d < kSteps; ++d) {
-      const bool wanted = real && (d & (a.waves - 1)) == wave_id();
+      const bool wanted = real && (d & (teams - 1)) == team;
       own[d] = wanted ? load_chunk(from + KeyLoads::dimension(d)) : Chunk{};
     }
     UNROLL for (int d = 0; d < kSteps; ++d) {
-      if ((d & (a.waves - 1)) == wave_id()) queries[d][i][lane_id()] = own[d];
+      if ((d & (teams - 1)) == team) queries[slice][d][i][lane_id()] = own[d];
     }
     if (real && a.slopes) slope[i] = a.slopes[head] * kLog2E;
     top[i] = kLowest;
   }
   __syncthreads();
 
+  constexpr int kHeads = kSlices > 1 ? 4 : 8;  // in each round of the end. 16 would fill the LDS.
+  __shared__ union {
+    SliceScores<ROWS> scores[kWaves];
+    Chunk outs[kWaves][kHeads][kSlice / 4 + 1];  // the odd pitch spreads heads over banks
+  } lds;
   bool saw_nan = false;
   float out[kTiles][ROWS][tile::kColumns] = {};
-  for (; start < end; start += stride) {
+  // All waves come to a barrier, so teams take equally many turns, even if the last has no token.
+  const int stop = kSlices > 1 ? end + (start - begin) : end;
+  for (; start < stop; start += stride) {
     const Turn<Number, SIZE> turn(cache, start, blocks);
     const KeyLoads keys(turn);
     const ValueLoads values(turn, a.values_offset);
@@ -159,13 +176,14 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     asm volatile("" ::: "memory");  // keeps the queries from being hoisted into registers
     UNROLL for (int d = 0; d < kSteps; ++d) {
       if (sizeof(Number) == 1) keep_order();
-      const auto query = tile::from_lds(queries[d]);
+      const auto query = tile::from_lds(queries[slice][d]);
       UNROLL for (int r = 0; r < kRuns; ++r) {
         tile::multiply<T>(scores[r], query, keys.operand(r, d));
       }
     }
 
     if (sizeof(Number) == 1 && keys.any_loses_nan()) saw_nan = true;
+    if constexpr (kSlices > 1) add_over_team<kSlices>(scores, lds.scores);
 
     tile::Operand weights = {};
     float fade[ROWS];
@@ -209,10 +227,8 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
     UNROLL for (int i = 0; i < ROWS; ++i) total[i] += poison;
   }
 
-  // The waves' results meet in the LDS. With all 16 heads at once, one workgroup would fill it.
-  constexpr int kHeads = 8;
+  // The waves' results meet in the LDS.
   __shared__ float tops[kWaves][kHeads], totals[kWaves][kHeads];
-  __shared__ Chunk outs[kWaves][kHeads][SIZE / 4 + 1];  // the odd pitch spreads heads over banks
   UNROLL for (int i = 0; i < ROWS; ++i) total[i] = tile::sum_over_groups(total[i]);
   UNROLL for (int done = 0; done < ROWS * tile::kRowLanes; done += kHeads) {
     if (done >= group) break;
@@ -226,7 +242,7 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
       UNROLL for (int t = 0; t < kTiles; ++t) {
         UNROLL for (int e = 0; e < tile::kColumns; ++e) {
           const int dim = ValueLoads::dimension(t, tile::column(e));
-          outs[wave_id()][member][dim / 4].at[dim % 4] = __float_as_uint(out[t][i][e]);
+          lds.outs[wave_id()][member][dim / 4].at[dim % 4] = __float_as_uint(out[t][i][e]);
         }
       }
     }
@@ -235,8 +251,8 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
       const int member = at / SIZE, dim = at % SIZE, head = kv_head * group + done + member;
       Merged all = part.index == 0 ? merge_prefix<SIZE>(a, part, head, dim) : Merged{};
       if (part.index == 0 && a.sinks) all.add(a.sinks[head] * kLog2E, 1, Chunk{}, 0);
-      for (int w = 0; w < a.waves; ++w) {
-        const Chunk own = outs[w][member][dim / 4];
+      for (int w = kSlices > 1 ? dim / kSlice : 0; w < a.waves; w += kSlices) {
+        const Chunk own = lds.outs[w][member][dim % kSlice / 4];
         all.add(tops[w][member], totals[w][member], own, a.value_scale / kLift);
       }
       if (begin >= end) all.total = 1;  // an empty part is zeros, and its top gives it no say
@@ -246,15 +262,17 @@ __global__ void __launch_bounds__(kWaves * kWave, ROWS == 1 ? 3 : 2)
 #endif
 }
 
-// A workgroup for each split row and head. Its threads are [shares of the parts, dimensions].
+// A workgroup for each split row, head and slice. Its threads are [shares of the parts, dimensions].
 template <typename T, int SIZE>
 __global__ void __launch_bounds__(kMergeWaves * kWave) merge_parts(const AttentionArgs a) {
-  constexpr int kShares = kMergeWaves * kWave / SIZE, kAhead = 8;
-  const int shares = blockDim.x / SIZE;
+  constexpr int kSlice = Slices<SIZE>::kSize, kSlices = Slices<SIZE>::kCount;
+  constexpr int kShares = kMergeWaves * kWave / kSlice, kAhead = 8;
+  const int shares = blockDim.x / kSlice;
   wait_for_inputs();
-  const Merge merge = a.merges[blockIdx.x / a.heads];
+  const Merge merge = a.merges[blockIdx.x / kSlices / a.heads];
   if (merge.count == 0) return;
-  const int head = blockIdx.x % a.heads, share = threadIdx.x / SIZE, dim = threadIdx.x % SIZE;
+  const int head = blockIdx.x / kSlices % a.heads, share = threadIdx.x / kSlice;
+  const int place = threadIdx.x % kSlice, dim = blockIdx.x % kSlices * kSlice + place;
   float top = kLowest, total = 0, sum = 0;
   for (int start = share; start < merge.count; start += shares * kAhead) {
     float log_total[kAhead], partial[kAhead], new_top = top;
@@ -271,15 +289,15 @@ __global__ void __launch_bounds__(kMergeWaves * kWave) merge_parts(const Attenti
     }
   }
 
-  __shared__ float tops[kShares], totals[kShares], sums[kShares][SIZE];
-  sums[share][dim] = sum;
-  if (dim == 0) tops[share] = top, totals[share] = total;
+  __shared__ float tops[kShares], totals[kShares], sums[kShares][kSlice];
+  sums[share][place] = sum;
+  if (place == 0) tops[share] = top, totals[share] = total;
   __syncthreads();
   if (share > 0) return;
   total = sum = 0;
   for (int s = 0; s < shares; ++s) top = fmaxf(top, tops[s]);
   for (int s = 0; s < shares; ++s) {
-    total += exp2f(tops[s] - top) * totals[s], sum += exp2f(tops[s] - top) * sums[s][dim];
+    total += exp2f(tops[s] - top) * totals[s], sum += exp2f(tops[s] - top) * sums[s][place];
   }
   a.out[((int64_t)merge.row * a.heads + head) * SIZE + dim] = narrow(T{}, sum / total);
 }
@@ -293,9 +311,11 @@ auto attention_for(const AttentionArgs& a) {
 
 template <typename T, int SIZE>
 int run(AttentionArgs a, cudaStream_t stream) {
+  constexpr int kSlices = Slices<SIZE>::kCount;
   Card card;
   if (const int error = require_tile(card, a.cache_dtype)) return error;
   if (card.wave == 64) a.waves = kWaves;  // the LDS limits workgroups, so two would idle SIMDs
+  if (a.waves < kSlices) a.waves = kSlices;
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
   // A full grid that starts early piles up on the units that come free first. And many rows have
@@ -305,13 +325,24 @@ int run(AttentionArgs a, cudaStream_t stream) {
   if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
     return error;
   }
-  const int threads = few ? kMergeWaves * card.wave : SIZE;
-  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads, threads, stream, a);
+  const int threads = few ? kMergeWaves * card.wave : Slices<SIZE>::kSize;
+  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads * kSlices, threads, stream, a);
+}
+
+template <typename T>
+int run(const AttentionArgs& a, cudaStream_t stream) {
+  switch (a.head_size) {
+    case 64: return run<T, 64>(a, stream);
+    case 128: return run<T, 128>(a, stream);
+    case 256: return run<T, 256>(a, stream);
+    case 512: return run<T, 512>(a, stream);
+    default: return kBadShape;
+  }
 }
 
 bool takes(const AttentionArgs& a) {
-  const bool heads = a.kv_heads > 0 && a.heads > 0 && a.heads % a.kv_heads == 0 &&
-                     a.heads / a.kv_heads <= 16 && (a.head_size == 64 || a.head_size == 128);
+  const bool heads =
+      a.kv_heads > 0 && a.heads > 0 && a.heads % a.kv_heads == 0 && a.heads / a.kv_heads <= 16;
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
                        is_aligned(a.merges) && is_aligned(a.out) && is_aligned(a.partial) &&
@@ -325,8 +356,5 @@ bool takes(const AttentionArgs& a) {
 
 EXPORT int vllm_rocm_paged_attention(const AttentionArgs* a, cudaStream_t stream) {
   if (!takes(*a)) return kBadShape;
-  if (a->dtype == kHalf) {
-    return a->head_size == 64 ? run<Half, 64>(*a, stream) : run<Half, 128>(*a, stream);
-  }
-  return a->head_size == 64 ? run<BFloat16, 64>(*a, stream) : run<BFloat16, 128>(*a, stream);
+  return a->dtype == kHalf ? run<Half>(*a, stream) : run<BFloat16>(*a, stream);
 }

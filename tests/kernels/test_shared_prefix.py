@@ -59,11 +59,14 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("fp8", "target_parts"), [(False, 6), (False, 3), (True, 2)])
-def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, fp8, target_parts):
+@pytest.mark.parametrize(
+    ("size", "fp8", "target_parts"),
+    [(64, False, 6), (64, False, 3), (64, True, 2), (256, False, 3), (512, True, 2)],
+)
+def test_the_native_kernel_takes_in_the_results_with_4_or_2_waves(target, size, fp8, target_parts):
     cache_dtype = f"float8_{own_format(target)}" if fp8 else None
     case = sharing_case(
-        "bfloat16", 6, 64, cache_dtype, True, target_parts, device=device_of(target)
+        "bfloat16", 6, size, cache_dtype, True, target_parts, device=device_of(target)
     )
     case.run_prefixes(SharedPrefix.reference)
     decode = partial(decode_attention, library=library_for(target))

@@ -25,8 +25,8 @@ INSTRUCTIONS = {
     "wmma": {"Half": "v_wmma_f32_16x16x16_f16", "BFloat16": "v_wmma_f32_16x16x16_bf16"},
 }
 KERNEL_COUNTS = {
-    "paged_attention": 8,
-    "merge_parts": 4,
+    "paged_attention": 16,
+    "merge_parts": 8,
     "skinny_stream": 6,
     "skinny_matrix": 2,
     "skinny_folded": 4,

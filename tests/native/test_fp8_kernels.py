@@ -84,7 +84,9 @@ def test_every_finite_byte_is_widened_exactly(target, dtype):
 
 
 @both_types
-@pytest.mark.parametrize(("heads", "size"), [(6, 64), (6, 128), (24, 64), (24, 128)])
+@pytest.mark.parametrize(
+    ("heads", "size"), [(6, 64), (6, 128), (24, 64), (24, 128), (4, 256), (18, 512)]
+)
 def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, heads, size):
     cache = nan_cache(24, 2, 16, size, f"float8_{own_format(target)}", device_of(target))
     case = attention_case(
@@ -94,8 +96,9 @@ def test_attention_reads_an_fp8_cache_with_its_scales(target, dtype, heads, size
     assert_close(case.run(kernel), exact_attention(case), dtype)
 
 
-def test_a_token_of_nan_in_an_fp8_cache_spoils_its_own_row_alone(target):
-    cache = nan_cache(3, 1, 16, 64, f"float8_{own_format(target)}", device_of(target))
+@pytest.mark.parametrize("size", [64, 256])
+def test_a_token_of_nan_in_an_fp8_cache_spoils_its_own_row_alone(target, size):
+    cache = nan_cache(3, 1, 16, size, f"float8_{own_format(target)}", device_of(target))
     case = attention_case(cache, 2, [20, 9], dtype=torch.float16, blocks=[0, 1, 2])
     cache[:, 0, :, 13] = cache[:, 1, :, 15]
     out = case.run(partial(decode_attention, library=library_for(target)))

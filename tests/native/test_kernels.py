@@ -36,10 +36,12 @@ def check_attention(
     lens,
     library=None,
     cache_dtype=None,
+    gap=0,
     **options,
 ):
     blocks = sum(-(-length // block_size) for length in lens) + 3
-    cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype, device_of(target))
+    shape = blocks, kv_heads, block_size, size
+    cache = nan_cache(*shape, cache_dtype or dtype, device_of(target), gap)
     case = attention_case(cache, heads, lens, dtype=getattr(torch, dtype), **options)
     kernel = partial(decode_attention, library=library or library_for(target))
     assert_close(case.run(kernel), exact_attention(case), dtype)
@@ -76,6 +78,29 @@ def test_attention_takes_1_to_16_query_heads_a_kv_head(target, group):
 
 
 @every_target
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "size", "options"),
+    [
+        ("bfloat16", 4, 2, 256, {"window": 100}),
+        ("float16", 11, 1, 256, {"alibi": True}),
+        ("bfloat16", 16, 1, 512, {}),
+        ("float16", 10, 2, 512, {"window": 20, "alibi": True}),
+    ],
+    ids=str,
+)
+def test_teams_of_waves_take_wide_heads(target, dtype, heads, kv_heads, size, options):
+    lens = [233, 1, 17, 33, 70]
+    check_attention(target, dtype, heads, kv_heads, size, 16, lens, target_parts=6, **options)
+
+
+@every_target
+@pytest.mark.parametrize(("heads", "size", "window"), [(16, 64, 0), (16, 64, 128), (4, 256, 0)])
+def test_attention_counts_sinks_once_in_blocks_that_lie_apart(target, heads, size, window):
+    options = {"sinks": True, "gap": 3, "window": window, "target_parts": 6}
+    check_attention(target, "bfloat16", heads, 2, size, 16, [300, 1, 21], **options)
+
+
+@every_target
 @pytest.mark.parametrize(("window", "alibi"), [(1, False), (20, False), (150, True)])
 def test_attention_hides_the_nan_just_outside_a_window(target, window, alibi):
     check_attention(
@@ -96,8 +121,9 @@ def test_attention_reaches_past_128k_tokens(target):
 
 
 @every_target
-def test_attention_parts_planned_for_a_longer_context_may_be_empty(target):
-    case = attention_case(nan_cache(64, 1, 16, 64, "float16", device_of(target)), 2, [1000])
+@pytest.mark.parametrize("size", [64, 256])
+def test_attention_parts_planned_for_a_longer_context_may_be_empty(target, size):
+    case = attention_case(nan_cache(64, 1, 16, size, "float16", device_of(target)), 2, [1000])
     case.batch.seq_lens.fill_(20)
     kernel = partial(decode_attention, library=library_for(target))
     assert_close(case.run(kernel), exact_attention(case), "float16")

@@ -41,7 +41,7 @@ class DecodeAttention(Attention):
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         suits_native = (
             setup.runs_native_matrices(self.dtype)
-            and self.cache.head_size in (64, 128)
+            and self.cache.head_size in (64, 128, 256, 512)
             and self.heads_per_kv_head <= 16
             and self.cache.block_size >= 16
             and not self.cap

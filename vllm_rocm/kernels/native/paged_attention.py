@@ -62,7 +62,7 @@ def decode_attention(
 
 def _waves(batch: PagedBatch) -> int:
     """What a shared prefix leaves is short. Many small workgroups then hide each other's waits.
-    CDNA always takes four.
+    CDNA always takes four, and so do heads of 512.
     """
     rows, target_parts = batch.num_decodes, len(batch.parts) - batch.num_decodes
     return 4 if batch.shared is None or rows < 1.5 * target_parts else 2
