@@ -77,9 +77,11 @@ class Count:
 HEADINGS = "budget waves registers spills    LDS  kernel"
 
 
-def figures(arch: str, code: MachineCode, lane_bytes: float, dynamic_lds: int = 0) -> dict:
+def figures(
+    arch: str, code: MachineCode, lane_bytes: float, dynamic_lds: int = 0, inner_turns: int = 1
+) -> dict:
     """Those of a `Count`. `lane_bytes`: what a lane gets from memory in a turn of the loop."""
-    notes, loop = code.notes, code.loop
+    notes, loop = code.notes, code.loop_with(inner_turns)
     registers, threads = int(notes["vgpr_count"]), int(notes["max_flat_workgroup_size"])
     lds = int(notes["group_segment_fixed_size"]) + dynamic_lds
     return {

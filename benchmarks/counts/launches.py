@@ -55,6 +55,7 @@ MODELS = {
     ),
     "wide-heads": _model("qwen3", 64, 1, 256, hidden_act="gelu_pytorch_tanh"),
     "wide-fp8-cache": _model("qwen3", 16, 8, 256, _FP8_CACHE),
+    "widest-heads": _model("qwen3", 16, 1, 512),
     "odd-fp8-cache": _model("llama", 32, 32, 96, _FP8_CACHE),
     "float32": _model("llama", options={"dtype": "float32"}),
     "experts": _model("qwen3_moe", **_EXPERTS),

@@ -55,6 +55,9 @@ class MachineCode:
 
     @cached_property
     def loop(self) -> Loop:
+        return self.loop_with(inner_turns=1)
+
+    def loop_with(self, inner_turns: int) -> Loop:
         """The one that loads most, where non-temporal loads and matrices tell it.
 
         Otherwise the busiest that loads, so that no share comes out too low.
@@ -66,10 +69,13 @@ class MachineCode:
                 return 2, loop.once_bytes, loop.wide_bytes, loop.vector_instructions
             return loop.wide_bytes > 0, loop.vector_instructions
 
-        return Loop.of(max(self.loops(), key=rank, default=[]))
+        return Loop.of(max(self.loops(inner_turns), key=rank, default=[]))
 
-    def loops(self) -> Iterator[list[str]]:
-        """Each with all the blocks that a turn may pass through, wherever they lie."""
+    def loops(self, inner_turns: int = 1) -> Iterator[list[str]]:
+        """Each with all the blocks that a turn may pass through, wherever they lie.
+
+        Those of a loop inside it come `inner_turns` times.
+        """
         blocks, flow = [[]], networkx.DiGraph()
         for line in self.listing.splitlines():
             at = len(blocks) - 1
@@ -81,9 +87,15 @@ class MachineCode:
             elif "s_endpgm" not in line:
                 continue
             blocks.append([])
-        for nodes in networkx.strongly_connected_components(flow):
-            if len(nodes) > 1:
-                yield [line for at, block in enumerate(blocks) if at in nodes for line in block]
+        for nodes in _cycles(flow):
+            entries = {to for _, to in networkx.edge_boundary(flow, set(flow) - nodes, nodes)}
+            inner = set().union(*_cycles(flow.subgraph(nodes - entries)))
+            turns = {at: inner_turns if at in inner else 1 for at in nodes}
+            yield [line for at, block in enumerate(blocks) for line in block * turns.get(at, 0)]
+
+
+def _cycles(flow: networkx.DiGraph) -> list[set]:
+    return [nodes for nodes in networkx.strongly_connected_components(flow) if len(nodes) > 1]
 
 
 def llvm(tool: str, *arguments: object) -> str:

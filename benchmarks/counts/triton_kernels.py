@@ -74,6 +74,7 @@ def count_triton(
         (code,) = by_symbol.values()
         kind, streamed = _work(kernel.name, arguments)
         lane_bytes = streamed / (kernel.metadata.num_warps * card.wave_width)
+        runs = -(-arguments["SIZE"] // dims) if (dims := arguments.get("SCORE_DIMS")) else 1
         yield Count(
             compiler=f"Triton {triton.__version__}",
             kernel=kernel.name,
@@ -82,7 +83,7 @@ def count_triton(
             kind=kind,
             head_size=arguments["SIZE"] if kind == "attention" else None,
             default=binary.default,
-            **figures(card.arch, code, lane_bytes, kernel.metadata.shared),
+            **figures(card.arch, code, lane_bytes, kernel.metadata.shared, runs),
         )
 
 
@@ -113,6 +114,9 @@ def _variant(arguments: dict) -> str:
         w=arguments.get("waves_per_eu"),
         s="FORM" in arguments and arguments["FORM"].streams,
         l=arguments.get("ONE_LOOP"),
+        e=arguments.get("MASKS_EDGES"),
+        d=arguments.get("SCORE_DIMS"),
+        v=dims if (dims := arguments.get("VALUE_DIMS")) != arguments.get("DIMS") else 0,
     )
     dtype = arguments.get("x_ptr") or arguments["cache_ptr"]
     return f"{shape} {str(dtype).removeprefix('torch.')}"

@@ -30,6 +30,7 @@ from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import decode_attention, flash, product
 from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.gemm import linear
+from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
 from vllm_rocm.kernels.triton.shared_prefix import shared_prefix
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
@@ -38,6 +39,7 @@ from vllm_rocm.ops.decode_attention import DecodeAttention
 from vllm_rocm.ops.dispatch import bind, current_name, shared_launch_shapes
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.gemms import gemm_for
+from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.shared_prefix import SharedPrefix, sharing_case
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.rocm import CARDS
@@ -165,16 +167,17 @@ def test_small_weights_survive_matrix_cores_that_flush_subnormal_halves(monkeypa
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "cache_dtype"),
+    ("arch", "dtype", "cache_dtype", "size"),
     [
-        ("gfx942", "float16", "float8_e4m3fnuz"),
-        ("gfx1100", "float16", "float8_e4m3fn"),
-        ("gfx1201", "float32", "float32"),
+        ("gfx942", "float16", "float8_e4m3fnuz", 32),
+        ("gfx1100", "float16", "float8_e4m3fn", 32),
+        ("gfx1100", "float16", "float8_e4m3fn", 272),
+        ("gfx1201", "float32", "float32", 32),
     ],
 )
 @interpreted
-def test_decoding_after_a_shared_prefix_is_right_in_a_cards_shapes(arch, dtype, cache_dtype):
-    decode = DecodeAttention(dtype, 4, CacheNeed(1, 32, cache_dtype, 16), alibi=True)
+def test_decoding_after_a_shared_prefix_is_right_in_a_cards_shapes(arch, dtype, cache_dtype, size):
+    decode = DecodeAttention(dtype, 4, CacheNeed(1, size, cache_dtype, 16), alibi=True)
     case = sharing_case(decode, Inputs(cpu.describe(True), dtype, 200))
     prefix_tiles, tiles = (
         each.launch_shapes(Site(""), CARDS[arch], search=False)[0]
@@ -183,6 +186,16 @@ def test_decoding_after_a_shared_prefix_is_right_in_a_cards_shapes(arch, dtype, 
     case.run_prefixes(partial(shared_prefix, tiles=prefix_tiles))
     out = case.run(partial(decode_attention.decode_attention, tiles=tiles))
     assert_close(out, exact_attention(case), dtype)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@interpreted
+def test_a_prompt_with_the_widest_heads_is_right_in_each_of_a_cards_shapes(arch):
+    prefill = PrefillAttention("float16", 4, CacheNeed(1, 512, "float16", 16))
+    case = attention_case(nan_cache(4, 1, 16, 512, "float16"), 4, [50], [20])
+    for tiles in prefill.launch_shapes(Site(""), CARDS[arch], search=False):
+        out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
+        assert_close(out, exact_attention(case), "float16")
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,22 @@ def test_programs_that_are_renumbered_for_chiplets_compute_every_tile(kv_heads, 
     assert_close(out, exact_attention(case), "float16")
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("size", "cache_dtype"), [(512, None), (320, "float8_e4m3fn")])
+def test_the_widest_heads_are_right_in_their_default_shapes(dtype, size, cache_dtype):
+    check("triton", dtype, 16, 1, size, 16, [150, 17, 70], [1, 1, 9], cache_dtype, sinks=True)
+
+
+@pytest.mark.parametrize("window", [1, 16, 33, 70])
+@pytest.mark.parametrize("queries", [16, 64])
+def test_the_keys_between_a_windows_edges_are_each_taken_once_with_no_mask(window, queries):
+    cache = nan_cache(16, 1, 16, 16, "float16")
+    case = attention_case(cache, 2, [131, 90], [37, 90], window=window)
+    tiles = Tiles(queries, 16, warps=4, stages=1, masks_edges=True)
+    out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
+    assert_close(out, exact_attention(case), "float16")
+
+
 @triton.jit
 def _note_tiles(out_ptr, CHIPLETS: tl.constexpr, SHARES: tl.constexpr):
     tile, kv_head = _tile_and_head(CHIPLETS, SHARES)

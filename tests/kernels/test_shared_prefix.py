@@ -58,6 +58,15 @@ def test_a_prefix_is_read_once_and_merged_with_each_tail(dtype, heads, size, cac
     assert_close(*decode_without_the_prefixes(case, decode), dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_prefix_with_the_widest_heads_is_right_in_its_default_shape(dtype):
+    case = attention_case(nan_cache(17, 1, 16, 512, dtype), 16, [90, 81, 70])
+    case, shape = case.sharing([PrefixGroup([0, 2, 1], 48)], 1), (dtype, 16, 1, 512)
+    case.run_prefixes(kernel("shared_prefix", "triton", *shape))
+    decode = kernel("decode_attention", "triton", *shape)
+    assert_close(*decode_without_the_prefixes(case, decode), dtype)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("size", "fp8", "target_parts"),

@@ -70,6 +70,12 @@ def test_amd_cards_get_the_native_kernels_and_triton_for_the_rest(arch):
     )
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("size", [256, 512])
+def test_wide_heads_get_the_same_kernels(arch, size):
+    assert names(arch, LLAMA_8B | {"head_size": size, "num_kv_heads": 2}) == names(arch)
+
+
 def test_forcing_never_picks_a_kernel_that_the_card_lacks():
     forced = dict.fromkeys(
         [*TRITON_FLAGS, "VLLM_ROCM_CUSTOM_PAGED_ATTN", "VLLM_ROCM_USE_SKINNY_GEMM"], "1"
@@ -141,7 +147,8 @@ def test_a_shape_that_a_kernel_cannot_take_falls_back():
     for change in ({"head_size": 80}, {"head_size": 32}, {"num_kv_heads": 1}, {"dtype": "float32"}):
         assert names("gfx942", LLAMA_8B | change)["decode_attention"] == "triton"
     assert names("gfx942", block_size=8)["decode_attention"] == "triton"
-    assert names("gfx942", LLAMA_8B | {"head_size": 512})["decode_attention"] == "torch"
+    for change in ({"head_size": 640}, {"head_size": 512, "dtype": "float32"}):
+        assert names("gfx942", LLAMA_8B | change)["decode_attention"] == "torch"
     assert names("gfx942", inputs=4100)["linear"] == "torch"
 
 

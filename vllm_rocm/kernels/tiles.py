@@ -18,10 +18,17 @@ class Tiles:
     matrix_size: int = 0  # of an MFMA instruction's result, 16 or 32; 0: Triton chooses
     waves: int = 0  # on a SIMD, no fewer and no more, which bounds the registers; 0: no bound
     one_loop: bool = False  # over all keys, masked. A second one, with no mask, takes registers.
+    # With a window, the loop with no mask takes the keys between its two edges.
+    masks_edges: bool = False
+    # Both cut the registers of a wide head; 0: the whole head.
+    score_dims: int = 0  # of each product that adds to the scores. Queries are reloaded for it.
+    value_dims: int = 0  # of a program's results. Each such program works out all the scores.
 
     def __str__(self) -> str:
         sizes = self.queries, self.keys, self.warps, self.stages
-        return shape_name(sizes, m=self.matrix_size, w=self.waves, l=self.one_loop)
+        loops = {"l": self.one_loop, "e": self.masks_edges}
+        dims = {"d": self.score_dims, "v": self.value_dims}
+        return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **dims)
 
     @property
     def launch_options(self) -> dict[str, int]:
@@ -49,6 +56,11 @@ def padded(size: int) -> int:
 
 def is_hopper_class(device: DeviceSpec) -> bool:
     return device.matrix_instructions == "mma" and device.lds_bytes >= 160 * 1024
+
+
+def has_hoppers_lds(device: DeviceSpec) -> bool:
+    """An A100 has less, which is too little for the large tiles of wide heads."""
+    return device.lds_bytes >= 227 * 1024
 
 
 def searched_tiles(device: DeviceSpec, programs: Sequence[tuple[int, int]]) -> list[Tiles]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels import fused_attention
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
-from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, searched_tiles
+from vllm_rocm.kernels.tiles import Tiles, has_hoppers_lds, is_hopper_class, searched_tiles
 from vllm_rocm.ops.common.attention import Attention
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
@@ -78,6 +78,8 @@ def usual_prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
     """For a card with neither MFMA nor WMMA."""
     if attention.dtype == "float32":
         return Tiles(queries=32, keys=16, warps=4, stages=1)
+    if attention.has_widest_heads:
+        return Tiles(64, 32, warps=8, stages=1, one_loop=True, score_dims=128, value_dims=256)
     if attention.row_bytes > 256:
         return Tiles(queries=64, keys=32, warps=4, stages=1)
     if is_hopper_class(device):
@@ -91,7 +93,24 @@ def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
         return _for_mfma(attention)
     if device.matrix_instructions == "wmma":
         return _for_wmma(attention, device)
+    if attention.row_bytes > 256 and attention.dtype != "float32" and has_hoppers_lds(device):
+        return _for_wide_heads_on_hopper(attention)
     return [usual_prompt_tiles(attention, device)]
+
+
+def _for_wide_heads_on_hopper(attention: Attention) -> list[Tiles]:
+    """Each four warps have 64 queries and 256 dimensions of their results. The queries and two
+    turns of keys and values fill the shared memory. Widening leaves no registers for two loops.
+    """
+    is_scaled = attention.cache.is_scaled
+    tiles = partial(Tiles, 128, warps=8, stages=3, one_loop=is_scaled)
+    if attention.has_widest_heads:
+        return [tiles(32, value_dims=256)]
+    if is_scaled:
+        return [tiles(32)]
+    if attention.window:  # the second spills a few registers with Triton 3.9
+        return [tiles(32, stages=5, masks_edges=True), tiles(64, masks_edges=True)]
+    return [tiles(64)]
 
 
 def _for_mfma(attention: Attention) -> list[Tiles]:
@@ -100,6 +119,9 @@ def _for_mfma(attention: Attention) -> list[Tiles]:
     if attention.dtype == "float32":
         return [tiles(32, 16, warps=4)]
     keys = 32 if attention.cache.is_scaled else 64  # widening takes registers
+    if attention.has_widest_heads:
+        tiles = partial(tiles, warps=8, matrix_size=16, one_loop=True)
+        return [tiles(64, 16), tiles(64, 32), tiles(128, 16, score_dims=128)]
     if attention.row_bytes > 256:
         return [tiles(128, keys // 2, warps=8, matrix_size=16)]
     eight_waves = tiles(128, keys, warps=8, matrix_size=16)
@@ -114,6 +136,8 @@ def _for_wmma(attention: Attention, device: DeviceSpec) -> list[Tiles]:
     is_scaled = attention.cache.is_scaled
     if attention.dtype == "float32":
         return [tiles(16)]
+    if attention.has_widest_heads:
+        return [tiles(64, keys=32, warps=16, waves=0, score_dims=64)]
     if attention.row_bytes > 256 and device.doubles_operands:  # more warps, fewer results in each
         return [tiles(64, keys=32, warps=16) if is_scaled else tiles(32, warps=16), tiles(64)]
     if attention.row_bytes > 256:

@@ -12,7 +12,7 @@ from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.cases import AttentionCase
 from vllm_rocm.kernels.encodings.fp8 import as_bytes
 from vllm_rocm.kernels.prefix_split import PrefixGroup
-from vllm_rocm.kernels.tiles import PREFIX_QUERIES, Tiles, searched_tiles
+from vllm_rocm.kernels.tiles import PREFIX_QUERIES, Tiles, has_hoppers_lds, searched_tiles
 from vllm_rocm.ops.common.attention import Attention, clones_of
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
@@ -75,6 +75,10 @@ class SharedPrefix(Attention):
     def _default_tiles(self, device: DeviceSpec) -> Tiles:
         """On AMD, it spills no register, and two waves fit on a SIMD."""
         tiles, has_wide_rows = partial(Tiles, PREFIX_QUERIES, stages=1), self.row_bytes > 256
+        if self.has_widest_heads:
+            return self._tiles_for_widest_heads(device)
+        if has_wide_rows and self.dtype != "float32" and has_hoppers_lds(device):
+            return tiles(32, warps=8, stages=3, one_loop=True)
         if device.wave_width == 64 and has_wide_rows:
             return tiles(16, warps=4, matrix_size=16, one_loop=True)
         if device.wave_width == 64:
@@ -86,6 +90,16 @@ class SharedPrefix(Attention):
         if has_wide_rows:
             return tiles(16, warps=16, waves=4, one_loop=True)
         return tiles(16, warps=4, one_loop=True)
+
+    def _tiles_for_widest_heads(self, device: DeviceSpec) -> Tiles:
+        tiles = partial(Tiles, PREFIX_QUERIES, one_loop=True)
+        if device.wave_width == 64:
+            return tiles(16, warps=8, stages=1, matrix_size=16, waves=2)
+        if device.matrix_instructions == "wmma":
+            return tiles(32, warps=16, stages=1, score_dims=64)
+        if has_hoppers_lds(device) and not self.cache.is_scaled:  # widening takes registers
+            return tiles(16, warps=8, stages=3)
+        return replace(usual_prompt_tiles(self, device), queries=PREFIX_QUERIES)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = sharing_case(self, inputs)

@@ -45,6 +45,7 @@ def _decode_attention(
     WINDOW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
     FNUZ: tl.constexpr,
 ) -> None:
     part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -65,7 +66,11 @@ def _decode_attention(
     dim = tl.arange(0, DIMS)[None, :]
     real = (member < GROUP)[:, None] & (dim < SIZE)
     at = head[:, None] * SIZE + dim
-    query = tl.load(query_ptr + row * query_stride + at, mask=real, other=0.0)
+    query_ptr += row * query_stride
+    if SCORE_DIMS:  # spare rows repeat the last head
+        query = query_ptr + (kv_head * GROUP + tl.minimum(member, GROUP - 1))[:, None] * SIZE
+    else:
+        query = tl.load(query_ptr + at, mask=real, other=0.0)
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + head, member < GROUP, 0.0)
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
     top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
@@ -74,9 +79,9 @@ def _decode_attention(
         top, total = tl.where(index == 0, sink, top), tl.where(index == 0, 1.0, total)
     top, total, out = attend(
         query, tl.zeros([QUERIES], tl.int32) + length - 1, slope, top, total,
-        tl.zeros([QUERIES, DIMS], tl.float32),
+        tl.zeros([QUERIES, DIMS], tl.float32), dim,
         keys_ptr, keys_ptr + values_offset, table_ptr + slot * table_stride,
-        start, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
+        start, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, True,
         TRANSPOSED=is_lean() and QUERIES == 16,
     )  # fmt: skip
     out *= value_scale
@@ -173,6 +178,7 @@ def decode_attention(
         WINDOW=params.window,
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        SCORE_DIMS=tiles.score_dims,
         FNUZ=cache.dtype == fp8.FNUZ,
         **tiles.launch_options,
     )

@@ -14,13 +14,26 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
+def queries_at(
+    rows_ptr: tl.tensor, SIZE: tl.constexpr, DIMS: tl.constexpr, SCORE_DIMS: tl.constexpr
+) -> tl.tensor:
+    """For `attend`: [rows, DIMS], or the pointers [rows, 1] if it is to load them in runs."""
+    query = rows_ptr[:, None]
+    if SCORE_DIMS == 0:
+        dim = tl.arange(0, DIMS)[None, :]
+        query = _load(query + dim, dim, SIZE)
+    return query
+
+
+@triton.jit
 def attend(
-    query: tl.tensor,  # [rows, DIMS]
+    query: tl.tensor,  # from `queries_at`
     position: tl.tensor,  # [rows]
     slope: tl.tensor,  # [rows], or None
     top: tl.tensor,  # [rows], the largest score so far, in base 2
     total: tl.tensor,  # [rows], the sum of 2 ** (score - top)
-    out: tl.tensor,  # [rows, DIMS], the values weighted likewise
+    out: tl.tensor,  # [rows, dims], the values weighted likewise
+    dim: tl.tensor,  # [1, dims], those of `out`
     keys_ptr: tl.tensor,  # at this KV head
     values_ptr: tl.tensor,
     blocks_ptr: tl.tensor,  # at this sequence
@@ -33,33 +46,36 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
     FNUZ: tl.constexpr,
     MASKED: tl.constexpr,  # False: the range is whole tiles, and every row sees all of it
     # For few rows. Triton deals rows to its warps, so these would all repeat the same work.
     TRANSPOSED: tl.constexpr = False,
+    gap_from: tl.tensor = None,  # whole tiles of the range that are left out
+    gap_len: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    dim = tl.arange(0, query.shape[1])[None, :]
+    dtype: tl.constexpr = query.dtype.element_ty if SCORE_DIMS else query.dtype
     if FNUZ and is_lean():  # the callers' scales are for bytes read as e4m3fn, at twice their worth
         scale, out = scale * 2, out * 0.5
     if TRANSPOSED:  # a row's keys lie in several warps, which add them up only once
         total = tl.broadcast_to(total[:, None] / KEYS, [query.shape[0], KEYS])
     # In a long context, the many small weights may add up to most of the result.
-    lifts: tl.constexpr = flushes_halves() and query.dtype == tl.float16
+    lifts: tl.constexpr = flushes_halves() and dtype == tl.float16
     if lifts:
         out *= _LIFT
     widens: tl.constexpr = is_lean() and keys_ptr.dtype.element_ty == tl.int8
-    for tile in tl.range(start, end, KEYS, num_stages=1 if widens else None):  # see `widened_once`
+    stop = end if gap_len is None else end - gap_len
+    for tile in tl.range(start, stop, KEYS, num_stages=1 if widens else None):  # see `widened_once`
         key_position = tile + tl.arange(0, KEYS)
+        if gap_len is not None:
+            key_position += tl.where(tile < gap_from, 0, gap_len)
         # Past the end, the last key is loaded again: what lies there may be NaN, and 0 * NaN too.
         loaded = tl.minimum(key_position, end - 1) if MASKED else key_position
         if is_lean():  # unsigned, it is divided by a shift alone
             loaded = loaded.to(tl.uint32)
         block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.int64)
-        at = (block * block_stride + loaded % BLOCK_SIZE * SIZE)[:, None] + dim
-        key = _load(keys_ptr + at, dim, SIZE)
-        if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
-            key = _widened_keys(key, dim, query.dtype, FNUZ)
-        score = _dot(query, tl.trans(key), None, TRANSPOSED)
+        at = (block * block_stride + loaded % BLOCK_SIZE * SIZE)[:, None]
+        score = _scores(query, keys_ptr, at, SIZE, SCORE_DIMS, FNUZ, TRANSPOSED)
         factor = scale * LOG2_E
         if cap is not None:
             score = tanh(score * (scale / cap)) * (cap / scale)
@@ -75,11 +91,11 @@ def attend(
         weight = tl.exp2(score * factor - new_top[:, None])
         fade = tl.exp2(top - new_top)
         total = total * fade[:, None] + weight if TRANSPOSED else total * fade + tl.sum(weight, 1)
-        value = _load(values_ptr + at, dim, SIZE)
+        value = _load(values_ptr + (at + dim), dim, SIZE)
         if widens:
-            value = widened_once(unscaled(value, query.dtype, FNUZ))
+            value = widened_once(unscaled(value, dtype, FNUZ))
         elif value.dtype == tl.int8:
-            value = widen(value, 1.0).to(query.dtype)
+            value = widen(value, 1.0).to(dtype)
         if lifts:
             weight *= _LIFT
         out = _dot(weight.to(value.dtype), value, out * fade[:, None], TRANSPOSED)
@@ -94,6 +110,30 @@ def attend(
 
 
 @triton.jit
+def _scores(
+    query: tl.tensor,
+    keys_ptr: tl.tensor,
+    at: tl.tensor,  # [keys, 1]
+    SIZE: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
+    FNUZ: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    if SCORE_DIMS:
+        score = tl.zeros([query.shape[0], at.shape[0]], tl.float32)
+        for first in range(0, SIZE, SCORE_DIMS):  # unrolled, all runs would be loaded at once
+            dim = first + tl.arange(0, SCORE_DIMS)[None, :]
+            run = _load(query + dim, dim, SIZE)
+            key = _keys(keys_ptr + (at + dim), dim, run.dtype, SIZE, FNUZ)
+            score = _dot(run, tl.trans(key), score, TRANSPOSED)
+    else:
+        dim = tl.arange(0, query.shape[1])[None, :]
+        key = _keys(keys_ptr + (at + dim), dim, query.dtype, SIZE, FNUZ)
+        score = _dot(query, tl.trans(key), None, TRANSPOSED)
+    return score
+
+
+@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     if TRANSPOSED:
         turned = None if onto is None else tl.trans(onto)
@@ -101,6 +141,16 @@ def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) 
     else:
         out = tl.dot(a, b, onto, input_precision="ieee")
     return out
+
+
+@triton.jit
+def _keys(
+    pointers: tl.tensor, dim: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, FNUZ: tl.constexpr
+) -> tl.tensor:
+    key = _load(pointers, dim, SIZE)
+    if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
+        key = _widened_keys(key, dim, dtype, FNUZ)
+    return key
 
 
 @triton.jit
@@ -121,7 +171,7 @@ def _widened_keys(
 
 @triton.jit
 def _load(pointers: tl.tensor, dim: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    if dim.shape[1] == SIZE:
+    if SIZE // dim.shape[1] * dim.shape[1] == SIZE:  # the interpreter has no % for these
         loaded = tl.load(pointers)
     else:
         loaded = tl.load(pointers, mask=dim < SIZE, other=0.0)

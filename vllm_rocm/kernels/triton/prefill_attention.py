@@ -14,7 +14,7 @@ from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.chiplets import renumbered
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend, queries_at
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 
@@ -68,12 +68,17 @@ def _prefill_attention(
     WINDOW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
     FNUZ: tl.constexpr,
     ONE_LOOP: tl.constexpr,
+    MASKS_EDGES: tl.constexpr,
     CHIPLETS: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
     tile, kv_head = _tile_and_head(CHIPLETS, SHARES)
+    cuts: tl.constexpr = (SIZE + VALUE_DIMS - 1) // VALUE_DIMS
+    tile, dim = tile // cuts, tile % cuts * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
     starts_ptr += num_decodes
     prefill = -1
     for base in range(0, num_prefills, 128):
@@ -90,10 +95,9 @@ def _prefill_attention(
     pair = first_pair + tl.arange(0, QUERIES)
     token = tl.minimum(pair // GROUP, query_len - 1)
     head = kv_head * GROUP + pair % GROUP
-    dim = tl.arange(0, DIMS)[None, :]
     batch_token = (query_start + token).to(tl.int64)
-    query_at = (batch_token * query_stride + head * SIZE)[:, None] + dim
-    query = tl.load(query_ptr + query_at, mask=dim < SIZE, other=0.0)
+    query_at = batch_token * query_stride + head * SIZE
+    query = queries_at(query_ptr + query_at, SIZE, DIMS, SCORE_DIMS)
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + head)
 
     context = tl.load(lens_ptr + num_decodes + prefill) - query_len
@@ -108,20 +112,25 @@ def _prefill_attention(
     total = tl.zeros([QUERIES], tl.float32)
     if sinks_ptr is not None:
         top, total = tl.load(sinks_ptr + head) * LOG2_E, total + 1
-    out = tl.zeros([QUERIES, DIMS], tl.float32)
-    if WINDOW > 0:
-        masked_from = tl.maximum(lowest - WINDOW + 1, 0)
-    elif ONE_LOOP:
-        masked_from = 0
-    else:
-        masked_from = (lowest + 1) // KEYS * KEYS
+    out = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
+    masked_from = tl.maximum(lowest - WINDOW + 1, 0) if WINDOW > 0 else 0
+    clear_from, clear_len = 0, (lowest + 1) // KEYS * KEYS  # the whole tiles that every row sees
+    has_gap: tl.constexpr = WINDOW > 0 and MASKS_EDGES
+    if has_gap:
+        clear_from = masked_from + tl.cdiv(tl.maximum(end - WINDOW, 0) - masked_from, KEYS) * KEYS
+        clear_len = tl.maximum(lowest + 1 - clear_from, 0) // KEYS * KEYS
+    if has_gap or (WINDOW == 0 and not ONE_LOOP):
+        masked_from = masked_from if has_gap else clear_len
         top, total, out = attend(
-            query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-            0, masked_from, scale, cap, block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, False,
+            query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
+            clear_from, clear_from + clear_len, scale, cap, block_stride,
+            SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, False,
         )  # fmt: skip
     top, total, out = attend(
-        query, position, slope, top, total, out, keys_ptr, values_ptr, blocks_ptr,
-        masked_from, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, FNUZ, True,
+        query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
+        masked_from, end, scale, cap, block_stride,
+        SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True,
+        gap_from=clear_from, gap_len=clear_len if has_gap else None,
     )  # fmt: skip
     out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
     real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
@@ -144,7 +153,9 @@ def prefill_attention(
     group, num_prefills = heads // kv_heads, batch.slots.shape[0] - batch.num_decodes
     num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
     shares = chiplets // math.gcd(chiplets, kv_heads)  # the fewest that fill all chiplets alike
-    _prefill_attention[-(-num_tiles // shares), kv_heads * shares](
+    value_dims = tiles.value_dims or padded(size)
+    programs = num_tiles * -(-size // value_dims)
+    _prefill_attention[-(-programs // shares), kv_heads * shares](
         query,
         of_any_size(fp8.as_bytes(cache)),
         out,
@@ -169,8 +180,11 @@ def prefill_attention(
         WINDOW=params.window,
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        SCORE_DIMS=tiles.score_dims,
+        VALUE_DIMS=value_dims,
         FNUZ=cache.dtype == fp8.FNUZ,
         ONE_LOOP=tiles.one_loop,
+        MASKS_EDGES=tiles.masks_edges,
         CHIPLETS=chiplets,
         SHARES=shares,
         **tiles.launch_options,

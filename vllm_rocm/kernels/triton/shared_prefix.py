@@ -9,7 +9,7 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.early import wait_for_inputs
-from vllm_rocm.kernels.triton.flash import LOWEST, attend
+from vllm_rocm.kernels.triton.flash import LOWEST, attend, queries_at
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
@@ -40,6 +40,8 @@ def _shared_prefix(
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
     FNUZ: tl.constexpr,
     ONE_LOOP: tl.constexpr,
 ) -> None:
@@ -48,13 +50,15 @@ def _shared_prefix(
     kv_head, count = tl.program_id(0) % KV_HEADS, tl.load(pieces_ptr + 4)
     if count == 0:
         return
-    pair, dim = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    pair, dim = tl.arange(0, QUERIES), tl.arange(0, VALUE_DIMS)[None, :]
+    if VALUE_DIMS < DIMS:
+        dim += tl.program_id(1) * VALUE_DIMS
     member = members_ptr + (tl.load(pieces_ptr + 3) + tl.minimum(pair // GROUP, count - 1)) * 2
     row, head = tl.load(member).to(tl.int64), kv_head * GROUP + pair % GROUP
-    query_at = (row * query_stride + head * SIZE)[:, None] + dim
-    query = tl.load(query_ptr + query_at, mask=dim < SIZE, other=0.0)
+    query = queries_at(query_ptr + (row * query_stride + head * SIZE), SIZE, DIMS, SCORE_DIMS)
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + head)
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
+    values_ptr = keys_ptr + values_offset
     blocks_ptr = table_ptr + tl.load(pieces_ptr).to(tl.int64) * table_stride
     position, start, end = (
         tl.load(lens_ptr + row) - 1,
@@ -63,15 +67,17 @@ def _shared_prefix(
     )
     masked_from = start if ONE_LOOP else end - (end - start) % KEYS
     top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
-    out = tl.zeros([QUERIES, DIMS], tl.float32)
+    out = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
     if not ONE_LOOP:
         top, total, out = attend(
-            query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
-            start, masked_from, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, False,
+            query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
+            start, masked_from, scale, cap, block_stride,
+            SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, False,
         )  # fmt: skip
     top, total, out = attend(
-        query, position, slope, top, total, out, keys_ptr, keys_ptr + values_offset, blocks_ptr,
-        masked_from, end, scale, cap, block_stride, SIZE, BLOCK_SIZE, 0, KEYS, FNUZ, True,
+        query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
+        masked_from, end, scale, cap, block_stride,
+        SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, True,
     )  # fmt: skip
     result = (tl.load(member + 1) + tl.load(pieces_ptr + 5)) * (KV_HEADS * GROUP) + head
     real = pair < count * GROUP
@@ -85,7 +91,8 @@ def shared_prefix(
 ) -> None:
     assert batch.shared is not None
     (_, heads, size), (kv_heads, block_size) = query.shape, cache.shape[2:4]
-    _shared_prefix[(len(batch.shared.pieces) * kv_heads,)](
+    value_dims = tiles.value_dims or padded(size)
+    _shared_prefix[len(batch.shared.pieces) * kv_heads, -(-size // value_dims)](
         query,
         of_any_size(fp8.as_bytes(cache)),
         *batch.shared.results(query),
@@ -106,6 +113,8 @@ def shared_prefix(
         BLOCK_SIZE=block_size,
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        SCORE_DIMS=tiles.score_dims,
+        VALUE_DIMS=value_dims,
         FNUZ=cache.dtype == fp8.FNUZ,
         ONE_LOOP=tiles.one_loop,
         **tiles.launch_options,

@@ -18,7 +18,7 @@ from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Setup
 
-_MAX_HEAD_SIZE = 256
+_MAX_ROW_BYTES = 1024  # heads of 512, or of 256 in float32
 _MAX_HEADS_PER_KV_HEAD = 64
 _LONGEST_WINDOW = 32768  # whose edge is checked
 _PROBE_CAP = 2.0  # a model's own is too high to change a probe's scores
@@ -65,10 +65,15 @@ class Attention(CacheOperation):
         """Of one head in a Triton tile."""
         return padded(self.cache.head_size) * DTYPE_BYTES[self.dtype]
 
+    @property
+    def has_widest_heads(self) -> bool:
+        """Their queries and results do not both fit in the registers of a wave."""
+        return self.cache.head_size > 256
+
     def suits_triton(self, setup: Setup) -> bool:
         return (
             setup.runs_triton(self.dtype)
-            and self.cache.head_size <= _MAX_HEAD_SIZE
+            and self.row_bytes <= _MAX_ROW_BYTES
             and self.heads_per_kv_head <= _MAX_HEADS_PER_KV_HEAD
         )
 
