@@ -64,32 +64,37 @@ class DecodeAttention(Attention):
         return [self._default_tiles(device, queries), *others]
 
     def _default_tiles(self, device: DeviceSpec, queries: int) -> Tiles:
-        def keys_in(tile_bytes: int) -> int:
-            fitting = min(128, max(16, tile_bytes // self.row_bytes))
-            return 16 if self.dtype == "float32" else fitting
-
         # On AMD, a turn of an FP8 cache takes twice the keys, or its softmax would cost too much.
         times, has_wide_rows = 2 if self.cache.is_scaled else 1, self.row_bytes > 256
-        runs = 128 if self.has_widest_heads and queries > 32 else 0  # no room for the queries
+        if device.matrix_instructions == "wmma":
+            return self._tiles_for_wmma(device, queries, times)
+        runs = 128 if queries > 32 else 0  # so many of the widest queries do not fit in registers
         if device.wave_width == 64 and self.has_widest_heads:
             return Tiles(queries, 32, warps=8, stages=1, matrix_size=16, waves=2, score_dims=runs)
         if device.wave_width == 64:
             warps = 8 if has_wide_rows and queries > 16 else 4
-            return Tiles(queries, keys_in(16384 * times), warps, stages=1, matrix_size=16)
-        if device.matrix_instructions == "wmma":  # larger tiles spill registers on RDNA 3
-            is_tight = has_wide_rows and self.dtype != "float32" and device.doubles_operands
-            if is_tight or self.has_widest_heads:  # the queries would take half of the registers
-                keys, warps = (keys_in(32768), 8) if queries == 16 else (32, 16)
-                return Tiles(queries, keys, warps, stages=1, score_dims=64)
-            if device.doubles_operands and padded(self.cache.head_size) > self.cache.head_size:
-                times = 1  # the masks take registers too
-            warps = 8 if has_wide_rows else 4
-            return Tiles(queries, keys_in(8192 * times), warps, stages=1)
+            return Tiles(queries, self._keys_in(16384 * times), warps, stages=1, matrix_size=16)
         if self.has_widest_heads and queries > 16:
             return Tiles(queries, 32, warps=8, stages=1, score_dims=runs)
-        keys = keys_in(32768 if is_hopper_class(device) else 16384)
+        keys = self._keys_in(32768 if is_hopper_class(device) else 16384)
         warps = 8 if has_wide_rows and self.cache.is_scaled else 4  # widening takes registers
         return Tiles(queries, keys, warps, stages=3 if device.matrix_instructions else 1)
+
+    def _tiles_for_wmma(self, device: DeviceSpec, queries: int, times: int) -> Tiles:
+        """Larger tiles spill registers on RDNA 3. Queries that are loaded in runs take fewer."""
+        size, has_wide_rows = self.cache.head_size, self.row_bytes > 256
+        is_tight = device.doubles_operands and self.dtype != "float32"
+        if self.has_widest_heads or (is_tight and has_wide_rows):
+            keys, warps = (self._keys_in(32768), 8) if queries == 16 else (32, 16)
+            return Tiles(queries, keys, warps, stages=1, score_dims=64)
+        if is_tight and padded(size) > size:
+            times = 1  # the masks take registers too
+        runs = 64 if is_tight and self.cache.is_scaled and size == 128 else 0  # so does widening
+        warps = 8 if has_wide_rows else 4
+        return Tiles(queries, self._keys_in(8192 * times), warps, stages=1, score_dims=runs)
+
+    def _keys_in(self, tile_bytes: int) -> int:
+        return 16 if self.dtype == "float32" else min(128, max(16, tile_bytes // self.row_bytes))
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         # A merge takes up to 128 parts in a turn, and the shortest have 16 tokens.

@@ -73,8 +73,9 @@ def attend(
         loaded = tl.minimum(key_position, end - 1) if MASKED else key_position
         if is_lean():  # unsigned, it is divided by a shift alone
             loaded = loaded.to(tl.uint32)
-        block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.int64)
-        at = (block * block_stride + loaded % BLOCK_SIZE * SIZE)[:, None]
+        # Of two unsigned words, the product takes one instruction.
+        block = tl.load(blocks_ptr + loaded // BLOCK_SIZE).to(tl.uint32).to(tl.int64)
+        at = (block * block_stride.to(tl.uint32) + loaded % BLOCK_SIZE * SIZE)[:, None]
         score = _scores(query, keys_ptr, at, SIZE, SCORE_DIMS, FNUZ, TRANSPOSED)
         factor = scale * LOG2_E
         if cap is not None:
