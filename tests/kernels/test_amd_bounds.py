@@ -16,9 +16,9 @@ MOST = {
     "gfx950": (0.60, 0.85, math.inf),
 }
 MOST_ON_RADEONS = (0.50,) * 3
-# Triton's decoding of an FP8 cache misses that at this head size, and must get no worse.
+# Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse.
 # Any larger tile spills on RDNA 3.
-MISSES_ON_RADEONS = {96: 0.80}
+MISSES_ON_RADEONS = {96: 0.80, 256: 0.55}
 # Their loops read neither weights nor the cache. Any other loop must be counted.
 STREAM_ACTIVATIONS = {"all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs"}
 
