@@ -262,7 +262,7 @@ __global__ void __launch_bounds__(kWaves * kWave, (Occupancy<Number, SIZE, ROWS>
 #endif
 }
 
-// A workgroup for each split row, head and slice. Its threads are [shares of the parts, dimensions].
+// A workgroup for each split row, head and slice. Threads are [shares of the parts, dimensions].
 template <typename T, int SIZE>
 __global__ void __launch_bounds__(kMergeWaves * kWave) merge_parts(const AttentionArgs a) {
   constexpr int kSlice = Slices<SIZE>::kSize, kSlices = Slices<SIZE>::kCount;
