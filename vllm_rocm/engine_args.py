@@ -206,7 +206,9 @@ class EngineArgs:
     kv_cache_memory_bytes: int | None = _option(
         None, size, "The exact size of the KV cache, in bytes."
     )
-    num_gpu_blocks_override: int | None = _option(None, size, "An exact number of KV blocks for each layer.")
+    num_gpu_blocks_override: int | None = _option(
+        None, size, "An exact number of KV blocks for each layer."
+    )
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV of tokens seen before.")
     enable_chunked_prefill: bool = _option(True, bool, "Split prompts over several steps.")
     scheduling_policy: str = _option(

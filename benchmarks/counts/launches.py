@@ -33,12 +33,9 @@ from vllm_rocm.worker.warm_up import warm_up
 
 
 def _model(family, heads=32, kv_heads=8, size=128, options=None, env=None, **config):
-    architecture = next(
-        a for a in FAMILIES if a.lower().startswith(family.replace("_moe", "moefor"))
-    )
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     base = {"hidden_size": 4096, "intermediate_size": 4096, "vocab_size": 128256}
-    names = {"architectures": [architecture], "model_type": family, "num_hidden_layers": 2}
+    names = {"model_type": family, "num_hidden_layers": 2}
     return base | sizes | names | config, {"dtype": "bfloat16", **(options or {})}, env or {}
 
 
@@ -47,6 +44,10 @@ _BY_CHANNEL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _FP8_CACHE = {"kv_cache_dtype": "fp8"}
 _FP8 = {"quantization": "fp8", **_FP8_CACHE}
 _WIDE_INPUTS = {"VLLM_ROCM_FP8_ACTIVATIONS": "0"}
+_ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
+_GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4 |= {"hidden_size": 3840, "hidden_size_per_layer_input": 0}
+_GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8}
 # Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
@@ -55,7 +56,9 @@ MODELS = {
     ),
     "wide-heads": _model("qwen3", 64, 1, 256, hidden_act="gelu_pytorch_tanh"),
     "wide-fp8-cache": _model("qwen3", 16, 8, 256, _FP8_CACHE),
-    "widest-heads": _model("qwen3", 16, 1, 512),
+    "gemma2": _model("gemma2", 16, 8, 256, **_ALTERNATE),
+    "gemma4": _model("gemma4_text", 16, 8, 256, **_ALTERNATE, **_GEMMA4),
+    "gpt-oss": _model("gpt_oss", 64, 8, 64, **_ALTERNATE, **_GPT_OSS),
     "odd-fp8-cache": _model("llama", 32, 32, 96, _FP8_CACHE),
     "float32": _model("llama", options={"dtype": "float32"}),
     "experts": _model("qwen3_moe", **_EXPERTS),
