@@ -79,9 +79,10 @@ def _rope_and_cache(
         scale = _inverse_rms(first, second, 2 * HALF, eps)
         if NORMS_VALUES:
             raw_first, raw_second = first * scale, second * scale
-        weights = query_weight_ptr, key_weight_ptr
-        first *= scale * (_weight(weights, is_query, first_at, dim < HALF) + weight_offset)
-        second *= scale * (_weight(weights, is_query, second_at, dim < HALF) + weight_offset)
+        gain = _weight(query_weight_ptr, key_weight_ptr, is_query, first_at, dim < HALF)
+        first *= scale * (gain + weight_offset)
+        gain = _weight(query_weight_ptr, key_weight_ptr, is_query, second_at, dim < HALF)
+        second *= scale * (gain + weight_offset)
     if cos_ptr is not None:
         first, second = first * cos - second * sin, second * cos + first * sin
     first, second = tl.where(is_value, raw_first, first), tl.where(is_value, raw_second, second)
@@ -113,9 +114,9 @@ def _inverse_rms(first: tl.tensor, second: tl.tensor, size: tl.constexpr, eps: f
 
 @triton.jit
 def _weight(
-    pointers: tuple[tl.tensor, tl.tensor], is_query: tl.tensor, at: tl.tensor, real: tl.tensor
+    query_ptr: tl.tensor, key_ptr: tl.tensor, is_query: tl.tensor, at: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    query, key = tl.load(pointers[0] + at, mask=real), tl.load(pointers[1] + at, mask=real)
+    query, key = tl.load(query_ptr + at, mask=real), tl.load(key_ptr + at, mask=real)
     return tl.where(is_query, query, key).to(tl.float32)
 
 
