@@ -17,7 +17,7 @@ from tests.support.kernels import (
     kernel,
     nan_cache,
 )
-from vllm_rocm.kernels.arguments import RopeParams
+from vllm_rocm.kernels.arguments import Angles, RopeParams
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
 from vllm_rocm.kernels.tiles import Tiles
@@ -188,8 +188,8 @@ def test_blocks_either_side_of_a_32_bit_offset_are_written_and_read(name, edge):
         prefill = attention_case(cache, 2, [length], [4], blocks=blocks)
         qkv = prefill.query.repeat(1, 3, 1)
         places = torch.arange(-2, 2, device=cache.device) + blocks[1] * block_size
-        turn = torch.full((4, size // 2), 0.5**0.5, device=cache.device)
-        kernel("rope_and_cache", name, **options)(qkv, (turn, turn), cache, places, RopeParams())
+        angles = Angles(*torch.full((2, 4, size // 2), 0.5**0.5, device=cache.device))
+        kernel("rope_and_cache", name, **options)(qkv, angles, cache, places, RopeParams())
         assert torch.equal(cache[1, blocks[1], :, 1], qkv[3, 4:])
         outputs.append(torch.cat([
             decode.run(kernel("decode_attention", name, **options)),

@@ -75,7 +75,7 @@ def test_a_wrong_vendor_gemm_is_not_blamed_on_the_native_ones(model, verdicts, m
 
 
 @pytest.mark.parametrize(
-    "loop", ["start < end; start += stride", "start < merge.count; start += shares * kAhead"]
+    "loop", ["start < stop; start += stride", "start < merge.count; start += shares * kAhead"]
 )
 @pytest.mark.slow
 def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):

@@ -51,6 +51,8 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     else:
         raise checks.invalid("model_type", model_type, values.get("model_type"))
     values.pop("model_type", None)
+    if (values.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 misreads it
+        values["rope_scaling"] = values["rope_scaling"] | {"type": "longrope"}
     return config_class(**values | {"architectures": [architecture]})
 
 
@@ -114,13 +116,12 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         return merged
     stored: Any = next((values[name] for name in spellings if values.get(name)), {})
     rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
-    if any(isinstance(each, Mapping) for each in rope.values()) and "rope_theta" not in overrides:
-        merged.pop("rope_scaling", None)
-        return merged | {
-            "rope_parameters": (values.get("rope_parameters") or {}) | rope
-        }  # by layer type
+    merged.pop("rope_scaling", None)
+    if kinds := [kind for kind, each in rope.items() if isinstance(each, Mapping)]:
+        if "rope_theta" in overrides:
+            raise ValueError(f"Set rope_theta in rope_parameters, under {' or '.join(kinds)}.")
+        return merged | {"rope_parameters": (values.get("rope_parameters") or {}) | rope}
     theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
     if theta := overrides.get("rope_theta", theta):
         rope["rope_theta"] = theta
-    merged.pop("rope_scaling", None)
     return merged | {"rope_parameters": rope}
