@@ -52,11 +52,13 @@ class SharedPrefix(Attention):
                 for half, scale in zip(as_bytes(cache), params.cache_scales, strict=True)
             )
             scores = torch.einsum("qhd,khd->qhk", query[rows].float(), key) * params.scale
-            scores = capped(scores, params.cap)
+            scores = capped(scores, params.cap).double()  # ALiBi's bias may dwarf them
             if params.alibi_slopes is not None:
-                scores += params.alibi_slopes[:, None] * (at + 1 - batch.seq_lens[rows, None, None])
-            outs[results + index] = torch.einsum("qhk,khd->qhd", scores.softmax(dim=-1), value)
-            log_totals[results + index] = scores.logsumexp(dim=-1) / math.log(2)
+                distances = at + 1 - batch.seq_lens[rows, None, None]
+                scores += params.alibi_slopes[:, None] * distances.double()
+            weights = scores.softmax(dim=-1).float()
+            outs[results + index] = torch.einsum("qhk,khd->qhd", weights, value)
+            log_totals[results + index] = scores.logsumexp(dim=-1).float() / math.log(2)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         has_a_taker = bool(setup.rank(*self.decode.rivals(setup, ALL_ROWS)))

@@ -9,7 +9,7 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.early import wait_for_inputs
-from vllm_rocm.kernels.triton.flash import LOWEST, attend, queries_at
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend, queries_at
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
@@ -60,11 +60,9 @@ def _shared_prefix(
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
     values_ptr = keys_ptr + values_offset
     blocks_ptr = table_ptr + tl.load(pieces_ptr).to(tl.int64) * table_stride
-    position, start, end = (
-        tl.load(lens_ptr + row) - 1,
-        tl.load(pieces_ptr + 1),
-        tl.load(pieces_ptr + 2),
-    )
+    start, end = tl.load(pieces_ptr + 1), tl.load(pieces_ptr + 2)
+    # ALiBi counts from the piece's end at first: a large bias would round the scores away.
+    position = tl.zeros([QUERIES], tl.int32) + end
     masked_from = start if ONE_LOOP else end - (end - start) % KEYS
     top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
     out = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
@@ -81,6 +79,8 @@ def _shared_prefix(
     )  # fmt: skip
     result = (tl.load(member + 1) + tl.load(pieces_ptr + 5)) * (KV_HEADS * GROUP) + head
     real = pair < count * GROUP
+    if slope is not None:
+        top += slope * (end + 1 - tl.load(lens_ptr + row)).to(tl.float32) * LOG2_E
     out *= (value_scale / total)[:, None]
     tl.store(out_ptr + result[:, None] * SIZE + dim, out, mask=real[:, None] & (dim < SIZE))
     tl.store(log_total_ptr + result, top + tl.log2(total), mask=real)
