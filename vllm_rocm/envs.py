@@ -88,7 +88,7 @@ class Env:
     fused_attention: Switch = _switch(
         "VLLM_ROCM_FUSED_ATTN",
         doc="Compute prompts with the GPU vendor's flash attention, which comes with torch. It "
-        "takes no sliding window and no ALiBi.",
+        "takes no sliding window, ALiBi, sinks or score cap.",
     )
     triton_decode_attention: Switch = _switch(
         "VLLM_ROCM_TRITON_DECODE_ATTN",
@@ -109,7 +109,7 @@ class Env:
     )
     triton_activation: Switch = _switch(
         "VLLM_ROCM_TRITON_ACTIVATION",
-        doc="Use Triton kernels for the gated SiLU and GELU, and for quantizing to FP8.",
+        doc="Use Triton kernels for gated activations, the cap on logits, and quantizing to FP8.",
     )
     triton_sampler: Switch = _switch(
         "VLLM_ROCM_TRITON_SAMPLER",
