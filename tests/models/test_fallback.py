@@ -290,3 +290,10 @@ def test_only_the_causal_lm_of_the_model_type_runs(name, tmp_path):
     own = {"AutoModelForCausalLM": "own.OwnForCausalLM"}
     edit_json(folder / "config.json", architectures=[name], auto_map=own)
     check_refusal(folder, f"{name} is not supported", model_impl="auto", trust_remote_code=True)
+
+
+def test_doctor_says_whose_code_runs(tmp_path, capsys):
+    model = str(config_only(tmp_path, "llama"))
+    for impl in ("auto", "transformers"):
+        assert main(["doctor", model, "--arch=gfx942", f"--model-impl={impl}"]) == 0
+        assert ("transformers' modeling code" in capsys.readouterr().out) == (impl != "auto")

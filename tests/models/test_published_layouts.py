@@ -92,6 +92,70 @@ def test_rope_overrides_for_layers_that_differ_must_name_the_layers(tmp_path):
     assert [rope[f"{kind}_attention"]["rope_theta"] for kind in ("full", "sliding")] == [50, 1e4]
 
 
+def rope_with(folder, **layers):
+    args = EngineArgs(str(folder), hf_overrides={"rope_parameters": layers})
+    return resolve_config(args).model.hf_config.rope_parameters
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_a_rope_override_for_some_layers_keeps_all_that_it_leaves_out(name, tmp_path):
+    write(tmp_path, name)
+    if name == "gemma3":
+        scaling = {"rope_type": "linear", "factor": 8.0}
+        edit_json(tmp_path / "config.json", "rope_parameters", rope_scaling=scaling)
+    stored = resolve_config(EngineArgs(str(tmp_path))).model.hf_config.rope_parameters
+    assert stored["full_attention"]["rope_type"] in ("linear", "proportional")
+    for kind in stored:
+        changed = stored | {kind: stored[kind] | {"rope_theta": 77.0}}
+        assert rope_with(tmp_path, **{kind: {"rope_theta": 77.0}}) == changed
+    rope = rope_with(tmp_path, sliding_attention={"type": "linear", "factor": 2.0})
+    assert rope["sliding_attention"]["rope_type"] == "linear"
+    with pytest.raises(ValueError, match="global_attention"):
+        rope_with(tmp_path, global_attention={"rope_theta": 77.0})
+
+
+def test_a_wrapper_is_known_by_its_type_and_may_be_given_its_text_models_name(tmp_path):
+    expected = write(tmp_path, "gemma3")
+    wrap(tmp_path, "Gemma3ForConditionalGeneration", "language_model.model.")
+    assert_loads(tmp_path, expected, hf_overrides={"architectures": ["Gemma3ForCausalLM"]})
+    edit_json(tmp_path / "config.json", "architectures")
+    assert_loads(tmp_path, expected)
+    edit_json(tmp_path / "config.json", architectures=["Gemma3ForSequenceClassification"])
+    with pytest.raises(ValueError, match="Gemma3ForSequenceClassification is not supported"):
+        start(tmp_path)
+
+
+def test_the_model_type_wins_over_another_familys_name_unless_that_is_forced(tmp_path):
+    expected, named = write(tmp_path, "ministral3"), {"architectures": ["MistralForCausalLM"]}
+    edit_json(tmp_path / "config.json", **named)
+    assert_loads(tmp_path, expected)
+    forced = resolve_config(EngineArgs(str(tmp_path), hf_overrides=named))
+    assert forced.model.architecture == "MistralForCausalLM"
+    edit_json(tmp_path / "config.json", model_type="granite")
+    model = resolve_config(EngineArgs(str(tmp_path))).model
+    assert (model.architecture, model.is_fallback) == ("GraniteForCausalLM", True)
+
+
+def test_phi_ignores_layer_types_as_transformers_does(tmp_path):
+    expected = write(tmp_path, "phi3", sliding_window=3, num_hidden_layers=2)
+    edit_json(tmp_path / "config.json", layer_types=["full_attention"] * 2)
+    assert_loads(tmp_path, expected)
+
+
+def test_the_transposed_experts_of_gpt_oss_are_refused_in_fp8(tmp_path):
+    def quantize(tensors):
+        for key in [key for key in tensors if re.search(r"experts\.\w+_proj$", key)]:
+            tensors[key] = tensors[key].to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = torch.ones(*tensors[key].shape[:2], 1)
+
+    write(tmp_path, "gpt-oss")
+    edit_weights(tmp_path, quantize)
+    fp8 = {"quant_method": "fp8", "weight_block_size": None}
+    edit_json(tmp_path / "config.json", quantization_config=fp8)
+    with pytest.raises(ValueError, match=r"experts.* is stored transposed"):
+        start(tmp_path)
+
+
 def test_gemma4_takes_its_published_keys_and_ignores_the_dead_tensors_of_shared_layers(tmp_path):
     def add_dead(tensors):
         for name in [name for name in tensors if re.search(r"\.1\.self_attn\.[kv]_", name)]:
@@ -134,7 +198,10 @@ def test_fp8_with_one_scale_for_a_tensor_and_static_activation_scales_loads(name
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("gemma2", "bfloat16"), ("gemma3", "bfloat16"), ("gemma4", "bfloat16"), ("phi3", "float16")],
+    [
+        *((name, "bfloat16") for name in ("gemma2", "gemma3", "gemma4", "gpt-oss")),
+        ("phi3", "float16"),
+    ],
 )
 def test_auto_never_picks_float16_for_a_family_that_overflows_it(name, dtype, tmp_path):
     write(tmp_path, name)

@@ -125,3 +125,6 @@ def test_doctor_counts_what_windows_hold(tmp_path, capsys):
     assert main(["doctor", model, *options, "--max-model-len=9000"]) == 0
     assert json.loads(capsys.readouterr().out)["fit"]["kv_cache_tokens"] == 1600
     assert main(["doctor", model, *options, "--max-model-len=9900"]) == 1
+    capsys.readouterr()
+    assert main(["doctor", model, options[0], options[2], "--max-model-len=9000"]) == 0
+    assert "1,600 tokens of KV cache (context: 9,000)" in capsys.readouterr().out

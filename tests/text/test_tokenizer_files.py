@@ -128,6 +128,14 @@ def test_a_faulty_file_is_named(folder, name, content, message):
         load(folder)
 
 
+def test_the_template_of_a_processor_serves_if_the_tokenizer_has_none(folder):
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ other }}"}')
+    assert load_tokenizer(EngineArgs(str(folder))).chat_template == TEMPLATE
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert load_tokenizer(EngineArgs(str(folder))).chat_template == "{{ other }}"
+
+
 def test_the_settings_may_name_a_version_of_tokenizer_json(tiny, folder):
     (folder / "tokenizer.json").rename(folder / "tokenizer.4.0.0.json")
     edit_json(folder / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.0.json"])

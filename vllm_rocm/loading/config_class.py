@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
 
@@ -18,6 +19,7 @@ from vllm_rocm.models.registry import FAMILIES, WRAPPERS
 from vllm_rocm.weights import files
 from vllm_rocm.weights.repository import hub_options
 
+_ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _OF_THE_WHOLE = (
     *("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
     *("quantization_config", "compression_config"),
@@ -30,11 +32,14 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
     overrides = {**older, **newer}
-    named = checks.items("architectures", (values | overrides).get("architectures") or [])
-    if named and named[0] in WRAPPERS:
-        values, overrides = _of_text_model(values, WRAPPERS[named[0]]), _flattened(overrides)
+    by_type = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(values.get("model_type", ""))
+    if text_type := WRAPPERS.get(_named(overrides)) or WRAPPERS.get(
+        _named(values) or by_type or ""
+    ):
+        values, overrides = _of_text_model(values, text_type), _flattened(overrides)
+    layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
-    architecture, model_type = _family(values, args.model_impl)
+    architecture, model_type = _family(values, args.model_impl, bool(_named(overrides)))
     config_class = CONFIG_MAPPING[model_type]
     own_class = (values.get("auto_map") or {}).get("AutoConfig")
     is_known = values.get("model_type") in CONFIG_MAPPING
@@ -53,7 +58,16 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     values.pop("model_type", None)
     if (values.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 misreads it
         values["rope_scaling"] = values["rope_scaling"] | {"type": "longrope"}
-    return config_class(**values | {"architectures": [architecture]})
+    values["architectures"] = [architecture]
+    if layer_ropes:  # the class knows what each kind has, where the file has another form or none
+        values["rope_parameters"] = _with_layer_ropes(config_class(**values), layer_ropes)
+        values.pop("rope_scaling", None)
+    return config_class(**values)
+
+
+def _named(values: Mapping[str, Any]) -> str:
+    names = checks.items("architectures", values.get("architectures") or [""])
+    return checks.text("architectures[0]", names[0])
 
 
 def _of_text_model(values: dict[str, Any], usual_type: str) -> dict[str, Any]:
@@ -81,15 +95,17 @@ def _is_lost(args: EngineArgs, own_class: str) -> bool:
     return True
 
 
-def _family(values: dict[str, Any], model_impl: str) -> tuple[str, str]:
+def _family(values: dict[str, Any], model_impl: str, is_forced: bool) -> tuple[str, str]:
     """Its architecture and model type. transformers goes by the type, so the name may be off."""
-    names = checks.items("architectures", values.get("architectures") or [])
     types = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
     kind: Any = values.get("model_type")
-    named, usual = names[0] if names else None, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    named, usual = _named(values), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     if named in FAMILIES:
-        return named, types.get(named, kind)
-    is_usual = named in (None, MODEL_MAPPING_NAMES.get(kind)) or named.lower() == str(usual).lower()
+        if is_forced or usual is None or FAMILIES.get(usual) is FAMILIES[named]:
+            return named, types.get(named, kind)
+        warn_once(f"config.json names {named}, but its model_type is {kind}. It runs as {usual}.")
+        named = usual
+    is_usual = named in ("", MODEL_MAPPING_NAMES.get(kind)) or named.lower() == str(usual).lower()
     if is_usual and usual in FAMILIES:
         return usual, kind
     if usual is None or (named or usual).lower() != usual.lower():
@@ -111,17 +127,34 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         merged["dtype"] = merged.pop("torch_dtype")
     if "num_hidden_layers" in overrides and merged.get("layer_types"):
         merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
-    spellings = ("rope_scaling", "rope_parameters")
-    if not any(name in overrides for name in (*spellings, "rope_theta")):
+    if not any(name in overrides for name in (*_ROPE_SPELLINGS, "rope_theta")):
         return merged
-    stored: Any = next((values[name] for name in spellings if values.get(name)), {})
-    rope = dict(next((overrides[name] or {} for name in spellings if name in overrides), stored))
+    stored: Any = next((values[name] for name in _ROPE_SPELLINGS if values.get(name)), {})
+    rope = dict(next((overrides[n] or {} for n in _ROPE_SPELLINGS if n in overrides), stored))
     merged.pop("rope_scaling", None)
-    if kinds := [kind for kind, each in rope.items() if isinstance(each, Mapping)]:
-        if "rope_theta" in overrides:
-            raise ValueError(f"Set rope_theta in rope_parameters, under {' or '.join(kinds)}.")
-        return merged | {"rope_parameters": (values.get("rope_parameters") or {}) | rope}
+    if kinds := _layer_kinds(rope):
+        raise ValueError(f"Set rope_theta in rope_parameters, under {' or '.join(kinds)}.")
     theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
     if theta := overrides.get("rope_theta", theta):
         rope["rope_theta"] = theta
     return merged | {"rope_parameters": rope}
+
+
+def _layer_kinds(rope: Mapping[str, Any] | None) -> list[str]:
+    return [kind for kind, each in (rope or {}).items() if isinstance(each, Mapping)]
+
+
+def _take_layer_ropes(overrides: dict[str, Any]) -> Mapping[str, Any]:
+    by_layer = (name for name in _ROPE_SPELLINGS if _layer_kinds(overrides.get(name)))
+    return overrides.pop(name) if (name := next(by_layer, None)) else {}
+
+
+def _with_layer_ropes(hf: Any, layer_ropes: Mapping[str, Any]) -> dict[str, Any]:
+    """Each key that is given replaces that key of that kind of layer, and the rest stay."""
+    rope = dict(getattr(hf, "rope_parameters", None) or {})
+    if not (kinds := _layer_kinds(rope)):
+        raise ValueError("Its layers share one RoPE, so an override cannot name kinds of layers")
+    for kind, given in layer_ropes.items():
+        checks.one_of("A key of rope_parameters", kind, kinds)
+        rope[kind] = rope[kind] | {"rope_type" if k == "type" else k: v for k, v in given.items()}
+    return rope

@@ -25,7 +25,7 @@ _FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3", "proportional")
 ROPE_TYPES = (*_FIXED_ROPE_TYPES, "dynamic", "longrope")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # Their activations grow past float16's range.
-_NEED_WIDE_RANGE = ("gemma2", "gemma3", "gemma4", "glm4")
+_NEED_WIDE_RANGE = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -242,7 +242,7 @@ def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
     if args.dtype != "auto":
         return DTYPE_NAMES[args.dtype]
     stored = str(hf.dtype).removeprefix("torch.")
-    if hf.model_type.partition("_")[0] in _NEED_WIDE_RANGE and device.is_gpu:
+    if hf.model_type.startswith(_NEED_WIDE_RANGE) and device.is_gpu:
         return "bfloat16" if device.has_bfloat16 else "float32"
     if not device.is_gpu:
         return "bfloat16" if stored == "bfloat16" and device.has_bfloat16 else "float32"

@@ -21,12 +21,14 @@ class GptOss(Llama):
         """Experts are stored as [experts, inputs, outputs], each gate beside its up projection."""
 
         def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
-            return x[expert].t()[index::count]
+            return x[expert][index::count]
 
         for name in checkpoint.matching(r"\.experts\.(gate_up|down)_proj(_bias)?$"):
             experts, _, stored = name.rpartition(".")
             kinds = stored.partition("_proj")[0].split("_")
             ending = "bias" if stored.endswith("bias") else "weight"
+            if ending == "weight":
+                checkpoint.transpose(name)
             views = {
                 f"{experts}.{expert}.{kind}_proj.{ending}": partial(
                     part, expert=expert, index=index, count=len(kinds)

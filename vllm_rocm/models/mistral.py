@@ -6,7 +6,9 @@ from vllm_rocm.models.llama import Llama
 
 
 def window_of(hf: Any, layer: int) -> int | None:
-    kinds = getattr(hf, "layer_types", None)
+    # transformers reads a Mistral with layer_types as a Ministral. Others ignore a stray key.
+    heeds = hf.model_type == "mistral" or hasattr(type(hf), "layer_types")
+    kinds = getattr(hf, "layer_types", None) if heeds else None
     return hf.sliding_window if not kinds or kinds[layer] == "sliding_attention" else None
 
 

@@ -55,6 +55,10 @@ def load_tokenizer(args: EngineArgs) -> Any:
                     _refuse_if_damaged(path)
                 cause = str(error).replace(folder, name)
                 raise ValueError(f"{cause} (from {', '.join(files)})") from error
+        # A model with towers may keep its template with its processor alone.
+        if not tokenizer.chat_template and (path := repository.find("chat_template.json")):
+            template = read_json(path).get("chat_template")
+            tokenizer.chat_template = checks.text(f"chat_template in {path}", template)
     except (ValueError, OSError) as error:
         raise ValueError(
             f"The tokenizer of {name} did not load: {error}\n"

@@ -42,11 +42,12 @@ class Checkpoint:
         self.entries = {re.sub(pattern, replacement, name): e for name, e in self.entries.items()}
 
     def transpose(self, name: str) -> None:
+        """Its last two axes."""
         if encoding := self.entries[name].encoding:
             raise ValueError(
                 f"{name} is stored transposed, which is not supported in {encoding.label}"
             )
-        self.replace(name, {name: Tensor.t})
+        self.replace(name, {name: lambda x: x.mT})
 
     def replace(self, name: str, views: Mapping[str, View]) -> None:
         """Put views of a tensor in its place. Of an encoded one, they may only pick rows."""

@@ -12,7 +12,7 @@ from platform import python_version
 from typing import Any
 
 from vllm_rocm import checks, envs
-from vllm_rocm.cache_layout import pages_for
+from vllm_rocm.cache_layout import PoolShape, pages_for
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
@@ -67,6 +67,7 @@ def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None)
         report |= {"device": asdict(config.device), "dtype": config.model.shape.dtype}
         report |= {"fp8": None, **dialect_for(config).facts()}
         report["cache_dtype"] = config.model.shape.cache_dtype
+        report["model_impl"] = "transformers" if config.model.is_fallback else "vllm"
         report |= _defaults(config) if arch else kernels(config, search=False)
         if config.device.is_gpu and not arch:
             report["faults"] += Risks(config).crashes().values()
@@ -129,6 +130,7 @@ def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
         "working_bytes": working,
         "kv_cache_tokens": layout.tokens_in(pages),
         "max_model_len": config.model.max_model_len,
+        "longest_sequence": PoolShape(pages, layout.groups).longest,
         "fits": pages >= max(asked, pages_for(layout.groups, config.args.max_model_len or 1)),
     }
 

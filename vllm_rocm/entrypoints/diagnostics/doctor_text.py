@@ -15,6 +15,8 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Flags     " + (" ".join(f"{k}={v}" for k, v in report["flags"].items()) or "none set")
     if "kernels" in report:
         yield f"Model     {report['model'] or 'the shapes of Llama 3.1 8B'}, in {report['dtype']}"
+        if report["model_impl"] == "transformers":
+            yield "          It runs through transformers' modeling code."
         if fp8 := report["fp8"]:
             scales = "each 128 x 128 block" if fp8["blockwise"] else "each output"
             inputs = "inputs are quantized" if fp8["activations"] else "weights are widened"
@@ -27,7 +29,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if report.get("tuning_file"):
         yield f"Verdicts  {report['tuning_file']}"
     if fit := report.get("fit"):
-        context = min(fit["max_model_len"], fit["kv_cache_tokens"] or fit["max_model_len"])
+        context = min(fit["max_model_len"], fit["longest_sequence"] or fit["max_model_len"])
         yield (
             f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
             f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights in "

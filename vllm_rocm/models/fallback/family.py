@@ -43,6 +43,8 @@ def check_config(hf: Any) -> None:
             raise Unfit("it attends to an encoder")
         if hf.get_text_config() is not hf:
             raise Unfit("it holds its text model beside others")
+        if getattr(hf, "num_kv_shared_layers", 0):
+            raise Unfit("some of its layers read the keys and values of others")
         for kind in getattr(hf, "layer_types", None) or ():
             if kind not in ("full_attention", "sliding_attention"):
                 raise Unfit(f"it has {kind} layers, whose state or masks our attention lacks")
@@ -67,7 +69,7 @@ def _family(config: bytes, max_len: int) -> type[Model]:
     findings, lm = run_trial(hf, max_len), borrowed.build(hf, torch.float32)
     names = {module: name for name, module in lm.named_modules()}
     embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
-    size = (hf.vocab_size, getattr(hf, "word_embed_proj_dim", hf.hidden_size))
+    size = (hf.vocab_size, hf.hidden_size)
     if type(head) is not nn.Linear or not embedding.weight.shape == head.weight.shape == size:
         raise Unfit("its embedding or its head is not a plain table of the vocabulary")
     own_experts = any(borrowed.is_experts(each) and not substitutes.gate_of(each) for each in names)
