@@ -150,16 +150,19 @@ def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(see
     switch = harness.device.rescales_after = NEVER if seed % 4 else rng.randint(5, 25)
     stems = [rng.choices(range(VOCAB_SIZE), k=20) for _ in range(2)]
     for index in range(10):
-        prompt = rng.choice(stems)[: rng.randint(1, 20)] + [index % VOCAB_SIZE] * rng.randint(0, 2)
-        beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+        if not index or rng.random() < 0.6:  # else it repeats the last, and so its output too
+            prompt = rng.choice(stems)[: rng.randint(1, 20)]
+            prompt += [index % VOCAB_SIZE] * rng.randint(0, 2)
+            beams = BeamSettings(rng.randint(1, seqs), rng.choice([-1, 0, 1, 2]))
+            forks = rng.choice([{}, {"num_samples": rng.randint(2, 10)}, {"beams": beams}])
         harness.add(
             str(index),
-            prompt,
+            prompt[:],
             rng.randint(1, 14),
             priority=rng.randint(0, 2),
             prompt_logprobs=0 if rng.random() < 0.3 else None,
             rescales_after=switch,
-            **rng.choice([{}, {"num_samples": rng.randint(2, 10)}, {"beams": beams}]),
+            **forks,
         )
         for _ in range(rng.randint(0, 8)):
             harness.step()
@@ -167,6 +170,20 @@ def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(see
             harness.abort(str(rng.randint(0, index)))
         if rng.random() < 0.03:
             harness.scheduler.restart()
+    harness.finish()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("windows", [None, {0: 1, 30: 2}], ids=str)
+def test_a_sample_does_not_copy_a_block_that_the_same_step_has_yet_to_write(overlap, windows):
+    """The second request's first sample hits its twin's output while that is only queued."""
+    harness = Harness(blocks=200, overlap=overlap, windows=windows)
+    harness.add("other", [4] * 50, 1)
+    for name in "ab":
+        harness.add(name, [1, 2, 3] * 2, 20, num_samples=2)
+    for _ in range(12):
+        harness.step()
+    harness.scheduler.restart()
     harness.finish()
 
 

@@ -157,9 +157,8 @@ def test_windows_let_more_sequences_run_at_once_than_their_whole_contexts_would(
     assert harness.scheduler.num_preemptions == 0
 
 
-@pytest.mark.parametrize("windows", [{0: 1, 10: 5}, {10: 6}], ids=str)
-def test_the_window_at_the_end_of_a_prompt_outlasts_those_in_its_middle(windows):
-    harness = Harness(blocks=300, budget=16, windows=windows)
+def test_the_window_at_the_end_of_a_prompt_outlasts_those_in_its_middle():
+    harness = Harness(blocks=300, budget=16, windows={0: 1, 10: 5})
     first, other = [1, 2, 3] * 30, [4, 5] * 100
     prompts = {"first": first, "other": other, "again": [*first, 6], "middle": [*first[:50], 6]}
     for name, prompt in prompts.items():
@@ -176,6 +175,18 @@ def test_a_shared_prefix_whose_window_was_evicted_is_kept_once_it_has_been_misse
         harness.add(f"other {turn}", [4 + turn] * 260, 1)
         harness.finish()
     assert [harness.ended[f"talk {n}"].group.num_cached_tokens for n in range(3)] == [0, 0, 40]
+
+
+def test_a_model_with_only_windows_keeps_a_shared_prefix_ahead_of_older_blocks():
+    harness, system = Harness(blocks=100, budget=16, windows={10: 1}), [1, 2, 3] * 8
+    for old in range(60):
+        harness.add(f"old {old}", [6, *divmod(old, 7), *[0] * 6], 1)
+    for turn in range(3):
+        for name, prompt in (("other", [4 + turn] * 60), ("talk", system + [4 + turn] * 40)):
+            harness.finish()
+            harness.add(f"{name} {turn}", prompt, 1)
+    harness.finish()
+    assert [harness.ended[f"talk {n}"].group.num_cached_tokens for n in range(3)] == [0, 24, 24]
 
 
 @either_way

@@ -24,15 +24,15 @@ class RunningBatch:
         self.plan = Plan(releases=list(slots))
         self.load_budget = 0  # bytes of received KV that this plan may still copy to the device
         self._tickets = tickets
-        self._chunk_sizes: dict[Sequence, int] = {}  # in this plan, of those that have siblings
+        self._forkable: dict[Sequence, int] = {}  # of those in this plan that have siblings
 
     def take_plan(self) -> Plan:
-        plan, self.plan, self._chunk_sizes = self.plan, Plan(), {}
+        plan, self.plan, self._forkable = self.plan, Plan(), {}
         return plan
 
     def num_forkable(self, seq: Sequence) -> int:
         """Its tokens whose KV is there before this plan runs, and so can be copied."""
-        return seq.num_computed - self._chunk_sizes.get(seq, 0)
+        return self._forkable.get(seq, seq.num_computed)
 
     def admit(self, seq: Sequence, prefix: Prefix, chunk: int = 1) -> bool:
         """Its windows must find room for steps of `chunk` tokens."""
@@ -52,6 +52,8 @@ class RunningBatch:
         self.plan.admissions.append(
             Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
         )
+        if prefix.length >= prompt_len:  # the hit has the prompt's last block, perhaps only queued
+            self._forkable[seq] = 0
         self._note_pages(seq, [first for _, first, _ in self.kv.held(seq)])
         if prefix.partial_blocks is not None:
             own = [blocks[prefix.length // self.kv.block_size] for blocks in seq.blocks]
@@ -130,7 +132,7 @@ class RunningBatch:
         if group.prompt_scores is not None:
             self._score_prompt(seq, count, len(group.prompt_scores))
         if len(group.seqs) > 1:
-            self._chunk_sizes[seq] = count
+            self._forkable.setdefault(seq, seq.num_computed)
         seq.num_computed += count
         will_sample = seq.num_computed == len(seq.tokens) + seq.num_pending
         seq.num_pending += will_sample

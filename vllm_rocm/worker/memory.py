@@ -143,7 +143,10 @@ def count_pages(config: EngineConfig, layout: CacheLayout, measure: Callable[[],
     if not tokens:
         raise ValueError(f"No memory is left for the KV cache: {remedy}")
     if tokens < wanted:
-        message = f"The KV cache holds {tokens} tokens, fewer than max_model_len ({wanted})"
+        message = (
+            f"The KV cache holds {tokens} tokens of one sequence, "
+            f"fewer than max_model_len ({wanted})"
+        )
         if config.args.max_model_len:
             raise ValueError(f"{message}: lower that, or {remedy}")
         logger.warning("%s, so the context is cut to that many. For more, %s.", message, remedy)

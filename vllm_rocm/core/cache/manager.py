@@ -49,16 +49,17 @@ class KVManager:
         if self.window_pages:
             num_usable = _oldest_needed(seq, num_usable)
         end, size, seen = num_usable // self.block_size, self.block_size, 0
-        runs: list[list[int]] = []
+        runs: list[tuple[int, list[int]]] = []
         while len(runs) < len(self.groups):  # back to where every group has all that it reads
             index = len(runs)
             first = self.groups[index].first_block(end * size)
-            runs.append([GONE] * first + self._cached_run(seq, index, first, end))
+            runs.append((first, run := self._cached_run(seq, index, first, end)))
             if not self.groups[index].window:
-                end = seen = len(runs[0])
-            elif len(runs[-1]) < end:
-                end, runs = len(runs[-1]), [] if self.groups[0].window else runs[:1]
-        return Prefix([run[:end] for run in runs], end * size, None, end, seen * size)
+                end = seen = len(run)
+            elif first + len(run) < end:
+                end, runs = first + len(run), [] if self.groups[0].window else runs[:1]
+        blocks = [[GONE] * first + run[: end - first] for first, run in runs]
+        return Prefix(blocks, end * size, None, end, seen * size)
 
     def forked_prefix(self, parent: Sequence, length: int) -> Prefix | None:
         """None if the parent's windows have slid past what the token after it reads."""
@@ -197,6 +198,8 @@ class KVManager:
         """A hit needs the window before it, and most hits end in a few places."""
         ends = (hit // self.block_size for hit in seq.likely_hits)
         wanted = [range(group.first_block(end * self.block_size), end) for end in ends]
+        if self.groups[0].window:  # no full group could tell us later where a hit was missed
+            wanted = [indices]
         for is_wanted, run in groupby(indices, lambda at: any(at in each for each in wanted)):
             self.pool.release([blocks[at] for at in run], group.pages, unlikely=not is_wanted)
 
