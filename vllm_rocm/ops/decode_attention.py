@@ -85,7 +85,8 @@ class DecodeAttention(Attention):
         size, has_wide_rows = self.cache.head_size, self.row_bytes > 256
         is_tight = device.doubles_operands and self.dtype != "float32"
         if self.has_widest_heads or (is_tight and has_wide_rows):
-            keys, warps = (self._keys_in(32768), 8) if queries == 16 else (32, 16)
+            most = self._keys_in(16384 if self.cap else 32768)  # a cap takes registers too
+            keys, warps = (most, 8) if queries == 16 else (32, 16)
             return Tiles(queries, keys, warps, stages=1, score_dims=64)
         if is_tight and padded(size) > size:
             times = 1  # the masks take registers too
