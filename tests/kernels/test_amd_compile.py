@@ -25,7 +25,8 @@ def multiplies_fp8(count):
 def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch, triton):
     card, counts = CARDS[arch], triton_counts(arch, triton)
     for model in MODELS:
-        expected = EVERY_MODELS | (EXPERTS if "experts" in model else {"_activate"})
+        has_experts = "experts" in model or model == "gpt-oss"
+        expected = EVERY_MODELS | (EXPERTS if has_experts else {"_activate"})
         expected |= set() if model == "float32" else {"_gemm"}
         expected |= set() if model in ("odd-sizes", "wide-heads") else {"_shared_prefix"}
         launched = [count for count in counts if model in count.models]
