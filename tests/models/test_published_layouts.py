@@ -118,8 +118,9 @@ def test_a_wrapper_is_known_by_its_type_and_may_be_given_its_text_models_name(tm
     expected = write(tmp_path, "gemma3")
     wrap(tmp_path, "Gemma3ForConditionalGeneration", "language_model.model.")
     assert_loads(tmp_path, expected, hf_overrides={"architectures": ["Gemma3ForCausalLM"]})
-    edit_json(tmp_path / "config.json", "architectures")
-    assert_loads(tmp_path, expected)
+    for names in (None, ["Gemma3ForCausalLM"]):
+        edit_json(tmp_path / "config.json", architectures=names)
+        assert_loads(tmp_path, expected)
     edit_json(tmp_path / "config.json", architectures=["Gemma3ForSequenceClassification"])
     with pytest.raises(ValueError, match="Gemma3ForSequenceClassification is not supported"):
         start(tmp_path)

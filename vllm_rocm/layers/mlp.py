@@ -55,7 +55,7 @@ class GatedMLP:
         *,
         after_rms_norm: bool = True,
     ) -> None:
-        checks.one_of("hidden_act(ivation) in config.json", activation, _GATED)
+        checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATED)
         gate, up, down = gated_projections(ctx, name, inner)
         self.gate_up = self.first_gemm = Linear(
             ctx, gate, up, bias=bias, after_rms_norm=after_rms_norm

@@ -40,7 +40,7 @@ class MixtureOfExperts:
     ) -> None:
         """The experts are `name`.0 and so on. `shared` serves every token."""
         if isinstance(activation, str):
-            checks.one_of("hidden_act(ivation) in config.json", activation, _GATES)
+            checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATES)
             activation = _GATES[activation]
         checks.integer("The config's width of an expert", inner, 1)
         checks.integer("The config's number of experts for a token", routing.top_k, 1, count)

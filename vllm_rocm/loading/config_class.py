@@ -32,10 +32,7 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
     overrides = {**older, **newer}
-    by_type = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(values.get("model_type", ""))
-    if text_type := WRAPPERS.get(_named(overrides)) or WRAPPERS.get(
-        _named(values) or by_type or ""
-    ):
+    if text_type := WRAPPERS.get(_named(overrides)) or _wrapped_type(values):
         values, overrides = _of_text_model(values, text_type), _flattened(overrides)
     layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
@@ -68,6 +65,13 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
 def _named(values: Mapping[str, Any]) -> str:
     names = checks.items("architectures", values.get("architectures") or [""])
     return checks.text("architectures[0]", names[0])
+
+
+def _wrapped_type(values: dict[str, Any]) -> str | None:
+    """None unless it is a wrapper, whose file may also name its text model, or nothing."""
+    if (named := _named(values)) in ("", *FAMILIES):
+        named = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(values.get("model_type", ""), "")
+    return WRAPPERS.get(named)
 
 
 def _of_text_model(values: dict[str, Any], usual_type: str) -> dict[str, Any]:
