@@ -139,6 +139,18 @@ class Env:
         doc="FP8 layers quantize their inputs too. With 0, the inputs keep the model's type, and "
         "the GEMMs convert the weights to it.",
     )
+    packed_gemm: Switch = _switch(
+        "VLLM_ROCM_PACKED_GEMM",
+        doc="Use the native GEMMs for integer, FP4 and MXFP8 weights, dense or of experts, in "
+        "steps of 1 to 16 tokens.",
+    )
+    triton_packed_gemm: Switch = _switch(
+        "VLLM_ROCM_TRITON_PACKED_GEMM", doc="Use the Triton GEMM for such dense weights."
+    )
+    widened_gemm: Switch = _switch(
+        "VLLM_ROCM_WIDENED_GEMM",
+        doc="In larger steps, widen such a weight into scratch memory for the GPU vendor's GEMM.",
+    )
     moe_padding: Switch = _switch(
         "VLLM_MOE_PADDING",
         "VLLM_ROCM_MOE_PADDING",

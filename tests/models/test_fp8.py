@@ -90,7 +90,7 @@ def test_quantizing_on_load_spares_the_router_and_the_head(tmp_path, monkeypatch
     monkeypatch.setenv(ACTIVATIONS, "1")
     model = write_model(tmp_path, "qwen3_moe", **SIZES | EXPERTS)
     llm = start(model, quantization="fp8")
-    assert mlp_of(llm).down.value.scales.shape == (4, 3, 2)
+    assert mlp_of(llm).experts.down.value.scales.shape == (4, 3, 2)
     assert mlp_of(llm)._router.weight.value.dtype == worker_of(llm).runner.model.head.weight.dtype
     assert 1e-3 < relative_error(logits_of(llm), truth(model)) < 0.3
 
@@ -196,7 +196,7 @@ def test_the_format_follows_the_card_and_the_numbers_do_not(blockwise):
 @pytest.mark.parametrize(
     ("flag", "weight_of"),
     [
-        ("MOE_PADDING", lambda model: model.layers[0][3].gate_up.value.values),
+        ("MOE_PADDING", lambda model: model.layers[0][3].experts.gate_up.value.values),
         ("FP8_PADDING", lambda model: model.layers[0][1].qkv.weight.value.values),
     ],
 )

@@ -149,6 +149,7 @@ class ExpertParams:
     gate: Gate = SILU
     gate_up_bias: Tensor | None = None  # [experts, outputs], like the next
     down_bias: Tensor | None = None
+    order: Tensor | None = None  # int32 [experts, hidden]: in which each one takes its input
 
 
 PLAIN_EXPERTS = ExpertParams()

@@ -45,7 +45,7 @@ class GemmSize:
     tokens: int  # that share a weight
     weight: tuple[int, int]
     x_bytes: int  # of one number
-    weight_bytes: int
+    weight_bytes: float
     may_split: bool
     weights: int = 1  # of that size, in one launch: the experts that are visited
 
@@ -99,7 +99,7 @@ def variations(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
 
 
 def _completed(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int) -> GemmTiles:
-    column_bytes = tokens * gemm.x_bytes + outputs * gemm.weight_bytes
+    column_bytes = tokens * gemm.x_bytes + int(outputs * gemm.weight_bytes)
     nvidia, radeon = device.matrix_instructions == "mma", device.matrix_instructions == "wmma"
     # Widened weights take registers, of which a Radeon has few.
     depth = BLOCK // 2 if gemm.widens and radeon else BLOCK

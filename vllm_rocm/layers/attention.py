@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import Angles, HeadNorm
 from vllm_rocm.layers.cache_scales import Norm, bounds, fitted
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Input, Linear
+from vllm_rocm.layers.linear import Input, Linear, fused_linear
 from vllm_rocm.layers.paged_attention import PagedAttention
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.weights.projection import Projection
@@ -42,7 +42,7 @@ class SelfAttention:
         for part in "" if kv_of else "kv":
             parts.append(Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share))
         out = Projection(f"{name}.{out_name}", hidden, heads * size, columns=share)
-        self.qkv = Linear(ctx, *parts, bias=qkv_bias, after_rms_norm=after_rms_norm)
+        self.qkv = fused_linear(ctx, *parts, bias=qkv_bias, after_rms_norm=after_rms_norm)
         self.out, self._group = Linear(ctx, out, bias=out_bias), ctx.group
 
         self._head_norm = None

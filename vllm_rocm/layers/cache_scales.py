@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import HeadNorm
-from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.norm import LayerNorm, RMSNorm, SandwichNorms
 
@@ -40,7 +39,7 @@ def fitted(scale: float, bound: float, dtype: torch.dtype) -> float:
 
 def _largest_outputs(linear: Linear, rows: slice, norm: Norm | None) -> Tensor:
     """In float64, so that no order of summing tips a scale over to the next power of two."""
-    weight = widened(linear.weight.unpacked())[rows].double()
+    weight = linear.widened()[rows].double()
     offset = weight.new_zeros(len(weight)) if linear.bias is None else linear.bias[rows].double()
     if isinstance(norm, LayerNorm) and norm.bias is not None:
         offset = offset + (weight * norm.bias).sum(dim=1)

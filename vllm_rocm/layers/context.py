@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +12,8 @@ from vllm_rocm.cache_layout import CacheNeed, LayerCache
 from vllm_rocm.config import ModelShape
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.encodings.base import Encoding
+from vllm_rocm.kernels.encodings.coded import Order
 from vllm_rocm.kernels.encodings.plain import Plain
-from vllm_rocm.logger import warn_once
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.dispatch import Kernels
@@ -37,6 +38,7 @@ class LayerContext:
     kernels: Kernels
     weights: WeightTable
     encoding_of: Callable[[str], Encoding | None]  # by the name of a projection; None: plain
+    order_of: Callable[[str], Order | None]  # of its inputs, if its groups are not runs of them
     stored_cache_scales: Callable[[str], tuple[float, float]]  # by the name of an attention
     pads_experts: bool
     pads_plain: bool  # the dense weights that are not encoded
@@ -65,17 +67,11 @@ class LayerContext:
         """For a weight that a GEMM reads."""
         return Plain(self.shape.dtype, padded=self.pads_plain)
 
-    def shared_encoding(self, parts: Sequence[Projection]) -> Encoding:
-        """For projections that one kernel reads together."""
-        encodings = {part.name: self.encoding_of(part.name) for part in parts}
-        if (encoding := next(filter(None, encodings.values()), None)) is None:
-            return self.plain
-        if other := next((name for name in encodings if encodings[name] != encoding), None):
-            warn_once(
-                f"{other} is not {encoding.label}, so those that are fused with it are widened too"
-            )
-            return self.plain
-        return encoding
+    def fuses(self, first: Projection, second: Projection) -> bool:
+        """Whether one GEMM can read both."""
+        ours, theirs = (np.asarray(self.order_of(part.name)) for part in (first, second))
+        same_encoding = self.encoding_of(first.name) == self.encoding_of(second.name)
+        return same_encoding and np.array_equal(ours, theirs)
 
     def matrix(self, parts: Sequence[Projection], encoding: Encoding) -> Parameter:
         """The projections, one under the other."""
@@ -99,7 +95,7 @@ class LayerContext:
         parameter = self.weights.allocate(Plain(self.shape.dtype), len(matrices), ranges[-1].stop)
         for index, parts in enumerate(matrices):
             for part, rows in zip(parts, ranges, strict=True):
-                target = Target(parameter, (part.outputs,), part.index[:1], rows, index)
+                target = Target(parameter, (part.outputs,), part.index[:1], rows, index, part)
                 self.weights.targets[f"{part.name}.bias"] = target
         return cast(Tensor, parameter.value)
 
@@ -133,6 +129,8 @@ class LayerContext:
                 f"The {first.inputs} inputs of {first.name} cannot be split over "
                 f"{self.group.size} ranks: that would cut through {encoding.label} blocks of {unit}"
             )
+        if inputs != first.inputs:
+            encoding = encoding.with_shares_of(inputs)
         outputs = sum(part.size[0] for part in parts)
         return self.weights.allocate(encoding.cut_at(cuts_of(parts)), *count, outputs, inputs)
 
@@ -140,5 +138,5 @@ class LayerContext:
         self, parts: Sequence[Projection], parameter: Parameter, matrix: int | None
     ) -> None:
         for part, rows in zip(parts, row_ranges(parts), strict=True):
-            target = Target(parameter, (part.outputs, part.inputs), part.index, rows, matrix)
+            target = Target(parameter, (part.outputs, part.inputs), part.index, rows, matrix, part)
             self.weights.targets[f"{part.name}.weight"] = target

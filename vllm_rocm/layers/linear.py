@@ -1,11 +1,14 @@
 """A linear layer, or a rank's share of its outputs or of its inputs."""
 
+from dataclasses import replace
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
+from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.arguments import FoldedNorm
-from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.base import Matrix, widened
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.folded_linear import FoldedLinear
 from vllm_rocm.ops.gemms import gemm_for
@@ -34,8 +37,13 @@ class Linear:
         always_plain: bool = False,
         after_rms_norm: bool = False,
     ) -> None:
-        dtype = ctx.shape.dtype
-        self.weight = ctx.matrix(parts, ctx.plain if always_plain else ctx.shared_encoding(parts))
+        dtype, first = ctx.shape.dtype, parts[0]
+        stored = None if always_plain else ctx.encoding_of(first.name)
+        self._order, self._group = None, ctx.group if first.columns else Group()
+        if stored and not first.sorts and (order := ctx.order_of(first.name)) is not None:
+            self._order = torch.from_numpy(order[first.index[1]]).to(ctx.device)
+            parts = tuple(replace(part, sorts=True) for part in parts)
+        self.weight = ctx.matrix(parts, stored or ctx.plain)
         encoding, (n, k) = self.weight.encoding, self.weight.value.shape
         self._gemm = ctx.kernel(gemm := gemm_for(encoding, (n, k)))
         if not ctx.kernels.is_wrapped:  # a wrapper runs references, which cannot read it packed
@@ -44,7 +52,7 @@ class Linear:
         form = self.input_form = encoding.input_form
         self._quantize = ctx.kernel(Quantize(dtype, k, form)) if form else None
         folded = FoldedLinear(dtype, (n, k), encoding)
-        can_fold = after_rms_norm or folded.pays_without_a_norm
+        can_fold = (after_rms_norm and self._order is None) or folded.pays_without_a_norm
         self._folded = ctx.optional_kernel(folded) if can_fold else None
         self._folded_alone = self._folded if folded.pays_without_a_norm else None
         self.folds_norm = self._folded is not None  # for one token
@@ -55,6 +63,8 @@ class Linear:
     def __call__(self, x: Input, *, with_silu_gate: bool = False) -> Tensor:
         """Only an `Unnormalized` input can have the gate applied."""
         weight, bias = self.weight.value, self.bias
+        if self._order is not None:  # a rank's groups have inputs from all ranks
+            x = self._group.all_gather(cast(Tensor, x)).index_select(1, self._order)
         if isinstance(x, Unnormalized):
             assert self._folded is not None
             out = self._folded(x.x, weight, bias, x.norm, with_silu_gate)
@@ -65,3 +75,40 @@ class Linear:
         else:
             out = self._gemm(x, weight, bias)
         return cast(Tensor, out)
+
+    def widened(self) -> Tensor:
+        """The weight in float32, for a layer that has all its inputs."""
+        weight = widened(self.weight.unpacked())
+        return weight if self._order is None else weight[:, self._order.argsort()]
+
+
+class SeparateLinears(Linear):
+    """For projections that no one GEMM can read."""
+
+    input_form, folds_norm = None, False
+
+    def __init__(self, pieces: list[Linear]) -> None:
+        self.pieces = pieces
+
+    @property
+    def bias(self) -> Tensor | None:  # type: ignore[override]
+        biases = [piece.bias for piece in self.pieces if piece.bias is not None]
+        return torch.cat(biases) if biases else None
+
+    def __call__(self, x: Input, *, with_silu_gate: bool = False) -> Tensor:
+        return torch.cat([piece(x) for piece in self.pieces], dim=1)
+
+    def widened(self) -> Tensor:
+        return torch.cat([piece.widened() for piece in self.pieces])
+
+
+def fused_linear(ctx: LayerContext, *parts: Projection, bias: bool, after_rms_norm: bool) -> Linear:
+    """Projections of one input, in as few GEMMs as their encodings allow."""
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if not ctx.fuses(runs[-1][0], part):
+            runs.append([])
+        runs[-1].append(part)
+    if len(runs) == 1:
+        return Linear(ctx, *parts, bias=bias, after_rms_norm=after_rms_norm)
+    return SeparateLinears([Linear(ctx, *run, bias=bias) for run in runs])

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from vllm_rocm import checks
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.linear import Input, Linear, Unnormalized
+from vllm_rocm.layers.linear import Input, Linear, Unnormalized, fused_linear
 from vllm_rocm.ops.common.gated import GatedActivation
 from vllm_rocm.ops.gelu_and_mul import GeluAndMul
 from vllm_rocm.ops.silu_and_mul import SiluAndMul
@@ -37,11 +37,24 @@ def gated_projections(
     names: tuple[str, str, str] = GATED_NAMES,
     *,
     whole: bool = False,
+    hidden: int = 0,  # if not the model's
 ) -> tuple[Projection, Projection, Projection]:
-    hidden = ctx.shape.hidden_size
-    share = None if whole else ctx.shard("feed-forward channels", inner)
-    gate, up = (Projection(f"{name}.{part}", inner, hidden, rows=share) for part in names[:2])
-    return gate, up, Projection(f"{name}.{names[2]}", hidden, inner, columns=share)
+    """The channels take the order in which the last projection groups its inputs."""
+    hidden = hidden or ctx.shape.hidden_size
+    gate, up, down = (f"{name}.{part}" for part in names)
+    share, order = None if whole else _share_of_channels(ctx, down, inner), ctx.order_of(down)
+    return (
+        Projection(gate, inner, hidden, share, row_order=order),
+        Projection(up, inner, hidden, share, row_order=order),
+        Projection(down, hidden, inner, columns=share, sorts=True),
+    )
+
+
+def _share_of_channels(ctx: LayerContext, down: str, inner: int) -> slice:
+    encoding, ranks = ctx.encoding_of(down), ctx.group.size
+    if encoding and encoding.pads_shares and ranks > 1:
+        inner += -inner % (ranks * encoding.column_unit)
+    return ctx.shard("feed-forward channels", inner)
 
 
 class GatedMLP:
@@ -57,7 +70,7 @@ class GatedMLP:
     ) -> None:
         checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATED)
         gate, up, down = gated_projections(ctx, name, inner)
-        self.gate_up = self.first_gemm = Linear(
+        self.gate_up = self.first_gemm = fused_linear(
             ctx, gate, up, bias=bias, after_rms_norm=after_rms_norm
         )
         self.down = Linear(ctx, down, bias=bias)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from vllm_rocm import checks
-from vllm_rocm.kernels.arguments import GELU, SILU, ExpertParams, Gate, Routing
+from vllm_rocm.kernels.arguments import GELU, SILU, Gate, Routing
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.experts import StackedExperts
 from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
-from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.route import Route
 from vllm_rocm.weights.projection import Projection
 
@@ -55,34 +55,16 @@ class MixtureOfExperts:
         parts = [part for expert in experts for part in expert]
         kinds = ("weight", "bias") if bias else ("weight",)
         ctx.weights.foreign |= {f"{part.name}.{kind}" for part in parts if whole for kind in kinds}
-        encoding = replace(ctx.shared_encoding(parts), padded=ctx.pads_experts)
-        gate_ups, downs = [each[:2] for each in experts[held]], [each[2:] for each in experts[held]]
-        self.gate_up, self.down = ctx.stack(gate_ups, encoding), ctx.stack(downs, encoding)
-        self._params = ExpertParams(activation)
-        if bias:
-            self._params = ExpertParams(activation, ctx.biases(gate_ups), ctx.biases(downs))
-            if downs[0][0].index[1].start:  # the sum over ranks must hold it once
-                ctx.weights.after_loading.append(self._drop_down_bias)
-        self._input_form = encoding.input_form
-        held_count, hidden, width = self.down.value.shape
-        sizes = (dtype, count, top_k, held_count)
+        self.experts = StackedExperts(ctx, experts, held, top_k, activation, bias=bias)
+        sizes = (dtype, count, top_k, held.stop - held.start)
         self._route = ctx.kernel(
             Route(*sizes, routing.bias is not None, routing.least_total, routing.scales is not None)
         )
-        encodings = (self.gate_up.encoding, self.down.encoding)
-        self._experts = ctx.kernel(Experts(*sizes, hidden, width, *encodings, activation, bias))
-
-    def _drop_down_bias(self) -> None:
-        """Zeros, so that every rank runs the kernel that was checked."""
-        assert self._params.down_bias is not None
-        self._params.down_bias.zero_()
 
     def __call__(self, x: Input, for_router: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)
         routes = self._route(self._router(x if for_router is None else for_router), self._routing)
-        out = self._experts(
-            x, routes, self.gate_up.value, self.down.value, self._input_form, self._params
-        )
+        out = self.experts(x, routes)
         if self._shared is not None:
             out += self._shared.of_this_rank(x)
         return self._group.all_reduce(out)

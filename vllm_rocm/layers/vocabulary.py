@@ -5,48 +5,62 @@ from typing import cast
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_rocm.kernels.encodings.base import Encoding
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.cap_logits import CapLogits
 from vllm_rocm.ops.gemms import gemm_for
-from vllm_rocm.weights.table import Target
+from vllm_rocm.weights.projection import Projection
 
 _ROW_UNIT = 16  # of a share, so that its GEMM stays aligned
 
 
 class Embedding:
-    def __init__(self, ctx: LayerContext, name: str, vocab_size: int, hidden_size: int) -> None:
+    def __init__(
+        self,
+        ctx: LayerContext,
+        name: str,
+        vocab_size: int,
+        hidden_size: int,
+        encoding: Encoding | None = None,
+    ) -> None:
+        """Only a plain one can embed."""
         self._group, self._vocab_size = ctx.group, vocab_size
         unit = 1 if ctx.group.size == 1 else _ROW_UNIT
         rows = -(-vocab_size // (ctx.group.size * unit)) * unit
         self._first = ctx.group.rank * rows
-        end = max(self._first, min(self._first + rows, vocab_size))
-        table = ctx.weights.allocate(ctx.plain, rows, hidden_size)
-        self.weight, held = cast(Tensor, table.value), end - self._first
-        if held < rows:
-            self.weight[held:] = 0
-        ctx.weights.targets[f"{name}.weight"] = Target(
-            table, (vocab_size, hidden_size), (slice(self._first, end),), slice(held)
-        )
+        share = Projection(name, vocab_size, hidden_size, slice(self._first, self._first + rows))
+        self.weight = ctx.matrix([share], encoding or ctx.plain).value
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        table = cast(Tensor, self.weight)
         if self._group.size == 1:
-            return functional.embedding(token_ids, self.weight)
+            return functional.embedding(token_ids, table)
         row = token_ids - self._first
-        held = row.clamp(0, len(self.weight) - 1)
-        vectors = functional.embedding(held, self.weight)
+        held = row.clamp(0, len(table) - 1)
+        vectors = functional.embedding(held, table)
         return self._group.all_reduce(vectors.masked_fill_((held != row)[:, None], 0))
 
 
 class VocabularyTable(Embedding):
     def __init__(
-        self, ctx: LayerContext, name: str, vocab_size: int, hidden_size: int, cap: float | None
+        self,
+        ctx: LayerContext,
+        name: str,
+        vocab_size: int,
+        hidden_size: int,
+        cap: float | None,
+        *,
+        may_pack: bool = False,
     ) -> None:
         """`cap` bounds its logits."""
-        super().__init__(ctx, name, vocab_size, hidden_size)
-        self.gemm = gemm_for(ctx.plain, (len(self.weight), hidden_size))
+        stored = ctx.encoding_of(name) if may_pack and ctx.order_of(name) is None else None
+        encoding = stored if isinstance(stored, Grouped) else ctx.plain
+        super().__init__(ctx, name, vocab_size, hidden_size, encoding)
+        self.gemm = gemm_for(encoding, (rows := self.weight.shape[0], hidden_size))
         self._linear, self._cap = ctx.kernel(self.gemm), cap
         if cap:
-            self._cap_logits = ctx.kernel(CapLogits(ctx.shape.dtype, len(self.weight)))
+            self._cap_logits = ctx.kernel(CapLogits(ctx.shape.dtype, rows))
 
     def logits(self, hidden: Tensor) -> Tensor:
         shard = self._linear(hidden, self.weight, None)

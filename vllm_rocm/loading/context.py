@@ -53,6 +53,7 @@ def layer_context(
         kernels=kernels or Kernels(Setup(config.device, config.env)),
         weights=WeightTable(device),
         encoding_of=encoding_of,
+        order_of=checkpoint.order_of if checkpoint else lambda _: None,
         stored_cache_scales=partial(_cache_scales, checkpoint, config.model.shape.cache_format),
         pads_experts=traits.pads_rows(config.device, config.env.moe_padding),
         pads_plain=traits.pads_plain_weights(config.device, config.env),
@@ -63,7 +64,9 @@ def layer_context(
 
 def widens_on_load(config: EngineConfig, encoding: Encoding) -> bool:
     """A CPU has no quick way to widen, so it does that once, unless a flag asks for kernels."""
-    return not (config.device.is_gpu or encoding.input_form or config.env.triton_fp8_gemm)
+    env = config.env
+    flags = (env.triton_fp8_gemm, env.packed_gemm, env.triton_packed_gemm, env.widened_gemm)
+    return not (config.device.is_gpu or encoding.input_form or any(flags))
 
 
 def _cache_scales(

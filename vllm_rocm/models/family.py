@@ -1,6 +1,7 @@
 """What the engine needs from a model."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -20,16 +21,16 @@ class Model(ABC):
     LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
     ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
     WAITS_FOR_DEVICE: ClassVar[bool] = False  # in a step, which no graph can then hold
+    PACKS_HEAD: ClassVar[bool] = True  # if the checkpoint does
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool, cap: float | None = None) -> None:
         """`hf` is the config as transformers reads it. `cap` bounds the logits."""
         self.vocab_size: int = hf.vocab_size
         self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
-        self.embedding = VocabularyTable(ctx, self.EMBEDDING, self.vocab_size, width, cap)
-        self.head = (
-            self.embedding if tied else VocabularyTable(ctx, self.HEAD, hf.vocab_size, width, cap)
-        )
+        table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)
+        self.embedding = table(self.EMBEDDING)
+        self.head = self.embedding if tied else table(self.HEAD, may_pack=self.PACKS_HEAD)
 
     @staticmethod  # noqa: B027
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:

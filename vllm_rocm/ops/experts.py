@@ -27,6 +27,10 @@ from vllm_rocm.ops.route import Route
 _TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
 
 
+def _linear(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
+    return (PlainLinear if isinstance(weight, Tensor) else Gemm).reference(x, weight, bias)
+
+
 @dataclass(frozen=True)
 class Experts(Operation):
     count: int
@@ -38,6 +42,7 @@ class Experts(Operation):
     down: Encoding
     gate: Gate = SILU
     biased: bool = False
+    ordered: bool = False  # `ExpertParams` has an order
 
     REFERENCE_WAITS = True
     SCRATCH_BYTES = EXPERTS_SCRATCH_BYTES
@@ -69,7 +74,6 @@ class Experts(Operation):
         params: ExpertParams = PLAIN_EXPERTS,
     ) -> Tensor:
         """The weighted sum of each token's experts. Both GEMMs get their inputs in that form."""
-        linear = PlainLinear.reference if isinstance(down, Tensor) else Gemm.reference
         ids, weights = routes[0].flatten(), routes[1].flatten()
         out = torch.zeros_like(x, dtype=torch.float32)
         biases = params.gate_up_bias, params.down_bias
@@ -78,8 +82,9 @@ class Experts(Operation):
             if len(pairs):
                 tokens = pairs // routes[0].shape[1]
                 first, second = (each if each is None else each[expert] for each in biases)
-                inner = linear(quantized(x[tokens], form), gate_up[expert], first)
-                result = linear(activated(params.gate, inner, form), down[expert], second)
+                own = x[tokens] if params.order is None else x[tokens][:, params.order[expert]]
+                inner = _linear(quantized(own, form), gate_up[expert], first)
+                result = _linear(activated(params.gate, inner, form), down[expert], second)
                 out.index_add_(0, tokens, result * weights[pairs, None])
         return out.to(x.dtype)
 
@@ -112,6 +117,8 @@ class Experts(Operation):
         if self.biased:  # large enough to reach the limit of a clamped gate
             biases = inputs.random(held, 2 * self.inner) * 4, inputs.random(held, self.hidden)
             params = ExpertParams(self.gate, *biases)
+        if self.ordered:
+            params = replace(params, order=inputs.random(held, self.hidden).argsort().int())
 
         def routes(tokens: int, seed: int, favour: float = 0.0) -> Routes:
             logits = inputs.random(tokens, count, seed=seed).float()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix, View, tensors_of, viewed
+from vllm_rocm.kernels.encodings.coded import Order
 from vllm_rocm.weights.dialects.base import Entry
 
 
@@ -21,6 +22,10 @@ class Checkpoint:
     def encoding_of(self, projection: str) -> Encoding | None:
         entry = self.entries.get(f"{projection}.weight")
         return entry.encoding if entry else None
+
+    def order_of(self, projection: str) -> Order | None:
+        entry = self.entries.get(f"{projection}.weight")
+        return entry.order if entry else None
 
     def matching(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).search, self.entries))

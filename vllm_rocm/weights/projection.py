@@ -1,8 +1,10 @@
 """The matrices of a checkpoint, and how ranks share them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+
+from vllm_rocm.kernels.encodings.coded import Order
 
 
 class SplitError(ValueError):
@@ -11,22 +13,33 @@ class SplitError(ValueError):
 
 @dataclass(frozen=True)
 class Projection:
-    """A matrix of the checkpoint, and this rank's share of it."""
+    """A matrix of the checkpoint, and this rank's share of it. Past its end, a share is zeros."""
 
     name: str
     outputs: int
     inputs: int
     rows: slice | None = None  # None: all
     columns: slice | None = None
+    row_order: Order | None = field(default=None, compare=False)  # before the share is taken
+    sorts: bool = False  # its columns too are first put in order: that of its groups
 
     @property
     def index(self) -> tuple[slice, slice]:
-        return self.rows or slice(0, self.outputs), self.columns or slice(0, self.inputs)
+        """The part of the share that the checkpoint has."""
+        return _within(self.rows, self.outputs), _within(self.columns, self.inputs)
 
     @property
     def size(self) -> tuple[int, int]:
-        rows, columns = self.index
+        rows, columns = self.rows or slice(0, self.outputs), self.columns or slice(0, self.inputs)
         return rows.stop - rows.start, columns.stop - columns.start
+
+    @property
+    def is_padded(self) -> bool:
+        return self.size != tuple(each.stop - each.start for each in self.index)
+
+
+def _within(share: slice | None, size: int) -> slice:
+    return slice(*(share or slice(None)).indices(size)[:2])
 
 
 def row_ranges(parts: Sequence[Projection]) -> list[slice]:

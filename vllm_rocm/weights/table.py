@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.encodings.base import Encoding, Matrix, address_of, tensors_of
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix, address_of, tensors_of, viewed
+from vllm_rocm.kernels.encodings.coded import Coded
+from vllm_rocm.weights.projection import Projection
 from vllm_rocm.weights.upload import Uploader
 
 
@@ -39,6 +41,7 @@ class Target:
     index: tuple[slice, ...] = (slice(None),)
     rows: slice | None = None  # None: all
     matrix: int | None = None  # of a stack
+    projection: Projection | None = None  # if it is the weight or the bias of one
 
     def view(self) -> Matrix:
         whole = self.parameter.unpacked()
@@ -46,6 +49,14 @@ class Target:
         if self.rows is None:
             return whole
         return whole[self.rows] if isinstance(whole, Tensor) else whole.rows(self.rows)
+
+    def in_order(self, tensor: Matrix) -> Matrix:
+        if self.projection and self.projection.sorts and isinstance(tensor, Coded):
+            tensor = tensor.sorted()
+        if self.projection and self.projection.row_order is not None:
+            order = torch.from_numpy(self.projection.row_order)
+            tensor = viewed(tensor, lambda each: each[order])
+        return tensor
 
 
 class WeightTable:
@@ -71,8 +82,18 @@ class WeightTable:
             raise ValueError(f"{name} is unexpected")
         if tensor.shape != target.shape:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(target.shape)}")
-        share = target.parameter.encoding.share_of(tensor, target.index, self._uploader.moved)
-        for held, new in zip(tensors_of(target.view()), tensors_of(share), strict=True):
+        parts, encoding = tensors_of(target.view()), target.parameter.encoding
+        if is_padded := target.projection and target.projection.is_padded:
+            for held in parts:
+                held.zero_()
+            if any(each.start == each.stop for each in target.index):
+                return
+        try:
+            share = encoding.share_of(target.in_order(tensor), target.index, self._uploader.moved)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be used: {error}") from None
+        for whole, new in zip(parts, tensors_of(share), strict=True):
+            held = whole[tuple(map(slice, new.shape))] if is_padded else whole
             assert held.shape == new.shape, f"the share of {name} would be broadcast"
             self._uploader.copy(held, new)
 

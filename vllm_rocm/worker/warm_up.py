@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.kernels.encodings.base import tensors_of
 from vllm_rocm.ops.dispatch import Choices
 from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
 from vllm_rocm.worker.model_runner import ModelRunner
@@ -36,7 +37,8 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, choices: Collection[Ch
     for tokens in sorted(size for size in sizes if size <= budget):
         _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
         if limits.max_num_seqs < tokens <= most_scored:  # a prompt's scores take more rows
-            runner.model.logits(head.weight.new_zeros(tokens, head.weight.shape[1]))
+            like, size = tensors_of(head.weight)[0], (tokens, head.weight.shape[1])
+            runner.model.logits(like.new_zeros(size, dtype=head.weight.dtype))
 
 
 def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:

@@ -100,12 +100,21 @@ class Encoding(ABC):
         return 1
 
     @property
-    def triton_bytes(self) -> int | None:
+    def pads_shares(self) -> bool:
+        """Whether a feed-forward block gains channels of zeros where ranks would cut a unit."""
+        return False
+
+    @property
+    def triton_bytes(self) -> float | None:
         """Of one weight in `kernels/triton/product.py`. None: that loop cannot read it."""
         return None
 
     def cut_at(self, rows: Sequence[int]) -> "Encoding":
         """The variant for a matrix in which shares of projections begin at these rows."""
+        return self
+
+    def with_shares_of(self, inputs: int) -> "Encoding":
+        """The variant for a matrix of which each rank has so many inputs."""
         return self
 
     @abstractmethod

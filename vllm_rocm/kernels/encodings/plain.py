@@ -28,7 +28,7 @@ class Plain(Encoding):
         return empty_weight(shape, self.torch_dtype, device, padded=self.padded, padding=padding)
 
     def share_of(self, source: Matrix, index: tuple[slice, ...], to_device: View) -> Tensor:
-        return (source if isinstance(source, Tensor) else source.widened())[index]
+        return source[index] if isinstance(source, Tensor) else source.widened()[index]
 
     def randomize(self, weight: Matrix, generator: torch.Generator) -> None:
         assert isinstance(weight, Tensor)
@@ -57,6 +57,13 @@ class Widened(Plain):
     @property
     def column_unit(self) -> int:
         return self.narrow.column_unit
+
+    @property
+    def pads_shares(self) -> bool:
+        return self.narrow.pads_shares
+
+    def with_shares_of(self, inputs: int) -> "Widened":
+        return replace(self, narrow=self.narrow.with_shares_of(inputs))
 
     def cut_at(self, rows: Sequence[int]) -> "Widened":
         return replace(self, narrow=self.narrow.cut_at(rows))

@@ -85,6 +85,7 @@ def _family(config: bytes, max_len: int) -> type[Model]:
 
 class Fallback(Model):
     FINDINGS: ClassVar[Findings]
+    PACKS_HEAD = False  # the model's own code may read its weight
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         start = f"{hf.architectures[0]} runs through transformers, and so"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -13,15 +12,16 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
-from vllm_rocm.kernels.arguments import GELU, SILU, ExpertParams, Gate
+from vllm_rocm.kernels.arguments import GELU, SILU, Gate
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.experts import StackedExperts
 from vllm_rocm.layers.linear import Linear
+from vllm_rocm.layers.mlp import GATED_NAMES, gated_projections
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.vocabulary import VocabularyTable
 from vllm_rocm.models.fallback import borrowed
 from vllm_rocm.models.fallback.trial import Findings
-from vllm_rocm.ops.experts import Experts
 from vllm_rocm.weights.projection import Projection
 from vllm_rocm.weights.table import Target
 
@@ -66,7 +66,7 @@ def substitute(ctx: LayerContext, lm: Any, found: Findings, table: VocabularyTab
         if borrowed.is_computed(module, key):
             borrowed.put(module, key, tensor.to(ctx.device))
         elif module is head and key == "weight":
-            borrowed.put(head, key, table.weight)
+            borrowed.put(head, key, cast(Tensor, table.weight))
         elif module not in stacked:
             borrowed.put(module, key, _weight(ctx, name, tensor))
     vars(head)["forward"] = partial(_by_token, partial(_logits, table, head.bias), dtype)
@@ -89,27 +89,24 @@ def gate_of(module: Any) -> Gate | None:
 
 def _experts(ctx: LayerContext, name: str, module: Any, top_k: int) -> None:
     (count, hidden, inner), gate = module.down_proj.shape, gate_of(module)
-    gate_ups = [
-        [Projection(f"{name}.{index}.{part}_proj", inner, hidden) for part in ("gate", "up")]
-        for index in range(count)
-    ]
-    downs = [[Projection(f"{name}.{index}.down_proj", hidden, inner)] for index in range(count)]
     if gate is None:  # its own code runs, on weights that are stored apart all the same
-        for key, matrices in (("gate_up_proj", gate_ups), ("down_proj", downs)):
+        stacks = {
+            "gate_up_proj": (GATED_NAMES[:2], inner, hidden),
+            "down_proj": (GATED_NAMES[2:], hidden, inner),
+        }
+        for key, (kinds, n, k) in stacks.items():
+            matrices = [
+                [Projection(f"{name}.{e}.{kind}", n, k) for kind in kinds] for e in range(count)
+            ]
             stack = ctx.stack(matrices, Plain(ctx.shape.dtype))
             borrowed.put(module, key, cast(Tensor, stack.value))
         return
-    parts = [part for each in gate_ups + downs for part in each]
-    encoding = replace(ctx.shared_encoding(parts), padded=ctx.pads_experts)
-    gate_up, down = ctx.stack(gate_ups, encoding), ctx.stack(downs, encoding)
-    sizes = (ctx.shape.dtype, count, top_k, count, hidden, inner)
-    kernel = ctx.kernel(Experts(*sizes, gate_up.encoding, down.encoding, gate))
-    params = ExpertParams(gate)
+    parts = [gated_projections(ctx, f"{name}.{e}", inner, hidden=hidden) for e in range(count)]
+    experts = StackedExperts(ctx, parts, slice(count), top_k, gate)
 
     def forward(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         routes = top_k_index.int().contiguous(), top_k_weights.float().contiguous()
-        form = encoding.input_form
-        return kernel(x.contiguous(), routes, gate_up.value, down.value, form, params)
+        return experts(x.contiguous(), routes)
 
     _take_over(module, forward)
 

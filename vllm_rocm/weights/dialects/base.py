@@ -9,6 +9,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import QUANTIZATIONS
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.kernels.encodings.coded import Order
 from vllm_rocm.weights.tensor_files import Stored
 
 
@@ -20,6 +21,7 @@ class Entry:
     dtype: str  # as safetensors names it
     read: Callable[[], Matrix]
     encoding: Encoding | None = None  # in which it is to be held; None: the model's plain type
+    order: Order | None = None  # that of the `Coded` that it reads
 
 
 @dataclass(frozen=True)
