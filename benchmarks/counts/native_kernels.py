@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 from unittest.mock import patch
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from benchmarks.counts.count import Count, figures
 from benchmarks.counts.machine_code import HIP, MachineCode, kernels_in, llvm
 from vllm_rocm import envs
+from vllm_rocm.kernels.encodings.coded import Code
 from vllm_rocm.platforms import native
 
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -40,6 +42,7 @@ def count_native(library: Path, arch: str) -> Iterator[Count]:
     kernels = kernels_of(library, arch)
     names = llvm("llvm-cxxfilt", *kernels).replace("(anonymous namespace)::", "").splitlines()
     for spelt, code in zip(names, kernels.values(), strict=True):
+        spelt = re.sub(r"\(Code\)(\d)", lambda number: get_args(Code)[int(number[1])], spelt)
         name, variant = re.match(r"(?:void )?([\w:]+)([^(]*)", spelt).groups()
         if not re.search(r"(global|buffer|flat)_(load|store)", code.listing):
             continue

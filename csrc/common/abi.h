@@ -21,9 +21,10 @@ inline bool is_aligned(const void* pointer) { return (uintptr_t)pointer % sizeof
 
 // Since ROCm 7, the last error may be an old one of another library's. It is not this launch's.
 template <typename Args>
-int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream, const Args& a) {
+int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream, const Args& a,
+           int lds_bytes = 0) {
   (void)cudaGetLastError();
-  kernel<<<workgroups, threads, 0, stream>>>(a);
+  kernel<<<workgroups, threads, lds_bytes, stream>>>(a);
   return cudaGetLastError();
 }
 
@@ -31,14 +32,18 @@ int launch(void (*kernel)(Args), int workgroups, int threads, cudaStream_t strea
 // `wait_for_inputs`, and until then write nothing and read only weights and the step's tables.
 template <typename Args>
 int launch_early(void (*kernel)(Args), int workgroups, int threads, cudaStream_t stream,
-                 const Args& a) {
+                 const Args& a, int lds_bytes = 0) {
 #if !defined(__HIP_PLATFORM_AMD__)
+  if (lds_bytes > 32 * 1024) {  // near what a kernel gets without asking
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 64 * 1024);
+  }
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(workgroups), dim3(threads), 0, stream, &early, 1};
+  const cudaLaunchConfig_t config = {dim3(workgroups), dim3(threads), (size_t)lds_bytes,
+                                     stream,           &early,        1};
   if (vllm_rocm_launches_early) return cudaLaunchKernelEx(&config, kernel, a);
 #endif
-  return launch(kernel, workgroups, threads, stream, a);
+  return launch(kernel, workgroups, threads, stream, a, lds_bytes);
 }
 
 struct alignas(8) Card {

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
 // Only device code may depend on this: one library serves cards of both widths.
@@ -75,6 +76,21 @@ DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t picks) {
   return __builtin_amdgcn_perm(second, first, (wide | wide << 4) & 0x0f0f0f0f);
 }
 
+// The compiler works this out here, and so frees the registers that it comes from.
+DEVICE void settle(float& x) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(x)::"memory");
+#endif
+}
+
+// (x & mask) | more. The instruction takes one constant at most, so the mask goes in a register.
+DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t more) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm("" : "+v"(mask));
+#endif
+  return (x & mask) | more;
+}
+
 // For data that is read once, and so should not push anything out of the caches.
 template <int N>
 DEVICE Words<N> load_once(const void* from) {
@@ -88,6 +104,8 @@ DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 DEVICE void wait_for_inputs() {}
 
 #else
+
+#define HIP_DYNAMIC_SHARED(Type, name) extern __shared__ Type name[];
 
 DEVICE int uniform(int value) { return value; }
 
@@ -104,6 +122,11 @@ DEVICE T shuffle_xor(T value, int mask) {
 // Not with shifts and masks: nvcc 13.0 has been seen to mistake one of those for another.
 DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t picks) {
   return __byte_perm(first, second, picks);
+}
+
+DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t more) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(more));
+  return x;
 }
 
 template <int N>
@@ -123,6 +146,7 @@ DEVICE Words<N> load_once(const void* from) {
 }
 
 DEVICE void keep_order() {}
+DEVICE void settle(float&) {}
 
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900

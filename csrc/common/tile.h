@@ -170,6 +170,12 @@ DEVICE Words<8> from_lds(const Chunk (&x)[ROWS][kWave]) {
   return as<Words<8>>(both);
 }
 
+template <typename ChunkOf>
+DEVICE Words<8> gathered(ChunkOf chunk_of) {
+  const Chunk both[] = {chunk_of(0, 0), chunk_of(0, 1)};
+  return as<Words<8>>(both);
+}
+
 DEVICE Vector<float, 8> wmma(Half, Words<8> a, Words<8> b, Vector<float, 8> c) {
   using Input = Vector<_Float16, 16>;
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as<Input>(a), as<Input>(b), c);
@@ -183,6 +189,11 @@ DEVICE Vector<float, 8> wmma(BFloat16, Words<8> a, Words<8> b, Vector<float, 8> 
 template <typename T>
 DEVICE void multiply(Sums& sums, const Words<8>& x, const Operand& y) {
   sums = as<Sums>(wmma(T{}, whole_row(y.rows[0]), x, as<Vector<float, 8>>(sums)));
+}
+
+template <typename T>
+DEVICE void multiply(Sums& sums, const Operand& x, const Words<8>& y) {
+  sums = as<Sums>(wmma(T{}, y, reused(x), as<Vector<float, 8>>(sums)));
 }
 
 template <typename T>
@@ -252,9 +263,20 @@ DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
 
 #endif
 
-// Two more forms of x, which spare gfx11 its swaps: one for several products, and one from the LDS,
-// where each lane has put its first ROWS rows.
-#if !TILE_WMMA_GFX11
+// More forms of an operand, which spare gfx11 its swaps: an x for several products, an x from the
+// LDS, where each lane has put its first ROWS rows, and a y from `chunk_of(i, group)`.
+#if TILE_WMMA_GFX11
+using Gathered = Words<8>;
+#else
+using Gathered = Operand;
+
+template <typename ChunkOf>
+DEVICE Operand gathered(ChunkOf chunk_of) {
+  Operand own;
+  UNROLL for (int i = 0; i < kRows; ++i) own.rows[i] = chunk_of(i, group());
+  return own;
+}
+
 DEVICE Operand reused(const Operand& x) { return x; }
 
 template <int ROWS>

@@ -322,7 +322,7 @@ int run(AttentionArgs a, cudaStream_t stream) {
   // few parts each.
   const bool few = a.num_merges <= kFewRows;
   const auto start = few ? launch_early<AttentionArgs> : launch<AttentionArgs>;
-  if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a)) {
+  if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a, 0)) {
     return error;
   }
   const int threads = few ? kMergeWaves * card.wave : Slices<SIZE>::kSize;

@@ -105,13 +105,13 @@ struct TileRows {
   int first, count;
 
   template <typename Args>
-  __device__ __forceinline__ explicit TileRows(const Args& a) {
+  METHOD explicit TileRows(const Args& a) {
     const int each = kWave == 64 && gridDim.x * 8 >= a.n ? 8 : 16;  // as `launch_matrix` chose
     first = blockIdx.x * each, count = min(each, a.n - first);
   }
 
   // Rows past the end repeat the last one, and are not stored.
-  __device__ __forceinline__ int at(int nth) const { return first + min(nth, count - 1); }
+  METHOD int at(int nth) const { return first + min(nth, count - 1); }
 };
 
 // Adds up the waves' sums for 16 tokens and their rows of the weight.

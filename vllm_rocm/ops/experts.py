@@ -1,5 +1,6 @@
 """The gated experts of a layer, in any encoding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,19 +13,24 @@ from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, SILU, ExpertParams, Gate,
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import on_fp8_grid
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.kernels.experts import Steps, experts, weighted_sum_in_torch
 from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
+from vllm_rocm.kernels.native import packed
 from vllm_rocm.ops.common.gated import activated
 from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site, ranges_ending_at
+from vllm_rocm.ops.common.site import NATIVE, TRITON, RowRange, Site, ranges_ending_at
 from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.packed_linear import runs_natively
 from vllm_rocm.ops.quantize import quantized
 from vllm_rocm.ops.route import Route
 
 _TOKENS_PER_EXPERT_ENDS = (8, 16, 32)
+_MOST_NATIVE_LOAD = 8  # tokens for an expert, which then seldom overflow a tile
 
 
 def _linear(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -90,21 +96,48 @@ class Experts(Operation):
 
     def row_ranges(self) -> list[RowRange]:
         ends = (load * self.count // self.top_k for load in _TOKENS_PER_EXPERT_ENDS)
-        return ranges_ending_at([most_ungrouped_tokens(self.count, self.top_k), *ends])
+        few = [packed.MOST_TOKENS] if isinstance(self.down, Grouped) else []
+        return ranges_ending_at([most_ungrouped_tokens(self.count, self.top_k), *few, *ends])
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        readable = self.down.triton_bytes is not None and setup.multiplies(self.down.input_form)
-        return [Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe)]
+        stacks = (self.gate_up, self.hidden), (self.down, self.inner)
+        native = all(runs_natively(each, inputs, setup) for each, inputs in stacks)
+        native &= max(self.hidden, self.inner) <= packed.MOST_STREAMED
+        few = 0 < rows[1] <= max(packed.MOST_TOKENS, _MOST_NATIVE_LOAD * self.count // self.top_k)
+        readable = all(each.triton_bytes for each, _ in stacks)
+        readable &= setup.multiplies(self.down.input_form)
+        return [
+            Rival(NATIVE, native and few, setup.env.packed_gemm),
+            Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe),
+        ]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
-        from vllm_rocm.kernels.triton.experts import experts
+        shares = self.count // self.held
+        if name == NATIVE:
+            return partial(experts, steps=self._native_steps(setup), shares=shares)
+        from vllm_rocm.kernels.triton.experts import experts as in_triton
 
-        return partial(experts, shares=self.count // self.held)
+        return partial(in_triton, shares=shares)
+
+    def _native_steps(self, setup: Setup) -> Steps:
+        gemm = partial(packed.experts_gemm, library=setup.library())
+        if not (setup.runs_triton(self.dtype) and setup.env.triton_moe is not False):
+            return Steps(gemm, weighted_sum_in_torch)
+        setup.prepare_triton()
+        from vllm_rocm.kernels.triton.routing import group_pairs
+        from vllm_rocm.kernels.triton.weighted_sum import weighted_sum
+
+        group = partial(group_pairs, tile_size=packed.MOST_TOKENS)
+        return Steps(gemm, weighted_sum, group if setup.device.matrix_instructions else None)
+
+    def warm_up_tokens(self, site: Site) -> Sequence[int]:
+        return [site.rows[0]] if site.rivals else []
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
         # Routing is uneven, and an expert that overflows its tile has its weights read again.
         tokens = -(-2 * site.typical_rows * self.top_k // self.count)
-        size = gemm_size(self.gate_up, tokens, (2 * self.inner, self.hidden), may_split=False)
+        wider = max(self.gate_up, self.down, key=lambda each: each.triton_bytes or 0)
+        size = gemm_size(wider, tokens, (2 * self.inner, self.hidden), may_split=False)
         visited = min(self.held, -(-site.typical_rows * self.top_k * self.held // self.count))
         return gemm_shapes(replace(size, weights=visited), device, search=search)
 

@@ -11,13 +11,15 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import FoldedNorm
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix, widened
 from vllm_rocm.kernels.encodings.fp8 import Fp8
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.encodings.plain import Plain
-from vllm_rocm.kernels.native import skinny_folded
+from vllm_rocm.kernels.native import packed, skinny_folded
 from vllm_rocm.ops.common.gemm import copies_of, in_short_runs
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import NATIVE, Site
+from vllm_rocm.ops.packed_linear import runs_natively
 from vllm_rocm.ops.rms_norm import normalize
 from vllm_rocm.ops.silu_and_mul import SiluAndMul
 
@@ -50,16 +52,23 @@ class FoldedLinear(Operation):
     def sites(self, setup: Setup) -> Iterator[Site]:
         """It stands in for several kernels, and so gives way to any flag that names one."""
         env, (n, k) = setup.env, self.weight
-        replaced = (env.triton_norm, env.triton_activation, env.triton_fp8_gemm, env.scaled_mm)
-        gives_way = env.skinny_gemm is False or any(flag is not None for flag in replaced)
-        must_quantize = self.pays_without_a_norm and env.fp8_activations
-        readable = isinstance(self.encoding, Plain | Fp8) and n % 8 == k % 16 == 0
-        fits = setup.runs_native(self.dtype) and readable and not must_quantize
+        if isinstance(self.encoding, Grouped):
+            own, gemms = env.packed_gemm, (env.triton_packed_gemm, env.widened_gemm)
+            fits = runs_natively(self.encoding, k, setup) and k <= packed.MOST_NORMALIZED
+            fits &= n % 2 == 0
+        else:
+            own, gemms = env.skinny_gemm, (env.triton_fp8_gemm, env.scaled_mm)
+            must_quantize = self.pays_without_a_norm and env.fp8_activations
+            readable = isinstance(self.encoding, Plain | Fp8) and n % 8 == k % 16 == 0
+            fits = setup.runs_native(self.dtype) and readable and not must_quantize
+        replaced = (env.triton_norm, env.triton_activation, *gemms)
+        gives_way = own is False or any(flag is not None for flag in replaced)
         rival = Rival(NATIVE, fits and (bool(env.folded_gemm) or not gives_way), env.folded_gemm)
         yield Site(self.name, setup.rank(rival), (1, 1), self.weight, yields_to_pins=True)
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
-        return partial(skinny_folded.folded_linear, library=setup.library())
+        module = packed if isinstance(self.encoding, Grouped) else skinny_folded
+        return partial(module.folded_linear, library=setup.library())
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         (n, k), weight = self.weight, self.encoding.for_probes(self.weight, inputs.device)

@@ -145,6 +145,15 @@ inline emulator::Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_fp8(int word, bool
   }
 SCALED_BUILTIN(cvt_scalef32_pk_f16_fp8, _Float16)
 SCALED_BUILTIN(cvt_scalef32_pk_bf16_fp8, __bf16)
+
+inline emulator::Vector<float, 2> __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(uint32_t word,
+                                                                           float scale, int byte) {
+  const auto e2m1 = [&](int code) {
+    const int exponent = code >> 1 & 3, mantissa = (code & 1) + (exponent ? 2 : 0);
+    return ldexpf(code & 8 ? -mantissa : mantissa, std::max(exponent, 1) - 2 + ilogbf(scale));
+  };
+  return {e2m1(word >> 8 * byte & 15), e2m1(word >> (8 * byte + 4) & 15)};
+}
 #endif
 
 // An Operand holds N numbers of type T.

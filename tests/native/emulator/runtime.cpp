@@ -35,7 +35,7 @@ extern "C" __bf16 __truncsfbf2(float x) {
 namespace emulator {
 namespace {
 
-constexpr int kMaxThreads = 1024, kStackBytes = 64 * 1024;
+constexpr int kMaxThreads = 1024, kStackBytes = 64 * 1024, kLdsBytes = 64 * 1024;
 constexpr hipError_t kBadLaunch = 9, kStuck = 719;
 
 struct Barrier {
@@ -137,8 +137,11 @@ const Mail* exchange(const void* value, size_t size) {
   return mail;
 }
 
-void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
-  if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || block.x % kWave) {
+char* dynamic_lds;
+
+void run(dim3 grid, dim3 block, int lds_bytes, const std::function<void()>& kernel) {
+  if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || block.x % kWave ||
+      lds_bytes > kLdsBytes) {
     last_error = kBadLaunch;
     return;
   }
@@ -149,7 +152,11 @@ void run(dim3 grid, dim3 block, const std::function<void()>& kernel) {
   body = &kernel, blockDim = block, gridDim = grid;
   for (unsigned nth = 0; nth < grid.x && !last_error; ++nth) {
     blockIdx.x = nth % 2 ? (grid.x + 1) / 2 + nth / 2 : (grid.x - 1) / 2 - nth / 2;
+    alignas(64) static char lds[2 * kLdsBytes];
+    memset(dynamic_lds = lds, 0xff, lds_bytes + 256);
     if (!run_workgroup(block.x)) last_error = kStuck;
+    const auto is_written = [](char byte) { return byte != (char)0xff; };
+    if (std::any_of(lds + lds_bytes, lds + lds_bytes + 256, is_written)) last_error = kBadLaunch;
   }
 }
 

@@ -1,18 +1,18 @@
-"""The experts of a layer as two grouped GEMMs and a sum. The host never learns the routes."""
+"""The grouped GEMM of kernels/experts.py."""
 
 from functools import partial
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, ExpertParams, Gate, Routes
+from vllm_rocm.kernels.arguments import Gate
 from vllm_rocm.kernels.encodings.base import Matrix
-from vllm_rocm.kernels.encodings.fp8 import Scaled
-from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
-from vllm_rocm.kernels.triton.activation import activate, gated, quantize
+from vllm_rocm.kernels.experts import Steps
+from vllm_rocm.kernels.experts import experts as run_steps
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton.activation import activate, gated
 from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.product import product, product_arguments
@@ -36,6 +36,8 @@ def _experts_gemm(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
     n: int,
     k: int,
     x_scales_stride: int,
@@ -67,10 +69,14 @@ def _experts_gemm(
         row = row // 2 + row % 2 * (n // 2)
     if weight_scales_ptr is not None:
         weight_scales_ptr += expert * expert_scales_stride
+    if zeros_ptr is not None:
+        zeros_ptr += expert * expert_scales_stride
+    if factors_ptr is not None:
+        factors_ptr += expert * n
     out = product(
         x_ptr, x_scales_ptr, weight_ptr + expert.to(tl.int64) * expert_stride, weight_scales_ptr,
-        pair // PAIRS_PER_ROW, row, 0, k, k, x_scales_stride, weight_stride,
-        FORM, FORM.block_rows >= OUTPUTS and GATE is None,
+        zeros_ptr, factors_ptr, pair // PAIRS_PER_ROW, row, 0, k, n, k,
+        x_scales_stride, weight_stride, FORM, FORM.block_rows >= OUTPUTS and GATE is None,
     )  # fmt: skip
     if bias_ptr is not None:
         out += tl.load(bias_ptr + expert * n + row).to(tl.float32)[None, :]
@@ -83,38 +89,10 @@ def _experts_gemm(
     tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=inside)
 
 
-def experts(
-    x: Tensor,
-    routes: Routes,
-    gate_up: Matrix,
-    down: Matrix,
-    fp8: Fp8Config | None,
-    params: ExpertParams = PLAIN_EXPERTS,
-    *,
-    tiles: GemmTiles,
-    shares: int = 1,
-) -> Tensor:
-    """The weights are one of `shares` equal parts of the experts that routes choose from."""
-    (tokens, top_k), (count, hidden, inner) = routes[0].shape, down.shape
-    grouped = tokens > most_ungrouped_tokens(count * shares, top_k)
-    token_bytes = top_k * (hidden + inner * (3 if fp8 else 1)) * x.itemsize
-    # Equal chunks, each a multiple of 16 tokens so that its pointers stay aligned.
-    chunks = -(-tokens * token_bytes // EXPERTS_SCRATCH_BYTES)
-    step, out = -(-tokens // (16 * chunks)) * 16, torch.empty_like(x)
-    for first in range(0, tokens, step):
-        part, ids, weights, target = (t[first : first + step] for t in (x, *routes, out))
-        order, table = group_pairs(ids, count, tiles.tokens) if grouped else (None, ids.view(-1))
-        gemm = partial(_gemm, pairs=ids.numel(), order=order, table=table, tiles=tiles)
-        if fp8:  # a group of 128 would span several tiles, so the activation quantizes apart
-            both = gemm(quantize(part, fp8), gate_up, params.gate_up_bias)
-            activated = activate(params.gate, both, fp8)
-            del both
-        else:
-            activated = gemm(part, gate_up, params.gate_up_bias, params.gate)
-        results = gemm(activated, down, params.down_bias)
-        weighted_sum(results.view(-1, top_k, hidden), weights, target)
-        del activated, results
-    return out
+def experts(*arguments: Any, tiles: GemmTiles, shares: int = 1) -> Tensor:
+    group = partial(group_pairs, tile_size=tiles.tokens)
+    steps = Steps(partial(_gemm, tiles=tiles), weighted_sum, group, activate)
+    return run_steps(*arguments, steps=steps, shares=shares)
 
 
 def _gemm(
@@ -138,7 +116,7 @@ def _gemm(
         weight.shape[0],
         out.shape[1],
         arguments["weight_ptr"].stride(0),
-        weight.scales.stride(0) if isinstance(weight, Scaled) else 0,
+        0 if (scales := arguments["weight_scales_ptr"]) is None else scales.stride(0),
         pairs // x.shape[0],
         gate,
         **arguments,

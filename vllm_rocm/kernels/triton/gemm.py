@@ -25,6 +25,8 @@ def _gemm(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
     n: int,
     k: int,
     x_scales_stride: int,
@@ -41,9 +43,9 @@ def _gemm(
     start = split * split_depth
     # Spare rows wrap around. If all read the last token, they would queue at its few cache lines.
     out = product(
-        x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr,
+        x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, zeros_ptr, factors_ptr,
         token % tokens, tl.minimum(output, n - 1),
-        start, tl.minimum(start + split_depth, k), k, x_scales_stride, weight_stride,
+        start, tl.minimum(start + split_depth, k), n, k, x_scales_stride, weight_stride,
         FORM, FORM.block_rows >= OUTPUTS,
     )  # fmt: skip
     bias = tl.load(bias_ptr + output, mask=output < tl.where(split == 0, biased, 0), other=0.0)

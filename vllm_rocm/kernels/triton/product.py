@@ -1,18 +1,22 @@
 """The inner loop of the dense GEMM and of the experts' GEMMs: one tile of x times weight^T.
 
-Both operands may be 16-bit, both FP8, or the weight alone FP8 and widened on its way.
+Both operands may be 16-bit, both FP8, or the weight alone FP8 or packed, and widened on its way.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
+from vllm_rocm.kernels.encodings.packed import Packed
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
+from vllm_rocm.kernels.triton.packed import packed_product
 from vllm_rocm.kernels.triton.target import is_lean
 
 _BLOCK = tl.constexpr(fp8.BLOCK)
@@ -24,10 +28,13 @@ def product(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    factors_ptr: tl.tensor,  # None: the weight is not packed
     x_row: tl.tensor,  # [tokens]
     weight_row: tl.tensor,  # [outputs]
     start: tl.tensor,
     end: tl.tensor,
+    n: tl.tensor,
     k: tl.tensor,
     x_scales_stride: tl.tensor,
     weight_stride: tl.tensor,
@@ -36,19 +43,29 @@ def product(
 ) -> tl.tensor:
     """float32 [tokens, outputs], summed over the columns from `start` to `end`."""
     x, x_scales = x_ptr + x_row.to(tl.int64) * k, None
-    weight, weight_scales = weight_ptr + weight_row.to(tl.int64) * weight_stride, None
-    if x_scales_ptr is not None:
-        x_scales = x_scales_ptr + x_row
-    if weight_scales_ptr is not None:
-        row = tl.min(weight_row, 0, keep_dims=True) if IN_ONE_BLOCK else weight_row
-        groups = tl.cdiv(k, _BLOCK) if FORM.blockwise else 1
-        weight_scales = weight_scales_ptr + row // FORM.block_rows * groups
-    if FORM.weights_first:
-        out = tl.trans(
-            _accumulate(weight, x, weight_scales, x_scales, 1, x_scales_stride, start, end, FORM)
+    if factors_ptr is not None:
+        out = packed_product(
+            x, weight_ptr, weight_scales_ptr, zeros_ptr, weight_row, start, end, n, FORM
         )
+        out = tl.trans(out * tl.load(factors_ptr + weight_row)[:, None])
     else:
-        out = _accumulate(x, weight, x_scales, weight_scales, x_scales_stride, 1, start, end, FORM)
+        weight, weight_scales = weight_ptr + weight_row.to(tl.int64) * weight_stride, None
+        if x_scales_ptr is not None:
+            x_scales = x_scales_ptr + x_row
+        if weight_scales_ptr is not None:
+            row = tl.min(weight_row, 0, keep_dims=True) if IN_ONE_BLOCK else weight_row
+            groups = tl.cdiv(k, _BLOCK) if FORM.blockwise else 1
+            weight_scales = weight_scales_ptr + row // FORM.block_rows * groups
+        if FORM.weights_first:
+            out = tl.trans(
+                _accumulate(
+                    weight, x, weight_scales, x_scales, 1, x_scales_stride, start, end, FORM
+                )
+            )
+        else:
+            out = _accumulate(
+                x, weight, x_scales, weight_scales, x_scales_stride, 1, start, end, FORM
+            )
     return out
 
 
@@ -109,27 +126,42 @@ class Form(NamedTuple):
     blockwise: bool = False
     block_rows: int = 1
     fnuz: bool = False
+    code: str = ""  # of a packed weight, like the next
+    group: int = 0
 
 
 def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, Any]:
     """Those that every kernel around `product` takes."""
-    (x_values, x_scales), (values, scales) = fp8.parts_of(x), fp8.parts_of(weight)
+    (x_values, x_scales), (n, k) = fp8.parts_of(x), weight.shape[-2:]
     assert x_values.is_contiguous()
-    (n, k), widens = values.shape[-2:], scales is not None and x_scales is None
-    # Matrix instructions take their first operand from registers, and in tall tiles.
-    weights_first = widens or tiles.tokens < 64
-    form = Form(tiles.depth, tiles.stages, k % tiles.depth > 0, weights_first, tiles.streams)
-    if isinstance(weight, Scaled):
-        form = form._replace(
-            blockwise=weight.blockwise,
-            block_rows=weight.block_rows,
-            fnuz=values.dtype == fp8.FNUZ,
-        )
+    zeros = factors = None
+    scales: Tensor | None
+    if isinstance(weight, Packed):
+        kind, factors = weight.encoding, weight.factors
+        values, scales = weight.codes, _as_one_integer(weight.scales)
+        zeros = None if weight.zeros is None else _as_one_integer(weight.zeros)
+        assert values.is_contiguous()
+        form = Form(fp8.BLOCK, tiles.stages, k % fp8.BLOCK > 0, True, tiles.streams)
+        form = form._replace(fnuz=kind.fnuz, code=kind.code, group=kind.held_group)
+    else:
+        values, scales = fp8.parts_of(weight)
+        widens = scales is not None and x_scales is None
+        # Matrix instructions take their first operand from registers, and in tall tiles.
+        weights_first = widens or tiles.tokens < 64
+        form = Form(tiles.depth, tiles.stages, k % tiles.depth > 0, weights_first, tiles.streams)
+        if isinstance(weight, Scaled):
+            fnuz = values.dtype == fp8.FNUZ
+            form = form._replace(
+                blockwise=weight.blockwise, block_rows=weight.block_rows, fnuz=fnuz
+            )
+        values = fp8.as_bytes(values) if widens else values
     return {
         "x_ptr": x_values,
         "x_scales_ptr": x_scales,
-        "weight_ptr": fp8.as_bytes(values) if widens else values,
+        "weight_ptr": values,
         "weight_scales_ptr": scales,
+        "zeros_ptr": zeros,
+        "factors_ptr": factors,
         "n": n,
         "k": k,
         "x_scales_stride": 0 if x_scales is None else x_scales.stride(1),
@@ -140,3 +172,9 @@ def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, 
         "CHIPLETS": tiles.chiplets,
         **tiles.launch_options,
     }
+
+
+def _as_one_integer(of_groups: Tensor) -> Tensor:
+    """Triton fetches no load of under four bytes ahead."""
+    is_short = of_groups.shape[-1] * of_groups.itemsize == 4
+    return of_groups.view(torch.int32 if is_short else torch.int64)

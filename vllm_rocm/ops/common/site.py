@@ -6,7 +6,7 @@ from dataclasses import dataclass
 # The names of kernels. A launch shape may follow, after a slash.
 NATIVE, STREAM, MATRIX = "native", "native_stream", "native_matrix"
 TRITON, ONEDNN, SCALED_MM, TORCH = "triton", "onednn", "scaled_mm", "torch"
-FUSED, OTHER_BLAS = "fused", "other_blas"
+FUSED, OTHER_BLAS, WIDENED = "fused", "other_blas", "native_widened"
 
 RowRange = tuple[int, int]  # fewest and most tokens; 0: no limit
 ALL_ROWS = (1, 0)

@@ -15,6 +15,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("lds")))
+#define HIP_DYNAMIC_SHARED(Type, name) Type* const name = (Type*)emulator::dynamic_lds;
 
 using hipError_t = int;
 using hipStream_t = void*;
@@ -47,7 +48,9 @@ struct alignas(32) Mail {
   char bytes[kMailBytes];
 };
 
-void run(dim3 grid, dim3 block, const std::function<void()>& kernel);
+extern char* dynamic_lds;
+
+void run(dim3 grid, dim3 block, int lds_bytes, const std::function<void()>& kernel);
 
 // Waits for the whole wave, and returns what each of its lanes passed.
 const Mail* exchange(const void* value, size_t size);
@@ -57,7 +60,7 @@ inline int lane() { return threadIdx.x % kWave; }
 }  // namespace emulator
 
 #define hipLaunchKernelGGL(kernel, grid, block, lds, stream, ...) \
-  emulator::run(grid, block, [&] { kernel(__VA_ARGS__); })
+  emulator::run(grid, block, lds, [&] { kernel(__VA_ARGS__); })
 
 #include "../instructions.h"
 
