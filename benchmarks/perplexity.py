@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure what FP8 costs a model: its perplexity on one text, beside bfloat16's.
+"""Measure what FP8 and int4 cost a model: its perplexity on one text, beside bfloat16's.
 
 Activations are quantized as on a GPU with FP8 arithmetic, on whatever device this runs.
 """
@@ -17,6 +17,7 @@ VARIANTS = {
     "FP8 weights and activations": {"quantization": "fp8"},
     "FP8 cache": {"kv_cache_dtype": "fp8"},
     "FP8 weights, activations and cache": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "int4 weights": {"quantization": "int4"},
 }
 WINDOW = 2048
 

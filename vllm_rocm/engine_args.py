@@ -20,7 +20,19 @@ DTYPE_NAMES = {
     "float32": "float32",
     "float": "float32",
 }
-QUANTIZATIONS = ("fp8", "compressed-tensors", "quark")
+QUANTIZATIONS = (
+    *("fp8", "compressed-tensors", "quark", "mxfp4", "mxfp8"),
+    *("awq", "gptq", "auto-round", "modelopt"),
+)
+# vLLM's names for its kernels, and for its own readers.
+QUANTIZATION_ALIASES = {
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
+    "gpt_oss_mxfp4": "mxfp4",
+    "inc": "auto-round",
+    "moe_wna16": "int4",
+}
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
     "enable_expert_parallel": ["-ep"],
@@ -226,9 +238,11 @@ class EngineArgs:
     quantization: str | None = _option(
         None,
         str,
-        "By default it is the checkpoint's. `fp8` also quantizes a checkpoint that is not "
-        "quantized.",
+        "By default it is the checkpoint's. `fp8` and `int4` also quantize a checkpoint that is "
+        "not quantized. Any other value must agree with the checkpoint, and changes nothing.",
         *QUANTIZATIONS,
+        "int4",
+        *QUANTIZATION_ALIASES,
     )
     max_logprobs: int = _option(
         20,

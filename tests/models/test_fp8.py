@@ -148,23 +148,16 @@ def test_a_faulty_scale_is_an_error_that_names_it(change, message, tmp_path):
         start(narrow)
 
 
-def _weights_of_4_bits():
-    config = json.loads(json.dumps(DIALECTS["compressed-channel"][0]))
-    config["config_groups"]["group_0"]["weights"] |= {"num_bits": 4, "type": "int"}
-    return config
-
-
 @pytest.mark.parametrize(
     ("stored", "asked", "message"),
     [
-        (None, "awq", "one of fp8, compressed-tensors, quark"),
+        (None, "gguf", "one of fp8, compressed-tensors, quark"),
         (None, "quark", "the checkpoint is not quantized"),
         ({"quant_method": "fp8"}, "quark", "the checkpoint's is fp8"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, None, "size of an FP8 block"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "FP8 format"),
         ({"quant_method": "fp8", "ignored_layers": ["re:("]}, None, "pattern"),
         ({"quant_method": "quark"}, None, "global_quant_config"),
-        (_weights_of_4_bits(), None, "4-bit int, which is not supported. These are"),
     ],
 )
 def test_a_quantization_that_would_run_wrongly_is_refused(tiny, stored, asked, message):

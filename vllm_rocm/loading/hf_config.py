@@ -121,7 +121,7 @@ def _has(hf: Any, name: str) -> bool:
 def _load_hf_config(args: EngineArgs) -> Any:
     if (path := files.find(args, "config.json")) is None:
         raise ValueError(f"{args.model} has no config.json")
-    values = read_json(path)
+    values = files.read_config(args, path)
     with _naming(path):
         hf = build_config(args, values)
     if callable(args.hf_overrides):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 
 from vllm_rocm.config import EngineConfig, ModelConfig
-from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.models.family import Model
@@ -13,11 +12,10 @@ from vllm_rocm.weights import files
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.table import Target
-from vllm_rocm.weights.tensor_files import Stored, TensorFiles
+from vllm_rocm.weights.tensor_files import FLOAT_TYPES, Stored, TensorFiles
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Activations get their scales at run time, and the cache's are looked up apart.
-_OTHER_SCALES = r"[._](input|output|activation|[qkv]|kv)_scale$"
+_OTHER_SCALES = r"[._]((input|input_global|output|activation|[qkv]|kv)_scale|input_zero_point)$"
 # Buffers that follow from the config, and what training adds: TRL's value head, FP8 statistics.
 _LEFTOVERS = (
     r"rotary_emb\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)v_head\."
@@ -67,8 +65,9 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     if tied and has_head and not has_embedding:
         table.targets[head] = table.targets.pop(embedding)
     spare = checkpoint.matching(f"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(head)}$")
-    points = checkpoint.matching("_zero_point$")
-    spare += [name for name in points if not widened(checkpoint.entries[name].read()).any()]
+    # These change nothing if they are zero. Some GPTQ files give every layer a bias.
+    offsets = {*checkpoint.matching(r"(_zero_point|\.bias)$")} - {*table.targets, *table.foreign}
+    spare += [name for name in offsets - {*spare} if checkpoint.is_zero(name)]
     if faults := list(_faults(checkpoint.entries, table.targets, {*spare, *table.foreign})):
         if table.targets.keys().isdisjoint(checkpoint.entries.keys() - {head}):
             raise ValueError(
@@ -94,7 +93,7 @@ def _faults(
             yield f"{name} is missing"
         elif entry.shape != target.shape:
             yield f"{name} has the shape {list(entry.shape)}, not {list(target.shape)}"
-        elif entry.dtype not in _FLOAT_TYPES and entry.encoding is None:
+        elif entry.dtype not in FLOAT_TYPES and entry.encoding is None:
             yield f"{name} has the type {entry.dtype}, which its config does not explain"
     known = targets.keys() | spare
     yield from (f"{name} is unexpected" for name in entries if name not in known)

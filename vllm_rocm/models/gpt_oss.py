@@ -13,27 +13,32 @@ from vllm_rocm.models.mistral import window_of
 from vllm_rocm.weights.checkpoint import Checkpoint
 
 _LIMIT, _ALPHA = 7.0, 1.702  # older releases of transformers have no settings for them
+_STACK = r"\.experts\.(?:gate_up|down)_proj"
 
 
 class GptOss(Llama):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        """Experts are stored as [experts, inputs, outputs], each gate beside its up projection."""
+        """Each gate is stored beside its up projection. Only Quark may keep experts apart."""
 
-        def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:
-            return x[expert][index::count]
+        def part(x: Tensor, expert: int | None, index: int, count: int) -> Tensor:
+            return (x if expert is None else x[expert])[index::count]
 
-        for name in checkpoint.matching(r"\.experts\.(gate_up|down)_proj(_bias)?$"):
-            experts, _, stored = name.rpartition(".")
-            kinds = stored.partition("_proj")[0].split("_")
-            ending = "bias" if stored.endswith("bias") else "weight"
-            if ending == "weight":
-                checkpoint.transpose(name)
+        for name in checkpoint.matching(rf"{_STACK}$"):  # [experts, inputs, outputs]
+            checkpoint.transpose(name)
+        checkpoint.rename(rf"({_STACK})$", r"\1.weight")
+        checkpoint.rename(rf"({_STACK})_bias$", r"\1.bias")
+        for name in checkpoint.matching(rf"({_STACK}|\.\d+\.gate_up_proj)\.(weight|bias)$"):
+            owner, stored, ending = name.rsplit(".", 2)
+            kinds = stored.removesuffix("_proj").split("_")
+            experts: dict[str, int | None] = {owner: None}
+            if owner.endswith("experts"):
+                experts = {f"{owner}.{e}": e for e in range(checkpoint.entries[name].shape[0])}
             views = {
-                f"{experts}.{expert}.{kind}_proj.{ending}": partial(
+                f"{prefix}.{kind}_proj.{ending}": partial(
                     part, expert=expert, index=index, count=len(kinds)
                 )
-                for expert in range(checkpoint.entries[name].shape[0])
+                for prefix, expert in experts.items()
                 for index, kind in enumerate(kinds)
             }
             checkpoint.replace(name, views)

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vllm_rocm.kernels.encodings.base import Encoding, Matrix, View, tensors_of, viewed
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix, View, tensors_of, viewed, widened
 from vllm_rocm.kernels.encodings.coded import Order
 from vllm_rocm.weights.dialects.base import Entry
 
@@ -34,6 +34,9 @@ class Checkpoint:
         ours, theirs = (tensors_of(self.entries[name].read()) for name in (first, second))
         pairs = zip(ours, theirs, strict=False)  # if their numbers differ, so do the first types
         return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs)
+
+    def is_zero(self, name: str) -> bool:
+        return not widened(self.entries[name].read()).any()
 
     def add_prefix(self, base: str, but: str) -> None:
         """For a checkpoint that was saved from the model without its head."""
@@ -100,9 +103,9 @@ def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:
         return x[expert].chunk(count)[index]
 
     for ending, kinds in ((gate_up, ("gate", "up")), (down, ("down",))):
-        for name in checkpoint.matching(rf"\.{re.escape(ending)}$"):
+        for name in checkpoint.matching(rf"\.{re.escape(ending)}(\.weight)?$"):
             views = {
-                f"{name.removesuffix(ending)}experts.{expert}.{kind}_proj.weight": partial(
+                f"{name.rpartition(ending)[0]}experts.{expert}.{kind}_proj.weight": partial(
                     part, expert=expert, index=index, count=len(kinds)
                 )
                 for expert in range(checkpoint.entries[name].shape[0])

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.text_files import read_json
@@ -11,6 +12,13 @@ _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _FORMATS = {"auto": [_SAFETENSORS, _PICKLES], "safetensors": [_SAFETENSORS], "pt": [_PICKLES]}
 _FOREIGN = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# Each with its method, and the keys of which it must have one.
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": ("modelopt", {"quantization", "quant_algo"}),
+    "quantize_config.json": ("gptq", {"bits"}),
+    "quant_config.json": ("awq", {"w_bit", "bits"}),
+}
 
 
 def _repository(args: EngineArgs) -> Repository:
@@ -20,6 +28,18 @@ def _repository(args: EngineArgs) -> Repository:
 def find(args: EngineArgs, name: str) -> Path | None:
     """The file, downloaded if need be, or None if the model has none of that name."""
     return _repository(args).find(name)
+
+
+def read_config(args: EngineArgs, path: Path) -> dict[str, Any]:
+    """config.json, with the `quantization_config` that some tools write to a file of their own."""
+    values, repository = read_json(path), _repository(args)
+    levels = [each for each in (values, values.get("text_config")) if isinstance(each, dict)]
+    if any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS):
+        return values
+    for name, (method, keys) in _QUANTIZATION_FILES.items():
+        if (found := repository.find(name, needed=False)) and keys & {*(own := read_json(found))}:
+            return values | {"quantization_config": {"quant_method": method} | own}
+    return values
 
 
 def weight_files(args: EngineArgs) -> list[Path]:

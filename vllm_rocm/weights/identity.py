@@ -12,7 +12,6 @@ from torch import Tensor
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.text_files import read_json
 from vllm_rocm.weights import files
 from vllm_rocm.weights.tensor_files import TensorFiles
 
@@ -32,7 +31,7 @@ def model_digest(config: EngineConfig) -> str:
 def config_digest(args: EngineArgs) -> str:
     """Of the file, since what transformers adds to it changes with its version."""
     path = files.find(args, "config.json")
-    return digest_of(path and _essentials(read_json(path)))
+    return digest_of(path and _essentials(files.read_config(args, path)))
 
 
 def weights_digest(args: EngineArgs) -> str:

@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _REMAP_ELEMENTS = 2**25  # pages of a mapped file count as this process's until it is closed
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
@@ -20,6 +21,10 @@ _TYPE_NAMES = {
     torch.float32: "F32",
     torch.float64: "F64",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
 }
 
 

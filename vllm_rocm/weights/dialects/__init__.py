@@ -1,1 +1,4 @@
-"""How files spell their weights. One file for each `quant_method`."""
+"""How files spell their weights.
+
+A file for each maker reads its config. `scaled` and `qweight` join the tensors that they store.
+"""

@@ -1,16 +1,22 @@
 """What every dialect offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import QUANTIZATIONS
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
-from vllm_rocm.kernels.encodings.coded import Order
+from vllm_rocm.kernels.encodings.coded import Code, Order
+from vllm_rocm.kernels.encodings.fp8 import Fp8
+from vllm_rocm.kernels.encodings.packed import STEP, Grouped
+from vllm_rocm.platforms import traits
 from vllm_rocm.weights.tensor_files import Stored
+
+MX_GROUP, NVFP4_GROUP = 32, 16
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,30 @@ class Destination:
     device: DeviceSpec
     env: Env
 
+    def fp8(self, *, blockwise: bool, activations: bool = True, power_of_two: bool = False) -> Fp8:
+        """`activations`: whether the checkpoint was made for FP8 inputs."""
+        activations = activations and self.device.fp8_format is not None
+        if self.env.fp8_activations is not None:
+            activations = self.env.fp8_activations
+        config = Fp8Config(self.device.stored_fp8, blockwise, activations, power_of_two)
+        return Fp8(self.dtype, config, padded=traits.pads_rows(self.device, self.env.fp8_padding))
+
+    def grouped(self, code: Code, group: int, *, asymmetric: bool = False) -> Grouped:
+        fnuz = code == "fp8" and self.device.stored_fp8 == "e4m3fnuz"
+        return Grouped(self.dtype, code, group, asymmetric, fnuz)
+
+    def integers(self, method: str, bits: Any, group: Any, asymmetric: bool) -> Grouped:
+        """From a config's values, or a refusal."""
+        if bits not in (4, 8):
+            raise unsupported(f"{method} in {bits}-bit int")
+        if not isinstance(group, int) or group < 0 or group % STEP:
+            raise unsupported(f"{method} in groups of {group}")
+        return self.grouped("int4" if bits == 4 else "int8", group, asymmetric=asymmetric)
+
 
 class Dialect(ABC):
     is_stored = True  # the files hold encoded weights, and so say which those are
+    encodings: Sequence[Encoding] = ()  # that the config declares
 
     @abstractmethod
     def encoding_of(self, projection: str) -> Encoding | None:
@@ -63,5 +90,5 @@ class PlainFiles(Dialect):
 def unsupported(quantization: str) -> ValueError:
     return ValueError(
         f"The model is quantized with {quantization}, which is not supported. "
-        f"These are: {', '.join(QUANTIZATIONS)}"
+        f"These are, as docs/quantization.md describes them: {', '.join(QUANTIZATIONS)}"
     )

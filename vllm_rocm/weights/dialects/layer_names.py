@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import Any
 
 from vllm_rocm import checks
 
 _FUSED_NAMES = {r"[qkv]_proj$": "qkv_proj", r"(gate|up)_proj$": "gate_up_proj"}
+# What a model with towers calls its text model's layers.
+_IN_WRAPPERS = ("model.language_model.", "language_model.model.")
 
 
 def listed(config: Mapping[str, Any], key: str) -> list[str]:
@@ -22,17 +24,18 @@ class LayerNames:
             self._patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
         except re.error as error:
             raise ValueError(f"The layer pattern {error.pattern!r} is not valid: {error}") from None
-        self._globs, self._plain = [entry for entry in entries if "*" in entry], set(entries)
+        if globs := [translate(e) for e in entries if "*" in e and not e.startswith("re:")]:
+            self._patterns.append(re.compile("|".join(globs)))
+        self._plain = set(entries)
 
     def __contains__(self, name: str) -> bool:
         fused = (re.sub(part, joined, name) for part, joined in _FUSED_NAMES.items())
-        return any(map(self._matches, {name, *fused}))
+        names = {name, *fused}
+        names |= {re.sub(r"\.experts\.\d+\.", ".experts.", each) for each in names}
+        names |= {re.sub(r"^model\.", start, each) for each in names for start in _IN_WRAPPERS}
+        return f"language_model.{name}" in self._plain or any(map(self._matches, names))
 
     def _matches(self, name: str) -> bool:
         parts = name.split(".")
         runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
-        return (
-            not self._plain.isdisjoint(runs)
-            or any(pattern.match(name) for pattern in self._patterns)
-            or any(fnmatchcase(name, glob) for glob in self._globs)
-        )
+        return any(each.match(name) for each in self._patterns) or not self._plain.isdisjoint(runs)

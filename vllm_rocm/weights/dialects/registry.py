@@ -3,36 +3,48 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_rocm.weights.dialects import compressed_tensors, fp8, quark
+from vllm_rocm.engine_args import QUANTIZATION_ALIASES
+from vllm_rocm.weights.dialects import compressed_tensors, floats, integers, modelopt, quark
 from vllm_rocm.weights.dialects.base import Destination, Dialect, PlainFiles, unsupported
+from vllm_rocm.weights.dialects.declared import BUT_THE_HEAD, Declared
 
 # Each reads a `quantization_config`. None means that it leaves the weights plain.
 DIALECTS: dict[str, Callable[[Mapping[str, Any], Destination], Dialect | None]] = {
-    "fp8": fp8.read,
+    "fp8": floats.read_fp8,
     "compressed-tensors": compressed_tensors.read,
     "quark": quark.read,
+    "mxfp4": floats.read_mxfp4,
+    "mxfp8": floats.read_mxfp8,
+    "awq": integers.read_awq,
+    "gptq": integers.read_gptq,
+    "auto-round": integers.read_auto_round,
+    "modelopt": modelopt.read,
 }
+_INT4_GROUP = 32
 
 
 def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
     """`asked` is the option `quantization`."""
     stored = getattr(hf, "quantization_config", None) or getattr(hf, "compression_config", None)
-    if stored and (dialect := _stored_dialect(stored, asked, to)):
-        return dialect
-    if asked == "fp8":
-        return fp8.Fp8Dialect(to, blockwise=True, is_stored=False)
-    if asked and not stored:
-        raise ValueError(f"quantization is {asked}, but the checkpoint is not quantized")
-    return PlainFiles()
-
-
-def _stored_dialect(stored: Any, asked: str | None, to: Destination) -> Dialect | None:
-    method = stored.get("quant_method") if isinstance(stored, Mapping) else None
-    if not (isinstance(method, str) and method in DIALECTS):
-        raise unsupported(str(method))
-    if asked not in (None, "fp8", method):
-        raise ValueError(f"quantization is {asked}, but the checkpoint's is {method}")
+    method = _method_of(stored) if stored else None
     try:
-        return DIALECTS[method](stored, to)
+        dialect = DIALECTS[method](stored, to) if stored and method else None
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The {method} quantization_config is not valid: {error!r}") from None
+    if dialect is None and asked in ("fp8", "int4"):
+        encoding = to.fp8(blockwise=True) if asked == "fp8" else to.grouped("int4", _INT4_GROUP)
+        return Declared(asked, to, [BUT_THE_HEAD, (["*"], encoding)], join=None)
+    formats = [each.label.lower() for each in dialect.encodings] if dialect else []
+    if asked and QUANTIZATION_ALIASES.get(asked, asked) not in (method, *formats):
+        actual = f"checkpoint's is {method}" if method else "checkpoint is not quantized"
+        raise ValueError(f"quantization is {asked}, but the {actual}")
+    return dialect or PlainFiles()
+
+
+def _method_of(stored: Any) -> str:
+    named = None
+    if isinstance(stored, Mapping):
+        named = stored.get("quant_method") or ("modelopt" if "quant_algo" in stored else None)
+    if (method := QUANTIZATION_ALIASES.get(str(named), str(named))) not in DIALECTS:
+        raise unsupported(str(named))
+    return method
