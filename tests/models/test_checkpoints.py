@@ -160,8 +160,8 @@ def test_every_spelling_of_the_rope_settings_gives_the_same_logits(folder):
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM is not supported.*Qwen3"),
         (
-            {"quantization_config": {"quant_method": "awq"}},
-            "with awq.*fp8, compressed-tensors, quark",
+            {"quantization_config": {"quant_method": "hqq"}},
+            "with hqq.*fp8, compressed-tensors, quark",
         ),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -101,3 +101,15 @@ def force_triton(monkeypatch, *names):
     for name in names:
         flag = "VLLM_USE_TRITON_FLASH_ATTN" if name == "FLASH" else f"VLLM_ROCM_TRITON_{name}"
         monkeypatch.setenv(flag, "1")
+
+
+def assert_agrees(llm, oracle):
+    """In its greedy tokens and their log-probabilities."""
+    found = complete(llm, PROMPT, greedy(4, logprobs=0))
+    tokens = list(found.token_ids)
+    with torch.no_grad():
+        logits = oracle(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -len(tokens) :]
+    best = logits.log_softmax(-1).max(-1)
+    assert tokens == best.indices.tolist()
+    ours = [step[token].logprob for step, token in zip(found.logprobs, tokens, strict=True)]
+    torch.testing.assert_close(torch.tensor(ours), best.values, atol=1e-4, rtol=0)

@@ -27,10 +27,11 @@ class LayerNames:
         if globs := [translate(e) for e in entries if "*" in e and not e.startswith("re:")]:
             self._patterns.append(re.compile("|".join(globs)))
         self._plain = set(entries)
+        # Only if they are spelt out: a pattern for v_proj may fit qkv_proj too.
+        self._fused = [pair for pair in _FUSED_NAMES.items() if pair[1] in " ".join(entries)]
 
     def __contains__(self, name: str) -> bool:
-        fused = (re.sub(part, joined, name) for part, joined in _FUSED_NAMES.items())
-        names = {name, *fused}
+        names = {name, *(re.sub(part, joined, name) for part, joined in self._fused)}
         names |= {re.sub(r"\.experts\.\d+\.", ".experts.", each) for each in names}
         names |= {re.sub(r"^model\.", start, each) for each in names for start in _IN_WRAPPERS}
         return f"language_model.{name}" in self._plain or any(map(self._matches, names))

@@ -21,6 +21,7 @@ class Parts:
     ) -> None:
         """`declared` by the config, for any layer."""
         self.tensors, self.to, self.declared = tensors, to, declared
+        self.integers = [e for e in declared if isinstance(e, Grouped) and e.code.startswith("int")]
         self.taken: set[str] = set()
 
     def checked(self, name: str, types: Collection[str], *shapes: Shape) -> Stored:
@@ -49,8 +50,7 @@ class Parts:
         """The size of `count` groups of integers. Only the config tells if the last is short."""
         if count == 1:
             return 0
-        declared = (e for e in self.declared if isinstance(e, Grouped) and e.code.startswith("int"))
-        sizes = {e.group for e in declared if e.group and -(-columns // e.group) == count}
+        sizes = {e.group for e in self.integers if e.group and -(-columns // e.group) == count}
         even, rest = divmod(columns, count)
         if not (sizes or rest) and even >= STEP and even.bit_count() == 1:
             return even

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vllm_rocm.kernels.encodings.base import View
 from vllm_rocm.kernels.encodings.coded import BITS, Code, Coded, fields_of, middle_of
-from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.dialects.parts import Joined, Parts
 from vllm_rocm.weights.tensor_files import FLOAT_TYPES
@@ -50,7 +49,7 @@ def join(packing: Packing, parts: Parts, name: str) -> Joined | None:
         columns = parts.checked(name, ["I32"], (words.shape[0], rows)).shape[0] * per_word
     group = parts.group_of(f"{layer}.scales", columns, count)
     order = parts.order_of(f"{layer}.g_idx", columns, group)
-    asymmetric = any(isinstance(each, Grouped) and each.asymmetric for each in parts.declared)
+    asymmetric = any(each.asymmetric for each in parts.integers)
     encoding = parts.to.grouped(code, group, asymmetric=asymmetric)
 
     def read() -> Coded:
@@ -60,6 +59,7 @@ def join(packing: Packing, parts: Parts, name: str) -> Joined | None:
                 f"{layer}.qzeros has zeros other than {middle_of(code)} when read as {packing}, "
                 "but its config says that it is symmetric"
             )
+        make: Callable[..., Coded]
         if packing == "awq":
             make = partial(AcrossRows, torch.arange(rows)[:, None], stored=words.read)
         else:

@@ -137,7 +137,7 @@ def _packed_shape(parts: Parts, words: Stored, weight: str) -> tuple[Code, Shape
 
 def _zero_points(parts: Parts, name: str, code: Code, scales: Shape) -> Callable[[], Tensor] | None:
     """As `Coded` has them. Older files have signed bytes, and newer ones pack along the rows."""
-    if name not in parts.tensors:
+    if name not in parts.tensors and {each.asymmetric for each in parts.integers} != {True}:
         return None
     if parts.checked(name, ("I32", "I8")).dtype == "I8" or len(scales) < 2:
         signed = parts.take(name, ["I8"], scales)
