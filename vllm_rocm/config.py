@@ -93,11 +93,20 @@ class EngineConfig:
         return self.device.is_gpu and self.env.graphs is not False and not self.args.enforce_eager
 
 
+def _default_step(device: DeviceSpec) -> tuple[int, int]:
+    """Its most tokens, and its most sequences."""
+    if not device.is_gpu:
+        return 512, 256
+    if device.is_small_gpu:
+        return 2048, 64
+    return (16384, 1024) if device.memory_bytes >= 70 * 2**30 else (8192, 256)
+
+
 def scheduler_config(
     args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int
 ) -> SchedulerConfig:
-    large = device.is_gpu and device.memory_bytes >= 70 * 2**30
-    budget = args.max_num_batched_tokens or (16384 if large else 8192 if device.is_gpu else 512)
+    default_tokens, default_seqs = _default_step(device)
+    budget = args.max_num_batched_tokens or default_tokens
     if not args.enable_chunked_prefill and budget < max_model_len:
         if args.max_num_batched_tokens:
             raise ValueError(
@@ -105,7 +114,7 @@ def scheduler_config(
                 f"max_model_len ({max_model_len})"
             )
         budget = max_model_len
-    max_num_seqs = min(args.max_num_seqs or (1024 if large else 256), budget)
+    max_num_seqs = min(args.max_num_seqs or default_seqs, budget)
     return SchedulerConfig(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=min(budget, max_num_seqs * max_model_len),

@@ -11,7 +11,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _UNITS_PER_CHIPLET = {"gfx942": (38, 20), "gfx950": (32,)}  # an MI308X has 20
 
 
-def _chiplets(arch: str, units: int) -> int:
+def chiplets(arch: str, units: int) -> int:
     """The runtime does not tell. An MI300A or a partition of a card has fewer than eight."""
     whole = [units // each for each in _UNITS_PER_CHIPLET.get(arch, ()) if units % each == 0]
     return whole[0] if whole else 1
@@ -24,7 +24,7 @@ def _card(arch: str, name: str, gib: int, units: int, **traits: Any) -> DeviceSp
     # AOTriton and hipBLASLt are only built for cards with matrix instructions.
     traits["runs_fused_attention"] = traits["times_both_blas"] = "matrix_instructions" in traits
     traits["doubles_operands"] = arch.startswith("gfx11")
-    sizes = (gib * _GIB, units, _chiplets(arch, units), wave_width)
+    sizes = (gib * _GIB, units, chiplets(arch, units), wave_width)
     return DeviceSpec("rocm", name, arch, *sizes, **traits)
 
 
@@ -95,7 +95,7 @@ def describe(properties: Any) -> DeviceSpec:
         name=properties.name,
         memory_bytes=properties.total_memory,
         compute_units=units * 2 if properties.warp_size == 32 else units,  # RDNA counts pairs
-        chiplets=_chiplets(known.arch, units),
+        chiplets=chiplets(known.arch, units),
         wave_width=properties.warp_size,
         shares_host_memory=bool(properties.is_integrated) and not _has_own_memory(properties),
     )

@@ -14,6 +14,7 @@ from vllm_rocm.platforms.host_memory import HostMemory
 
 GIB = 2**30
 _DEFAULT_UTILIZATION = 0.9
+_SMALL_GPU_UTILIZATION = 0.92  # vLLM's default. On 16 GiB the rest still holds a desktop.
 _DEFAULT_CACHE_SHARE = 1 / 4  # where the GPU's memory is the host's
 
 
@@ -50,6 +51,10 @@ class GpuMemory:
     def allowed(self, config: EngineConfig) -> int:
         return min(int(self.total * _utilization(config)), self.usable)
 
+    def margin(self, scratch: int) -> int:
+        """For graphs, kernels that load later, and the fragments that other steps leave."""
+        return min(GIB // 2, self.total // 50) + scratch // 4
+
     def for_cache(self, config: EngineConfig, taken: int, layout: CacheLayout) -> int:
         """Once all else has `taken` its part. By default it does not fill the host's memory."""
         left, args = self.allowed(config) - taken, config.args
@@ -60,7 +65,8 @@ class GpuMemory:
 
 
 def _utilization(config: EngineConfig) -> float:
-    return config.args.gpu_memory_utilization or _DEFAULT_UTILIZATION
+    default = _SMALL_GPU_UTILIZATION if config.device.is_small_gpu else _DEFAULT_UTILIZATION
+    return config.args.gpu_memory_utilization or default
 
 
 def asked_pages(config: EngineConfig, layout: CacheLayout) -> int:
@@ -82,7 +88,7 @@ class GpuBudget:
             raise ValueError(
                 f"The weights take {weight_bytes / GIB:.1f} GiB, but only "
                 f"{start.free / GIB:.1f} GiB of the GPU are free. `vllm-rocm doctor` "
-                "names the tensor_parallel_size that fits."
+                "says what would fit."
             )
         cache_bytes = asked_pages(config, layout) * layout.page_bytes
         if start.spare is not None and weight_bytes + cache_bytes >= start.spare:
@@ -101,8 +107,7 @@ class GpuBudget:
         run_largest_step()
         scratch = torch.cuda.memory_reserved() - idle
         now = GpuMemory.now(config, self._ranks_on_host)
-        # For graphs, kernels that load later, and the fragments that steps of other sizes leave.
-        margin = min(GIB // 2, start.total // 50) + scratch // 4
+        margin = start.margin(scratch)
         left = start.for_cache(config, start.free - now.free + margin, self._layout)
         return min(left, now.usable - margin)  # the host's programs may have grown meanwhile
 
@@ -161,7 +166,7 @@ def _pages(
         if getattr(config.args, option):
             return asked_pages(config, layout), f"raise {option}"
     if config.device.is_gpu:
-        remedy = "raise gpu_memory_utilization, or lower max_num_batched_tokens"
+        remedy = "raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
         return measure() // layout.page_bytes, remedy
     return int(
         config.env.cpu_kv_cache_gib * GIB

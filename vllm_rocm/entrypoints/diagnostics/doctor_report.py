@@ -12,20 +12,22 @@ from platform import python_version
 from typing import Any
 
 from vllm_rocm import checks, envs
-from vllm_rocm.cache_layout import PoolShape, pages_for
-from vllm_rocm.config import DTYPE_BYTES, EngineConfig
+from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.diagnostics.doctor_advice import Adviser, fewest_ranks
+from vllm_rocm.entrypoints.diagnostics.doctor_fit import Footprint
 from vllm_rocm.loading.context import dialect_for
-from vllm_rocm.loading.survey import cache_layout, possible_splits, survey
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import sites_of
-from vllm_rocm.platforms import detect, diagnosis, rocm
+from vllm_rocm.platforms import detect, diagnosis
+from vllm_rocm.platforms.cards import Card
 from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
 from vllm_rocm.worker.divergence import compare_with_references
-from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
+from vllm_rocm.worker.memory import GpuMemory
 from vllm_rocm.worker.rank_model import selector_for
 
 Report = dict[str, Any]
@@ -50,31 +52,29 @@ def stand_in_model() -> Iterator[str]:
         yield folder
 
 
-def examine(args: EngineArgs, named: bool, arch: str | None, prompt: str | None) -> Report:
-    if arch is not None:
-        checks.one_of("--arch", arch.split(":")[0], rocm.KNOWN_ARCHS)
+def examine(args: EngineArgs, named: bool, card: Card | None, prompt: str | None) -> Report:
+    """For the device that is here, unless a `card` is given."""
     report: Report = {
         "format_version": 1,
         "versions": detect.versions()
         | {"transformers": version("transformers"), "python": python_version()},
         "flags": envs.given(),
         "model": args.model if named else None,
-        "simulated": arch is not None,
-        "faults": [] if arch else diagnosis.faults(envs.visibility()),
+        "simulated": card is not None,
+        "card_notes": list(card.notes) if card else [],
+        "faults": [] if card else diagnosis.faults(envs.visibility()),
     }
     try:
-        config = resolve_config(args, rocm.for_arch(arch) if arch else None)
+        config = resolve_config(args, card.device if card else None)
         report |= {"device": asdict(config.device), "dtype": config.model.shape.dtype}
         report |= {"fp8": None, **dialect_for(config).facts()}
         report["cache_dtype"] = config.model.shape.cache_dtype
         report["model_impl"] = "transformers" if config.model.is_fallback else "vllm"
-        report |= _defaults(config) if arch else kernels(config, search=False)
-        if config.device.is_gpu and not arch:
+        report |= _defaults(config) if card else kernels(config, search=False)
+        if config.device.is_gpu and not card:
             report["faults"] += Risks(config).crashes().values()
         if named and config.device.is_gpu:
-            memory = GpuMemory.expected(config.device, present=arch is None)
-            report["fit"] = _fit(config, memory)
-            report["fit"]["smallest_tensor_parallel_size"] = _fewest_ranks(config, memory)
+            report["fit"] = _fit(config, GpuMemory.expected(config.device, present=card is None))
         if prompt is not None:
             report["comparison"] = _compare(config, prompt)
     except (ValueError, OSError, RuntimeError) as error:
@@ -110,34 +110,12 @@ def _defaults(config: EngineConfig) -> Report:
 
 
 def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
-    """An estimate. A real start measures the working memory."""
-    needs, limits, shape = survey(config), config.scheduler, config.model.shape
-    per_token = (3 * needs.widest_mlp + 6 * shape.hidden_size) * DTYPE_BYTES[shape.dtype]
-    logits = 6 * limits.max_num_seqs * shape.vocab_size
-    working = GIB + max(operation.SCRATCH_BYTES for operation in needs.operations)
-    working += per_token * limits.max_num_batched_tokens + logits
-    allowed = memory.allowed(config)
-    models = [needs, survey(config.draft)] if config.draft else [needs]
-    weights = sum(each.weight_bytes for each in models)
-    layout = cache_layout(config, *models)
-    asked, taken = asked_pages(config, layout), weights + working
-    room = allowed - taken if asked else memory.for_cache(config, taken, layout)
-    pages = max(0, room) // layout.page_bytes
-    pages = min(pages, asked or pages)
-    return {
-        "allowed_bytes": allowed,
-        "weight_bytes": weights,
-        "working_bytes": working,
-        "kv_cache_tokens": layout.tokens_in(pages),
-        "max_model_len": config.model.max_model_len,
-        "longest_sequence": PoolShape(pages, layout.groups).longest,
-        "fits": pages >= max(asked, pages_for(layout.groups, config.args.max_model_len or 1)),
+    fit, split = Footprint.of(config).fit(config, memory), fewest_ranks(config, memory)
+    remedies = [] if fit.fits else Adviser(config, memory).remedies(split)
+    return asdict(fit) | {
+        "smallest_tensor_parallel_size": split and split[0],
+        "remedies": [asdict(remedy) for remedy in remedies],
     }
-
-
-def _fewest_ranks(config: EngineConfig, memory: GpuMemory) -> int | None:
-    splits = possible_splits(config, config.args.enable_expert_parallel)
-    return next((size for size, split in splits.items() if _fit(split, memory)["fits"]), None)
 
 
 def _compare(config: EngineConfig, prompt: str) -> Report:
@@ -161,9 +139,8 @@ def _kernel_faults(report: Report) -> Iterator[str]:
             if verdict["status"] != "ok" and not (verdict["status"] == "failed" and "/" in kernel):
                 yield f"The {kernel} kernel for {row['site']} is dropped: {verdict['detail']}"
     if not report.get("fit", {}).get("fits", True):
-        fewest = report["fit"]["smallest_tensor_parallel_size"]
-        remedy = f"It needs --tensor-parallel-size {fewest}." if fewest else "No split of it does."
-        yield f"The model does not fit this card. {remedy}"
+        hopeless = " No format, context or split does." * (not report["fit"]["remedies"])
+        yield f"The model does not fit this card.{hopeless}"
     if parted := report.get("comparison", {}).get("first_beyond_tolerance"):
         error = "not finite" if parted["error"] is None else f"{parted['error']:.2g}"
         yield (

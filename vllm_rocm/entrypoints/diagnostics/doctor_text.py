@@ -9,6 +9,7 @@ _GIB = 2**30
 def lines(report: dict[str, Any]) -> Iterator[str]:
     if device := report.get("device"):
         yield f"Device    {_device(device)}"
+    yield from (f"          {note}" for note in report.get("card_notes", []))
     if report["simulated"]:
         yield "          Not this machine's. Nothing was run: these are the defaults before tuning."
     yield "Versions  " + ", ".join(f"{name} {value}" for name, value in report["versions"].items())
@@ -29,15 +30,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if report.get("tuning_file"):
         yield f"Verdicts  {report['tuning_file']}"
     if fit := report.get("fit"):
-        context = min(fit["max_model_len"], fit["longest_sequence"] or fit["max_model_len"])
-        yield (
-            f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
-            f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights in "
-            f"{fit['allowed_bytes'] / _GIB:.1f} GiB leave about "
-            f"{fit['kv_cache_tokens']:,} tokens of KV cache (context: {context:,})."
-        )
-        if fewest := fit["smallest_tensor_parallel_size"]:
-            yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
+        yield from _memory_lines(fit)
     if (comparison := report.get("comparison")) and not comparison["first_beyond_tolerance"]:
         largest = comparison["largest"]
         yield (
@@ -47,6 +40,24 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"FAULT     {fault}" for fault in report["faults"])
     if not report["faults"]:
         yield "No faults found."
+
+
+def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
+    context = min(fit["max_model_len"], fit["longest_sequence"])
+    yield (
+        f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
+        f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights and about "
+        f"{fit['working_bytes'] / _GIB:.1f} GiB to work in, of {fit['allowed_bytes'] / _GIB:.1f} "
+        f"GiB, leave {fit['kv_cache_tokens']:,} tokens of KV cache (context: {context:,})."
+    )
+    if fit["fits"] and (fewest := fit["smallest_tensor_parallel_size"]):
+        yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
+    for remedy in fit.get("remedies", []):
+        words = [f"{name}={value}" for name, value in remedy["variables"].items()]
+        words += [f"--{name.replace('_', '-')} {to}" for name, to in remedy["options"].items()]
+        changes = " and ".join(remedy["changes"])
+        yield f"Would fit with {changes} (context: {remedy['context']:,}):"
+        yield f"          {' '.join(words)}"
 
 
 def _device(device: dict[str, Any]) -> str:

@@ -23,7 +23,7 @@ def _examine(job: dict[str, Any], send: Callable[..., None]) -> None:
         send(refusal=str(error))
         return
     send(limits={"vocab_size": vocab_size, "max_model_len": model.max_model_len})
-    send(checks=(checks := doctor_report.examine(args, named=True, arch=None, prompt=None)))
+    send(checks=(checks := doctor_report.examine(args, named=True, card=None, prompt=None)))
     if args.load_format != "dummy" and checks.get("fit", {}).get("fits", True):
         # Else the first engine's start-up would count the download. A failure shows there too.
         with suppress(ValueError, OSError):

@@ -1,0 +1,159 @@
+"""What would make a model fit. Each remedy is planned as the start that it describes."""
+
+import bisect
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any
+
+from vllm_rocm import envs
+from vllm_rocm.config import EngineConfig, scheduler_config
+from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.entrypoints.diagnostics.doctor_fit import Fit, Footprint
+from vllm_rocm.loading.survey import possible_splits
+from vllm_rocm.worker.memory import GpuMemory
+
+_USEFUL_CONTEXT = 4096  # a remedy that leaves less does not end the search
+_SMALL_STEPS = {"max_num_batched_tokens": 1024, "max_num_seqs": 16}
+_MOST_UTILIZATION = 0.95
+_MOST_REMEDIES = 5  # on the same cards
+
+
+@dataclass(frozen=True)
+class _Change:
+    what: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+_NO_PADDING = _Change(
+    "no padding",
+    variables=dict.fromkeys(
+        ("VLLM_MOE_PADDING", "VLLM_FP8_PADDING", "VLLM_ROCM_LINEAR_PADDING"), "0"
+    ),
+)
+_FP8_CACHE = _Change("an FP8 cache", {"kv_cache_dtype": "fp8"})
+_FORMATS = (
+    _Change("FP8 weights", {"quantization": "fp8"}),
+    _Change("4-bit weights", {"quantization": "int4"}),
+)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: list[str]  # in words
+    options: dict[str, Any]
+    variables: dict[str, str]
+    context: int
+
+
+def fewest_ranks(config: EngineConfig, memory: GpuMemory) -> tuple[int, Fit] | None:
+    for size, split in possible_splits(config, config.args.enable_expert_parallel).items():
+        if (fit := Footprint.of(split).fit(split, memory)).fits:
+            return size, fit
+    return None
+
+
+class Adviser:
+    """For a config that does not fit."""
+
+    def __init__(self, config: EngineConfig, memory: GpuMemory) -> None:
+        self._config, self._memory = config, memory
+        self._footprints: dict[object, Footprint] = {}
+
+    def remedies(self, split: tuple[int, Fit] | None) -> list[Remedy]:
+        """`split` is the config's `fewest_ranks`."""
+        return [*self._on_the_same_cards()[:_MOST_REMEDIES], *self._on_more_cards(split)]
+
+    def _on_the_same_cards(self) -> list[Remedy]:
+        """Those with the fewest changes. A shorter context counts as one."""
+        changes, found = [*self._harmless_changes(), _FP8_CACHE, *_FORMATS], list[Remedy]()
+        useful = min(_USEFUL_CONTEXT, self._config.model.max_model_len)
+        for count in range(1, len(changes) + 1):
+            found = [
+                *filter(None, map(self._as_long_as_asked, combinations(changes, count))),
+                *filter(None, map(self._shortened, combinations(changes, count - 1))),
+            ] or found
+            if any(remedy.context >= useful for remedy in found):
+                break
+        return sorted(found, key=lambda remedy: -remedy.context)
+
+    def _harmless_changes(self) -> Iterator[_Change]:
+        """They cost speed or other programs' room, but no precision."""
+        config, memory = self._config, self._memory
+        yield _NO_PADDING
+        limits = vars(config.scheduler)
+        if smaller := {name: most for name, most in _SMALL_STEPS.items() if most < limits[name]}:
+            yield _Change("smaller steps", smaller)
+        if memory.spare is None and memory.allowed(config) < int(_MOST_UTILIZATION * memory.total):
+            yield _Change("more of the card", {"gpu_memory_utilization": _MOST_UTILIZATION})
+
+    def _on_more_cards(self, split: tuple[int, Fit] | None) -> Iterator[Remedy]:
+        """With a narrower format too, where that takes fewer of them."""
+        fewest = None
+        for changes in ((), *((each,) for each in _FORMATS)):
+            if changes:
+                planned = self._plan(changes)
+                split = planned and fewest_ranks(planned[0], self._memory)
+            if split is None or (fewest and split[0] >= fewest):
+                continue
+            fewest, fit = split
+            if fewest <= self._config.args.tensor_parallel_size:
+                return
+            cards = _Change(f"{fewest} GPUs", {"tensor_parallel_size": fewest})
+            yield _remedy((*changes, cards), fit.context)
+
+    def _as_long_as_asked(self, changes: tuple[_Change, ...]) -> Remedy | None:
+        if (planned := self._plan(changes)) is None:
+            return None
+        config, footprint = planned
+        fit = footprint.fit(config, self._memory)
+        return _remedy(changes, fit.context) if fit.fits else None
+
+    def _shortened(self, changes: tuple[_Change, ...]) -> Remedy | None:
+        """Without `max_model_len`, a start shortens the context by itself."""
+        asked = self._config.args.max_model_len
+        if asked is None or (planned := self._plan(changes)) is None:
+            return None
+        config, footprint = planned
+
+        def is_too_long(length: int) -> bool:
+            return not footprint.fit(_with_context(config, length), self._memory).fits
+
+        if not (longest := bisect.bisect(range(1, asked), False, key=is_too_long)):
+            return None
+        shorter = _Change("a shorter context", {"max_model_len": longest})
+        return _remedy((*changes, shorter), longest)
+
+    def _plan(self, changes: tuple[_Change, ...]) -> tuple[EngineConfig, Footprint] | None:
+        """None if the engine would refuse them, as it does some formats for some checkpoints."""
+        if sum(change in _FORMATS for change in changes) > 1:
+            return None
+        merged = _remedy(changes, 0)
+        try:
+            with envs.changed(merged.variables):
+                args = replace(self._config.args, **merged.options)
+                config = resolve_config(args, self._config.device)
+            key = args.quantization, args.kv_cache_dtype, _NO_PADDING in changes
+            if key not in self._footprints:
+                self._footprints[key] = Footprint.of(config)
+        except ValueError:
+            return None
+        return config, self._footprints[key]
+
+
+def _with_context(config: EngineConfig, length: int) -> EngineConfig:
+    args = copy(config.args)
+    args.max_model_len = length
+    limits = scheduler_config(args, config.env, config.device, length)
+    return replace(config.fitted_to(length), args=args, scheduler=limits)
+
+
+def _remedy(changes: tuple[_Change, ...], context: int) -> Remedy:
+    return Remedy(
+        [change.what for change in changes],
+        {name: value for change in changes for name, value in change.options.items()},
+        {name: value for change in changes for name, value in change.variables.items()},
+        context,
+    )

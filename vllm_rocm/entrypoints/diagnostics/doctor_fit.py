@@ -1,0 +1,93 @@
+"""What a start would leave for the KV cache. It estimates what `GpuBudget` measures."""
+
+from dataclasses import dataclass
+
+from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
+from vllm_rocm.config import DTYPE_BYTES, EngineConfig
+from vllm_rocm.loading.survey import Survey, cache_layout, survey
+from vllm_rocm.ops.experts import Experts
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
+
+_LIBRARIES_BYTES = GIB // 2  # the code and workspaces of BLAS and of our kernels: an allowance
+# Beside a logit itself, in float32: it under the rules, its mask, their sum, a count for penalties.
+_BYTES_BESIDE_A_LOGIT = 16
+
+
+@dataclass(frozen=True)
+class Fit:
+    allowed_bytes: int
+    weight_bytes: int
+    working_bytes: int
+    kv_cache_tokens: int
+    max_model_len: int
+    longest_sequence: int
+    fits: bool
+
+    @property
+    def context(self) -> int:
+        return min(self.max_model_len, self.longest_sequence)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The part that is slow to find. The context and the limits of a step do not change it."""
+
+    model: Survey
+    weight_bytes: int  # with a draft model's
+    layout: CacheLayout
+
+    @staticmethod
+    def of(config: EngineConfig) -> "Footprint":
+        models = [survey(each) for each in (config, config.draft) if each]
+        weights = sum(each.weight_bytes for each in models)
+        return Footprint(models[0], weights, cache_layout(config, *models))
+
+    def fit(self, config: EngineConfig, memory: GpuMemory) -> Fit:
+        layout, allowed = self.layout, memory.allowed(config)
+        scratch = _forward_bytes(config, self.model) + _sampling_bytes(config)
+        working = _LIBRARIES_BYTES + self._slot_table_bytes(config, memory)
+        working += scratch + memory.margin(scratch)
+        asked, taken = asked_pages(config, layout), self.weight_bytes + working
+        room = allowed - taken if asked else memory.for_cache(config, taken, layout)
+        pages = max(0, room) // layout.page_bytes
+        pages = min(pages, asked or pages)
+        return Fit(
+            allowed_bytes=allowed,
+            weight_bytes=self.weight_bytes,
+            working_bytes=working,
+            kv_cache_tokens=layout.tokens_in(pages),
+            max_model_len=config.model.max_model_len,
+            longest_sequence=PoolShape(pages, layout.groups).longest,
+            fits=pages >= max(asked, pages_for(layout.groups, config.args.max_model_len or 1)),
+        )
+
+    def _slot_table_bytes(self, config: EngineConfig, memory: GpuMemory) -> int:
+        """Each sequence's tokens and pages, sized before the rest is measured."""
+        layout, limits = self.layout, config.scheduler
+        unused = max(0, memory.for_cache(config, self.model.weight_bytes, layout))
+        pages = asked_pages(config, layout) or unused // layout.page_bytes
+        longest = min(config.model.max_model_len, PoolShape(pages, layout.groups).longest)
+        cells = longest + layout.num_tables * longest // limits.block_size
+        return 4 * cells * (limits.max_num_seqs + 1)
+
+
+def _forward_bytes(config: EngineConfig, model: Survey) -> int:
+    """Of the largest step."""
+    shape = config.model.shape
+    column_bytes = config.scheduler.max_num_batched_tokens * DTYPE_BYTES[shape.dtype]
+    experts, others = [0], [0]
+    for each in model.operations:
+        if isinstance(each, Experts):  # their scratch grows with the step, up to what they declare
+            columns = each.top_k * (each.hidden + each.inner * (3 if each.quantizes else 1))
+            experts.append(min(columns * column_bytes, each.SCRATCH_BYTES))
+        else:
+            others.append(each.SCRATCH_BYTES)
+    activations = (3 * model.widest_mlp + 6 * shape.hidden_size) * column_bytes
+    return activations + max(experts) + max(others)
+
+
+def _sampling_bytes(config: EngineConfig) -> int:
+    """It adds to the forward pass, whose blocks torch keeps and which are mostly too small."""
+    shape = config.model.shape
+    logits = config.scheduler.max_num_seqs * shape.vocab_size
+    return logits * (DTYPE_BYTES[shape.dtype] + _BYTES_BESIDE_A_LOGIT)
