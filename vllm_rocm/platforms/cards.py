@@ -120,7 +120,7 @@ def _by_name(product: Product, gib: float | None) -> Card:
             gib = None
     if gib is None and len(product.sizes) > 1:
         example = f"--card {_key(name)}:{product.sizes[-1]}GB"
-        notes.append(f"The {name} comes with {sold} GB. This is the smallest: else say {example}.")
+        notes.append(f"The {name} comes with {sold} GB. This is the smallest. For more: {example}")
     elif gib and gib not in product.sizes and not product.is_integrated:
         notes.append(f"The {name} comes with {sold} GB, but this plan is for {gib:g}.")
     return Card(_device(product, gib or product.sizes[0]), tuple(notes))

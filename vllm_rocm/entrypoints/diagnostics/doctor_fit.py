@@ -7,10 +7,11 @@ from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
+from vllm_rocm.worker.scoring import slices
 
 _LIBRARIES_BYTES = GIB // 2  # the code and workspaces of BLAS and of our kernels: an allowance
-# Beside a logit itself, in float32: it under the rules, its mask, their sum, a count for penalties.
-_BYTES_BESIDE_A_LOGIT = 16
+_RULING_BYTES = 11  # for each logit: its float32 copy, its mask, and their sum
+_SCORING_BYTES = 10  # for each logit of the rows that are scored at once
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def _forward_bytes(config: EngineConfig, model: Survey) -> int:
 
 def _sampling_bytes(config: EngineConfig) -> int:
     """It adds to the forward pass, whose blocks torch keeps and which are mostly too small."""
-    shape = config.model.shape
-    logits = config.scheduler.max_num_seqs * shape.vocab_size
-    return logits * (DTYPE_BYTES[shape.dtype] + _BYTES_BESIDE_A_LOGIT)
+    shape, rows = config.model.shape, config.scheduler.max_num_seqs
+    scored = min(rows, next(slices(rows, shape.vocab_size)).stop)
+    column_bytes = rows * (DTYPE_BYTES[shape.dtype] + _RULING_BYTES) + scored * _SCORING_BYTES
+    return column_bytes * shape.vocab_size
