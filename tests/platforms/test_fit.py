@@ -70,7 +70,7 @@ def changes_of(fit):
 
 
 # An RX 9070 XT's driver reports 16,304 MiB.
-@pytest.mark.parametrize("card", ["rx9070", "7800xt", "gfx1201 15.92GB"])
+@pytest.mark.parametrize("card", ["7800xt", "rx9070xt 15.92GB"])
 def test_gpt_oss_20b_fits_16_gb_with_8k_of_context(doctor, card):
     fit = doctor(GPT_OSS_20B, card, max_model_len=8192)
     assert fit["fits"]
@@ -114,7 +114,8 @@ def test_the_advised_context_is_the_longest_and_the_advised_split_the_smallest(d
 
 
 def test_a_quantized_checkpoint_is_not_told_to_quantize(doctor):
-    assert changes_of(doctor(GPT_OSS_20B, "9070gre")) == [["2 GPUs"]]
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+    assert changes_of(doctor(LLAMA_8B | {"quantization_config": awq}, "5GB")) == [["2 GPUs"]]
 
 
 def test_the_advice_is_printed_as_flags_or_said_to_be_lacking(folder_of, capsys):

@@ -15,6 +15,7 @@ from vllm_rocm.loading.survey import possible_splits
 from vllm_rocm.worker.memory import GpuMemory
 
 _USEFUL_CONTEXT = 4096  # a remedy that leaves less does not end the search
+_LEAST_CONTEXT = 256  # and one that leaves less than this is none
 _SMALL_STEPS = {"max_num_batched_tokens": 1024, "max_num_seqs": 16}
 _MOST_UTILIZATION = 0.95
 _MOST_REMEDIES = 5  # on the same cards
@@ -69,13 +70,17 @@ class Adviser:
     def _on_the_same_cards(self) -> list[Remedy]:
         """Those with the fewest changes. A shorter context counts as one."""
         changes, found = [*self._harmless_changes(), _FP8_CACHE, *_FORMATS], list[Remedy]()
-        useful = min(_USEFUL_CONTEXT, self._config.model.max_model_len)
+        length = self._config.model.max_model_len
         for count in range(1, len(changes) + 1):
-            found = [
-                *filter(None, map(self._as_long_as_asked, combinations(changes, count))),
-                *filter(None, map(self._shortened, combinations(changes, count - 1))),
-            ] or found
-            if any(remedy.context >= useful for remedy in found):
+            tried = (
+                *map(self._as_long_as_asked, combinations(changes, count)),
+                *map(self._shortened, combinations(changes, count - 1)),
+            )
+            usable = [
+                each for each in tried if each and each.context >= min(_LEAST_CONTEXT, length)
+            ]
+            found = usable or found
+            if any(remedy.context >= min(_USEFUL_CONTEXT, length) for remedy in found):
                 break
         return sorted(found, key=lambda remedy: -remedy.context)
 
@@ -93,6 +98,8 @@ class Adviser:
         """With a narrower format too, where that takes fewer of them."""
         fewest = None
         for changes in ((), *((each,) for each in _FORMATS)):
+            if fewest == 2:  # no split is smaller, and trying them all is slow
+                return
             if changes:
                 planned = self._plan(changes)
                 split = planned and fewest_ranks(planned[0], self._memory)

@@ -110,7 +110,9 @@ def _defaults(config: EngineConfig) -> Report:
 
 
 def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
-    fit, split = Footprint.of(config).fit(config, memory), fewest_ranks(config, memory)
+    fit = Footprint.of(config).fit(config, memory)
+    fits_whole = fit.fits and config.args.tensor_parallel_size == 1
+    split = (1, fit) if fits_whole else fewest_ranks(config, memory)
     remedies = [] if fit.fits else Adviser(config, memory).remedies(split)
     return asdict(fit) | {
         "smallest_tensor_parallel_size": split and split[0],

@@ -50,12 +50,14 @@ def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
         f"{fit['working_bytes'] / _GIB:.1f} GiB to work in, of {fit['allowed_bytes'] / _GIB:.1f} "
         f"GiB, leave {fit['kv_cache_tokens']:,} tokens of KV cache (context: {context:,})."
     )
+    if context > fit["kv_cache_tokens"]:
+        yield "          The context is the longer, because some layers keep only a window of it."
     if fit["fits"] and (fewest := fit["smallest_tensor_parallel_size"]):
         yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
     for remedy in fit.get("remedies", []):
         words = [f"{name}={value}" for name, value in remedy["variables"].items()]
         words += [f"--{name.replace('_', '-')} {to}" for name, to in remedy["options"].items()]
-        changes = " and ".join(remedy["changes"])
+        changes = ", ".join(remedy["changes"])
         yield f"Would fit with {changes} (context: {remedy['context']:,}):"
         yield f"          {' '.join(words)}"
 
