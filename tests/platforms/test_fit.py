@@ -113,6 +113,13 @@ def test_the_advised_context_is_the_longest_and_the_advised_split_the_smallest(d
     assert not doctor(LLAMA_8B, "7900xtx", **{"max_model_len": 131072, option: beyond})["fits"]
 
 
+def test_a_split_that_leaves_next_to_no_context_is_no_advice(doctor):
+    fit = doctor(GEMMA_3_27B, "strix halo")
+    assert fit["smallest_tensor_parallel_size"] == 2
+    assert ["2 GPUs"] not in changes_of(fit)
+    assert ["4 GPUs"] in changes_of(fit)
+
+
 def test_a_quantized_checkpoint_is_not_told_to_quantize(doctor):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
     assert changes_of(doctor(LLAMA_8B | {"quantization_config": awq}, "5GB")) == [["2 GPUs"]]

@@ -135,6 +135,10 @@ def _by_target(arch: str, gib: float | None) -> Card:
         device = replace(known, memory_bytes=int(gib * _GIB)) if gib else known
     size = f"{device.memory_bytes / _GIB:g} GB"
     notes = [f"{arch} stands for the {device.name} with {size}."]
+    if not products:
+        notes = [
+            f"No card of {arch} is known, so it is planned like the {device.name} with {size}."
+        ]
     if others := [_key(each.name) for each in products if each.name != device.name]:
         notes.append(f"For another, give --card a size (16GB) or a name: {', '.join(others)}.")
     else:

@@ -49,9 +49,11 @@ class Remedy:
     context: int
 
 
-def fewest_ranks(config: EngineConfig, memory: GpuMemory) -> tuple[int, Fit] | None:
+def fewest_ranks(
+    config: EngineConfig, memory: GpuMemory, least_context: int = 0
+) -> tuple[int, Fit] | None:
     for size, split in possible_splits(config, config.args.enable_expert_parallel).items():
-        if (fit := Footprint.of(split).fit(split, memory)).fits:
+        if (fit := Footprint.of(split).fit(split, memory)).fits and fit.context >= least_context:
             return size, fit
     return None
 
@@ -61,6 +63,7 @@ class Adviser:
 
     def __init__(self, config: EngineConfig, memory: GpuMemory) -> None:
         self._config, self._memory = config, memory
+        self._least_context = min(_LEAST_CONTEXT, config.model.max_model_len)
         self._footprints: dict[object, Footprint] = {}
 
     def remedies(self, split: tuple[int, Fit] | None) -> list[Remedy]:
@@ -70,17 +73,16 @@ class Adviser:
     def _on_the_same_cards(self) -> list[Remedy]:
         """Those with the fewest changes. A shorter context counts as one."""
         changes, found = [*self._harmless_changes(), _FP8_CACHE, *_FORMATS], list[Remedy]()
-        length = self._config.model.max_model_len
+        useful = min(_USEFUL_CONTEXT, self._config.model.max_model_len)
         for count in range(1, len(changes) + 1):
             tried = (
                 *map(self._as_long_as_asked, combinations(changes, count)),
                 *map(self._shortened, combinations(changes, count - 1)),
             )
-            usable = [
-                each for each in tried if each and each.context >= min(_LEAST_CONTEXT, length)
-            ]
-            found = usable or found
-            if any(remedy.context >= min(_USEFUL_CONTEXT, length) for remedy in found):
+            found = [
+                each for each in tried if each and each.context >= self._least_context
+            ] or found
+            if any(remedy.context >= useful for remedy in found):
                 break
         return sorted(found, key=lambda remedy: -remedy.context)
 
@@ -100,9 +102,9 @@ class Adviser:
         for changes in ((), *((each,) for each in _FORMATS)):
             if fewest == 2:  # no split is smaller, and trying them all is slow
                 return
-            if changes:
+            if changes or (split and split[1].context < self._least_context):
                 planned = self._plan(changes)
-                split = planned and fewest_ranks(planned[0], self._memory)
+                split = planned and fewest_ranks(planned[0], self._memory, self._least_context)
             if split is None or (fewest and split[0] >= fewest):
                 continue
             fewest, fit = split
