@@ -48,6 +48,7 @@ class GemmSize:
     weight_bytes: float
     may_split: bool
     weights: int = 1  # of that size, in one launch: the experts that are visited
+    is_packed: bool = False
 
     @property
     def widens(self) -> bool:
@@ -61,6 +62,8 @@ def most_ungrouped_tokens(experts: int, top_k: int) -> int:
 
 def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """The likeliest to be fastest first."""
+    if gemm.is_packed and device.matrix_instructions == "mma":
+        return _packed_proposals(device, gemm)
     first, second = _plain_proposals(device, gemm)
     if device.matrix_instructions == "mfma":
         first = _filling(device, gemm, first)
@@ -90,6 +93,21 @@ def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     return [_completed(device, gemm, *size) for size in sizes]
 
 
+def _packed_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
+    """While one program widens, the matrix cores need another. So each takes few stages."""
+    tokens = min(128, max(16, 1 << (gemm.tokens - 1).bit_length()))
+    if tokens < 128:
+        shapes = [(tokens, 64, 4, 4), (tokens, 128, 4, 2), (tokens, 256, 8, 1)]
+    else:
+        shapes = [(128, 128, 4, 2), (128, 64, 4, 1), (256 if gemm.tokens > 128 else 128, 128, 8, 1)]
+    return [
+        GemmTiles(
+            height, outputs, BLOCK, warps, 3, _splits(device, gemm, height, outputs, per_unit)
+        )
+        for height, outputs, warps, per_unit in shapes
+    ]
+
+
 def variations(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """For a long search. One that overflows the LDS just loses."""
     first = _plain_proposals(device, gemm)[0]
@@ -112,11 +130,17 @@ def _completed(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int) ->
         stages = min(6 if small else 4, device.lds_bytes * 7 // 8 // (depth * column_bytes))
         programs_per_unit = 3 if gemm.widens and tokens <= 64 else 1
     warps = 8 if tokens * outputs >= (64 if radeon else 128) * 128 else 4
+    if gemm.is_packed and not nvidia:
+        stages = 1  # see `_widening_once`
+    splits = _splits(device, gemm, tokens, outputs, programs_per_unit)
+    return GemmTiles(tokens, outputs, depth, warps, stages, splits, chiplets=device.chiplets)
+
+
+def _splits(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int, per_unit: int) -> int:
     n, k = gemm.weight
     programs = -(-gemm.tokens // tokens) * -(-n // outputs)
-    splits = min(programs_per_unit * device.compute_units // programs, k // 1024, _MAX_SPLITS)
-    splits = max(1, splits) if gemm.may_split else 1
-    return GemmTiles(tokens, outputs, depth, warps, stages, splits, chiplets=device.chiplets)
+    splits = min(per_unit * device.compute_units // programs, k // 1024, _MAX_SPLITS)
+    return max(1, splits) if gemm.may_split else 1
 
 
 def _filling(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:

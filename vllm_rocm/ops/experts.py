@@ -136,7 +136,11 @@ class Experts(Operation):
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
         # Routing is uneven, and an expert that overflows its tile has its weights read again.
         tokens = -(-2 * site.typical_rows * self.top_k // self.count)
-        wider = max(self.gate_up, self.down, key=lambda each: each.triton_bytes or 0)
+        wider = max(
+            self.gate_up,
+            self.down,
+            key=lambda each: (not isinstance(each, Grouped), each.triton_bytes),
+        )
         size = gemm_size(wider, tokens, (2 * self.inner, self.hidden), may_split=False)
         visited = min(self.held, -(-site.typical_rows * self.top_k * self.held // self.count))
         return gemm_shapes(replace(size, weights=visited), device, search=search)

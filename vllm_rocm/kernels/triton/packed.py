@@ -30,76 +30,97 @@ def packed_product(
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """float32 [outputs, tokens], still without the rows' factors."""
-    slabs: tl.constexpr = 1 if FORM.code == "int4" or FORM.code == "fp4" else 2
-    per_slab: tl.constexpr = _BLOCK // _STEP // slabs
     dtype: tl.constexpr = x_rows.dtype.element_ty
-    column = tl.arange(0, _STEP)
+    in_slab = row[:, None] * _STEP + tl.arange(0, _STEP)[None, :]
     out = tl.zeros([row.shape[0], x_rows.shape[0]], tl.float32)
+    cache: tl.constexpr = ".cg" if FORM.streams else ""
     for block in tl.range(start // _BLOCK, tl.cdiv(end, _BLOCK), num_stages=FORM.stages):
         scales, zeros = tl.load(scales_ptr + block * n + row)[:, None], None
         if zeros_ptr is not None:
             zeros = tl.load(zeros_ptr + block * n + row)[:, None]
-        for slab in tl.static_range(slabs):
-            plane = codes_ptr + (block * slabs + slab) * n * _STEP
-            at = plane + (row[:, None] * _STEP + column[None, :])
-            codes = tl.load(at, cache_modifier=".cg" if FORM.streams else "")
-            for field in tl.static_range(per_slab):
-                step = slab * per_slab + field
-                k = block * _BLOCK + step * _STEP + column[:, None]
-                x = (
-                    tl.load(x_rows[None, :] + k, k < end, 0.0)
-                    if FORM.ragged
-                    else tl.load(x_rows[None, :] + k)
-                )
-                weights = _widened(
-                    codes, scales, zeros, field, slab * per_slab + field, dtype, FORM
-                )
-                if is_lean() and FORM.stages == 1:
-                    weights = widened_once(weights)
-                out = tl.dot(weights, x, out)
-    return out * (128.0 if FORM.fnuz else 256.0) if FORM.code == "fp8" else out
+        slab = codes_ptr + block * (FORM.bits // 4) * n * _STEP
+        first = tl.load(slab + in_slab, cache_modifier=cache)
+        last = (
+            first if FORM.bits == 4 else tl.load(slab + n * _STEP + in_slab, cache_modifier=cache)
+        )
+        if is_lean():  # a step at a time takes the fewest registers
+            for step in tl.static_range(_BLOCK // _STEP):
+                weights = _step(first if step < 2 else last, scales, zeros, step, dtype, FORM)
+                x = _inputs(x_rows, block * _BLOCK + step * _STEP, _STEP, end, FORM.ragged)
+                out = tl.dot(widened_once(weights) if FORM.stages == 1 else weights, x, out)
+        else:  # one long product runs beside the widening, and joining only renames registers
+            zeroth = _step(first, scales, zeros, 0, dtype, FORM)
+            even = tl.join(zeroth, _step(last, scales, zeros, 2, dtype, FORM))
+            odd = _step(first, scales, zeros, 1, dtype, FORM)
+            odd = tl.join(odd, _step(last, scales, zeros, 3, dtype, FORM))
+            weights = tl.permute(tl.join(even, odd), (0, 2, 3, 1)).reshape([row.shape[0], _BLOCK])
+            out = tl.dot(weights, _inputs(x_rows, block * _BLOCK, _BLOCK, end, FORM.ragged), out)
+    return out * _unit(FORM.is_integer, FORM.bits, FORM.fnuz, tl.float16 == dtype, is_lean())
 
 
 @triton.jit
-def _widened(
+def _inputs(
+    rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, end: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    column = tl.arange(0, COUNT)[:, None]
+    at = rows[None, :] + column + first
+    return tl.load(at, column < end - first, 0.0) if RAGGED else tl.load(at)
+
+
+@triton.constexpr_function
+def _unit(is_integer: bool, bits: int, fnuz: bool, is_half: bool, lean: bool) -> float:
+    """By how much `_step` is too small."""
+    if is_integer:
+        return 1.0 if is_half or (bits == 4 and not lean) else 2.0**29
+    return 1.0 if bits == 4 else 128.0 if fnuz else 256.0
+
+
+@triton.jit
+def _step(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    FIELD: tl.constexpr,
     STEP: tl.constexpr,
     DTYPE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    bits: tl.constexpr = 4 if FORM.code == "int4" or FORM.code == "fp4" else 8
-    if FORM.code == "fp4":
+    """[outputs, 32]"""
+    lowest: tl.constexpr = STEP * FORM.bits % 16
+    if FORM.is_integer or FORM.bits == 8:
+        scale = _half(scales if FORM.group == _BLOCK else scales >> 16 * STEP)
+    else:
         byte = scales >> 8 * STEP * (_STEP // FORM.group)
         if FORM.group < _STEP:
             byte = tl.where(tl.arange(0, _STEP)[None, :] < FORM.group, byte, byte >> 8)
         scale = _half((byte & 0xFF) << 7)
-    else:
-        scale = _half(scales if FORM.group == _BLOCK else scales >> 16 * STEP)
 
-    if FORM.code == "int4" or FORM.code == "int8":
+    if FORM.is_integer:
         if FORM.group == _BLOCK:
             zero = _half(scales >> 16)
         elif zeros is not None:
             zero = (zeros >> 8 * STEP & 0xFF).to(tl.float16)
         else:
-            zero = tl.full(scale.shape, 2 ** (bits - 1), tl.float16)
-        if bits == 4 and not is_lean():
-            wide = _int4_in_pairs(codes, zero, scale, FIELD, DTYPE)
-        else:  # the code becomes the last bits of 1024
-            lifted = _half(codes >> bits * FIELD & 2**bits - 1 | 0x6400)
-            if tl.float16 == DTYPE:
-                wide = (lifted - (zero + 1024)) * scale
-            else:
-                wide = _to_bfloat16(lifted, scale, zero.to(tl.float32) + 1024)
-    elif bits == 4 and not is_lean():
-        wide = _fp4_in_pairs(codes, scale, FIELD, DTYPE)
+            zero = tl.full(scale.shape, 2 ** (FORM.bits - 1), tl.float16)
+        if FORM.bits == 4 and not is_lean():
+            wide = _int4_in_pairs(codes, zero, scale, STEP, DTYPE)
+        elif tl.float16 == DTYPE:  # the code becomes the last bits of 1024
+            wide = (_half(codes >> lowest & 2**FORM.bits - 1 | 0x6400) - (zero + 1024)) * scale
+        else:  # where it lies, it is a float32 of code * 2^(lowest - 149)
+            field = codes.to(tl.uint16, bitcast=True).to(tl.uint32) & 2**FORM.bits - 1 << lowest
+            factor = scale.to(tl.float32) * _BEFORE_CUTTING
+            less = zero.to(tl.float32) * factor * -(2.0**-29)
+            wide = _cut(
+                tl.fma(field.to(tl.float32, bitcast=True), factor * 2.0 ** (120 - lowest), less)
+            )
+    elif FORM.bits == 4 and not is_lean():
+        wide = _fp4_in_pairs(codes, scale, STEP, DTYPE)
     else:  # the bits move below the wider exponent, and the shift repeats the sign
-        top = codes << 16 - bits * (FIELD + 1)
-        small = _half(top >> 3 & -0x7200 if bits == 4 else top >> 1 & -0x4080)
-        wide = small * scale if tl.float16 == DTYPE else _to_bfloat16(small, scale, None)
+        top = codes << 16 - FORM.bits - lowest
+        small = _half(top >> 3 & -0x7200 if FORM.bits == 4 else top >> 1 & -0x4080)
+        if tl.float16 == DTYPE:
+            wide = small * scale
+        else:
+            wide = _cut(tl.fma(small.to(tl.float32), scale.to(tl.float32) * _BEFORE_CUTTING, 0.0))
     return wide
 
 
@@ -109,9 +130,7 @@ def _half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _to_bfloat16(number: tl.tensor, scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    factor = scale.to(tl.float32) * _BEFORE_CUTTING
-    wide = tl.fma(number.to(tl.float32), factor, 0.0 if offset is None else -offset * factor)
+def _cut(wide: tl.tensor) -> tl.tensor:
     return wide.to(tl.bfloat16, fp_downcast_rounding="rtz")
 
 
@@ -146,7 +165,7 @@ def _int4_in_pairs(
     less = (-zero - (1024 if tl.float16 == DTYPE else 128)).to(DTYPE)
     code: tl.constexpr = _pair_code(False, FIELD, tl.float16 == DTYPE)
     inputs = [codes, scale.to(DTYPE), less]
-    return tl.inline_asm_elementwise(code, "=r,r,r,r", inputs, DTYPE, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", inputs, less.dtype, is_pure=True, pack=2)
 
 
 @triton.jit
@@ -156,4 +175,4 @@ def _fp4_in_pairs(
     if tl.bfloat16 == DTYPE:  # 2^112 times as large
         scale = ((scale.to(tl.int16, bitcast=True) >> 3) + 0x7000).to(DTYPE, bitcast=True)
     code: tl.constexpr = _pair_code(True, FIELD, tl.float16 == DTYPE)
-    return tl.inline_asm_elementwise(code, "=r,r,r", [codes, scale], DTYPE, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(code, "=r,r,r", [codes, scale], scale.dtype, True, pack=2)

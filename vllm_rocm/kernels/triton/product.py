@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.encodings.coded import BITS
 from vllm_rocm.kernels.encodings.fp8 import Scaled
 from vllm_rocm.kernels.encodings.packed import Packed
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
@@ -126,7 +127,8 @@ class Form(NamedTuple):
     blockwise: bool = False
     block_rows: int = 1
     fnuz: bool = False
-    code: str = ""  # of a packed weight, like the next
+    bits: int = 0  # of a packed weight, like the rest
+    is_integer: bool = False
     group: int = 0
 
 
@@ -142,7 +144,12 @@ def product_arguments(x: Matrix, weight: Matrix, tiles: GemmTiles) -> dict[str, 
         zeros = None if weight.zeros is None else _as_one_integer(weight.zeros)
         assert values.is_contiguous()
         form = Form(fp8.BLOCK, tiles.stages, k % fp8.BLOCK > 0, True, tiles.streams)
-        form = form._replace(fnuz=kind.fnuz, code=kind.code, group=kind.held_group)
+        form = form._replace(
+            fnuz=kind.fnuz,
+            bits=BITS[kind.code],
+            is_integer=kind.code.startswith("int"),
+            group=kind.held_group,
+        )
     else:
         values, scales = fp8.parts_of(weight)
         widens = scales is not None and x_scales is None

@@ -12,6 +12,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import copy_of
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix, widened
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.gemm_tiles import GemmSize, GemmTiles, proposals, variations
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
@@ -82,7 +83,8 @@ def gemm_size(
 ) -> GemmSize:
     assert encoding.triton_bytes is not None
     x_bytes = 1 if encoding.input_form else DTYPE_BYTES[encoding.dtype]
-    return GemmSize(tokens, weight, x_bytes, encoding.triton_bytes, may_split)
+    is_packed = isinstance(encoding, Grouped)
+    return GemmSize(tokens, weight, x_bytes, encoding.triton_bytes, may_split, is_packed=is_packed)
 
 
 def gemm_shapes(size: GemmSize, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
