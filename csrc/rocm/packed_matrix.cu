@@ -164,17 +164,13 @@ bool takes(const PackedArgs& a) {
 
 }  // namespace
 
-#ifndef MATRIX_THREADS
-#define MATRIX_THREADS 128
-#endif
-
 EXPORT int vllm_rocm_packed_matrix(const PackedArgs* args, cudaStream_t stream) {
   const PackedArgs& a = *args;
   if (!takes(a)) return kBadShape;
   Card card;
   if (const int error = require_tile(card, a.format)) return error;
   const int count = TileRows::tiles(a) * a.tiles;
-  int threads = MATRIX_THREADS;  // more where the card would have under three waves on a SIMD
+  int threads = 128;  // more where the card would have under three waves on a SIMD
   while (threads < kMostThreads && (int64_t)count * threads < card.units * 12 * card.wave) {
     threads *= 2;
   }

@@ -5,17 +5,10 @@
 // over its waves. Those meet only at the end, to add up their sums.
 #include "packed.h"
 
-#ifndef RESIDENT
-#define RESIDENT 1024
-#endif
-#ifndef PREFETCH
-#define PREFETCH 0
-#endif
-
 namespace {
 
 using TileRows = Rows<16>;
-constexpr int kMostThreads = 1024, kMostWaves = 16;
+constexpr int kMostThreads = 1024, kMostWaves = 16;  // as many threads stay on a unit at once
 constexpr int kMostColumns = 28672, kMostNormalized = 8192;  // by the LDS, and by the registers
 constexpr int kBlockChunks = kBlock / kChunk;
 
@@ -188,18 +181,6 @@ __global__ void __launch_bounds__(kMostThreads) packed_stream(const PackedArgs a
 
   int tile = first_tile, start = 0;
   load(tile, start);
-#if PREFETCH
-  int p_tile = tile, p_start = 0;
-  const auto prefetch = [&]() {
-    if ((p_start += kAhead<P> * waves) >= blocks) p_start = 0, p_tile += tile_stride;
-    const int b = block(p_start, lane_id() / 16 % kAhead<P>), row = TileRows::at(a, p_tile, lane_id() % 16);
-    if (b < blocks && p_tile < TileRows::tiles(a)) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(planes.codes + (b * a.plane_rows + row) * kParts));
-      if (lane_id() % 8 == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(planes.scales + (b * a.plane_rows + row)));
-    }
-  };
-  for (int i = 0; i < PREFETCH; ++i) prefetch();
-#endif
   const int own_tile = first_tile + threadIdx.x / 16 * tile_stride, nth = threadIdx.x % 16;
   const Ending<P> ending = Ending<P>::of(a, planes, TileRows::at(a, own_tile, nth));
   P::prepare();
@@ -210,9 +191,6 @@ __global__ void __launch_bounds__(kMostThreads) packed_stream(const PackedArgs a
   float* const by_wave = staged.end();  // [turns, waves, 16]
   float totals[kRows] = {};
   for (int turn = 0;; load(tile, start)) {
-#if PREFETCH
-    prefetch();
-#endif
     UNROLL for (int ahead = 0; ahead < kAhead<P>; ++ahead) {
       add_block(totals, pieces[ahead], staged, min(block(start, ahead), blocks));
     }
@@ -261,7 +239,7 @@ EXPORT int vllm_rocm_packed_stream(const PackedArgs* args, cudaStream_t stream) 
     const int slots = divided_up(blocks_of(a), blocks_ahead<P>(card.wave));
     int waves = divided_up(slots, divided_up(slots, kMostWaves));
     if (a.norm_weight) waves = max(waves, divided_up(blocks_of(a), 4));
-    const int room = max(1, card.units * max(1, RESIDENT / card.wave / waves) / a.tokens);
+    const int room = max(1, card.units * max(1, kMostThreads / card.wave / waves) / a.tokens);
     const int turn_bytes = waves * 16 * 4, tiles = TileRows::tiles(a);
     const int spare_lds = 64 * 1024 - kMostWaves * 4 - P::kLdsBytes - Staged<P>::bytes(a);
     const int turns = min(divided_up(tiles, room), min(spare_lds / turn_bytes, waves * 2));

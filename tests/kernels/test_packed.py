@@ -1,7 +1,10 @@
 """The packed layout, and Triton's GEMMs for it."""
 
+import importlib.util
+
 import pytest
 import torch
+import triton
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +14,7 @@ from vllm_rocm.kernels.arguments import ExpertParams, Gate, Routing
 from vllm_rocm.kernels.encodings.coded import Coded
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.triton import gemm, packed, product
 from vllm_rocm.kernels.triton.experts import experts
 from vllm_rocm.kernels.triton.gemm import linear
 from vllm_rocm.ops.experts import Experts
@@ -72,3 +76,30 @@ def test_the_two_stacks_of_experts_may_differ_and_reorder_their_input(first, sec
     wide = ExpertParams(gate, *(each.float() for each in biases), order)
     weights = exact_gate_up.float(), exact_down.float()
     assert_close(out, Experts.reference(x.float(), routes, *weights, None, wide), dtype)
+
+
+@triton.constexpr_function
+def always():
+    return True
+
+
+def loaded_again(module, **replaced):
+    """Triton remembers what it made of a function, and would not see a patch."""
+    copy = importlib.util.module_from_spec(module.__spec__)
+    module.__spec__.loader.exec_module(copy)
+    vars(copy).update(replaced)
+    return copy
+
+
+@pytest.mark.gpu
+@every_kind
+def test_amds_way_to_bfloat16_holds_on_any_gpu(kind):
+    """The interpreter takes AMD's branches, but cannot run them in this type."""
+    loop = loaded_again(packed, is_lean=always).packed_product
+    lean = loaded_again(gemm, product=loaded_again(product, packed_product=loop).product)
+    x = torch.eye(296, dtype=torch.bfloat16, device="cuda")
+    weight, exact = packed_weight(kind, (70, 296), x)
+    out = lean.linear(x, weight, None, tiles=GemmTiles(64, 64, 128, 4, 2))
+    errors = (out - exact.T) / exact.T.abs().clamp(min=exact.abs().max() / 1e4)
+    assert errors.abs().max() < 2**-7 * (0.71 + 0.5)  # it is cut, and the result is rounded
+    assert (errors * exact.T.sign()).mean().abs() < 2**-11

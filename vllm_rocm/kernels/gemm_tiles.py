@@ -96,16 +96,12 @@ def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
 def _packed_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """While one program widens, the matrix cores need another. So each takes few stages."""
     tokens = min(128, max(16, 1 << (gemm.tokens - 1).bit_length()))
-    if tokens < 128:
-        shapes = [(tokens, 64, 4, 4), (tokens, 128, 4, 2), (tokens, 256, 8, 1)]
-    else:
-        shapes = [(128, 128, 4, 2), (128, 64, 4, 1), (256 if gemm.tokens > 128 else 128, 128, 8, 1)]
-    return [
-        GemmTiles(
-            height, outputs, BLOCK, warps, 3, _splits(device, gemm, height, outputs, per_unit)
-        )
-        for height, outputs, warps, per_unit in shapes
-    ]
+    stages = 4 if tokens <= 32 and gemm.may_split else 3
+    # Tokens, outputs, and the programs that splits should bring to each unit.
+    shapes = [(tokens, 64, 4), (tokens, 128, 2)]
+    if tokens == 128:
+        shapes = [(128, 128, 2), (128, 64, 2), *[(64, 64, 3)] * (gemm.tokens <= 128)]
+    return [GemmTiles(*each[:2], BLOCK, 4, stages, _splits(device, gemm, *each)) for each in shapes]
 
 
 def variations(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from vllm_rocm.kernels.encodings import packed
 from vllm_rocm.kernels.triton.fp8 import widened_once
-from vllm_rocm.kernels.triton.target import is_lean
+from vllm_rocm.kernels.triton.target import finished, is_lean
 
 _BLOCK, _STEP = tl.constexpr(packed.BLOCK), tl.constexpr(packed.STEP)
 # Rounding to bfloat16 takes several instructions on most AMD cards. This factor adds 0.35 to 0.71
@@ -43,28 +43,20 @@ def packed_product(
         last = (
             first if FORM.bits == 4 else tl.load(slab + n * _STEP + in_slab, cache_modifier=cache)
         )
-        if is_lean():  # a step at a time takes the fewest registers
-            for step in tl.static_range(_BLOCK // _STEP):
-                weights = _step(first if step < 2 else last, scales, zeros, step, dtype, FORM)
-                x = _inputs(x_rows, block * _BLOCK + step * _STEP, _STEP, end, FORM.ragged)
-                out = tl.dot(widened_once(weights) if FORM.stages == 1 else weights, x, out)
-        else:  # one long product runs beside the widening, and joining only renames registers
-            zeroth = _step(first, scales, zeros, 0, dtype, FORM)
-            even = tl.join(zeroth, _step(last, scales, zeros, 2, dtype, FORM))
-            odd = _step(first, scales, zeros, 1, dtype, FORM)
-            odd = tl.join(odd, _step(last, scales, zeros, 3, dtype, FORM))
-            weights = tl.permute(tl.join(even, odd), (0, 2, 3, 1)).reshape([row.shape[0], _BLOCK])
-            out = tl.dot(weights, _inputs(x_rows, block * _BLOCK, _BLOCK, end, FORM.ragged), out)
+        for step in tl.static_range(0, _BLOCK // _STEP, 1 if is_lean() else 2):
+            codes = first if step < 2 else last
+            weights = _step(codes, scales, zeros, step, dtype, FORM)
+            if not is_lean():  # longer products pay there, and joining only renames registers
+                both = tl.join(weights, _step(codes, scales, zeros, step + 1, dtype, FORM))
+                weights = tl.permute(both, (0, 2, 1)).reshape([row.shape[0], 2 * _STEP])
+            elif FORM.stages == 1:
+                weights = widened_once(weights)
+            column, k = tl.arange(0, weights.shape[1])[:, None], block * _BLOCK + step * _STEP
+            at = x_rows[None, :] + column + k
+            x = tl.load(at, column < end - k, 0.0) if FORM.ragged else tl.load(at)
+            out = tl.dot(weights, x, out)
+        out = finished(out)
     return out * _unit(FORM.is_integer, FORM.bits, FORM.fnuz, tl.float16 == dtype, is_lean())
-
-
-@triton.jit
-def _inputs(
-    rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, end: tl.tensor, RAGGED: tl.constexpr
-) -> tl.tensor:
-    column = tl.arange(0, COUNT)[:, None]
-    at = rows[None, :] + column + first
-    return tl.load(at, column < end - first, 0.0) if RAGGED else tl.load(at)
 
 
 @triton.constexpr_function

@@ -18,7 +18,7 @@ from vllm_rocm.kernels.encodings.packed import Packed
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
 from vllm_rocm.kernels.triton.packed import packed_product
-from vllm_rocm.kernels.triton.target import is_lean
+from vllm_rocm.kernels.triton.target import finished, is_lean
 
 _BLOCK = tl.constexpr(fp8.BLOCK)
 
@@ -111,6 +111,8 @@ def _accumulate(
                 a_scale = tl.load(a_scales + block * a_step) * (0.5 if FORM.fnuz else 1.0)
                 a = widen(a, a_scale[:, None]).to(b.dtype)
             out = tl.dot(a, b, out, input_precision="ieee")
+            if a_scales is not None:
+                out = finished(out)
         a_at += FORM.depth
         b_at += FORM.depth
     return out

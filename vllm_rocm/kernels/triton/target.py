@@ -23,3 +23,15 @@ def converts_fp8(fnuz: bool) -> bool:
 def flushes_halves() -> bool:
     """Whether matrix instructions take a float16 below 2^-14 for zero."""
     return not COMPILED or tl.target_info.current_target().arch == "gfx90a"
+
+
+@triton.jit
+def finished(sums: tl.tensor) -> tl.tensor:
+    """A product of widened weights, behind a statement of no instructions, which waits for it.
+
+    On Hopper, Triton would let the loop's next turn widen into the registers that the matrix
+    cores are still reading, which now and then gives wrong sums (triton-lang/triton#9433).
+    """
+    if not is_lean():
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=False, pack=1)
+    return sums
