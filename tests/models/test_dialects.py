@@ -26,6 +26,11 @@ def read(config, asked=None):
     return dialect_of(SimpleNamespace(quantization_config=config), asked, to)
 
 
+def upload(x):
+    """As on the way to a GPU, it loses its strides."""
+    return torch.empty(x.shape, dtype=x.dtype).copy_(x)
+
+
 def quark(**weight):
     return QUARK | {"global_quant_config": {"weight": weight}}
 
@@ -162,6 +167,6 @@ def test_any_rows_and_any_share_of_the_columns_unpack_to_their_numbers(name, n, 
     columns = slice(32 * first, 32 * data.draw(st.integers(first + 1, k)))
     source = entry.read().viewed(lambda x: x[rows]).sorted()
     encoding = entry.encoding.with_shares_of(columns.start)
-    share = encoding.share_of(source, (slice(0, len(rows)), columns), lambda x: x)
+    share = encoding.share_of(source, (slice(0, len(rows)), columns), upload)
     in_order = numbers if entry.order is None else numbers[:, entry.order]
     close(share.widened(), in_order[rows, columns])

@@ -79,6 +79,11 @@ def int8(weight, symmetric=True):
     return tensors, numbers
 
 
+def int8_by_tensor(weight):
+    codes, scale = torch.randint(-128, 128, weight.shape), weight.std().view(1) / 74
+    return {"weight": codes.to(torch.int8), "weight_scale": scale}, codes * scale
+
+
 def _fp4(shape):
     codes = torch.randint(16, shape)
     exponent, half = codes >> 1 & 3, (codes & 1) / 2
@@ -200,6 +205,10 @@ FORMATS = {
         partial(packed, group=64, symmetric=False, shuffled=True, byte_zeros=True),
     ),
     "compressed-int8": (compressed("int-quantized", group_of("int", 8)), int8),
+    "compressed-int8-tensor": (
+        compressed("int-quantized", group_of("int", 8, strategy="tensor")),
+        int8_by_tensor,
+    ),
     "compressed-int8-static": (
         compressed("int-quantized", group_of("int", 8, symmetric=False)),
         partial(int8, symmetric=False),
@@ -226,6 +235,10 @@ FORMATS = {
         | {"global_quant_config": {"weight": _QUARK_FP4, "input_tensors": _QUARK_FP8}}
         | {"layer_quant_config": {"*self_attn*": {"weight": _QUARK_FP8, "input_tensors": None}}},
         {"self_attn": fp8, "": mxfp4},
+    ),
+    "quark-mxfp8": (
+        QUARK | {"global_quant_config": {"weight": _QUARK_FP4 | {"dtype": "fp8_e4m3"}}},
+        mxfp8,
     ),
     "mxfp8": (
         {"quant_method": "mxfp8", "weight_block_size": [1, 32]},

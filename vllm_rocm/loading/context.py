@@ -1,7 +1,7 @@
 """Puts together what layers are built with: from the config, the device and the checkpoint."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -38,6 +38,7 @@ def layer_context(
     # Stored weights know better than the config's skip list which of them are encoded.
     source = checkpoint if checkpoint and dialect.is_stored else dialect
 
+    @cache  # layers ask several times, and a config's patterns are slow
     def encoding_of(projection: str) -> Encoding | None:
         encoding = source.encoding_of(projection)
         if encoding and widens_on_load(config, encoding):

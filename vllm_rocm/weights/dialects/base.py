@@ -90,5 +90,5 @@ class PlainFiles(Dialect):
 def unsupported(quantization: str) -> ValueError:
     return ValueError(
         f"The model is quantized with {quantization}, which is not supported. "
-        f"These are, as docs/quantization.md describes them: {', '.join(QUANTIZATIONS)}"
+        f"These are, as docs/models.md describes them: {', '.join(QUANTIZATIONS)}"
     )

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from vllm_rocm.kernels.encodings.base import Encoding
@@ -28,7 +30,10 @@ class Declared(Dialect):
     ) -> None:
         """A layer takes the first rule that names it. With no `join`, the files are plain."""
         self._method, self._to, self._join = method, to, join
-        self._rules = [(LayerNames(names), encoding) for names, encoding in rules]
+        self._rules = [  # a config can have a rule for each of thousands of layers
+            (LayerNames([name for names, _ in alike for name in names]), encoding)
+            for encoding, alike in groupby(rules, key=itemgetter(1))
+        ]
         self.encodings = list(dict.fromkeys(encoding for _, encoding in rules if encoding))
         self.is_stored = join is not None
 

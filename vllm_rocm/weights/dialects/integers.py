@@ -47,9 +47,10 @@ def read_auto_round(config: Mapping[str, Any], to: Destination) -> Declared:
     named = config.get("packing_format") or config.get("backend") or "auto"
     if (packing := "gptq" if named == "auto" else _OF_AUTO_ROUND.get(named)) is None:
         raise unsupported(f"auto-round in the packing {named}")
+    extra = (config.get("extra_config") or {}).items()
     overrides = {
-        name if re.fullmatch(r"[\w.]+", name) else f"re:.*(?:{name})": settings
-        for name, settings in (config.get("extra_config") or {}).items()
+        name if re.fullmatch(r"[\w.]+", name) else f"re:.*(?:{name.removeprefix('.*')})": settings
+        for name, settings in sorted(extra, key=lambda item: str(item[1]))  # like ones together
     }
     blocks = config.get("block_name_to_quantize") or [_IN_BLOCKS]
     names = blocks.split(",") if isinstance(blocks, str) else blocks

@@ -7,9 +7,15 @@ from typing import Any
 
 from vllm_rocm import checks
 
-_FUSED_NAMES = {r"[qkv]_proj$": "qkv_proj", r"(gate|up)_proj$": "gate_up_proj"}
-# What a model with towers calls its text model's layers.
-_IN_WRAPPERS = ("model.language_model.", "language_model.model.")
+# Other names that a config may have for a layer: a pattern, its replacement, and a mark. They are
+# tried only if an entry has the mark, since a pattern for v_proj may fit qkv_proj too.
+_RESPELLINGS = (
+    (r"[qkv]_proj$", "qkv_proj", "qkv_proj"),
+    (r"(gate|up)_proj$", "gate_up_proj", "gate_up_proj"),
+    (r"\.experts\.\d+\.", ".experts.", "experts.gate_up_proj"),
+    (r"^model\.", "model.language_model.", "language_model"),
+    (r"^", "language_model.", "language_model"),
+)
 
 
 def listed(config: Mapping[str, Any], key: str) -> list[str]:
@@ -26,17 +32,17 @@ class LayerNames:
             raise ValueError(f"The layer pattern {error.pattern!r} is not valid: {error}") from None
         if globs := [translate(e) for e in entries if "*" in e and not e.startswith("re:")]:
             self._patterns.append(re.compile("|".join(globs)))
-        self._plain = set(entries)
-        # Only if they are spelt out: a pattern for v_proj may fit qkv_proj too.
-        self._fused = [pair for pair in _FUSED_NAMES.items() if pair[1] in " ".join(entries)]
+        self._plain = {entry for entry in entries if re.fullmatch(r"[^*:]+", entry)}
+        text = " ".join(entries)
+        self._respellings = [(old, new) for old, new, mark in _RESPELLINGS if mark in text]
 
     def __contains__(self, name: str) -> bool:
-        names = {name, *(re.sub(part, joined, name) for part, joined in self._fused)}
-        names |= {re.sub(r"\.experts\.\d+\.", ".experts.", each) for each in names}
-        names |= {re.sub(r"^model\.", start, each) for each in names for start in _IN_WRAPPERS}
-        return f"language_model.{name}" in self._plain or any(map(self._matches, names))
+        names = {name}
+        for old, new in self._respellings:
+            names |= {re.sub(old, new, each) for each in names}
+        return any(map(self._matches, names))
 
     def _matches(self, name: str) -> bool:
-        parts = name.split(".")
+        parts = name.split(".") if self._plain else []
         runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
-        return any(each.match(name) for each in self._patterns) or not self._plain.isdisjoint(runs)
+        return not self._plain.isdisjoint(runs) or any(each.match(name) for each in self._patterns)
