@@ -125,7 +125,7 @@ def test_a_skipped_layer_stays_wide(dialect, config, tmp_path, monkeypatch):
         assert kinds == [True, True, False, False]
 
 
-def test_a_fused_layer_that_is_only_partly_fp8_is_widened(tmp_path, monkeypatch):
+def test_a_fused_layer_may_be_only_partly_fp8(tmp_path, monkeypatch):
     monkeypatch.setenv(ACTIVATIONS, "0")
     narrow, wide = write_fp8_model(tmp_path, "fp8-block", keep="k_proj")
     torch.testing.assert_close(first_logits(narrow), truth(wide), atol=1e-4, rtol=0)

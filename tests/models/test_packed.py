@@ -231,6 +231,8 @@ def test_spare_biases_must_be_zero(check, tmp_path):
         ("gptq", "qzeros", lambda x: x[:, :30], r"qzeros has the shape \[2, 30\]"),  # 3 bits
         ("gptq", "qzeros", lambda x: x + 0x11111111, "qzeros has zeros other than 8"),
         ("gptq", "g_idx", lambda x: x.flip(0) * 0, "g_idx does not put 128 inputs"),
+        ("gptq-desc-act", "g_idx", None, "g_idx is missing"),
+        ("compressed-older", "weight_g_idx", None, "weight_g_idx is missing"),
         ("gptq", "g_idx", lambda x: x[1:], "g_idx has the shape"),
         ("compressed-4", "weight_scale", lambda x: x.repeat(1, 2), "weight_scale has 4 groups"),
         ("compressed-4", "weight_scale", lambda x: x[1:], "weight_scale has the shape"),

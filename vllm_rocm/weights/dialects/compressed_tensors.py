@@ -30,7 +30,8 @@ def read(config: Mapping[str, Any], to: Destination) -> Declared | None:
             raise unsupported(f"compressed-tensors in the format {packing}")
         targets = ["*" if name == "Linear" else name for name in listed(group, "targets")]
         rules.append((targets, _encoding(group["weights"], packing, activations, to)))
-    return Declared("compressed-tensors", to, rules)
+    has_orders = all(group["weights"].get("actorder") == "group" for group in groups)
+    return Declared("compressed-tensors", to, rules, has_orders=has_orders)
 
 
 def _is_fp8(part: Mapping[str, Any] | None) -> bool:

@@ -26,10 +26,17 @@ _ALWAYS_PLAIN = re.compile(r"\.(embed_\w+|w[tp]e|word_embeddings|gate|router(\.\
 
 class Declared(Dialect):
     def __init__(
-        self, method: str, to: Destination, rules: Sequence[Rule], join: Join | None = scaled.join
+        self,
+        method: str,
+        to: Destination,
+        rules: Sequence[Rule],
+        join: Join | None = scaled.join,
+        *,
+        has_orders: bool = False,
     ) -> None:
         """A layer takes the first rule that names it. With no `join`, the files are plain."""
         self._method, self._to, self._join = method, to, join
+        self._has_orders = has_orders
         self._rules = [  # a config can have a rule for each of thousands of layers
             (LayerNames([name for names, _ in alike for name in names]), encoding)
             for encoding, alike in groupby(rules, key=itemgetter(1))
@@ -43,7 +50,8 @@ class Declared(Dialect):
         return next((encoding for names, encoding in self._rules if projection in names), None)
 
     def entries(self, tensors: Mapping[str, Stored]) -> dict[str, Entry]:
-        parts, entries = Parts(tensors, self._to, self.encodings), dict[str, Entry]()
+        parts = Parts(tensors, self._to, self.encodings, self._has_orders)
+        entries: dict[str, Entry] = {}
         for name, plain in super().entries(tensors).items():
             new_name, entry = (self._join and self._join(parts, name)) or (name, plain)
             if new_name != name and new_name in tensors:

@@ -92,4 +92,5 @@ def _dialect(
         ([*layers, HEAD] if config.get("lm_head") else layers, encoding_of(config)),
     ]
     name = packing if packing.startswith(method) else f"{method} as {packing}"
-    return Declared(name, to, rules, partial(qweight.join, packing))
+    has_orders = packing != "awq" and config.get("desc_act") and not config.get("static_groups")
+    return Declared(name, to, rules, partial(qweight.join, packing), has_orders=bool(has_orders))

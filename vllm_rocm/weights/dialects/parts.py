@@ -17,11 +17,16 @@ INDEX_TYPES = ("I32", "I64")
 
 class Parts:
     def __init__(
-        self, tensors: Mapping[str, Stored], to: Destination, declared: Sequence[Encoding]
+        self,
+        tensors: Mapping[str, Stored],
+        to: Destination,
+        declared: Sequence[Encoding],
+        has_orders: bool,
     ) -> None:
-        """`declared` by the config, for any layer."""
+        """`declared` by the config, for any layer. `has_orders`: it reorders every layer's inputs."""
         self.tensors, self.to, self.declared = tensors, to, declared
         self.integers = [e for e in declared if isinstance(e, Grouped) and e.code.startswith("int")]
+        self._has_orders = has_orders
         self.taken: set[str] = set()
 
     def checked(self, name: str, types: Collection[str], *shapes: Shape) -> Stored:
@@ -63,7 +68,7 @@ class Parts:
 
     def order_of(self, name: str, columns: int, group: int) -> Order | None:
         """From the tensor, if there is one, that gives each column its group."""
-        if name not in self.tensors:
+        if name not in self.tensors and not (self._has_orders and group):
             return None
         groups = self.take(name, INDEX_TYPES, (columns,)).read().numpy()
         runs = np.arange(columns) // (group or columns)
