@@ -23,7 +23,7 @@ class Parts:
         declared: Sequence[Encoding],
         has_orders: bool,
     ) -> None:
-        """`declared` by the config, for any layer. `has_orders`: it reorders every layer's inputs."""
+        """`declared`: for any layer. `has_orders`: all have their inputs reordered."""
         self.tensors, self.to, self.declared = tensors, to, declared
         self.integers = [e for e in declared if isinstance(e, Grouped) and e.code.startswith("int")]
         self._has_orders = has_orders
