@@ -78,6 +78,8 @@ class EngineConfig:
     model: ModelConfig
     scheduler: SchedulerConfig
     draft: "EngineConfig | None" = None  # of a draft model
+    # The weights fill most of a small card, so large steps would take the room of the KV cache.
+    is_crowded: bool = False
 
     def fitted_to(self, longest: int) -> "EngineConfig":
         """With a context that the KV cache holds. Workers refuse a longer one if it was given."""
@@ -93,19 +95,19 @@ class EngineConfig:
         return self.device.is_gpu and self.env.graphs is not False and not self.args.enforce_eager
 
 
-def _default_step(device: DeviceSpec) -> tuple[int, int]:
+def _default_step(device: DeviceSpec, is_crowded: bool) -> tuple[int, int]:
     """Its most tokens, and its most sequences."""
     if not device.is_gpu:
         return 512, 256
-    if device.is_small_gpu:
+    if is_crowded:
         return 2048, 64
     return (16384, 1024) if device.memory_bytes >= 70 * 2**30 else (8192, 256)
 
 
 def scheduler_config(
-    args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int
+    args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int, is_crowded: bool = False
 ) -> SchedulerConfig:
-    default_tokens, default_seqs = _default_step(device)
+    default_tokens, default_seqs = _default_step(device, is_crowded)
     budget = args.max_num_batched_tokens or default_tokens
     if not args.enable_chunked_prefill and budget < max_model_len:
         if args.max_num_batched_tokens:

@@ -32,11 +32,6 @@ class DeviceSpec:
         return self.platform != "cpu"
 
     @property
-    def is_small_gpu(self) -> bool:
-        """On it, the working memory of large steps would take the room of the KV cache."""
-        return self.is_gpu and self.memory_bytes <= 16 * 2**30
-
-    @property
     def stored_fp8(self) -> str:
         """Without FP8 arithmetic, the format of the checkpoints."""
         return self.fp8_format or "e4m3fn"

@@ -199,21 +199,22 @@ class EngineArgs:
     max_num_seqs: int | None = _option(
         None,
         size,
-        "The most sequences in one step. The default is 1024 on a GPU of at least 70 GiB, and "
-        "otherwise 256.",
+        "The most sequences in one step. The default is 1024 on a GPU of at least 70 GiB, 64 "
+        "if the weights take over two thirds of one of at most 32 GiB, and otherwise 256.",
     )
     max_num_batched_tokens: int | None = _option(
         None,
         size,
         "The most tokens in one step. The default is 16384 on a GPU of at least 70 GiB, 8192 on a "
-        "smaller one, and 512 on a CPU.",
+        "smaller one, 2048 where `max_num_seqs` would default to 64, and 512 on a CPU.",
     )
     block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
     gpu_memory_utilization: float | None = _option(
         None,
         float,
         "The share of the GPU's memory that this engine takes. The default is 0.9, or what is free "
-        "if that is less. It is lower on a GPU that uses the host's memory.",
+        "if that is less. It is 0.92 where `max_num_seqs` would default to 64, and lower on a GPU "
+        "that uses the host's memory.",
     )
     kv_cache_memory_bytes: int | None = _option(
         None, size, "The exact size of the KV cache, in bytes."

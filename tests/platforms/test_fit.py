@@ -142,9 +142,9 @@ def test_the_estimate_is_not_below_what_a_start_measured(folder_of):
 
 @pytest.mark.parametrize(
     ("card", "tokens", "sequences", "share"),
-    [("rx9070", 2048, 64, 0.92), ("7900xt", 8192, 256, 0.9), ("mi300x", 16384, 1024, 0.9)],
+    [("7900xt", 2048, 64, 0.92), ("7900xtx", 8192, 256, 0.9), ("mi300x", 16384, 1024, 0.9)],
 )
-def test_a_start_takes_smaller_steps_and_more_of_a_small_card(
+def test_a_start_takes_smaller_steps_and_more_of_a_card_that_its_weights_crowd(
     folder_of, monkeypatch, card, tokens, sequences, share
 ):
     config = resolve_config(EngineArgs(folder_of(LLAMA_8B)), cards.find(card).device)

@@ -14,7 +14,7 @@ from vllm_rocm.platforms.host_memory import HostMemory
 
 GIB = 2**30
 _DEFAULT_UTILIZATION = 0.9
-_SMALL_GPU_UTILIZATION = 0.92  # vLLM's default. On 16 GiB the rest still holds a desktop.
+_CROWDED_UTILIZATION = 0.92  # vLLM's default. On 16 GiB the rest still holds a desktop.
 _DEFAULT_CACHE_SHARE = 1 / 4  # where the GPU's memory is the host's
 
 
@@ -65,7 +65,7 @@ class GpuMemory:
 
 
 def _utilization(config: EngineConfig) -> float:
-    default = _SMALL_GPU_UTILIZATION if config.device.is_small_gpu else _DEFAULT_UTILIZATION
+    default = _CROWDED_UTILIZATION if config.is_crowded else _DEFAULT_UTILIZATION
     return config.args.gpu_memory_utilization or default
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_rocm import envs
 from vllm_rocm.config import EngineConfig, scheduler_config
-from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.engine.startup import resolve_config, with_steps_for
 from vllm_rocm.entrypoints.diagnostics.doctor_fit import Fit, Footprint
 from vllm_rocm.loading.survey import possible_splits
 from vllm_rocm.worker.memory import GpuMemory
@@ -53,7 +53,9 @@ def fewest_ranks(
     config: EngineConfig, memory: GpuMemory, least_context: int = 0
 ) -> tuple[int, Fit] | None:
     for size, split in possible_splits(config, config.args.enable_expert_parallel).items():
-        if (fit := Footprint.of(split).fit(split, memory)).fits and fit.context >= least_context:
+        footprint = Footprint.of(split)
+        start = with_steps_for(split, lambda _: footprint.weight_bytes)  # noqa: B023
+        if (fit := footprint.fit(start, memory)).fits and fit.context >= least_context:
             return size, fit
     return None
 
@@ -140,22 +142,26 @@ class Adviser:
         if sum(change in _FORMATS for change in changes) > 1:
             return None
         merged = _remedy(changes, 0)
-        try:
-            with envs.changed(merged.variables):
-                args = replace(self._config.args, **merged.options)
-                config = resolve_config(args, self._config.device)
-            key = args.quantization, args.kv_cache_dtype, _NO_PADDING in changes
+
+        def footprint(config: EngineConfig) -> Footprint:
+            key = config.args.quantization, config.args.kv_cache_dtype, _NO_PADDING in changes
             if key not in self._footprints:
                 self._footprints[key] = Footprint.of(config)
+            return self._footprints[key]
+
+        try:
+            with envs.changed(merged.variables):
+                args, device = replace(self._config.args, **merged.options), self._config.device
+                config = resolve_config(args, device, lambda each: footprint(each).weight_bytes)
+            return config, footprint(config)
         except ValueError:
             return None
-        return config, self._footprints[key]
 
 
 def _with_context(config: EngineConfig, length: int) -> EngineConfig:
     args = copy(config.args)
     args.max_model_len = length
-    limits = scheduler_config(args, config.env, config.device, length)
+    limits = scheduler_config(args, config.env, config.device, length, config.is_crowded)
     return replace(config.fitted_to(length), args=args, scheduler=limits)
 
 

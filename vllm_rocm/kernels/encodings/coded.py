@@ -15,7 +15,6 @@ Code = Literal["int4", "int8", "fp4", "fp8"]
 BITS: dict[Code, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 Order = NDArray[np.int64]
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_TRIED_STRETCHES = (0.85, 0.9, 0.95, 1.0, 1.05, 1.1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,24 +92,12 @@ def values_of(codes: Tensor, code: Code, fp8: torch.dtype = torch.float8_e4m3fn)
 
 
 def to_int4(weight: Tensor, group: int) -> Coded:
-    """Each group takes the scale, of several, with which rounding to the nearest code errs least.
-
-    A scale's sign gives the group's largest number the side that has one more code.
-    """
+    """Rounds to the nearest code. A scale's sign gives its group's largest number the code -8."""
     rows, columns = weight.shape
     groups = functional.pad(weight.float(), (0, -columns % group)).view(rows, -1, group)
     peaks = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))
-
-    def rounded(scales: Tensor) -> Tensor:
-        return (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-8, 7)
-
-    best, least = torch.zeros_like(peaks), torch.full_like(peaks, torch.inf)
-    for stretch in _TRIED_STRETCHES:
-        steps = rounded(peaks / (-8 * stretch))
-        fit = (steps * groups).sum(2, keepdim=True) / steps.square().sum(2, keepdim=True).clamp(1)
-        scales = fit.bfloat16().float()  # which every device then holds exactly
-        errors = (steps * scales - groups).square_().sum(2, keepdim=True)
-        best, least = best.where(errors >= least, scales), least.minimum(errors)
-    pairs = (rounded(best) + 8).to(torch.uint8).view(rows, -1, 2)
+    scales = (peaks / -8).bfloat16().float()  # which every device then holds exactly
+    steps = (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-8, 7)
+    pairs = (steps + 8).to(torch.uint8).view(rows, -1, 2)
     words = pairs[..., 0] | pairs[..., 1] << 4
-    return Coded(words, best[..., 0], "int4", columns, group, dtype=weight.dtype)
+    return Coded(words, scales[..., 0], "int4", columns, group, dtype=weight.dtype)
