@@ -6,5 +6,6 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # so that each tensor ends where its all
 for tool in ${@:-memcheck racecheck synccheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 \
     --kernel-name kns=paged_attention --kernel-name kns=merge_parts --kernel-name kns=skinny \
-    "${PYTHON:-python3}" -m pytest -q -m gpu tests/native/test_{kernels,fp8_kernels,folded_gemm}.py
+    --kernel-name kns=packed \
+    "${PYTHON:-python3}" -m pytest -q -m gpu tests/native/test_{kernels,fp8_kernels,folded_gemm,packed_kernels}.py
 done

@@ -200,7 +200,7 @@ class EngineArgs:
         None,
         size,
         "The most sequences in one step. The default is 1024 on a GPU of at least 70 GiB, 64 "
-        "if the weights take over two thirds of one of at most 32 GiB, and otherwise 256.",
+        "if the weights leave under 6 GiB of one of at most 32 GiB, and otherwise 256.",
     )
     max_num_batched_tokens: int | None = _option(
         None,

@@ -1,59 +1,17 @@
 """Every environment variable, as one typed table. It is read when an engine starts."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, env_values
 from vllm_rocm.logger import warn_once
 
 # None: the engine chooses. True: use the path wherever it is eligible. False: never use it.
 Switch = bool | None
-
-_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
-
-
-def _boolean(value: str) -> bool:
-    if value.lower() not in _BOOLEANS:
-        raise ValueError("expected 1 or 0")
-    return _BOOLEANS[value.lower()]
-
-
-def _choice(*choices: str) -> Callable[[str], str]:
-    def parse(value: str) -> str:
-        for choice in choices:
-            if choice.lower() == value.lower():
-                return choice
-        raise ValueError("expected one of " + ", ".join(choices))
-
-    return parse
-
-
-def _gibibytes(value: str) -> float:
-    return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
-
-
-def _seconds(value: str) -> float:
-    return checks.number("the time in seconds", float(value), 0, 10**6, above_low=True)
-
-
-def _count(value: str) -> int:
-    return checks.integer("the count", int(value), 1)
-
-
-def _path(value: str) -> Path:
-    return Path(os.path.expanduser(value))
-
-
-def _archs(value: str) -> tuple[str, ...]:
-    archs = tuple(value.replace(";", " ").replace(",", " ").split())
-    if not all(re.fullmatch(r"gfx[\w:+-]+", arch) for arch in archs):
-        raise ValueError("expected targets like gfx942;gfx1100")
-    return archs
 
 
 def _variable(*names: str, parse: Callable[[str], Any], default: Any = None, doc: str) -> Any:
@@ -61,7 +19,7 @@ def _variable(*names: str, parse: Callable[[str], Any], default: Any = None, doc
 
 
 def _switch(*names: str, doc: str) -> Any:
-    return _variable(*names, parse=_boolean, doc=doc)
+    return _variable(*names, parse=env_values.boolean, doc=doc)
 
 
 @dataclass(frozen=True)
@@ -189,63 +147,63 @@ class Env:
     )
     reference_kernels: bool = _variable(
         "VLLM_ROCM_REFERENCE_KERNELS",
-        parse=_boolean,
+        parse=env_values.boolean,
         default=False,
         doc="Run every operation's torch reference, whatever the other flags say.",
     )
     strict_kernels: bool = _variable(
         "VLLM_ROCM_STRICT_KERNELS",
-        parse=_boolean,
+        parse=env_values.boolean,
         default=False,
         doc="Raise an error, instead of a warning, if a kernel does not build or if a kernel or "
         "graph fails its check.",
     )
     tuning_file: Path | None = _variable(
         "VLLM_ROCM_TUNING_FILE",
-        parse=_path,
+        parse=env_values.path,
         doc="A file that `vllm-rocm tune` wrote. The kernels that it names are used, as long as "
         "they pass their check.",
     )
     target_device: str | None = _variable(
         "VLLM_TARGET_DEVICE",
-        parse=_choice("rocm", "cuda", "cpu"),
+        parse=env_values.choice("rocm", "cuda", "cpu"),
         doc="`rocm`, `cuda` or `cpu`. The default is the GPU if torch sees one, and otherwise the "
         "CPU.",
     )
     cache_root: Path = _variable(
         "VLLM_CACHE_ROOT",
-        parse=_path,
+        parse=env_values.path,
         default=Path("~/.cache/vllm"),
         doc="Compiled kernels and the results of their checks are kept in `vllm_rocm/` in this "
         "folder. It may be shared or read-only.",
     )
     cpu_kv_cache_gib: float = _variable(
         "VLLM_CPU_KVCACHE_SPACE",
-        parse=_gibibytes,
+        parse=env_values.gibibytes,
         default=2.0,
         doc="The size of the KV cache on a CPU, in GiB.",
     )
     host_memory_bytes: int | None = _variable(
         "VLLM_ROCM_HOST_MEMORY_BYTES",
-        parse=_count,
+        parse=env_values.count,
         doc="On a GPU that uses the host's memory, an engine takes at most this many bytes of it. "
         "The default is what the host can spare, divided among the replicas.",
     )
     allow_long_max_model_len: bool = _variable(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
-        parse=_boolean,
+        parse=env_values.boolean,
         default=False,
         doc="Accept a `max_model_len` beyond what the model was trained for.",
     )
     logging_level: str = _variable(
         "VLLM_LOGGING_LEVEL",
-        parse=_choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+        parse=env_values.choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
         default="INFO",
         doc="`DEBUG`, `INFO`, `WARNING`, `ERROR` or `CRITICAL`.",
     )
     profiler_dir: Path = _variable(
         "VLLM_TORCH_PROFILER_DIR",
-        parse=_path,
+        parse=env_values.path,
         default=Path("vllm_profile"),
         doc="Where `--profile` and `stop_profile` write traces.",
     )
@@ -267,25 +225,25 @@ class Env:
     )
     accumulated_requests: int = _variable(
         "VLLM_SYNC_SERVER_ACCUM_REQUESTS",
-        parse=_count,
+        parse=env_values.count,
         default=1,
         doc="While a server's engine is busy, it takes in new requests once this many are waiting.",
     )
     steps_between_polls: int = _variable(
         "VLLM_SYNC_SERVER_ENGINE_STEPS_BETWEEN_POLLS",
-        parse=_count,
+        parse=env_values.count,
         default=1,
         doc="After this many steps, a busy engine takes in new requests however few are waiting.",
     )
     step_timeout: float = _variable(
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
-        parse=_seconds,
+        parse=env_values.seconds,
         default=300,
         doc="A rank counts as hung if it takes more seconds than this for a step, or to connect.",
     )
     ready_timeout: float = _variable(
         "VLLM_ENGINE_READY_TIMEOUT_S",
-        parse=_seconds,
+        parse=env_values.seconds,
         default=3600,
         doc="A rank counts as hung if it takes more seconds than this to download, load and warm "
         "up the model.",
@@ -298,7 +256,7 @@ class Env:
     )
     nccl_path: Path | None = _variable(
         "VLLM_NCCL_SO_PATH",
-        parse=_path,
+        parse=env_values.path,
         doc="The path of the RCCL library. The default is the one that torch loads.",
     )
     ray_address: str | None = _variable(
@@ -308,19 +266,19 @@ class Env:
     )
     rocm_archs: tuple[str, ...] | None = _variable(
         "PYTORCH_ROCM_ARCH",
-        parse=_archs,
+        parse=env_values.archs,
         doc="The GPU targets that kernels are built for when you install. The default is the cards "
         "that are present, or all targets if there are none.",
     )
     rocm_path: Path | None = _variable(
         "ROCM_PATH",
-        parse=_path,
+        parse=env_values.path,
         doc="The folder that has `bin/hipcc`. By default it is looked for in AMD's wheels, on the "
         "PATH, and then in `/opt/rocm`.",
     )
     cuda_home: Path | None = _variable(
         "CUDA_HOME",
-        parse=_path,
+        parse=env_values.path,
         doc="The folder that has `bin/nvcc`. By default it is looked for on the PATH, and then in "
         "`/usr/local/cuda`.",
     )
@@ -332,13 +290,13 @@ class Env:
     )
     triton_cache_dir: Path | None = _variable(
         "TRITON_CACHE_DIR",
-        parse=_path,
+        parse=env_values.path,
         doc="Triton's variable for its cache. If it is set, Triton's kernels go there instead of "
         "under `VLLM_CACHE_ROOT`.",
     )
     triton_interpret: bool = _variable(
         "TRITON_INTERPRET",
-        parse=_boolean,
+        parse=env_values.boolean,
         default=False,
         doc="Triton's variable for its interpreter. With it, a CPU runs the Triton kernels whose "
         "flags you set to 1, slowly.",

@@ -54,7 +54,9 @@ def summary(found: Sequence[Count]) -> Iterator[str]:
 
 
 def _label(count: Count) -> str:
-    if count.kind == "gemm":
+    if count.kind == "packed" and count.share is not None:
+        return "Decode GEMMs of packed weights"
+    if count.kind in ("gemm", "packed"):
         return "Large GEMMs" if count.share is None else "Decode GEMMs"
     return "Prompts and prefixes" if count.share is None else f"Decoding at head {count.head_size}"
 

@@ -20,7 +20,7 @@ _RATES = {
 _LANES_PER_UNIT = 64
 _SIMDS = 4  # that share an LDS: a unit of CDNA, or a pair of RDNA's
 
-Kind = Literal["gemm", "attention", "other"]
+Kind = Literal["gemm", "packed", "attention", "other"]
 
 
 def budget(arch: str) -> float:

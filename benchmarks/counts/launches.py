@@ -48,6 +48,8 @@ _ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"], "sliding_w
 _GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GEMMA4 |= {"hidden_size": 3840, "hidden_size_per_layer_input": 0}
 _GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 # Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
@@ -65,6 +67,9 @@ MODELS = {
     "fp8-experts": _model("qwen3_moe", options=_FP8, **_EXPERTS),
     "fp8-by-channel": _model("llama", 15, 5, 64, hidden_size=960, quantization_config=_BY_CHANNEL),
     "widened-experts": _model("qwen3_moe", size=64, options=_FP8, env=_WIDE_INPUTS, **_EXPERTS),
+    "awq": _model("llama", options={"dtype": "float16"}, quantization_config=_AWQ),
+    "int4-experts": _model("qwen3_moe", options={"quantization": "int4"}, **_EXPERTS),
+    "mxfp4-experts": _model("gpt_oss", 64, 8, 64, **_ALTERNATE, **_GPT_OSS, **_MXFP4),
 }
 
 

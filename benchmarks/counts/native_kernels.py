@@ -48,6 +48,7 @@ def count_native(library: Path, arch: str) -> Iterator[Count]:
             continue
         multiplies = code.loop.once_bytes or code.multiplies_matrices
         kind = "attention" if "attention" in name else "gemm" if multiplies else "other"
+        kind = "packed" if kind == "gemm" and "packed" in name else kind
         size = re.search(r"\b(64|128|256|512)\b", variant) if kind == "attention" else None
         lane_bytes = 0 if kind == "other" else code.loop.once_bytes or code.loop.wide_bytes
         yield Count(

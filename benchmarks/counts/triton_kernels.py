@@ -95,6 +95,8 @@ def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
     if kernel in ("_gemm", "_experts_gemm"):
         numbers = arguments["OUTPUTS"] * arguments["FORM"].depth
         decodes = arguments["TOKENS"] <= _DECODE_TOKENS
+        if bits := arguments["FORM"].bits:
+            return "packed", numbers * bits // 8 if decodes else 0
         return "gemm", numbers * arguments["weight_ptr"].itemsize if decodes else 0
     if kernel == "_decode_attention":
         numbers = 2 * arguments["KEYS"] * arguments["SIZE"]

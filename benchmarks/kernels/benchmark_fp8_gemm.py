@@ -8,13 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 import sweep
-import torch
 from sweep import Bench, Row
 
 from vllm_rocm.engine_args import DTYPE_NAMES
-from vllm_rocm.kernels.cases import copy_of
 from vllm_rocm.ops.fp8_linear import Fp8Linear
-from vllm_rocm.ops.quantize import quantized
 
 OTHERS = ("scales", "activations", "padding", "dtype")
 
@@ -42,18 +39,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     tokens, rows, k, dtype = case["tokens"], case["rows"], case["k"], DTYPE_NAMES[case["dtype"]]
     fp8 = bench.fp8(dtype, case["scales"], case["activations"])
     gemm = Fp8Linear(dtype, (rows, k), replace(fp8, padded=case["padding"] == "on"))
-    copies = min(bench.copies(rows * k), max(1, 2**14 // tokens))
-    wide = torch.randn(tokens, k, dtype=getattr(torch, dtype), device=bench.device.torch_device)
-    weight = gemm.encoding.for_probes((rows, k), wide.device, args.seed)
-    weights = [weight, *(copy_of(weight) for _ in range(copies - 1))]
-    x = quantized(wide, fp8.input_form)
-    kernels = bench.kernels(gemm, tokens)
-    expected = kernels["torch"](x, weight, None)
-    for name, kernel in sweep.fast_ones(kernels):
-        calls: sweep.Calls = [partial(kernel, x, each, None) for each in weights]
-        result, tolerance = kernel(x, weight, None), gemm.tolerance
-        figures = bench.measure(result, expected, calls, weight.nbytes, tolerance=tolerance)
-        yield name, sweep.with_tflops(figures, 2 * tokens * rows * k)
+    yield from bench.measure_gemm(gemm, tokens, args.seed, gemm.tolerance)
 
 
 if __name__ == "__main__":

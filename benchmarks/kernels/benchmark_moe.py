@@ -20,6 +20,7 @@ from vllm_rocm.ops.route import Route
 
 # By flag: the default on a GPU, which is Qwen3-30B-A3B's, and on a CPU.
 SIZES = {"experts": (128, 4), "top_k": (8, 2), "hidden": (2048, 256), "inner": (768, 128)}
+FP8_SCALES = ("block", "channel")
 AXES = ("tokens", *SIZES, "weights", "activations", "padding", "dtype")
 
 
@@ -29,9 +30,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--tokens", default=[1, 32, 256, 4096])
     for name, (on_gpu, on_cpu) in SIZES.items():
         add(f"--{name.replace('_', '-')}", help=f"Default: {on_gpu}, or {on_cpu} on a CPU.")
-    add(
-        "--weights", choices=["wide", "block", "channel"], default=["wide"], help="Or FP8's scales."
-    )
+    kinds = ["wide", *FP8_SCALES, *sweep.PACKED_FORMATS]
+    add("--weights", choices=kinds, default=["wide"], help="block and channel are FP8's scales.")
     sweep.add_fp8_flags(parser)
     sweep.add_common_flags(parser)
     return parser
@@ -44,8 +44,10 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
     seen = []
     for values in itertools.product(*(getattr(args, name) for name in AXES)):
         case = dict(zip(AXES, values, strict=True))
-        if case["weights"] == "wide":
+        if case["weights"] not in FP8_SCALES:
             case["activations"] = "wide"
+        if case["weights"] in sweep.PACKED_FORMATS:
+            case["padding"] = "off"
         if case not in seen:
             seen.append(case)
             yield case
@@ -57,8 +59,10 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         yield "", {"status": "a token cannot have more experts than there are"}
         return
     dtype = DTYPE_NAMES[case["dtype"]]
-    is_wide = case["weights"] == "wide"
-    encoding = Plain(dtype) if is_wide else bench.fp8(dtype, case["weights"], case["activations"])
+    if (kind := case["weights"]) in FP8_SCALES:
+        encoding = bench.fp8(dtype, kind, case["activations"])
+    else:
+        encoding = Plain(dtype) if kind == "wide" else bench.packed(dtype, kind)
     encoding, fp8 = replace(encoding, padded=case["padding"] == "on"), encoding.input_form
     bench.copies(count * 3 * hidden * inner * 2)  # refuses what a CPU cannot hold
     random = partial(torch.randn, device=bench.device.torch_device)

@@ -21,16 +21,21 @@ from vllm_rocm import envs
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import microseconds
-from vllm_rocm.kernels.cases import TOLERANCE, relative_error
+from vllm_rocm.kernels.cases import TOLERANCE, copy_of, relative_error
+from vllm_rocm.kernels.encodings.coded import Code
 from vllm_rocm.kernels.encodings.fp8 import Fp8
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.native.builder import BuildError
+from vllm_rocm.ops.common.gemm import Gemm
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import site_for
 from vllm_rocm.ops.dispatch import bind, sites_of
+from vllm_rocm.ops.quantize import quantized
 from vllm_rocm.platforms import native
 from vllm_rocm.platforms.detect import detect_device, versions
+from vllm_rocm.weights.dialects.base import Destination
 from vllm_rocm.worker.profiler import Profiler
 
 Row = dict[str, Any]
@@ -38,6 +43,15 @@ Calls = list[Callable[[], object]]
 Shapes = list[tuple[int, int]]
 UNAVAILABLE = {"status": "not for this device, shape or flags"}
 LLAMA_8B_LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+# The code, the group, and whether groups have zeros of their own.
+PACKED_FORMATS: dict[str, tuple[Code, int, bool]] = {
+    "int4": ("int4", 32, False),
+    "awq": ("int4", 128, True),
+    "int8": ("int8", 0, False),
+    "mxfp4": ("fp4", 32, False),
+    "nvfp4": ("fp4", 16, False),
+    "mxfp8": ("fp8", 32, False),
+}
 _FIGURES = {"microseconds": ".1f", "gb_per_s": ".0f", "bandwidth_share": ".0%", "error": ".1e"}
 
 
@@ -103,6 +117,10 @@ class Bench:
             dtype, Fp8Config(self.device.stored_fp8, scales == "block", activations == "fp8")
         )
 
+    def packed(self, dtype: str, name: str) -> Grouped:
+        code, group, asymmetric = PACKED_FORMATS[name]
+        return Destination(dtype, self.device, self.env).grouped(code, group, asymmetric=asymmetric)
+
     def kernels(self, operation: Operation, rows: int) -> dict[str, Kernel]:
         """Those that dispatch allows for this size, and the reference."""
         setup = Setup(self.device, self.env)
@@ -128,6 +146,26 @@ class Bench:
         speed = moved / took / 1e3
         figures = (took, speed, speed / self.gb_per_s, error)
         return {"status": "ok", **dict(zip(_FIGURES, figures, strict=True))}
+
+    def measure_gemm(
+        self, gemm: Gemm, tokens: int, seed: int, tolerance: float | None = None
+    ) -> Iterator[tuple[str, Row]]:
+        """Each kernel for an encoded weight."""
+        (rows, k), encoding = gemm.weight, gemm.encoding
+        copies = min(self.copies(rows * k), max(1, 2**14 // tokens))
+        wide = torch.randn(tokens, k, dtype=encoding.torch_dtype, device=self.device.torch_device)
+        x, weight = (
+            quantized(wide, encoding.input_form),
+            encoding.for_probes((rows, k), wide.device, seed),
+        )
+        weights = [weight, *(copy_of(weight) for _ in range(copies - 1))]
+        kernels = self.kernels(gemm, tokens)
+        expected = kernels["torch"](x, weight, None)
+        for name, kernel in fast_ones(kernels):
+            calls: Calls = [partial(kernel, x, each, None) for each in weights]
+            result = kernel(x, weight, None)
+            figures = self.measure(result, expected, calls, weight.nbytes, tolerance=tolerance)
+            yield name, with_tflops(figures, 2 * tokens * rows * k)
 
 
 def fast_ones(kernels: dict[str, Kernel]) -> list[tuple[str, Kernel]]:

@@ -16,6 +16,16 @@ MOST = {
     "gfx950": (0.60, 0.85, math.inf),
 }
 MOST_ON_RADEONS = (0.50,) * 3
+MOST_FOR_PACKED = {"gfx90a": math.inf, "gfx942": 0.65, "gfx950": 0.90}
+# Triton's GEMMs miss that for some of these models, and must get no worse. They only serve the
+# steps that are too large for the native ones. CDNA has no arithmetic on pairs of bfloat16.
+PACKED_MISSES = {
+    ("gfx942", "awq"): 0.90,
+    ("gfx942", "int4-experts"): 1.15,
+    ("gfx942", "mxfp4-experts"): 1.40,
+    ("gfx950", "awq"): 1.05,
+    ("gfx950", "int4-experts"): 1.40,
+}
 # Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse.
 # Any larger tile spills on RDNA 3.
 MISSES_ON_RADEONS = {96: 0.80, 256: 0.55}
@@ -40,6 +50,9 @@ def faults_of(count):
     most = gemm if count.kind == "gemm" else small_heads if has_small_heads else large_heads
     if not is_cdna and count.kernel == "_decode_attention" and count.variant.endswith("int8"):
         most = MISSES_ON_RADEONS.get(count.head_size, most)
+    if count.kind == "packed" and is_cdna:
+        misses = (PACKED_MISSES.get((count.arch, model), 0) for model in count.models)
+        most = max([MOST_FOR_PACKED[count.arch], *misses])
     if count.share is not None and count.share > most:
         yield f"over {most:.0%}"
 

@@ -47,15 +47,17 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
 
 
 @pytest.mark.parametrize(("arch", "triton"), TRITON_BUILDS)
-def test_fp8_is_widened_in_hardware_and_amds_options_reach_the_code(arch, triton):
+def test_fp8_and_fp4_are_widened_in_hardware_and_amds_options_reach_the_code(arch, triton):
     counts = triton_counts(arch, triton)
     for count in counts:
         if count.kind != "other" and count.models == ["widened-experts"] and count.share:
             converts = any(re.match(r"v_cvt_\w*pk_f32_fp8", name) for name in count.instructions)
             assert converts == (arch in ("gfx942", "gfx950")), count
+        if count.kind == "packed" and count.models == ["mxfp4-experts"]:
+            assert ("v_cvt_scalef32_pk_bf16_fp4" in count.instructions) == (arch == "gfx950"), count
         if re.search(r"m16\w* (bfloat16|float16|int8)", count.variant):
             assert all("_16x16x" in name for name in count.matrix_instructions), count
-        if count.kind == "gemm" and arch != "gfx90a":  # for which Triton drops the hint
+        if count.kind in ("gemm", "packed") and arch != "gfx90a":  # for which Triton drops the hint
             assert count.non_temporal == ("s1 " in count.variant), count
     rivals = [count for count in counts if count.kind == "gemm" and "s1 " in count.variant]
     assert bool(rivals) == (CARDS[arch].wave_width == 64 and triton == "image")

@@ -167,7 +167,7 @@ def test_padding_changes_no_result():
 def test_a_long_batch_goes_through_in_chunks(monkeypatch):
     arguments, sizes = layer("float16", 100), []
     whole = fused.experts(*arguments, None, tiles=TILES)
-    monkeypatch.setattr(fused, "EXPERTS_SCRATCH_BYTES", 32 * 2 * (136 + 72) * 2)
+    monkeypatch.setattr("vllm_rocm.kernels.experts.SCRATCH_BYTES", 32 * 2 * (136 + 72) * 2)
     monkeypatch.setattr(
         fused, "group_pairs", lambda ids, *rest: sizes.append(len(ids)) or group_pairs(ids, *rest)
     )

@@ -33,6 +33,9 @@ KERNEL_COUNTS = {
     "skinny_widening": 2,
     "skinny_fp8": 2,
     "skinny_fp8_stream": 4,
+    "packed_stream": 14,
+    "packed_matrix": 14,
+    "packed_widen": 14,
     "all_reduce": 12,
 }
 
@@ -65,7 +68,7 @@ def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library,
         if "skinny_fp8I" in name:
             found = re.search(rf"v_{card.matrix_instructions}_f32_16x16x\d+_fp8_fp8", code)
             assert found if card.fp8_format else "global_load" not in code, name
-        elif re.search("(paged_attention|skinny_matrix|skinny_widening)I", name):
+        elif re.search("(paged_attention|skinny_matrix|skinny_widening|packed_matrix)I", name):
             if card.matrix_instructions:
                 dtype = "Half" if "4Half" in name else "BFloat16"
                 assert re.search(INSTRUCTIONS[card.matrix_instructions][dtype], code), name

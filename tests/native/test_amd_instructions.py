@@ -23,6 +23,9 @@ OWN = [
     ("skinny_wideningI", r"v_cvt_(pk_f32|scalef32_pk_b?f16)_fp8", WITH_FP8),
     ("(skinny_matrix|paged_attention)I", r"v_mfma_f32_16x16x32_b?f16", {"gfx950"}),
     ("(skinny_stream|paged_attention)I8BFloat16", "v_cvt_pk_bf16_f32", {"gfx950"}),
+    ("packed_(stream|matrix|widen)I.*4Code2E", "v_cvt_scalef32_pk_f32_fp4", {"gfx950"}),
+    ("packed_streamI", "v_mfma_f32", set(CARDS) - RDNA),
+    ("packed_streamI.*4Half", r"dot2(c|acc)?_f32_f16", set(CARDS) - {"gfx90a"}),
     ("paged_attentionI", "ds_bpermute", set(CARDS) - RDNA),
 ]
 

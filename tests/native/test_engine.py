@@ -194,3 +194,41 @@ def test_the_doctor_names_the_first_layer_and_kernel_that_part(
         "native",
     )
     assert parted["layer"].startswith("model.layers.1.self_attn")
+
+
+@pytest.mark.parametrize(
+    ("flags", "native_launches", "in_triton"),
+    [
+        (
+            {"PACKED_GEMM": 1, "WIDENED_GEMM": 1},
+            {"packed_stream", "packed_matrix", "packed_widen"},
+            0,
+        ),
+        ({"PACKED_GEMM": 0, "TRITON_PACKED_GEMM": 1, "TRITON_MOE": 1}, set(), 1),
+    ],
+)
+def test_flags_choose_the_packed_kernels_and_the_logits_change_only_by_rounding(
+    tmp_path, monkeypatch, launches, flags, native_launches, in_triton
+):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32}
+    sizes |= {"num_experts": 2, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
+    model, logits, calls = write_model(tmp_path, "qwen3_moe", **sizes), [], []
+    counted = wraps(linear := gemm.linear)(lambda *a, **k: calls.append(1) or linear(*a, **k))
+    monkeypatch.setattr(gemm, "linear", counted)
+    monkeypatch.setattr(selector, "CLEARLY_FASTER", math.inf)  # so that each default runs
+    for name, value in {ATTENTION: 0, GEMM: 0, "VLLM_ROCM_TRITON_GEMM": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    for name, value in flags.items():
+        monkeypatch.setenv(f"VLLM_ROCM_{name}", str(value))
+    for references in "10":
+        monkeypatch.setenv("VLLM_ROCM_REFERENCE_KERNELS", references)
+        llm = half(model, enforce_eager=True, quantization="int4", max_num_batched_tokens=80)
+        logits.append(record_logits(worker_of(llm)))
+        launches.clear(), calls.clear()
+        for prompt in random_prompts(5, 70):
+            tokens_of(llm, [prompt], greedy(2, allowed_token_ids=[7]))
+    assert (set(launches), bool(calls)) == (native_launches, in_triton)
+    summary = worker_of(llm).choices.summary()
+    assert ("folded_linear" in summary) == ("native" in summary["packed_experts"]) != in_triton
+    exact, fast = (torch.cat(steps) for steps in logits)
+    assert (exact - fast).norm() / exact.norm() < 4e-3

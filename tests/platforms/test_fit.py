@@ -92,7 +92,7 @@ def test_a_27b_model_fits_24_gb_in_4_bits_and_is_told_so(doctor):
         ("rx9070", {}, [["FP8 weights"], ["4-bit weights"], ["2 GPUs"]]),
         ("7900xtx", {"max_model_len": 50_000}, [["an FP8 cache"], ["a shorter context"]]),
         ("7900xtx", {"max_model_len": 29_000}, [["no padding"], ["smaller steps"]]),
-        ("rx9070", {"max_model_len": 100_000}, [["an FP8 cache", "4-bit weights"], ["4 GPUs"]]),
+        ("rx9070", {"max_model_len": 80_000}, [["an FP8 cache", "4-bit weights"], ["4 GPUs"]]),
     ],
 )
 def test_every_remedy_fits_when_it_is_followed(doctor, card, options, expected):

@@ -22,7 +22,7 @@ from vllm_rocm.weights.identity import model_digest as model_digest
 from vllm_rocm.weights.repository import pinned
 
 _VOCABULARY_PADDING = 512  # sizes of one family may differ by that
-_SMALL_CARD_BYTES, _CROWDING_SHARE = 32 * 2**30, 2 / 3
+_SMALL_CARD_BYTES, _ROOM_FOR_LARGE_STEPS = 32 * 2**30, 6 * 2**30
 
 
 def _weight_bytes(config: EngineConfig) -> int:
@@ -57,7 +57,7 @@ def with_steps_for(config: EngineConfig, weigh: Callable[[EngineConfig], int]) -
     """With the default steps that suit its weights. `weigh` is slow, so large cards skip it."""
     device, length = config.device, config.model.max_model_len
     is_small = device.is_gpu and 0 < device.memory_bytes <= _SMALL_CARD_BYTES
-    is_crowded = is_small and weigh(config) > _CROWDING_SHARE * device.memory_bytes
+    is_crowded = is_small and device.memory_bytes - weigh(config) < _ROOM_FOR_LARGE_STEPS
     limits = scheduler_config(config.args, config.env, device, length, is_crowded)
     draft = config.draft and replace(config.draft, scheduler=replace(limits, speculation=None))
     return replace(config, scheduler=limits, draft=draft, is_crowded=is_crowded)

@@ -13,7 +13,9 @@ from torch import Tensor
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, ExpertParams, Routes
 from vllm_rocm.kernels.encodings.base import Matrix
-from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, most_ungrouped_tokens
+from vllm_rocm.kernels.gemm_tiles import most_ungrouped_tokens
+
+SCRATCH_BYTES = 2**30  # a batch that would need more goes through in chunks
 
 
 class Steps(NamedTuple):
@@ -24,6 +26,11 @@ class Steps(NamedTuple):
     # (ids, experts), to the order and the table. None: each pair reads its expert by itself.
     group_pairs: Callable[[Tensor, int], tuple[Tensor, Tensor]] | None = None
     activate: Callable[..., Matrix] | None = None  # (gate, x, form), for FP8 inputs
+
+
+def scratch_numbers(hidden: int, inner: int, quantizes: bool, reorders: bool) -> int:
+    """Of the model's type, for each pair. Reordering takes an index for every input."""
+    return hidden * (8 if reorders else 1) + inner * (3 if quantizes else 1)
 
 
 def experts(
@@ -40,9 +47,9 @@ def experts(
     """The weights are one of `shares` equal parts of the experts that routes choose from."""
     (tokens, top_k), (count, hidden, inner) = routes[0].shape, down.shape
     group = steps.group_pairs if tokens > most_ungrouped_tokens(count * shares, top_k) else None
-    pair_numbers = hidden * (1 if params.order is None else 8) + inner * (3 if fp8 else 1)
+    pair_numbers = scratch_numbers(hidden, inner, fp8 is not None, params.order is not None)
     # Equal chunks, each a multiple of 16 tokens so that its pointers stay aligned.
-    chunks = -(-tokens * top_k * pair_numbers * x.itemsize // EXPERTS_SCRATCH_BYTES)
+    chunks = -(-tokens * top_k * pair_numbers * x.itemsize // SCRATCH_BYTES)
     step, out = -(-tokens // (16 * chunks)) * 16, torch.empty_like(x)
     for first in range(0, tokens, step):
         part, ids, weights, target = (t[first : first + step] for t in (x, *routes, out))

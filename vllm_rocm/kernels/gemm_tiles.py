@@ -12,7 +12,6 @@ from vllm_rocm.kernels.tiles import shape_name, triton_options
 
 _MAX_SPLITS = 8
 _SHALLOWEST_SPLIT = 256
-EXPERTS_SCRATCH_BYTES = 2**30  # a batch that would need more goes through in chunks
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,8 @@ def _splits(device: DeviceSpec, gemm: GemmSize, tokens: int, outputs: int, per_u
 def _filling(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
     """With a program for each unit. Narrower tiles come first, as splits add to the traffic."""
     (n, k), rows = gemm.weight, gemm.weights * -(-gemm.tokens // tiles.tokens)
-    narrowest = 32 if gemm.may_split else 16
+    # A narrow tile of a packed weight leaves each lane few numbers for each scale.
+    narrowest = (32 if gemm.may_split else 16) * (2 if gemm.is_packed else 1)
     if tiles.tokens == 32:  # with the large MFMA, warps would repeat each other's work
         tiles = replace(tiles, matrix_size=16)
     while (programs := rows * -(-n // tiles.outputs)) * tiles.splits < device.compute_units:

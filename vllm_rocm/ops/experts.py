@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_rocm.config import Fp8Config
+from vllm_rocm.config import DTYPE_BYTES, Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, SILU, ExpertParams, Gate, Routes, Routing
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
@@ -15,8 +15,14 @@ from vllm_rocm.kernels.cases import on_fp8_grid
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.encodings.plain import Plain
-from vllm_rocm.kernels.experts import Steps, experts, weighted_sum_in_torch
-from vllm_rocm.kernels.gemm_tiles import EXPERTS_SCRATCH_BYTES, GemmTiles, most_ungrouped_tokens
+from vllm_rocm.kernels.experts import (
+    SCRATCH_BYTES,
+    Steps,
+    experts,
+    scratch_numbers,
+    weighted_sum_in_torch,
+)
+from vllm_rocm.kernels.gemm_tiles import GemmTiles, most_ungrouped_tokens
 from vllm_rocm.kernels.native import packed
 from vllm_rocm.ops.common.gated import activated
 from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
@@ -51,7 +57,6 @@ class Experts(Operation):
     ordered: bool = False  # `ExpertParams` has an order
 
     REFERENCE_WAITS = True
-    SCRATCH_BYTES = EXPERTS_SCRATCH_BYTES
 
     @property
     def name(self) -> str:
@@ -129,6 +134,10 @@ class Experts(Operation):
 
         group = partial(group_pairs, tile_size=packed.MOST_TOKENS)
         return Steps(gemm, weighted_sum, group if setup.device.matrix_instructions else None)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        numbers = scratch_numbers(self.hidden, self.inner, self.quantizes, self.ordered)
+        return min(tokens * self.top_k * numbers * DTYPE_BYTES[self.dtype], SCRATCH_BYTES)
 
     def warm_up_tokens(self, site: Site) -> Sequence[int]:
         return [site.rows[0]] if site.rivals else []

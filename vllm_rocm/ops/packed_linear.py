@@ -1,9 +1,11 @@
 """A GEMM with a packed weight. Its input keeps the model's type."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.kernels.encodings.base import Encoding
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.native import packed
@@ -32,8 +34,6 @@ def runs_natively(encoding: Encoding, inputs: int, setup: Setup) -> bool:
 @dataclass(frozen=True)
 class PackedLinear(Gemm):
     encoding: Grouped
-
-    SCRATCH_BYTES = packed.SCRATCH_BYTES
 
     def row_ranges(self) -> list[RowRange]:
         return ranges_ending_at((1, 2, 8, 16, 32, 64, 128, 256, 512, 1024))
@@ -68,6 +68,9 @@ class PackedLinear(Gemm):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         x, fewest = inputs.random(site.typical_rows, self.weight[1], seed=1), site.rows[0]
         return self.probe_on(inputs, (x[:fewest], x[: fewest + 15], x), inputs.tolerance)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return min(math.prod(self.weight) * DTYPE_BYTES[self.dtype], packed.SCRATCH_BYTES)
 
     def warm_up_tokens(self, site: Site) -> Sequence[int]:
         """The vendor's library takes its workspace at first use."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
-from vllm_rocm.ops.experts import Experts
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
 from vllm_rocm.worker.scoring import slices
 
@@ -74,17 +73,9 @@ class Footprint:
 
 def _forward_bytes(config: EngineConfig, model: Survey) -> int:
     """Of the largest step."""
-    shape = config.model.shape
-    column_bytes = config.scheduler.max_num_batched_tokens * DTYPE_BYTES[shape.dtype]
-    experts, others = [0], [0]
-    for each in model.operations:
-        if isinstance(each, Experts):  # their scratch grows with the step, up to what they declare
-            columns = each.top_k * (each.hidden + each.inner * (3 if each.quantizes else 1))
-            experts.append(min(columns * column_bytes, each.SCRATCH_BYTES))
-        else:
-            others.append(each.SCRATCH_BYTES)
-    activations = (3 * model.widest_mlp + 6 * shape.hidden_size) * column_bytes
-    return activations + max(experts) + max(others)
+    shape, tokens = config.model.shape, config.scheduler.max_num_batched_tokens
+    activations = (3 * model.widest_mlp + 6 * shape.hidden_size) * tokens * DTYPE_BYTES[shape.dtype]
+    return activations + max(each.scratch_bytes(tokens) for each in model.operations)
 
 
 def _sampling_bytes(config: EngineConfig) -> int:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from vllm_rocm.kernels.encodings import packed
 from vllm_rocm.kernels.triton.fp8 import widened_once
-from vllm_rocm.kernels.triton.target import finished, is_lean
+from vllm_rocm.kernels.triton.target import converts_fp4, finished, is_lean
 
 _BLOCK, _STEP = tl.constexpr(packed.BLOCK), tl.constexpr(packed.STEP)
 # Rounding to bfloat16 takes several instructions on most AMD cards. This factor adds 0.35 to 0.71
@@ -99,20 +99,20 @@ def _step(
             wide = (_half(codes >> lowest & 2**FORM.bits - 1 | 0x6400) - (zero + 1024)) * scale
         else:  # where it lies, it is a float32 of code * 2^(lowest - 149)
             field = codes.to(tl.uint16, bitcast=True).to(tl.uint32) & 2**FORM.bits - 1 << lowest
-            factor = scale.to(tl.float32) * _BEFORE_CUTTING
-            less = zero.to(tl.float32) * factor * -(2.0**-29)
-            wide = _cut(
-                tl.fma(field.to(tl.float32, bitcast=True), factor * 2.0 ** (120 - lowest), less)
-            )
+            factor = scale.to(tl.float32) * (_BEFORE_CUTTING * 2.0 ** (120 - lowest))
+            less = -factor * (zero.to(tl.int32) << lowest).to(tl.float32, bitcast=True)
+            wide = _cut(tl.fma(field.to(tl.float32, bitcast=True), factor, less))
     elif FORM.bits == 4 and not is_lean():
         wide = _fp4_in_pairs(codes, scale, STEP, DTYPE)
+    elif FORM.bits == 4 and FORM.group == _STEP and converts_fp4():
+        wide = _converted(codes, byte, STEP, DTYPE)
     else:  # the bits move below the wider exponent, and the shift repeats the sign
         top = codes << 16 - FORM.bits - lowest
         small = _half(top >> 3 & -0x7200 if FORM.bits == 4 else top >> 1 & -0x4080)
         if tl.float16 == DTYPE:
             wide = small * scale
         else:
-            wide = _cut(tl.fma(small.to(tl.float32), scale.to(tl.float32) * _BEFORE_CUTTING, 0.0))
+            wide = _cut(tl.fma(small.to(tl.float32), scale.to(tl.float32), 0.0))
     return wide
 
 
@@ -124,6 +124,24 @@ def _half(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _cut(wide: tl.tensor) -> tl.tensor:
     return wide.to(tl.bfloat16, fp_downcast_rounding="rtz")
+
+
+@triton.constexpr_function
+def _conversion(byte: int, is_half: bool) -> str:
+    """For that byte of both halves of a register."""
+    name = f"v_cvt_scalef32_pk_{'f16' if is_half else 'bf16'}_fp4"
+    return "\n".join(f"{name} ${half}, $2, $3 op_sel:[{byte},{half},0]" for half in (0, 1))
+
+
+@triton.jit
+def _converted(
+    codes: tl.tensor, byte: tl.tensor, FIELD: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The instruction widens both fields of a byte, and takes a power of two as their scale."""
+    scale = ((byte & 0xFF) << 20) + (127 - 15 - 14 << 23)
+    code: tl.constexpr = _conversion(FIELD // 2, tl.float16 == DTYPE)
+    both = tl.inline_asm_elementwise(code, "=&v,=&v,v,v,v", [codes, scale], tl.int32, True, pack=2)
+    return (both >> FIELD % 2 * 16).to(tl.int16).to(DTYPE, bitcast=True)
 
 
 # For NVIDIA, Triton would treat each half of a register by itself. See csrc/common/codes.h.

@@ -20,6 +20,11 @@ def converts_fp8(fnuz: bool) -> bool:
 
 
 @triton.constexpr_function
+def converts_fp4() -> bool:
+    return bool(COMPILED and tl.target_info.is_hip_cdna4())
+
+
+@triton.constexpr_function
 def flushes_halves() -> bool:
     """Whether matrix instructions take a float16 below 2^-14 for zero."""
     return not COMPILED or tl.target_info.current_target().arch == "gfx90a"

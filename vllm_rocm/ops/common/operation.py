@@ -24,7 +24,6 @@ class Operation(ABC):
     NAME: ClassVar[str]  # tuning files store it
     OPTIONAL: ClassVar[bool] = False  # layers do without it, unless it has a kernel
     REFERENCE_WAITS: ClassVar[bool] = False  # for the device, and so cannot be in a graph
-    SCRATCH_BYTES: ClassVar[int] = 0  # that its kernels may take besides their results
     CHANGES: ClassVar[tuple[int, ...]] = ()  # the arguments that it writes to
     EXACT: ClassVar[bool] = False  # rounding explains no difference from the reference
 
@@ -68,6 +67,10 @@ class Operation(ABC):
     def warm_up_tokens(self, site: Site) -> Sequence[int]:
         """The sizes of steps that reach all that would otherwise compile while serving."""
         return [site.rows[0]] if TRITON in site.rivals else []
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """That its kernels may take besides their results."""
+        return 0
 
     @staticmethod
     def rows_of(arguments: Sequence[Any]) -> int:

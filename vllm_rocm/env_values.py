@@ -1,0 +1,49 @@
+"""Reads the values of environment variables. Each function raises ValueError for a bad one."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_rocm import checks
+
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+
+
+def boolean(value: str) -> bool:
+    if value.lower() not in _BOOLEANS:
+        raise ValueError("expected 1 or 0")
+    return _BOOLEANS[value.lower()]
+
+
+def choice(*choices: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        for choice in choices:
+            if choice.lower() == value.lower():
+                return choice
+        raise ValueError("expected one of " + ", ".join(choices))
+
+    return parse
+
+
+def gibibytes(value: str) -> float:
+    return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
+
+
+def seconds(value: str) -> float:
+    return checks.number("the time in seconds", float(value), 0, 10**6, above_low=True)
+
+
+def count(value: str) -> int:
+    return checks.integer("the count", int(value), 1)
+
+
+def path(value: str) -> Path:
+    return Path(os.path.expanduser(value))
+
+
+def archs(value: str) -> tuple[str, ...]:
+    archs = tuple(value.replace(";", " ").replace(",", " ").split())
+    if not all(re.fullmatch(r"gfx[\w:+-]+", arch) for arch in archs):
+        raise ValueError("expected targets like gfx942;gfx1100")
+    return archs
