@@ -139,14 +139,14 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
             assert (ours - truth).abs().max() < 2 * (theirs - truth).abs().max()
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8-experts"])
+@pytest.mark.parametrize("kind", ["dense", "fp8-experts", "int4-dense", "int4-experts"])
 def test_launching_early_changes_no_bit(kind, model, experts, monkeypatch):
     if not detect_device(envs.read()).launches_early:
         pytest.skip("this card cannot")
-    options, logits = {"quantization": "fp8"} if "fp8" in kind else {}, []
+    options, logits = {"quantization": kind.partition("-")[0]} if "-" in kind else {}, []
     for value in (0, 1):
         monkeypatch.setenv("VLLM_ROCM_EARLY_LAUNCH", str(value))
-        llm = start_bf16(experts if options else model, **options)
+        llm = start_bf16(experts if "experts" in kind else model, **options)
         assert library_for("gpu").launches_early.value == len(EARLY) == value
         logits.append(record_logits(worker_of(llm)))
         for count in (1, 3, 12, 40):
@@ -163,13 +163,16 @@ def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
     assert worker_of(graphed).runner.graphs.replays > 40
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8-experts", "gemma4-e2b-cut", "gpt-oss-cut"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "fp8-experts", "int4-experts", "gemma4-e2b-cut", "gpt-oss-cut"]
+)
 def test_serving_neither_compiles_nor_waits_for_the_device(
     kind, model, experts, tmp_path, monkeypatch
 ):
     model = write_real_shape(tmp_path, kind) if kind in SHAPES else model
     monkeypatch.setenv("VLLM_ROCM_SHARED_PREFIX_ATTN", "1")
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if "fp8" in kind else {}
+    options |= {"quantization": "int4"} if "int4" in kind else {}
     llm = start_bf16(experts if options else model, max_num_batched_tokens=300, **options)
     compiled = []
     monkeypatch.setattr(

@@ -169,7 +169,9 @@ def test_a_long_batch_goes_through_in_chunks(monkeypatch):
     whole = fused.experts(*arguments, None, tiles=TILES)
     monkeypatch.setattr("vllm_rocm.kernels.experts.SCRATCH_BYTES", 32 * 2 * (136 + 72) * 2)
     monkeypatch.setattr(
-        fused, "group_pairs", lambda ids, *rest: sizes.append(len(ids)) or group_pairs(ids, *rest)
+        fused,
+        "group_pairs",
+        lambda ids, *a, **k: sizes.append(len(ids)) or group_pairs(ids, *a, **k),
     )
     assert torch.equal(fused.experts(*arguments, None, tiles=TILES), whole)
     assert sizes == [32, 32, 32, 4]

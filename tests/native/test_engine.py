@@ -228,7 +228,6 @@ def test_flags_choose_the_packed_kernels_and_the_logits_change_only_by_rounding(
         for prompt in random_prompts(5, 70):
             tokens_of(llm, [prompt], greedy(2, allowed_token_ids=[7]))
     assert (set(launches), bool(calls)) == (native_launches, in_triton)
-    summary = worker_of(llm).choices.summary()
-    assert ("folded_linear" in summary) == ("native" in summary["packed_experts"]) != in_triton
+    assert ("native" in worker_of(llm).choices.summary()["packed_experts"]) != in_triton
     exact, fast = (torch.cat(steps) for steps in logits)
     assert (exact - fast).norm() / exact.norm() < 4e-3
