@@ -10,6 +10,7 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.kv_transfer_config import KVTransfer
 from vllm_rocm.options import takes_vllm_options
+from vllm_rocm.quantizations import QUANTIZATION_ALIASES, QUANTIZATIONS
 from vllm_rocm.speculation import Speculation
 
 DTYPE_NAMES = {
@@ -19,19 +20,6 @@ DTYPE_NAMES = {
     "half": "float16",
     "float32": "float32",
     "float": "float32",
-}
-QUANTIZATIONS = (
-    *("fp8", "compressed-tensors", "quark", "mxfp4", "mxfp8"),
-    *("awq", "gptq", "auto-round", "modelopt"),
-)
-# vLLM's names for its kernels, and for its own readers.
-QUANTIZATION_ALIASES = {
-    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
-    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
-    **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
-    "gpt_oss_mxfp4": "mxfp4",
-    "inc": "auto-round",
-    "moe_wna16": "int4",
 }
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
@@ -200,20 +188,20 @@ class EngineArgs:
         None,
         size,
         "The most sequences in one step. The default is 1024 on a GPU of at least 70 GiB, 64 "
-        "if the weights leave under 6 GiB of one of at most 32 GiB, and otherwise 256.",
+        "on one that the model [nearly fills](cli.md#whether-a-model-fits), and otherwise 256.",
     )
     max_num_batched_tokens: int | None = _option(
         None,
         size,
         "The most tokens in one step. The default is 16384 on a GPU of at least 70 GiB, 8192 on a "
-        "smaller one, 2048 where `max_num_seqs` would default to 64, and 512 on a CPU.",
+        "smaller one, 2048 on a nearly full one, and 512 on a CPU.",
     )
     block_size: int = _option(16, int, "Tokens in a KV block.", 1, 2, 4, 8, 16, 32, 64, 128, 256)
     gpu_memory_utilization: float | None = _option(
         None,
         float,
         "The share of the GPU's memory that this engine takes. The default is 0.9, or what is free "
-        "if that is less. It is 0.92 where `max_num_seqs` would default to 64, and lower on a GPU "
+        "if that is less. It is 0.92 on a nearly full GPU, and lower on one "
         "that uses the host's memory.",
     )
     kv_cache_memory_bytes: int | None = _option(

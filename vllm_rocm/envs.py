@@ -99,15 +99,15 @@ class Env:
     )
     packed_gemm: Switch = _switch(
         "VLLM_ROCM_PACKED_GEMM",
-        doc="Use the native GEMMs for integer, FP4 and MXFP8 weights, dense or of experts, in "
-        "steps of 1 to 16 tokens.",
+        doc="Use the native GEMMs for integer, FP4 and MXFP8 weights, in steps of 1 to 16 "
+        "tokens, and for experts while each gets 8 tokens or fewer on average.",
     )
     triton_packed_gemm: Switch = _switch(
         "VLLM_ROCM_TRITON_PACKED_GEMM", doc="Use the Triton GEMM for such dense weights."
     )
     widened_gemm: Switch = _switch(
         "VLLM_ROCM_WIDENED_GEMM",
-        doc="In larger steps, widen such a weight into scratch memory for the GPU vendor's GEMM.",
+        doc="From 17 tokens on, widen such a weight into scratch memory for the vendor's GEMM.",
     )
     moe_padding: Switch = _switch(
         "VLLM_MOE_PADDING",

@@ -15,6 +15,9 @@
 template <typename T>
 constexpr bool kIsHalf = std::is_same_v<T, Half>;
 
+template <typename T>
+constexpr uint32_t kOnes = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
+
 // The number whose last bit is worth 1, so that a code can simply become its last bits.
 template <typename T>
 constexpr float kInt4Offset = kIsHalf<T> ? 1024 : 128;

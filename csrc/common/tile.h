@@ -47,11 +47,11 @@ constexpr int kGroups = kWave / kRowLanes;  // lanes that hold the same rows
 constexpr int kDepth = kGroups * kChunk;
 constexpr int kColumns = 16 / kGroups;  // sums that a lane has for each of its rows
 
-// A factor for inputs between 0 and 1. gfx90a would take a half below 2^-14 for zero.
+// gfx90a takes a half below the first for zero. The second is a factor for inputs between 0 and 1.
 #if defined(__gfx90a__)
-constexpr float kFractionLift = 0x1p15f;
+constexpr float kLeastHalf = 0x1p-14f, kFractionLift = 0x1p15f;
 #else
-constexpr float kFractionLift = 1;
+constexpr float kLeastHalf = 0, kFractionLift = 1;
 #endif
 
 struct Operand {

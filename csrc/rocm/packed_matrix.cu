@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int kTiles = 2, kMostThreads = 512;
+constexpr int kTiles = 2, kMostTokens = 16, kMostThreads = 512;
 using TileRows = Rows<16 * kTiles>;
 
 #if HAS_TILE
@@ -22,7 +22,7 @@ struct Tokens {
     if (!a.routes) return {0, 0, a.tokens};
     wait_for_inputs();
     const int32_t* own = a.routes + 3 * tile;
-    return {uniform(own[0]), uniform(own[1]), uniform(min(16, own[2] - own[1]))};
+    return {uniform(own[0]), uniform(own[1]), uniform(min(kMostTokens, own[2] - own[1]))};
   }
 
   // Those past the end repeat the last one.
@@ -45,7 +45,7 @@ DEVICE void add_block(tile::Sums (&totals)[kTiles], const Weights<P>& weights, c
   using T = typename P::Type;
   tile::Operand ones;
   UNROLL for (Chunk& row : ones.rows) {
-    UNROLL for (uint32_t& word : row.at) word = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
+    UNROLL for (uint32_t& word : row.at) word = kOnes<T>;
   }
   UNROLL for (int run = 0; run < P::kRuns; ++run) {
     tile::Sums sums[kTiles] = {}, x_sums = {};
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kMostThreads) packed_matrix(const PackedArgs a
 }
 
 bool takes(const PackedArgs& a) {
-  const bool tokens = a.routes ? a.order && a.tiles > 0 : a.tokens <= 16 && a.tiles == 1;
+  const bool tokens = a.routes ? a.order && a.tiles > 0 : a.tokens <= kMostTokens && a.tiles == 1;
   return takes_input(a) && tokens && !a.norm_weight && a.tokens * a.x_stride < INT32_MAX;
 }
 

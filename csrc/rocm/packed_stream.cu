@@ -36,6 +36,17 @@ DEVICE void multiply(Sums& sums, const Chunk (&weights)[kRows], const Chunk& x) 
   tile::multiply<T>(sums, rows, tokens);
 }
 
+// Of x as `multiply` sees it. The weights' offset would magnify any difference a thousand times.
+template <typename T>
+DEVICE float sum_of(const Chunk& x) {
+  float sum = 0;
+  UNROLL for (int e = 0; e < kChunk; ++e) {
+    const float number = widen(T{}, element(x, e));
+    sum += kIsHalf<T> && fabsf(number) < tile::kLeastHalf ? 0 : number;
+  }
+  return sum;
+}
+
 #else
 
 constexpr int kRows = 2, kLanesPerSum = kParts;
@@ -52,6 +63,13 @@ DEVICE void multiply(Sums& sums, const Chunk (&weights)[kRows], const Chunk& x) 
       sums.at[i][0] = dot(T{}, weights[i].at[w], x.at[w], sums.at[i][0]);
     }
   }
+}
+
+template <typename T>
+DEVICE float sum_of(const Chunk& x) {
+  float sum = 0;
+  UNROLL for (const uint32_t word : x.at) sum = dot(T{}, kOnes<T>, word, sum);
+  return sum;
 }
 
 #endif
@@ -75,8 +93,7 @@ struct Staged {
     if (at < chunks) x[at] = numbers;
     if constexpr (P::kHasZeros) {
       constexpr int kLanes = kBlockChunks / P::kRuns;
-      float sum = 0;
-      UNROLL for (int e = 0; e < kChunk; ++e) sum += widen(T{}, element(numbers, e));
+      float sum = sum_of<T>(numbers);
       UNROLL for (int mask = 1; mask < kLanes; mask *= 2) sum += shuffle_xor(sum, mask);
       if (at < chunks && at % kLanes == 0) sums()[at / kLanes] = sum / kLanesPerSum;
     }

@@ -1,5 +1,7 @@
 """Packed checkpoints on the default GPU path."""
 
+import math
+
 import pytest
 import torch
 
@@ -19,6 +21,7 @@ from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton.gemm import linear
 from vllm_rocm.ops.common.gemm import Gemm
+from vllm_rocm.tuning import selector
 
 pytestmark = pytest.mark.gpu
 
@@ -36,9 +39,10 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_logits_are_within_twice_the_error_of_transformers_in_that_type(
-    name, dtype, tmp_path, record_property
+    name, dtype, tmp_path, record_property, monkeypatch
 ):
     """A token takes every expert: a choice that rounding tips would hide all else."""
+    monkeypatch.setattr(selector, "CLEARLY_FASTER", math.inf)  # so that each default runs
     if name == "gpt-oss":
         narrow, wide = write_gpt_oss(tmp_path, num_experts_per_tok=4)
     else:

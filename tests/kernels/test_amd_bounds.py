@@ -25,6 +25,8 @@ PACKED_MISSES = {
     ("gfx942", "mxfp4-experts"): 1.40,
     ("gfx950", "awq"): 1.05,
     ("gfx950", "int4-experts"): 1.40,
+    ("gfx950", "mxfp4-experts"): 1.00,
+    **{(arch, "mxfp4-experts"): 0.65 for arch in ("gfx1100", "gfx1201")},  # with the newest Triton
 }
 # Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse.
 # Any larger tile spills on RDNA 3.
@@ -50,9 +52,9 @@ def faults_of(count):
     most = gemm if count.kind == "gemm" else small_heads if has_small_heads else large_heads
     if not is_cdna and count.kernel == "_decode_attention" and count.variant.endswith("int8"):
         most = MISSES_ON_RADEONS.get(count.head_size, most)
-    if count.kind == "packed" and is_cdna:
+    if count.kind == "packed":
         misses = (PACKED_MISSES.get((count.arch, model), 0) for model in count.models)
-        most = max([MOST_FOR_PACKED[count.arch], *misses])
+        most = max([MOST_FOR_PACKED.get(count.arch, gemm), *misses])
     if count.share is not None and count.share > most:
         yield f"over {most:.0%}"
 

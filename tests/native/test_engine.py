@@ -2,7 +2,7 @@
 
 import json
 import math
-from functools import wraps
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from tests.support.engines import (
     worker_of,
 )
 from tests.support.native_engine import ATTENTION, GEMM, PROMPTS, half, spoil_attention
+from tests.support.packed_models import GPTQ, gptq, write_packed
 from tests.support.tiny_models import write_model
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.kernels.native import skinny_folded
@@ -231,3 +232,32 @@ def test_flags_choose_the_packed_kernels_and_the_logits_change_only_by_rounding(
     assert ("native" in worker_of(llm).choices.summary()["packed_experts"]) != in_triton
     exact, fast = (torch.cat(steps) for steps in logits)
     assert (exact - fast).norm() / exact.norm() < 4e-3
+
+
+def test_a_start_finds_what_tune_stored_for_a_checkpoint_whose_tensors_say_more_than_its_config(
+    tmp_path, verdicts, monkeypatch, caplog
+):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config, packer = (
+        GPTQ | {"desc_act": True, "group_size": 32},
+        partial(gptq, group=32, shuffled=True),
+    )
+    narrow, _ = write_packed(tmp_path, config, packer, **sizes)
+    monkeypatch.setenv(ATTENTION, "0")
+    monkeypatch.setenv("VLLM_ROCM_PACKED_GEMM", "1")
+    assert (
+        main(
+            [
+                "tune",
+                str(narrow),
+                "--dtype=half",
+                "--num-gpu-blocks-override=128",
+                "--max-num-batched-tokens=2",
+            ]
+        )
+        == 0
+    )
+    caplog.clear()
+    llm = half(narrow, max_num_batched_tokens=2, num_gpu_blocks_override=128)
+    assert "native" in worker_of(llm).choices.summary()["packed_linear"]
+    assert "Checked the kernels" not in caplog.text

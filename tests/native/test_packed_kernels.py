@@ -58,8 +58,21 @@ def test_widening_rounds_each_weight_once(target, kind, dtype):
     assert ((out - exact[3:]).abs() <= slack).all()
 
 
+@pytest.mark.parametrize("kind", ["int4-128", "int8-32"])
+@pytest.mark.parametrize("inputs", ["small", "outliers"])
+def test_the_offset_of_integers_cancels_whatever_the_size_of_the_inputs(target, kind, inputs):
+    """Some of the small ones are subnormal, which gfx90a's matrix cores take for zero."""
+    x, weight, exact = case(target, kind, "float16", 1, (32, 2048))
+    if inputs == "small":
+        x *= 0.01
+    else:
+        x[:, ::700] = 3000
+    for entry_point in ["packed_stream", "packed_matrix"][: 1 if target == "gfx1030" else 2]:
+        assert_close(run(target, entry_point, x, weight, None), x.double() @ exact.T, "float16")
+
+
 def test_a_weight_that_outgrows_the_scratch_is_widened_in_pieces(target, monkeypatch):
-    monkeypatch.setattr(packed, "SCRATCH_BYTES", 256 * 64 * 2)
+    monkeypatch.setattr(packed, "WIDENED_BYTES", 256 * 64 * 2)
     x, weight, exact = case(target, "int4-32", "float16", 5, (600, 64))
     for bias in (None, randn(600, dtype="float16").to(x.device)):
         out = packed.widening_linear(x, weight, bias, library=library_for(target))

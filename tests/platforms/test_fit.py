@@ -10,8 +10,8 @@ import torch
 from vllm_rocm import EngineArgs, envs
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.diagnostics.doctor_fit import Footprint
 from vllm_rocm.platforms import cards
+from vllm_rocm.worker.footprint import Footprint
 from vllm_rocm.worker.memory import GIB, GpuMemory
 
 GPT_OSS_20B = json.loads(
@@ -77,6 +77,19 @@ def test_gpt_oss_20b_fits_16_gb_with_8k_of_context(doctor, card):
     assert 13.5e9 < fit["weight_bytes"] < 14.5e9
 
 
+def test_more_memory_never_makes_a_model_cease_to_fit(doctor):
+    options = {"quantization": "int4", "max_model_len": 8192}
+    fits = [doctor(GEMMA_3_27B, f"gfx1100:{size}GB", **options) for size in (21, 22, 23, 24, 30)]
+    assert all(fit["fits"] for fit in fits)
+    assert [fit["small_steps"] for fit in fits] == [True] * 4 + [False]
+
+
+def test_weights_that_have_no_kernel_on_a_card_are_named(folder_of, capsys):
+    for card, is_slow in (("w6800", True), ("w7800", False)):
+        main(["doctor", folder_of(GEMMA_3_27B), "--card", card, "--quantization=int4"])
+        assert ("Slow      Some int4 GEMMs have no kernel" in capsys.readouterr().out) == is_slow
+
+
 def test_a_27b_model_fits_24_gb_in_4_bits_and_is_told_so(doctor):
     assert doctor(GEMMA_3_27B, "7900xtx", quantization="int4", max_model_len=8192)["fits"]
     assert changes_of(doctor(GEMMA_3_27B, "7900xtx", max_model_len=8192)) == [
@@ -91,8 +104,8 @@ def test_a_27b_model_fits_24_gb_in_4_bits_and_is_told_so(doctor):
     [
         ("rx9070", {}, [["FP8 weights"], ["4-bit weights"], ["2 GPUs"]]),
         ("7900xtx", {"max_model_len": 50_000}, [["an FP8 cache"], ["a shorter context"]]),
-        ("7900xtx", {"max_model_len": 29_000}, [["no padding"], ["smaller steps"]]),
-        ("rx9070", {"max_model_len": 80_000}, [["an FP8 cache", "4-bit weights"], ["4 GPUs"]]),
+        ("7900xtx", {"max_model_len": 44_400}, [["no padding"], ["smaller steps"]]),
+        ("rx9070", {"max_model_len": 80_000}, [["an FP8 cache", "4-bit weights"], ["2 GPUs"]]),
     ],
 )
 def test_every_remedy_fits_when_it_is_followed(doctor, card, options, expected):
@@ -114,7 +127,7 @@ def test_the_advised_context_is_the_longest_and_the_advised_split_the_smallest(d
 
 
 def test_a_split_that_leaves_next_to_no_context_is_no_advice(doctor):
-    fit = doctor(GEMMA_3_27B, "strix halo")
+    fit = doctor(GEMMA_3_27B, "gfx1100:29.35GB")
     assert fit["smallest_tensor_parallel_size"] == 2
     assert ["2 GPUs"] not in changes_of(fit)
     assert ["4 GPUs"] in changes_of(fit)

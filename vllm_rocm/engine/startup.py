@@ -20,23 +20,15 @@ from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.weights.identity import model_digest as model_digest
 from vllm_rocm.weights.repository import pinned
+from vllm_rocm.worker.footprint import Footprint, with_default_steps
 
 _VOCABULARY_PADDING = 512  # sizes of one family may differ by that
-_SMALL_CARD_BYTES, _ROOM_FOR_LARGE_STEPS = 32 * 2**30, 6 * 2**30
-
-
-def _weight_bytes(config: EngineConfig) -> int:
-    """0 for a model that cannot be built, which a later step explains."""
-    try:
-        return sum(survey(each).weight_bytes for each in (config, config.draft) if each)
-    except ValueError:
-        return 0
 
 
 def resolve_config(
     args: EngineArgs,
     device: DeviceSpec | None = None,
-    weigh: Callable[[EngineConfig], int] = _weight_bytes,
+    footprint_of: Callable[[EngineConfig], Footprint] = Footprint.of,
 ) -> EngineConfig:
     """For the device that is here, unless another is given."""
     env = envs.read()
@@ -50,17 +42,7 @@ def resolve_config(
     model = load_model_config(args, device, env)
     limits = scheduler_config(args, env, device, model.max_model_len)
     config = EngineConfig(args, env, device, model, limits)
-    return with_steps_for(replace(config, draft=_draft_config(config)), weigh)
-
-
-def with_steps_for(config: EngineConfig, weigh: Callable[[EngineConfig], int]) -> EngineConfig:
-    """With the default steps that suit its weights. `weigh` is slow, so large cards skip it."""
-    device, length = config.device, config.model.max_model_len
-    is_small = device.is_gpu and 0 < device.memory_bytes <= _SMALL_CARD_BYTES
-    is_crowded = is_small and device.memory_bytes - weigh(config) < _ROOM_FOR_LARGE_STEPS
-    limits = scheduler_config(config.args, config.env, device, length, is_crowded)
-    draft = config.draft and replace(config.draft, scheduler=replace(limits, speculation=None))
-    return replace(config, scheduler=limits, draft=draft, is_crowded=is_crowded)
+    return with_default_steps(replace(config, draft=_draft_config(config)), footprint_of)
 
 
 def _draft_config(target: EngineConfig) -> EngineConfig | None:

@@ -12,7 +12,7 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.arguments import AttentionKernel, AttentionParams, PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import split_decodes
 from vllm_rocm.kernels.encodings import fp8 as formats
-from vllm_rocm.kernels.encodings.base import Matrix, viewed, widened
+from vllm_rocm.kernels.encodings.base import Matrix, times, viewed, widened
 from vllm_rocm.kernels.prefix_split import PrefixGroup, split_prefixes
 from vllm_rocm.kernels.tiles import PREFIX_QUERIES
 
@@ -158,7 +158,7 @@ def copy_of(weight: Matrix) -> Matrix:
 
 def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """In float32, so that the vendor's 16-bit GEMM is checked like any other."""
-    out = torch.cat([x.float() @ rows.float().T for rows in weight.split(4096)], dim=1)
+    out = times(x.float(), weight)
     return out if bias is None else out + bias
 
 

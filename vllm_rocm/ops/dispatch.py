@@ -94,6 +94,10 @@ class Choices:
         sites = (site for site, name in self.by_site.items() if name == TORCH)
         return [operation for site in sites for operation in self.sites[site]]
 
+    def warnings(self) -> list[str]:
+        """For a GPU."""
+        return sorted({*filter(None, (each.reference_warning for each in self.on_references()))})
+
     def has_kernel(self, operation: Operation) -> bool:
         """Other than the reference, at every size."""
         names = self.of(operation).values()

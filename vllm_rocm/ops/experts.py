@@ -40,7 +40,8 @@ _MOST_NATIVE_LOAD = 8  # tokens for an expert, which then seldom overflow a tile
 
 
 def _linear(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
-    return (PlainLinear if isinstance(weight, Tensor) else Gemm).reference(x, weight, bias)
+    is_plain = isinstance(weight, Tensor) and weight.dtype == x.dtype
+    return (PlainLinear if is_plain else Gemm).reference(x, weight, bias)
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,9 @@ class Experts(Operation):
         few = 0 < rows[1] <= max(packed.MOST_TOKENS, _MOST_NATIVE_LOAD * self.count // self.top_k)
         readable = all(each.triton_bytes for each, _ in stacks)
         readable &= setup.multiplies(self.down.input_form)
-        return [
-            Rival(NATIVE, native and few, setup.env.packed_gemm),
-            Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe),
-        ]
+        in_triton = Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe)
+        is_needed = few or not setup.rank(in_triton)
+        return [Rival(NATIVE, native and is_needed, setup.env.packed_gemm), in_triton]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         shares = self.count // self.held
@@ -126,7 +126,7 @@ class Experts(Operation):
 
     def _native_steps(self, setup: Setup) -> Steps:
         gemm = partial(packed.experts_gemm, library=setup.library())
-        if not (setup.runs_triton(self.dtype) and setup.env.triton_moe is not False):
+        if not setup.rank(Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)):
             return Steps(gemm, weighted_sum_in_torch)
         setup.prepare_triton()
         from vllm_rocm.kernels.triton.routing import group_pairs
@@ -182,7 +182,8 @@ class Experts(Operation):
             varied = [routes(len(x), seed) for seed in range(copies_to_outlast_caches(moved, 16))]
             return [partial(kernel, x, each, gate_up, down, form, params) for each in varied], moved
 
-        def unquantized(x: Tensor, routes: Routes, *_: object) -> Tensor:
-            return self.reference(x, routes, gate_up, down, None, params)
+        def exact(x: Tensor, routes: Routes, *_: object) -> Tensor:
+            """The reference's own roundings would add more error than a kernel has."""
+            return self.reference(x.float(), routes, gate_up, down, None, params)
 
-        return Probe(outputs, timed, inputs.tolerance_in(form), unquantized)
+        return Probe(outputs, timed, inputs.tolerance_in(form), exact)

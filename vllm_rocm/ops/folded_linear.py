@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import FoldedNorm
-from vllm_rocm.kernels.encodings.base import Encoding, Matrix, widened
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix, times, widened
 from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.encodings.plain import Plain
@@ -45,7 +45,7 @@ class FoldedLinear(Operation):
         if norm is not None and norm.residual is not None:
             x = torch.add(x, norm.residual, out=norm.stream)
         wide = x.float() if norm is None else normalize(x.float(), norm.weight, norm.eps)
-        out = wide @ widened(weight).T
+        out = times(wide, weight)
         out = out if bias is None else out.add_(bias)
         return widened(SiluAndMul.reference(out, None) if gated else out).to(x.dtype)
 

@@ -22,8 +22,6 @@ from vllm_rocm.ops.common.site import (
     ranges_ending_at,
 )
 
-_FEWEST_TO_WIDEN = 65
-
 
 def runs_natively(encoding: Encoding, inputs: int, setup: Setup) -> bool:
     has_type = setup.device.has_bfloat16 or encoding.dtype == "float16"
@@ -44,7 +42,7 @@ class PackedLinear(Gemm):
         has_matrices = setup.device.matrix_instructions is not None
         streams = k <= packed.MOST_STREAMED and most <= (2 if has_matrices else packed.MOST_TOKENS)
         in_triton = setup.runs_triton(self.dtype) and self.encoding.triton_bytes is not None
-        widens = most >= _FEWEST_TO_WIDEN or not (streams or has_matrices)
+        widens = most > packed.MOST_TOKENS or not (streams or has_matrices)
         few = [
             Rival(STREAM, native and streams, env.packed_gemm),
             Rival(MATRIX, native and has_matrices and most <= packed.MOST_TOKENS, env.packed_gemm),
@@ -67,10 +65,11 @@ class PackedLinear(Gemm):
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         x, fewest = inputs.random(site.typical_rows, self.weight[1], seed=1), site.rows[0]
-        return self.probe_on(inputs, (x[:fewest], x[: fewest + 15], x), inputs.tolerance)
+        small = x[: fewest + 15] / 32  # some are subnormal in float16, which a card may flush
+        return self.probe_on(inputs, (x[:fewest], small, x), inputs.tolerance)
 
     def scratch_bytes(self, tokens: int) -> int:
-        return min(math.prod(self.weight) * DTYPE_BYTES[self.dtype], packed.SCRATCH_BYTES)
+        return min(math.prod(self.weight) * DTYPE_BYTES[self.dtype], packed.WIDENED_BYTES)
 
     def warm_up_tokens(self, site: Site) -> Sequence[int]:
         """The vendor's library takes its workspace at first use."""

@@ -37,6 +37,8 @@ def read_config(args: EngineArgs, path: Path) -> dict[str, Any]:
     if any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS):
         return values
     for name, (method, keys) in _QUANTIZATION_FILES.items():
+        if method != "modelopt" and args.quantization in ("fp8", "int4"):
+            continue  # whoever quantizes on load has plain weights, and the file is a leftover
         if (found := repository.find(name, needed=False)) and keys & {*(own := read_json(found))}:
             return values | {"quantization_config": {"quant_method": method} | own}
     return values

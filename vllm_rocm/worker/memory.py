@@ -14,7 +14,7 @@ from vllm_rocm.platforms.host_memory import HostMemory
 
 GIB = 2**30
 _DEFAULT_UTILIZATION = 0.9
-_CROWDED_UTILIZATION = 0.92  # vLLM's default. On 16 GiB the rest still holds a desktop.
+_CROWDED_UTILIZATION = 0.92  # on 16 GiB, the rest still holds a desktop
 _DEFAULT_CACHE_SHARE = 1 / 4  # where the GPU's memory is the host's
 
 

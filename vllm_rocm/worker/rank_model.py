@@ -67,9 +67,13 @@ class RankModel:
 
     def _log_kernels(self) -> None:
         config, spec = self._config, self._config.device
-        warnings = {each.reference_warning for each in self.choices.on_references()}
-        for warning in filter(None, warnings) if spec.is_gpu else ():
+        for warning in self.choices.warnings() if spec.is_gpu else ():
             logger.warning("%s", warning)
+        if config.is_crowded:
+            step = config.scheduler.max_num_batched_tokens, config.scheduler.max_num_seqs
+            logger.info(
+                "The card is nearly full. A step has up to %d tokens and %d sequences", *step
+            )
         used = self.choices.summary() | {
             "graphs": "on" if self.has_graphs else "off",
             "overlap": "on" if config.scheduler.overlap else "off",

@@ -8,10 +8,10 @@ from itertools import combinations
 from typing import Any
 
 from vllm_rocm import envs
-from vllm_rocm.config import EngineConfig, scheduler_config
-from vllm_rocm.engine.startup import resolve_config, with_steps_for
-from vllm_rocm.entrypoints.diagnostics.doctor_fit import Fit, Footprint
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.loading.survey import possible_splits
+from vllm_rocm.worker.footprint import Fit, Footprint, with_default_steps
 from vllm_rocm.worker.memory import GpuMemory
 
 _USEFUL_CONTEXT = 4096  # a remedy that leaves less does not end the search
@@ -53,9 +53,7 @@ def fewest_ranks(
     config: EngineConfig, memory: GpuMemory, least_context: int = 0
 ) -> tuple[int, Fit] | None:
     for size, split in possible_splits(config, config.args.enable_expert_parallel).items():
-        footprint = Footprint.of(split)
-        start = with_steps_for(split, lambda _: footprint.weight_bytes)  # noqa: B023
-        if (fit := footprint.fit(start, memory)).fits and fit.context >= least_context:
+        if (fit := _fit(split, Footprint.of(split), memory)).fits and fit.context >= least_context:
             return size, fit
     return None
 
@@ -130,7 +128,7 @@ class Adviser:
         config, footprint = planned
 
         def is_too_long(length: int) -> bool:
-            return not footprint.fit(_with_context(config, length), self._memory).fits
+            return not _fit(_with_context(config, length), footprint, self._memory).fits
 
         if not (longest := bisect.bisect(range(1, asked), False, key=is_too_long)):
             return None
@@ -152,7 +150,7 @@ class Adviser:
         try:
             with envs.changed(merged.variables):
                 args, device = replace(self._config.args, **merged.options), self._config.device
-                config = resolve_config(args, device, lambda each: footprint(each).weight_bytes)
+                config = resolve_config(args, device, footprint)
             return config, footprint(config)
         except ValueError:
             return None
@@ -161,8 +159,11 @@ class Adviser:
 def _with_context(config: EngineConfig, length: int) -> EngineConfig:
     args = copy(config.args)
     args.max_model_len = length
-    limits = scheduler_config(args, config.env, config.device, length, config.is_crowded)
-    return replace(config.fitted_to(length), args=args, scheduler=limits)
+    return replace(config.fitted_to(length), args=args)
+
+
+def _fit(config: EngineConfig, footprint: Footprint, memory: GpuMemory) -> Fit:
+    return footprint.fit(with_default_steps(config, lambda _: footprint), memory)
 
 
 def _remedy(changes: tuple[_Change, ...], context: int) -> Remedy:

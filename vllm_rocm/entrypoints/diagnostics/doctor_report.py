@@ -16,17 +16,21 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.diagnostics.doctor_advice import Adviser, fewest_ranks
-from vllm_rocm.entrypoints.diagnostics.doctor_fit import Footprint
+from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.loading.context import dialect_for
+from vllm_rocm.loading.loader import open_checkpoint
 from vllm_rocm.loading.survey import survey
+from vllm_rocm.logger import logger
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.dispatch import sites_of
+from vllm_rocm.ops.dispatch import Choices, sites_of
 from vllm_rocm.platforms import detect, diagnosis
 from vllm_rocm.platforms.cards import Card
 from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
+from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.worker.divergence import compare_with_references
+from vllm_rocm.worker.footprint import Footprint
 from vllm_rocm.worker.memory import GpuMemory
 from vllm_rocm.worker.rank_model import selector_for
 
@@ -85,20 +89,33 @@ def examine(args: EngineArgs, named: bool, card: Card | None, prompt: str | None
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:
     config = replace(config, env=replace(config.env, strict_kernels=False))
-    selector = selector_for(config, survey(config))
+    selector = selector_for(config, survey(config, _packed_files(config) if search else None))
+    choices = selector.choose(search=search)
     rows = [
         {
             "site": str(site),
             "chosen": name,
             "verdicts": {kernel: asdict(v) for kernel, v in selector.verdicts_at(site).items()},
         }
-        for site, name in selector.choose(search=search).by_site.items()
+        for site, name in choices.by_site.items()
     ]
     return {
         "kernels": rows,
+        "slow_paths": choices.warnings() if config.device.is_gpu else [],
         "tuning_file": selector.file and str(selector.file.path),
         "native_trouble": selector.native_trouble,
     }
+
+
+def _packed_files(config: EngineConfig) -> Checkpoint | None:
+    """A start goes by their tensors, and finds no verdicts that were made for other kernels."""
+    dialect = dialect_for(config)
+    if dialect.is_stored and any(isinstance(each, Grouped) for each in dialect.encodings):
+        try:
+            return open_checkpoint(config)
+        except ValueError as error:
+            logger.warning("The config has to stand in for the weights. %s", error)
+    return None
 
 
 def _defaults(config: EngineConfig) -> Report:
@@ -106,7 +123,8 @@ def _defaults(config: EngineConfig) -> Report:
     rows = [
         {"site": str(site), "chosen": site.default, "rivals": site.rivals[1:]} for site in sites
     ]
-    return {"kernels": rows}
+    choices = Choices(sites, {site: site.default for site in sites})
+    return {"kernels": rows, "slow_paths": choices.warnings()}
 
 
 def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
@@ -115,6 +133,7 @@ def _fit(config: EngineConfig, memory: GpuMemory) -> Report:
     split = (1, fit) if fits_whole else fewest_ranks(config, memory)
     remedies = [] if fit.fits else Adviser(config, memory).remedies(split)
     return asdict(fit) | {
+        "small_steps": config.is_crowded,
         "smallest_tensor_parallel_size": split and split[0],
         "remedies": [asdict(remedy) for remedy in remedies],
     }

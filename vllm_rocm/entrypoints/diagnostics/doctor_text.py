@@ -37,6 +37,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             f"Prompt    All {comparison['calls']} calls match their references. The largest error "
             f"is {largest['error']:.2g}, of {comparison['tolerance']:.2g} allowed."
         )
+    yield from (f"Slow      {warning}." for warning in report.get("slow_paths", []))
     yield from (f"FAULT     {fault}" for fault in report["faults"])
     if not report["faults"]:
         yield "No faults found."
@@ -52,6 +53,8 @@ def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
     )
     if context > fit["kv_cache_tokens"]:
         yield "          The context is the longer, because some layers keep only a window of it."
+    if fit["fits"] and fit.get("small_steps"):
+        yield "          The card is nearly full, so the steps are smaller by default."
     if fit["fits"] and (fewest := fit["smallest_tensor_parallel_size"]):
         yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
     for remedy in fit.get("remedies", []):

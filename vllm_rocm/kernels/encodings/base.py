@@ -12,6 +12,7 @@ from vllm_rocm.config import Fp8Config
 
 View = Callable[[Tensor], Tensor]
 DUMMY_RANGE = 1e-3  # vLLM's, so that both engines are timed on like numbers
+_WIDENED_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,15 @@ Matrix = Tensor | Encoded
 
 def widened(x: Matrix) -> Tensor:
     return x.float() if isinstance(x, Tensor) else x.widened()
+
+
+def times(x: Tensor, weight: Matrix) -> Tensor:
+    """float32 x times weight^T. Widening a whole head at once could fill a small card."""
+    n, k = weight.shape
+    step = -(-_WIDENED_AT_ONCE // (k * 128)) * 128  # whole blocks of FP8
+    runs = (slice(first, min(first + step, n)) for first in range(0, n, step))
+    pieces = (weight[rows] if isinstance(weight, Tensor) else weight.rows(rows) for rows in runs)
+    return torch.cat([x @ widened(piece).T for piece in pieces], dim=1)
 
 
 def viewed(x: Matrix, view: View) -> Matrix:

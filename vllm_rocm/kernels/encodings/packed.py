@@ -182,7 +182,8 @@ class Grouped(Encoding):
         """In float32. A factor is the same for every share of its row."""
         scales = to_device(source.scales).float()
         factors = 1.0 if source.factors is None else to_device(source.factors)
-        if not (scales * factors).isfinite().all() or (self.code == "fp4" and (scales < 0).any()):
+        is_sound = (scales * factors).isfinite()
+        if not (is_sound & (scales >= 0) if self.code == "fp4" else is_sound).all():
             raise ValueError("one of its scales is negative or not finite")
         if not source.group:
             return torch.ones_like(scales), scales * factors

@@ -13,7 +13,7 @@ from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, stru
 
 MOST_TOKENS = 16  # that share a reading of the weight
 MOST_STREAMED, MOST_NORMALIZED = 28672, 8192  # inputs of packed_stream, and of its norm
-SCRATCH_BYTES = 2**28  # for a widened weight. A larger one goes through in pieces.
+WIDENED_BYTES = 2**28  # of scratch memory. A larger weight goes through in pieces.
 _CODES, _GATES = get_args(Code), (None, "silu", "gelu", "clamped")
 
 
@@ -75,7 +75,7 @@ def widened(weight: Packed, out: Tensor, *, library: Library) -> Tensor:
 def widening_linear(x: Tensor, weight: Packed, bias: Tensor | None, *, library: Library) -> Tensor:
     """With many tokens, one more pass over the weight costs less than widening it in each tile."""
     n, k = weight.shape
-    pieces = -(-n * k * x.itemsize // SCRATCH_BYTES)
+    pieces = -(-n * k * x.itemsize // WIDENED_BYTES)
     step = min(n, -(-n // (256 * pieces)) * 256)
     out, scratch = x.new_empty(len(x), n), x.new_empty(step, k)
     for first in range(0, n, step):

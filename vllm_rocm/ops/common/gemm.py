@@ -11,7 +11,7 @@ from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import copy_of
-from vllm_rocm.kernels.encodings.base import Encoding, Matrix, widened
+from vllm_rocm.kernels.encodings.base import Encoding, Matrix, times, widened
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.gemm_tiles import GemmSize, GemmTiles, proposals, variations
 from vllm_rocm.ops.common.operation import Operation
@@ -34,7 +34,7 @@ class Gemm(Operation):
     @staticmethod
     def reference(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
         """x may be quantized or not."""
-        out = widened(x) @ widened(weight).T
+        out = times(widened(x), weight)
         return (out if bias is None else out.add_(bias)).to(x.dtype)
 
     @property

@@ -7,13 +7,13 @@ from typing import Any
 
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.engine_args import QUANTIZATIONS
 from vllm_rocm.envs import Env
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
 from vllm_rocm.kernels.encodings.coded import Code, Order
 from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.packed import STEP, Grouped
 from vllm_rocm.platforms import traits
+from vllm_rocm.quantizations import QUANTIZATIONS
 from vllm_rocm.weights.tensor_files import Stored
 
 MX_GROUP, NVFP4_GROUP = 32, 16

@@ -32,7 +32,7 @@ class LayerNames:
             raise ValueError(f"The layer pattern {error.pattern!r} is not valid: {error}") from None
         if globs := [translate(e) for e in entries if "*" in e and not e.startswith("re:")]:
             self._patterns.append(re.compile("|".join(globs)))
-        self._plain = {entry for entry in entries if re.fullmatch(r"[^*:]+", entry)}
+        self._plain = {entry.strip(".") for entry in entries if re.fullmatch(r"[^*:]+", entry)}
         text = " ".join(entries)
         self._respellings = [(old, new) for old, new, mark in _RESPELLINGS if mark in text]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_rocm.engine_args import QUANTIZATION_ALIASES
+from vllm_rocm.quantizations import QUANTIZATION_ALIASES
 from vllm_rocm.weights.dialects import compressed_tensors, floats, integers, modelopt, quark
 from vllm_rocm.weights.dialects.base import Destination, Dialect, PlainFiles, unsupported
 from vllm_rocm.weights.dialects.declared import BUT_THE_HEAD, Declared
@@ -35,6 +35,7 @@ def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
         encoding = to.fp8(blockwise=True) if asked == "fp8" else to.grouped("int4", _INT4_GROUP)
         return Declared(asked, to, [BUT_THE_HEAD, (["*"], encoding)], join=None)
     formats = [each.label.lower() for each in dialect.encodings] if dialect else []
+    formats += ["integers"] * any(name.startswith("int") for name in formats)
     if asked and QUANTIZATION_ALIASES.get(asked, asked) not in (method, *formats):
         actual = f"checkpoint's is {method}" if method else "checkpoint is not quantized"
         raise ValueError(f"quantization is {asked}, but the {actual}")

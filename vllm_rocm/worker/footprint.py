@@ -1,9 +1,11 @@
 """What a start would leave for the KV cache. It estimates what `GpuBudget` measures."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
-from vllm_rocm.config import DTYPE_BYTES, EngineConfig
+from vllm_rocm.config import DTYPE_BYTES, EngineConfig, scheduler_config
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
 from vllm_rocm.worker.scoring import slices
@@ -11,6 +13,7 @@ from vllm_rocm.worker.scoring import slices
 _LIBRARIES_BYTES = GIB // 2  # the code and workspaces of BLAS and of our kernels: an allowance
 _RULING_BYTES = 11  # for each logit: its float32 copy, its mask, and their sum
 _SCORING_BYTES = 10  # for each logit of the rows that are scored at once
+_SMALL_CARD_BYTES, _AMPLE_CACHE_BYTES = 32 * GIB, 3 * GIB
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,27 @@ class Footprint:
         longest = min(config.model.max_model_len, PoolShape(pages, layout.groups).longest)
         cells = longest + layout.num_tables * longest // limits.block_size
         return 4 * cells * (limits.max_num_seqs + 1)
+
+
+def with_default_steps(
+    config: EngineConfig, footprint_of: Callable[[EngineConfig], Footprint]
+) -> EngineConfig:
+    """Small ones where the usual ones would leave a small card too little for its KV cache."""
+    usual, device = _with_steps(config, is_crowded=False), config.device
+    if device.is_gpu and 0 < device.memory_bytes <= _SMALL_CARD_BYTES:
+        with suppress(ValueError):  # a model that cannot be built gets its error later
+            fit = footprint_of(usual).fit(usual, GpuMemory.expected(device, present=False))
+            room = fit.allowed_bytes - fit.weight_bytes - fit.working_bytes
+            if room < _AMPLE_CACHE_BYTES or not fit.fits:
+                return _with_steps(config, is_crowded=True)
+    return usual
+
+
+def _with_steps(config: EngineConfig, *, is_crowded: bool) -> EngineConfig:
+    length = config.model.max_model_len
+    limits = scheduler_config(config.args, config.env, config.device, length, is_crowded)
+    draft = config.draft and replace(config.draft, scheduler=replace(limits, speculation=None))
+    return replace(config, scheduler=limits, draft=draft, is_crowded=is_crowded)
 
 
 def _forward_bytes(config: EngineConfig, model: Survey) -> int:
