@@ -5,7 +5,7 @@
 // fp4_numbers(T, words, scales, j)    field j of eight halves, times the scale in byte j, kFp4Unit
 //                                     times too small. `prepare_fp4` and a barrier must come first.
 //
-// A scale's byte is a float16 without its sign and its last 7 bits, and stands for 2^-14 times that.
+// A scale's byte is a float16 without its sign and its last 7 bits, times 2^-14.
 #pragma once
 
 #include <type_traits>

@@ -89,7 +89,8 @@ struct Piece {
     Chunk wide;
     if constexpr (kIsFp4) {
       const uint32_t picks = part < 2 ? 0x6420 : 0x7531, last = scales.at[kScaleWords - 1];
-      wide = fp4_numbers(T{}, words, GROUP == 32 ? last : pick_bytes(scales.at[0], last, picks), step);
+      const uint32_t own = GROUP == 32 ? last : pick_bytes(scales.at[0], last, picks);
+      wide = fp4_numbers(T{}, words, own, step);
     } else {
       UNROLL for (int w = 0; w < 4; ++w) {
         const uint32_t word = words.at[w];
@@ -105,7 +106,8 @@ struct Piece {
   METHOD float scaled(int run, float sum, float x_sum, float total) const {
     if (kIsFp4) return total + sum;
     if constexpr (kHasZeros) {
-      const float zero = GROUP == kBlock ? widen(Half{}, element(scales, 1)) : zeros >> 8 * run & 0xff;
+      const float zero =
+          GROUP == kBlock ? widen(Half{}, element(scales, 1)) : zeros >> 8 * run & 0xff;
       sum = fmaf(-(CODE == kInt4 ? kInt4Offset<T> : kInt8Offset<T>) - zero, x_sum, sum);
     }
     return fmaf(widen(Half{}, element(scales, run)), sum, total);
@@ -140,7 +142,8 @@ struct Ending {
   uint16_t bias;
 
   DEVICE Ending of(const PackedArgs& a, const Planes& planes, int row) {
-    return {a.factors[planes.first_row + row], a.bias ? a.bias[planes.first_row + row] : uint16_t{}};
+    const int at = planes.first_row + row;
+    return {a.factors[at], a.bias ? a.bias[at] : uint16_t{}};
   }
 
   METHOD float applied(float sum) const {

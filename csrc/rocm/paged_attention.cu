@@ -322,9 +322,8 @@ int run(AttentionArgs a, cudaStream_t stream) {
   // few parts each.
   const bool few = a.num_merges <= kFewRows;
   const auto start = few ? launch_early<AttentionArgs> : launch<AttentionArgs>;
-  if (const int error = start(attend, a.num_parts * a.kv_heads, a.waves * card.wave, stream, a, 0)) {
-    return error;
-  }
+  const int workgroups = a.num_parts * a.kv_heads;
+  if (const int error = start(attend, workgroups, a.waves * card.wave, stream, a, 0)) return error;
   const int threads = few ? kMergeWaves * card.wave : Slices<SIZE>::kSize;
   return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads * kSlices, threads, stream, a);
 }

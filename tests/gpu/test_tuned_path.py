@@ -144,13 +144,16 @@ def test_launching_early_changes_no_bit(kind, model, experts, monkeypatch):
     if not detect_device(envs.read()).launches_early:
         pytest.skip("this card cannot")
     options, logits = {"quantization": kind.partition("-")[0]} if "-" in kind else {}, []
+    choices = []
     for value in (0, 1):
         monkeypatch.setenv("VLLM_ROCM_EARLY_LAUNCH", str(value))
         llm = start_bf16(experts if "experts" in kind else model, **options)
         assert library_for("gpu").launches_early.value == len(EARLY) == value
         logits.append(record_logits(worker_of(llm)))
+        choices.append(worker_of(llm).choices.by_site)
         for count in (1, 3, 12, 40):
             tokens_of(llm, random_prompts(*range(90, 90 + count)), greedy(60))
+    assert choices[0] == choices[1], "another process has changed the verdicts"
     assert torch.equal(*map(torch.cat, logits))
 
 

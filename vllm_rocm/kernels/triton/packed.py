@@ -111,7 +111,7 @@ def _step(
         small = _half(top >> 3 & -0x7200 if FORM.bits == 4 else top >> 1 & -0x4080)
         if tl.float16 == DTYPE:
             wide = small * scale
-        else:
+        else:  # the product is exact
             wide = _cut(tl.fma(small.to(tl.float32), scale.to(tl.float32), 0.0))
     return wide
 
