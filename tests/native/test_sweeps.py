@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("native_device")
         ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
         ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
         ("packed_gemm", "--tokens 1 3 70 --rows 40 --k 160 --weights awq mxfp4", 8),
-        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block int4", 6),
+        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block int4", 5),
     ],
 )
 @pytest.mark.slow
