@@ -18,13 +18,13 @@ MOST = {
 MOST_ON_RADEONS = (0.50,) * 3
 MOST_FOR_PACKED = {"gfx90a": math.inf, "gfx942": 0.65, "gfx950": 0.90}
 # Triton's GEMMs miss that for some of these models, and must get no worse. They only serve the
-# steps that are too large for the native ones. CDNA has no arithmetic on pairs of bfloat16.
+# steps that are too large for the native ones.
 PACKED_MISSES = {
     ("gfx942", "awq"): 0.90,
-    ("gfx942", "int4-experts"): 1.15,
-    ("gfx942", "mxfp4-experts"): 1.40,
-    ("gfx950", "awq"): 1.05,
-    ("gfx950", "int4-experts"): 1.40,
+    ("gfx942", "int4-experts"): 1.10,
+    ("gfx942", "mxfp4-experts"): 1.35,
+    ("gfx950", "awq"): 1.00,
+    ("gfx950", "int4-experts"): 1.35,
     ("gfx950", "mxfp4-experts"): 1.00,
     **{(arch, "mxfp4-experts"): 0.65 for arch in ("gfx1100", "gfx1201")},  # with the newest Triton
 }
