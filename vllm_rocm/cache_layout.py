@@ -2,11 +2,13 @@
 
 The pool is a row of lanes, and a page is one index across all of them. Layers that keep the same
 tokens form a group. A block of a group takes one page or several, each with a table of its own.
+Recurrent layers keep one state for a sequence, whose rows are spread over pages of the same pool.
 """
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vllm_rocm.config import DTYPE_BYTES
@@ -42,6 +44,16 @@ class CacheNeed:
         return 2, blocks, self.kv_heads, self.block_size, self.head_size
 
 
+class StateNeed(NamedTuple):
+    """What all recurrent layers of one rank keep for a sequence, in float32."""
+
+    rows: int = 0
+    width: int = 1
+
+
+NO_STATE = StateNeed()
+
+
 class LayerCache(NamedTuple):
     need: CacheNeed
     window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
@@ -75,12 +87,13 @@ class PoolShape:
 
     num_pages: int
     groups: tuple[CacheGroup, ...]  # the one without a window first
+    state_pages: int = 0  # of one state
 
     @property
     def longest(self) -> int:
         """The most tokens that one sequence can have."""
-        lengths = range(1, 2**31)
-        return bisect.bisect(lengths, self.num_pages, key=lambda n: pages_for(self.groups, n))
+        lengths, pages = range(1, 2**31), self.num_pages - self.state_pages
+        return bisect.bisect(lengths, pages, key=lambda n: pages_for(self.groups, n))
 
 
 class Place(NamedTuple):
@@ -95,6 +108,7 @@ class CacheLayout:
     places: tuple[Place, ...]  # of each layer
     lanes: tuple[int, ...]  # the bytes that a page has in each, the widest first
     groups: tuple[CacheGroup, ...]  # their tables are numbered in this order
+    state: StateNeed = NO_STATE
 
     @property
     def page_bytes(self) -> int:
@@ -104,9 +118,29 @@ class CacheLayout:
     def num_tables(self) -> int:
         return sum(group.pages for group in self.groups)
 
+    @property
+    def state_lanes(self) -> tuple[int, int]:
+        """The width of those that hold states, and their number."""
+        return max(Counter(self.lanes).items(), key=lambda each: each[0] * each[1])
+
+    @property
+    def cell_rows(self) -> int:
+        """Of a state, in half a lane of one page."""
+        return self.state_lanes[0] // (2 * 4 * self.state.width)
+
+    @property
+    def state_pages(self) -> int:
+        return self.state.rows and -(-self.state.rows // (2 * self.state_lanes[1] * self.cell_rows))
+
+    def pool_of(self, pages: int) -> PoolShape:
+        return PoolShape(pages, self.groups, self.state_pages)
+
+    def pages_for(self, length: int) -> int:
+        return pages_for(self.groups, length) + self.state_pages
+
     def tokens_in(self, pages: int) -> int:
-        """If every layer keeps them all."""
-        return pages // self.num_tables * self.groups[0].block_size
+        """If every layer keeps them all, beside one state."""
+        return max(0, pages - self.state_pages) // self.num_tables * self.groups[0].block_size
 
     def transferred_bytes_per_token(self) -> int:
         """Of all ranks together, in the KV that servers hand each other."""
@@ -118,7 +152,9 @@ class CacheLayout:
         return (1 + len(others)) * need.bytes_per_token // need.kv_heads * need.model_kv_heads
 
 
-def lay_out(layers: Sequence[LayerCache], *, slides: bool = True) -> CacheLayout:
+def lay_out(
+    layers: Sequence[LayerCache], state: StateNeed = NO_STATE, *, slides: bool = True
+) -> CacheLayout:
     """With the largest pages that waste little. Unless it `slides`, every layer keeps all tokens.
 
     The lanes are as wide as the largest layers, so in a single group each layer has its own.
@@ -131,7 +167,10 @@ def lay_out(layers: Sequence[LayerCache], *, slides: bool = True) -> CacheLayout
             tried.append((_waste(layout, windows), layout))
             if tried[-1][0] <= _MOST_WASTE:
                 break
-    return min(tried, key=lambda each: each[0])[1]
+    layout = replace(min(tried, key=lambda each: each[0])[1], state=state)
+    if state.rows and not layout.cell_rows:
+        raise ValueError("A block is too small for this model's recurrent state. Raise block_size.")
+    return layout
 
 
 def _packed(

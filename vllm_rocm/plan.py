@@ -49,6 +49,17 @@ class Admission:
     computed: int  # leading tokens whose KV the cache already holds
     sampling: Sampling
     rotary_len: int = 0  # that scaled RoPE goes by, if not the prompt's
+    state_pages: list[int] = field(default_factory=list)
+    # A state may resume behind the KV. Until it is past these tokens, no KV is written.
+    shared: int = 0
+
+
+class Snapshot(NamedTuple):
+    """A copy of a slot's state, which this step makes once it has computed `length` tokens."""
+
+    slot: int
+    length: int
+    pages: list[int]
 
 
 class PromptSpan(NamedTuple):
@@ -98,6 +109,7 @@ class Plan:
     drafting: list[int] = field(default_factory=list)  # entries whose one token drafts follow
     block_loads: list[tuple[list[int], BlockData]] = field(default_factory=list)  # in this order
     block_reads: dict[int, list[int]] = field(default_factory=dict)  # by ticket, after the model
+    snapshots: list[Snapshot] = field(default_factory=list)  # those of a slot by length
 
 
 class TokenMasks(NamedTuple):

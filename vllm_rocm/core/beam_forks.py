@@ -76,9 +76,9 @@ def prefix_from_siblings(batch: RunningBatch, beam: Sequence) -> Prefix:
         return prompt_len + sum(1 for _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
     parent = max((other for other in siblings if other.ticket is not None), key=common_length)
-    prefix = batch.kv.forked_prefix(parent, common_length(parent))
+    prefix = batch.forked_prefix(parent, common_length(parent))
     assert prefix is not None, "beams keep their windows"
-    return prefix
+    return batch.kv.with_state(beam, prefix)
 
 
 def _new_beam(group: SequenceGroup, sibling: Sequence) -> Sequence:

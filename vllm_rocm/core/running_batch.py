@@ -7,6 +7,7 @@ from operator import attrgetter
 from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core.cache.manager import KVManager, Prefix
+from vllm_rocm.core.cache.states import Resumption
 from vllm_rocm.core.sequence import Sequence
 from vllm_rocm.plan import Admission, BeamStep, Plan, PromptSpan
 
@@ -28,11 +29,21 @@ class RunningBatch:
 
     def take_plan(self) -> Plan:
         plan, self.plan, self._forkable = self.plan, Plan(), {}
+        if self.kv.states:  # last, so that snapshots take only the pages that nothing else needs
+            seqs = map(self.by_ticket.__getitem__, plan.tickets)
+            plan.snapshots = self.kv.states.take_snapshots(zip(seqs, plan.max_lens, strict=True))
         return plan
 
     def num_forkable(self, seq: Sequence) -> int:
         """Its tokens whose KV is there before this plan runs, and so can be copied."""
         return self._forkable.get(seq, seq.num_computed)
+
+    def forked_prefix(self, parent: Sequence, length: int) -> Prefix | None:
+        """With the parent's state, if that is exactly there before this plan runs."""
+        prefix, states = self.kv.forked_prefix(parent, length), self.kv.states
+        if prefix and states and length and self.num_forkable(parent) == length:
+            return prefix._replace(state=Resumption(length, states.pages_of(parent.state)))
+        return prefix
 
     def admit(self, seq: Sequence, prefix: Prefix, chunk: int = 1) -> bool:
         """Its windows must find room for steps of `chunk` tokens."""
@@ -49,9 +60,12 @@ class RunningBatch:
         self.by_ticket[seq.ticket] = seq
         bisect.insort(self.running, seq, key=_SORT_KEY)
         prompt_len, rotary_len = len(seq.request.prompt), len(tokens) if seq.is_rescaled else 0
-        self.plan.admissions.append(
-            Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
-        )
+        new = Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
+        self.plan.admissions.append(new)
+        if self.kv.states and prefix.state:
+            new.state_pages, new.shared = self.kv.states.pages_of(seq.state), prefix.length
+            if prefix.state.length:
+                self._copy_pages(prefix.state.pages, new.state_pages)
         if prefix.length >= prompt_len:  # the hit has the prompt's last block, perhaps only queued
             self._forkable[seq] = 0
         self._note_pages(seq, [first for _, first, _ in self.kv.held(seq)])

@@ -53,6 +53,7 @@ class Scheduler:
         for group in self._unfinished.values():
             for seq in group.seqs.values():
                 seq.ticket, seq.num_computed, seq.num_pending, seq.blocks = None, 0, 0, []
+                seq.snapshot = None
             self._enqueue(group)
 
     @property
@@ -104,6 +105,7 @@ class Scheduler:
         beams = [beam for beam in group.seqs.values() if beam.ticket is not None]
         held = set().union(*map(self.kv.pages_held, beams))
         more = group.search.width * sum(each.pages for each in self.kv.groups)
+        more += (group.search.width - len(beams)) * self.kv.state_pages
         group.pages_wanted = min(len(held) + more, self._shape.num_pages)
         for beam in beams:
             self.batch.evict(beam)
@@ -200,9 +202,9 @@ class Scheduler:
         """How many it gets: all or none. They take only free blocks, and never preempt."""
         count, speculation = self._num_drafts, self.config.speculation
         assert speculation is not None
-        fits = count < budget and length + count <= min(
-            self.config.max_model_len, seq.rescales_after
-        )
+        # A snapshot needs an exact length, so the verdict must be in before its step is planned.
+        end = min(self.config.max_model_len, seq.rescales_after, seq.stops[0] - 2)
+        fits = count < budget and length + count <= end
         # The budget must let every running sequence draft, or drafts would starve the last ones.
         max_drafting = self.config.max_num_batched_tokens // (count + 1)
         batch_is_small = len(self.running) <= min(max_drafting, speculation.disable_by_batch_size)
@@ -305,6 +307,13 @@ class Scheduler:
             heapq.heappush(self._waiting, entry)
 
     def _longest_prefix(self, seq: Sequence) -> Prefix | None:
+        """None while another sequence is about to compute more of it."""
+        if (prefix := self._longest_kv(seq)) is None:
+            return None
+        prefix = self.kv.with_state(seq, prefix)
+        return None if prefix.state and prefix.state.later_is_due else prefix
+
+    def _longest_kv(self, seq: Sequence) -> Prefix | None:
         """From the prefix cache or a sibling. None while a sibling is still computing it."""
         seq.rescale_if_due()
         parent = next((s for s in seq.group.seqs.values() if s.ticket is not None), None)
@@ -314,7 +323,7 @@ class Scheduler:
         length = len(seq.request.prompt) - 1
         if self.batch.num_forkable(parent) < length or seq.group.received_kv is not None:
             return None
-        if (forked := self.kv.forked_prefix(parent, length)) is None:
+        if (forked := self.batch.forked_prefix(parent, length)) is None:
             return self.kv.cached_prefix(seq)
         if len(seq.tokens) == len(seq.request.prompt):
             seq.block_hashes = parent.block_hashes[: len(forked.blocks[0])]
@@ -330,7 +339,7 @@ class Scheduler:
             has_slots = len(batch.free_slots) - reserved_slots >= group.search.width
             if not has_slots or self.kv.pool.num_free < group.pages_wanted:
                 return False
-        too_long = len(seq.tokens) - prefix.length > budget and not self.config.chunked_prefill
+        too_long = len(seq.tokens) - prefix.computed > budget and not self.config.chunked_prefill
         chunk = min(budget, _LEAST_CHUNK) if self.config.chunked_prefill else len(seq.tokens)
         if too_long or not batch.admit(seq, prefix, chunk if self.running else 1):
             return False
@@ -339,5 +348,5 @@ class Scheduler:
             self.prompt_tokens_computed += len(seq.tokens) - seq.num_computed
             if self.config.prefix_caching:
                 self.prefix_cache_queries += len(seq.tokens)
-                self.prefix_cache_hits += prefix.length
+                self.prefix_cache_hits += prefix.computed
         return True

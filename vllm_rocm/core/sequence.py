@@ -1,6 +1,8 @@
 """A request, and the sequences that generate for it."""
 
+from array import array
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 
 from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
 from vllm_rocm.core.drafting import Backoff
@@ -8,6 +10,7 @@ from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.plan import BlockData, Sampling, TokenScore
 
 NEVER = 2**31
+_HASH_BYTES = 16
 _NO_OUTPUT = BeamPath()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
 
@@ -97,7 +100,10 @@ class Sequence:
         "rescales_after",
         "slid_to",
         "slot",
+        "snapshot",
         "sort_key",
+        "state",
+        "stops",
         "ticket",
         "tokens",
     )
@@ -115,6 +121,9 @@ class Sequence:
         self.blocks: list[list[int]] = []  # for each group of the cache
         self.slid_to = 0  # its windows hold what the token at this position reads
         self.likely_hits: tuple[int, ...] = ()  # lengths that a later request may have in common
+        self.state = 0  # the block that its recurrent layers have
+        self.stops = [NEVER]  # the lengths at which that is yet to be copied, in order
+        self.snapshot: tuple[int, int] | None = None  # such a length and its copy, until published
         self.rescales_after = self.request.rescales_after  # NEVER, once it has
         self.block_hashes: list[bytes] = []  # of the full blocks of `tokens`, filled on demand
         self.num_borrowed_blocks = 0  # leading ones, from the prefix cache or another server
@@ -141,6 +150,16 @@ class Sequence:
     @property
     def cache_salt(self) -> bytes:
         return bytes([self.is_rescaled]) + self.request.cache_salt
+
+    def hash_blocks(self, count: int, size: int) -> None:
+        """Hash its first blocks, each by its tokens and all before. A collision spoils output."""
+        hashes = self.block_hashes
+        tokens = array("I", self.tokens[len(hashes) * size : count * size])
+        data, step = tokens.tobytes(), size * tokens.itemsize
+        block_hash = hashes[-1] if hashes else blake2b(self.cache_salt).digest()
+        for at in range(0, len(data), step):
+            block_hash = blake2b(block_hash + data[at : at + step]).digest()[:_HASH_BYTES]
+            hashes.append(block_hash)
 
     def rescale_if_due(self) -> None:
         """Only while it holds no KV."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_rocm.cache_layout import CacheNeed, LayerCache
+from vllm_rocm.cache_layout import NO_STATE, CacheNeed, LayerCache, StateNeed
 from vllm_rocm.config import ModelShape
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.encodings.base import Encoding
@@ -25,6 +25,8 @@ from vllm_rocm.weights.table import Parameter, Target, WeightTable
 class Declarations:
     operations: list[Operation] = field(default_factory=list)  # each once
     caches: list[LayerCache] = field(default_factory=list)
+    state: StateNeed = NO_STATE
+    keep_drafts: Kernel | None = None  # applies a step's accepted rows to all of that state
     widest_mlp: int = 0  # of one rank
 
 
@@ -44,6 +46,7 @@ class LayerContext:
     pads_plain: bool  # the dense weights that are not encoded
     whole_experts: bool  # a rank holds some of them whole, and not a slice of each
     wants_draft_head: bool
+    num_drafts: int = 0
     in_draft_head: bool = False
     declared: Declarations = field(default_factory=Declarations)
 
@@ -61,6 +64,13 @@ class LayerContext:
         """The layer's index in every step's `layers`."""
         self.declared.caches.append(LayerCache(need, window, self.in_draft_head))
         return len(self.declared.caches) - 1
+
+    def state(self, need: StateNeed) -> int:
+        """The layer's first row in the state of every sequence."""
+        first, width = self.declared.state
+        assert not first or width == need.width, "all rows have one width"
+        self.declared.state = need._replace(rows=first + need.rows)
+        return first
 
     @property
     def plain(self) -> Plain:
@@ -85,6 +95,10 @@ class LayerContext:
         for index, parts in enumerate(matrices):
             self._expect(parts, parameter, index)
         return parameter
+
+    def filters(self, parts: Sequence[Projection]) -> Tensor:
+        """The rows of a convolution, which no GEMM reads."""
+        return cast(Tensor, self.matrix(parts, Plain("float32")).value)
 
     def bias(self, parts: Sequence[Projection]) -> Tensor:
         return self.biases([parts])[0]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import PagedBatch
+from vllm_rocm.kernels.states import StateBatch
 
 
 class LayerStep(NamedTuple):
@@ -23,6 +24,7 @@ class StepInput:
 
     layers: list[LayerStep]  # by the index that each got when it declared its cache
     wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
+    states: StateBatch | None = None  # if any layer is recurrent
 
 
 def only(wanted: Tensor | None, x: Tensor) -> Tensor:

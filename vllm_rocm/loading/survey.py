@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from vllm_rocm.cache_layout import CacheLayout, LayerCache, lay_out
+from vllm_rocm.cache_layout import CacheLayout, LayerCache, StateNeed, lay_out
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.context import layer_context
@@ -23,6 +23,7 @@ class Survey:
 
     operations: list[Operation]
     caches: list[LayerCache]
+    state: StateNeed
     weight_bytes: int
     widest_mlp: int
 
@@ -42,7 +43,14 @@ def survey(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Survey
 def cache_layout(config: EngineConfig, model: Survey, draft: Survey | None = None) -> CacheLayout:
     """One pool for both. KV that goes to another server must have every token in every layer."""
     of_draft = [layer._replace(for_drafts=True) for layer in draft.caches] if draft else []
-    return lay_out([*model.caches, *of_draft], slides=config.args.kv_transfer_config is None)
+    transfers = config.args.kv_transfer_config is not None
+    if model.state.rows and transfers:
+        raise ValueError("kv_transfer_config cannot move the states of recurrent layers")
+    if draft and draft.state.rows:
+        raise ValueError('A draft model cannot have recurrent layers. Try the method "mtp".')
+    # A state may resume from far behind the KV, where a window would be gone.
+    slides = not (transfers or model.state.rows)
+    return lay_out([*model.caches, *of_draft], model.state, slides=slides)
 
 
 def possible_splits(config: EngineConfig, whole_experts: bool) -> dict[int, EngineConfig]:
@@ -63,5 +71,5 @@ def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     (family := family_of(model))(ctx, model.hf_config, model.is_tied)
     if ctx.wants_draft_head and family.draft is Model.draft:
         raise ValueError(f"mtp needs the draft head of ERNIE 4.5 MoE, not a {model.architecture}")
-    declared = ctx.declared
-    return Survey(declared.operations, declared.caches, ctx.weights.nbytes, declared.widest_mlp)
+    needs = ctx.declared
+    return Survey(needs.operations, needs.caches, needs.state, ctx.weights.nbytes, needs.widest_mlp)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.vocabulary import VocabularyTable
@@ -26,6 +27,7 @@ class Model(ABC):
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool, cap: float | None = None) -> None:
         """`hf` is the config as transformers reads it. `cap` bounds the logits."""
         self.vocab_size: int = hf.vocab_size
+        self._declared = ctx.declared
         self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
         table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)
@@ -43,6 +45,11 @@ class Model(ABC):
     def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
         """With a draft head: from hidden states and each one's next token, to the states after."""
         raise NotImplementedError
+
+    def keep_drafts(self, states: StateBatch, accepted: Tensor) -> None:
+        """A step leaves the states of drafting sequences as they were, until this."""
+        assert self._declared.keep_drafts is not None
+        self._declared.keep_drafts(accepted, states)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

@@ -59,6 +59,10 @@ class Beams:
                 needless = (partial == 0) | (pairs[0] == pairs[1])
                 copies = tables.pages[:, pairs, last].masked_fill_(needless, SCRATCH_PAGE)
                 self._cache.copy(copies.transpose(0, 1).flatten(1))
+            if tables.state_pages.numel():
+                needless = (pairs[0] == pairs[1])[..., None]
+                copies = tables.state_pages[pairs].masked_fill_(needless, SCRATCH_PAGE)
+                self._cache.copy(copies.flatten(1))
             tables.fork(steps, *pairs)
         tables.tokens[slots, lengths] = tokens
 

@@ -27,9 +27,10 @@ class CacheBlocks:
     def copy(self, blocks: Tensor) -> None:
         """`blocks` is [targets and sources, copies]. All are read first."""
         rows = blocks[..., None] + self._firsts
-        at_once = max(1, _COPY_BYTES // (blocks.shape[1] * self._row_bytes))
-        for targets, sources in rows.split(at_once, dim=2):
-            self._table[targets] = self._table[sources]
+        half_bytes = blocks.shape[1] * self._row_bytes
+        for columns in self._table.chunk(-(-half_bytes // _COPY_BYTES), dim=1):
+            for targets, sources in rows.split(max(1, _COPY_BYTES // half_bytes), dim=2):
+                columns[targets] = columns[sources]
 
     def read(self, blocks: list[int], kv_heads: int) -> Callable[[], BlockData]:
         """`kv_heads` are the whole model's. Ranks beyond their number hold copies."""

@@ -55,8 +55,10 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
     for stack in worker.runner.cache.stacks:
         stack.zero_()
     witness.choices, witness.names = worker.choices, worker.weights.names_by_address()
+    last_page = SCRATCH_PAGE + worker.pool.num_pages
+    state = [last_page - index for index in range(worker.pool.state_pages)]
     plan = Plan(
-        admissions=[Admission(0, prompt, len(prompt), 0, Sampling())],
+        admissions=[Admission(0, prompt, len(prompt), 0, Sampling(), state_pages=state)],
         new_pages=[
             (0, table, 0, [SCRATCH_PAGE + 1 + table * blocks + index for index in range(blocks)])
             for table in range(len(worker.runner.tables.pages))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
+from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig, scheduler_config
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
@@ -60,8 +60,8 @@ class Footprint:
             working_bytes=working,
             kv_cache_tokens=layout.tokens_in(pages),
             max_model_len=config.model.max_model_len,
-            longest_sequence=PoolShape(pages, layout.groups).longest,
-            fits=pages >= max(asked, pages_for(layout.groups, config.args.max_model_len or 1)),
+            longest_sequence=layout.pool_of(pages).longest,
+            fits=pages >= max(asked, layout.pages_for(config.args.max_model_len or 1)),
         )
 
     def _slot_table_bytes(self, config: EngineConfig, memory: GpuMemory) -> int:
@@ -69,8 +69,8 @@ class Footprint:
         layout, limits = self.layout, config.scheduler
         unused = max(0, memory.for_cache(config, self.model.weight_bytes, layout))
         pages = asked_pages(config, layout) or unused // layout.page_bytes
-        longest = min(config.model.max_model_len, PoolShape(pages, layout.groups).longest)
-        cells = longest + layout.num_tables * longest // limits.block_size
+        longest = min(config.model.max_model_len, layout.pool_of(pages).longest)
+        cells = longest + layout.num_tables * longest // limits.block_size + layout.state_pages
         return 4 * cells * (limits.max_num_seqs + 1)
 
 

@@ -41,16 +41,19 @@ def replays_are_right(
     first_page, num_tables, device = SCRATCH_PAGE + 1, len(tables.pages), tables.tokens.device
 
     def outputs(size: int, *, replay: bool) -> list[Tensor]:
-        count = min(_MOST_SEQUENCES, size, tables.spare_slot, cache.num_pages // num_tables)
+        room = cache.num_pages // (num_tables + tables.state_pages.shape[1])
+        count = min(_MOST_SEQUENCES, size, tables.spare_slot, room)
         slots, found = np.arange(count, dtype=np.int32), []
         # Unlike the padding that was captured, so that a graph that reads stale inputs shows.
         ids = np.arange(1, 1 + count * (steps + 1), dtype=np.int32).reshape(count, -1) % vocab_size
         tokens, pages = tables.tokens[:count, : steps + 1], tables.pages[:, :count, 0]
-        computed = tables.computed[:count]
+        computed, states = tables.computed[:count], tables.state_pages[:count]
         kv = [stack[:, :, : first_page + pages.numel()] for stack in cache.stacks]
-        with _restored(tokens, pages, computed, *kv):
+        with _restored(tokens, pages, states, computed, *kv):
             tokens.copy_(upload(ids, device))
-            pages.copy_(upload(np.arange(pages.numel()) + first_page, device).view(pages.shape))
+            free = upload(np.arange(pages.numel() + states.numel()) + first_page, device)
+            pages.copy_(free[: pages.numel()].view(pages.shape))
+            states.copy_(free[pages.numel() :].view(states.shape))
             for step in range(steps):
                 computed.fill_(step)
                 ones = np.ones_like(slots)

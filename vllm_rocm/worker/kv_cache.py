@@ -38,6 +38,12 @@ class KVCache:
                 part.zero_()
             kv = part.view(getattr(torch, need.dtype)).unflatten(2, need.shape(pages)[2:])
             self.layers.append(LayerView(kv, place.table, window))
+        self.state_cells: Tensor | None = None  # as `StateBatch` has them
+        if layout.state.rows:
+            (stack,) = (each for each in self.stacks if 2 * each.shape[3] == layout.state_lanes[0])
+            cell = layout.cell_rows, layout.state.width
+            numbers = stack.flatten(0, 1).view(torch.float32)
+            self.state_cells = numbers[..., : cell[0] * cell[1]].unflatten(2, cell)
         self._copiers = [CacheBlocks(stack, group) for stack in self.stacks]
         self._layout, self._group = layout, group
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_rocm.cache_layout import CacheLayout, PoolShape, pages_for
+from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.logger import logger
@@ -60,7 +60,7 @@ class GpuMemory:
         left, args = self.allowed(config) - taken, config.args
         if self.spare is None or args.gpu_memory_utilization:
             return left
-        asked = pages_for(layout.groups, args.max_model_len or 0) * layout.page_bytes
+        asked = layout.pages_for(args.max_model_len or 0) * layout.page_bytes
         return min(left, max(asked, int(self.spare * _DEFAULT_CACHE_SHARE)))
 
 
@@ -71,8 +71,9 @@ def _utilization(config: EngineConfig) -> float:
 
 def asked_pages(config: EngineConfig, layout: CacheLayout) -> int:
     """0 unless an option gives the cache an exact size. A user's block is one in every layer."""
-    by_blocks = (config.args.num_gpu_blocks_override or 0) * layout.num_tables
-    return by_blocks or (config.args.kv_cache_memory_bytes or 0) // layout.page_bytes
+    if blocks := config.args.num_gpu_blocks_override:
+        return blocks * layout.num_tables + layout.state_pages
+    return (config.args.kv_cache_memory_bytes or 0) // layout.page_bytes
 
 
 class GpuBudget:
@@ -132,7 +133,7 @@ def most_pages(config: EngineConfig, weight_bytes: int, layout: CacheLayout) -> 
     def unused() -> int:
         return GpuMemory.now(config).for_cache(config, weight_bytes, layout)
 
-    pages = max(layout.num_tables, _pages(config, layout, unused)[0])
+    pages = max(layout.pages_for(1), _pages(config, layout, unused)[0])
     if (size := pages * layout.page_bytes) > (total := config.device.memory_bytes):
         raise ValueError(
             f"A KV cache of {size / GIB:.1f} GiB does not fit in {total / GIB:.1f} GiB. "
@@ -144,7 +145,7 @@ def most_pages(config: EngineConfig, weight_bytes: int, layout: CacheLayout) -> 
 def count_pages(config: EngineConfig, layout: CacheLayout, measure: Callable[[], int]) -> int:
     """`measure` gives the bytes that a GPU has left. It is called only if no option decides."""
     pages, remedy = _pages(config, layout, measure)
-    tokens, wanted = PoolShape(pages, layout.groups).longest, config.model.max_model_len
+    tokens, wanted = layout.pool_of(pages).longest, config.model.max_model_len
     if not tokens:
         raise ValueError(f"No memory is left for the KV cache: {remedy}")
     if tokens < wanted:

@@ -11,7 +11,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.layers.step_input import only
 from vllm_rocm.models.family import Model
-from vllm_rocm.plan import Plan, TokenMasks
+from vllm_rocm.plan import Plan, Snapshot, TokenMasks
 from vllm_rocm.worker.beams import Beams
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
@@ -42,7 +42,7 @@ class ModelRunner:
         self.graphs: DecodeGraphs[Forward] | None = None
         self.steps_sharing_prefixes = 0
         self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
-        self.verifier = Verifier(proposer, tables, group) if proposer else None
+        self.verifier = Verifier(model, proposer, tables, group) if proposer else None
         beams = Beams(tables, cache, group)
         self._sampler = StepSampler(model, tables, group, self.verifier, beams)
         self._drafting: list[int] = []  # tickets
@@ -65,14 +65,19 @@ class ModelRunner:
             apart = 0 if plan.drafting else decodes  # it takes each row to have a slot of its own
             groups = self._finder.groups(plan, rows.slots[:apart], rows.max_lens[:apart]) or None
             self.steps_sharing_prefixes += groups is not None
-        size = None
+        size, long = None, set(rows.slots[decodes:].tolist()) if plan.snapshots else ()
         if self.graphs and decodes == len(order):
             size = self.graphs.size_for(decodes, sharing=groups is not None)
         if self.graphs and size:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
             every_token = bool(plan.prompt_spans or self.verifier)
-            output = self._run_eagerly(self._layout(rows, groups), every_token)
+            on_the_way = [each for each in plan.snapshots if each.slot in long]
+            output = self._run_eagerly(self._layout(rows, groups, on_the_way), every_token)
+        if afterwards := [each for each in plan.snapshots if each.slot not in long]:
+            made = upload(np.array([[each.slot, *each.pages] for each in afterwards]), self._device)
+            pairs = made[:, 1:], self.tables.state_pages[made[:, 0]]
+            self.cache.copy(torch.stack(pairs).flatten(1))
         reads = {ticket: self.cache.read(blocks) for ticket, blocks in plan.block_reads.items()}
         self._unsampled = self._sampler.prepare(plan, rows, order, output, reads)
 
@@ -138,25 +143,29 @@ class ModelRunner:
             Rows.padding([1] * size, self.tables.spare_slot), [] if sharing else None
         )
 
-    def _layout(self, rows: Rows, groups: list[PrefixGroup] | None) -> StepLayout:
+    def _layout(
+        self, rows: Rows, groups: list[PrefixGroup] | None, snapshots: Sequence[Snapshot] = ()
+    ) -> StepLayout:
         if groups is None or self._finder is None:
-            return StepLayout.of(rows, self._target_parts)
+            return StepLayout.of(rows, self._target_parts, None, snapshots)
         last = self._split
         is_current = last is not None and last[0] is groups and last[1] == rows.num_decodes
         if last is None or not is_current:
             slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
             split = split_prefixes(groups, slots, self._target_parts[0], per_read)
             last = self._split = groups, len(slots), split
-        return StepLayout.of(rows, self._target_parts, last[2])
+        return StepLayout.of(rows, self._target_parts, last[2], snapshots)
 
     def _run_eagerly(self, layout: StepLayout, every_token: bool = False) -> Forward:
         return self._run(layout, upload(layout.values, self._device), every_token)
 
     def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
-        step, token_slots = layout.advance(values, self.tables, self._layers)
+        step, token_slots = layout.advance(
+            values, self.tables, self._layers, self.cache.state_cells
+        )
         batch = step.layers[0].batch
         lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
         step.wanted = None if every_token else lasts
         hidden = self.model.forward(step)
         last = only(lasts, hidden) if every_token else hidden
-        return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots)
+        return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots, step.states)

@@ -12,7 +12,7 @@ from vllm_rocm.worker.transfer import staged, upload
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)
-_COMPUTED, _ROTARY_LEN = _PROMPT_LEN + 1, _PROMPT_LEN + 2
+_COMPUTED, _ROTARY_LEN, _SHARED = range(_PROMPT_LEN + 1, _PROMPT_LEN + 4)
 _BLOCKS = 16
 _LONG_RUN = 2048  # a copy of its own costs less than a place for each of so many values
 
@@ -26,22 +26,26 @@ class SlotTables:
         device: torch.device,
         drafts: int = 0,
         tables: int = 1,
+        state_pages: int = 0,
     ) -> None:
         self.max_len, self.block_size, self.num_drafts = max_len, block_size, drafts
         self.spare_slot = num_slots  # for padding: it stays at length 0, on the scratch page
         self._table_width = _aligned(-(-max_len // block_size))
         self._tokens_at = _BLOCKS + tables * self._table_width
-        width = self._tokens_at + _aligned(max_len + 1)
+        self._state_at = self._tokens_at + _aligned(max_len + 1)
+        width = self._state_at + _aligned(state_pages)
         self._table = torch.zeros(num_slots + 1, width, dtype=torch.int32, device=device)
         self._cells = self._table.view(-1)
         self.settings = self._table[:, : len(Setting)]
         self.prompt_lens = self._table[:, _PROMPT_LEN]
         self.computed = self._table[:, _COMPUTED]
         self.rotary_lens = self._table[:, _ROTARY_LEN]
+        self.shared = self._table[:, _SHARED]
+        self.state_pages = self._table.narrow(1, self._state_at, state_pages).fill_(SCRATCH_PAGE)
         pages = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_PAGE)
         self.pages = pages.unflatten(1, (tables, -1)).transpose(0, 1)  # [tables, slots, blocks]
         self.first_table_on_host = np.full(self.pages.shape[1:], SCRATCH_PAGE, np.int32)
-        self.tokens = self._table[:, self._tokens_at :]
+        self.tokens = self._table[:, self._tokens_at : self._state_at]
 
     def apply(self, plan: Plan) -> None:
         if not (plan.admissions or plan.new_pages):
@@ -49,8 +53,10 @@ class SlotTables:
         runs = []
         for new in plan.admissions:
             settings = encode_settings(new.sampling).view(np.uint32).tolist()
-            lengths = new.prompt_len, new.computed, new.rotary_len or new.prompt_len
+            lengths = new.prompt_len, new.computed, new.rotary_len or new.prompt_len, new.shared
             runs.append((new.slot, 0, [*settings, *lengths]))
+            if new.state_pages:
+                runs.append((new.slot, self._state_at, new.state_pages))
             if len(new.tokens) < _LONG_RUN:
                 runs.append((new.slot, self._tokens_at, new.tokens))
             else:

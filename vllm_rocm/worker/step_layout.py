@@ -11,7 +11,9 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import PART_FIELDS, split_decodes
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
+from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.step_input import LayerStep, StepInput
+from vllm_rocm.plan import SCRATCH_PAGE, Snapshot
 from vllm_rocm.worker.kv_cache import LayerView
 from vllm_rocm.worker.slot_tables import SlotTables
 
@@ -65,14 +67,20 @@ class StepLayout:
     num_tokens: int
     prefix_results: int  # the room for them; 0 if no prefix is shared
     prompt_sizes: list[tuple[int, int]]
+    snapshots: list[tuple[int, int]]  # as `StateBatch` has them
 
     @staticmethod
     def of(
-        rows: Rows, target_parts: TargetParts, shared: PrefixSplit | None = None
+        rows: Rows,
+        target_parts: TargetParts,
+        shared: PrefixSplit | None = None,
+        snapshots: Sequence[Snapshot] = (),
     ) -> "StepLayout":
+        """The `snapshots` are of rows with several tokens."""
         decodes = rows.num_decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
-        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts]
+        copies = np.array([each.pages for each in snapshots], np.int32).ravel()
+        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts, copies]
         for window, target in target_parts.items():
             lens = np.minimum(rows.max_lens[:decodes], window or rows.max_lens[:decodes])
             heads = None if window or shared is None else shared.heads
@@ -88,12 +96,23 @@ class StepLayout:
         results = 0 if shared is None else shared.most_results
         new, bounds = rows.num_new[decodes:].tolist(), rows.max_lens[decodes:].tolist()
         prompts = list(zip(new, bounds, strict=True))
+        row_of = {slot: row for row, slot in enumerate(rows.slots.tolist())} if snapshots else {}
+        stops = [
+            (row := row_of[each.slot], int(starts[row + 1] - rows.max_lens[row]) + each.length)
+            for each in snapshots
+        ]
+        windows, tokens = tuple(target_parts), int(starts[-1])
         return StepLayout(
-            values, tuple(sections), tuple(target_parts), decodes, int(starts[-1]), results, prompts
+            values, tuple(sections), windows, decodes, tokens, results, prompts, stops
         )
 
     def advance(
-        self, values: Tensor, tables: SlotTables, layers: Sequence[LayerView], ahead: int = 0
+        self,
+        values: Tensor,
+        tables: SlotTables,
+        layers: Sequence[LayerView],
+        state_cells: Tensor | None = None,
+        ahead: int = 0,
     ) -> tuple[StepInput, Tensor]:
         """Move each slot on by its new tokens. Returns the model's input and the token slots.
 
@@ -101,7 +120,7 @@ class StepLayout:
         With speculation the verifier moves the slots on. The ids are of the tokens `ahead`.
         """
         arrays = [values[at] for at in self.sections]
-        slots, num_new, token_slots, offsets, starts, *splits = arrays
+        slots, num_new, token_slots, offsets, starts, copies, *splits = arrays
         shared = None
         if self.prefix_results:
             pieces, members = arrays[-2].view(-1, PIECE_FIELDS), arrays[-1].view(-1, 2)
@@ -112,13 +131,23 @@ class StepLayout:
         if not tables.num_drafts:
             tables.computed[slot] = seq_lens
             tables.computed[tables.spare_slot].zero_()
-        positions = computed.long()
+        positions, states = computed.long(), None
+        if state_cells is not None:
+            pages = tables.state_pages[slot]
+            if self.snapshots:
+                pages = torch.cat([pages, copies.view(len(self.snapshots), -1)])
+            counts = [count for count, _ in self.prompt_sizes]
+            states = StateBatch(
+                state_cells, pages, computed, offsets[: self.num_decodes], counts, self.snapshots
+            )
         if self.num_tokens > self.num_decodes:
             token = torch.arange(self.num_tokens, device=values.device)
             row = torch.searchsorted(starts[1:].long(), token, right=True)
             slot, positions = slot[row], token + (positions - starts[:-1])[row]
         block_size = tables.block_size
         pages = tables.pages[:, slot, positions // block_size]
+        if tables.state_pages.numel():
+            pages.masked_fill_(positions < tables.shared[slot], SCRATCH_PAGE)
         places = torch.add(positions % block_size, pages, alpha=block_size).contiguous()
         paged = {}
         for table, window in {layer[1:] for layer in layers}:
@@ -141,5 +170,6 @@ class StepLayout:
             positions=positions,
             rotary_lens=tables.rotary_lens[slot],
             layers=[LayerStep(layer.kv, *paged[layer[1:]]) for layer in layers],
+            states=states,
         )
         return step, token_slots

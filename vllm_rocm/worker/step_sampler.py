@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.arguments import NO_TOKEN
+from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import BlockData, Plan, PromptSpan, StepResult, TokenMasks, TokenScore
 from vllm_rocm.worker.beams import Beams
@@ -29,6 +30,7 @@ class Forward:
     slots: Tensor
     seq_lens: Tensor
     token_slots: Tensor
+    states: StateBatch | None = None
 
 
 class StepSampler:
@@ -77,7 +79,8 @@ class StepSampler:
             scores = self._scorer.scores(raw, tokens, rows.slots, sampling) if scored else dict
             verdicts: PendingVerdicts = list
             if self._verifier is not None:
-                verdicts = self._verifier.settle(rows, output.hidden, slots, lens, tokens)
+                made = output.hidden, output.states
+                verdicts = self._verifier.settle(rows, *made, slots, lens, tokens)
             # Last, for a draft model has yet to write the blocks that beams copy.
             beams = self._beams.advance(plan.beams, row_of, raw, logits) if plan.beams else dict
 

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 import torch
 
-from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.survey import cache_layout
@@ -45,11 +44,12 @@ class Worker:
         if draft:
             draft.load(group, layout, max_pages)
         self.choices, self.weights = main.choices, main.weights
-        longest = min(config.model.max_model_len, PoolShape(max_pages, layout.groups).longest)
+        longest = min(config.model.max_model_len, layout.pool_of(max_pages).longest)
         drafts = limits.speculation.num_speculative_tokens if limits.speculation else 0
         device = torch.device(spec.torch_device)
+        columns = layout.num_tables, layout.state_pages
         tables = SlotTables(
-            limits.max_num_seqs, longest, limits.block_size, device, drafts, layout.num_tables
+            limits.max_num_seqs, longest, limits.block_size, device, drafts, *columns
         )
         finder = finder_for(main.choices, tables, forced=bool(config.env.shared_prefix))
 
@@ -67,18 +67,19 @@ class Worker:
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         pages = min(max_pages, *group.exchange(count_pages(config, layout, measure)))
-        self.pool, self.runner = PoolShape(pages, layout.groups), runner_with(pages)
+        self.pool, self.runner = layout.pool_of(pages), runner_with(pages)
         if main.has_graphs:
             _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
             _warm_up(self.runner, config, WARM_UP, [each.choices for each in models])
         logger.info(
-            "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens",
+            "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens%s",
             time.perf_counter() - started,
             self.weight_bytes / GIB,
             pages * layout.page_bytes / GIB,
             layout.tokens_in(pages),
+            f" or {pages // layout.state_pages} recurrent states" if layout.state_pages else "",
         )
 
     def close(self) -> None:

@@ -4,18 +4,16 @@ A sequence has a list of blocks for each group. A window's list keeps its length
 `GONE` for the blocks behind it.
 """
 
-from array import array
 from collections.abc import Iterator
-from hashlib import blake2b
 from itertools import groupby
 from typing import NamedTuple
 
 from vllm_rocm.cache_layout import CacheGroup, PoolShape
 from vllm_rocm.core.cache.pool import PagePool
+from vllm_rocm.core.cache.states import Resumption, States
 from vllm_rocm.core.sequence import Sequence
 
 GONE = -1
-_HASH_BYTES = 16
 
 
 class Prefix(NamedTuple):
@@ -27,6 +25,11 @@ class Prefix(NamedTuple):
     partial_blocks: list[int] | None = None
     num_borrowed_blocks: int = 0  # those that came from the prefix cache or another server
     length_seen_before: int = 0  # so far the cache has the tokens, if not their windows
+    state: Resumption | None = None  # of recurrent layers
+
+    @property
+    def computed(self) -> int:
+        return self.length if self.state is None else self.state.length
 
 
 class KVManager:
@@ -34,7 +37,8 @@ class KVManager:
         self.pool, self.groups = PagePool(shape.num_pages), shape.groups
         self.block_size = shape.groups[0].block_size
         self.window_pages = sum(group.pages for group in self.groups if group.window)  # of a block
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self.state_pages = prefix_caching, shape.state_pages
+        self.states = States(self.pool, shape, prefix_caching) if shape.state_pages else None
         # All groups go by one chain of hashes. In the pool's keys, these endings tell them apart.
         self._tags = [bytes(index) for index in range(len(self.groups))]
 
@@ -74,6 +78,14 @@ class KVManager:
         num_borrowed = parent.num_borrowed_blocks if parent.group.reads_prefix_cache else 0
         return Prefix(shared, length, partial, num_borrowed)
 
+    def with_state(self, seq: Sequence, prefix: Prefix) -> Prefix:
+        """Unless it has a parent's, the latest snapshot within it."""
+        if self.states is None or prefix.state is not None:
+            return prefix
+        state = self.states.latest(seq, prefix.length)
+        borrowed = max(prefix.num_borrowed_blocks, state.length // self.block_size)
+        return prefix._replace(state=state, num_borrowed_blocks=borrowed)
+
     def admit(self, seq: Sequence, prefix: Prefix, chunk: int) -> bool:
         """Reserve blocks for all of its tokens at once, so a half-done prompt never starves.
 
@@ -84,7 +96,7 @@ class KVManager:
             blocks[group.first_block(slid_to) :]
             for group, blocks in zip(self.groups, prefix.blocks, strict=True)
         ]
-        wanted = 0
+        wanted = self.state_pages
         for group, shared in zip(self.groups, held, strict=True):
             left = -(-length // self.block_size) - group.first_block(slid_to)
             most = min(left, group.most_blocks(length, chunk + prefix.length - slid_to))
@@ -93,15 +105,17 @@ class KVManager:
             return False
         for group, shared in zip(self.groups, held, strict=True):
             self.pool.share(shared, group.pages)
+        if self.states and prefix.state:
+            self.states.admit(seq, prefix.state, prefix.length)
         seq.blocks = []
         for group, blocks in zip(self.groups, prefix.blocks, strict=True):
             count = 1 if group.window else -(-length // self.block_size) - len(blocks)
             seq.blocks.append(blocks + self.pool.allocate(count, group.pages))
         seq.num_borrowed_blocks = prefix.num_borrowed_blocks
         seq.num_published_blocks = prefix.length // self.block_size
-        seq.num_computed, seq.slid_to = prefix.length, slid_to
+        seq.num_computed, seq.slid_to = prefix.computed, slid_to
         prompt_len = len(seq.request.prompt)
-        seq.likely_hits = prefix.length, prefix.length_seen_before, prompt_len - 1, prompt_len
+        seq.likely_hits = prefix.computed, prefix.length_seen_before, prompt_len - 1, prompt_len
         return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
@@ -135,7 +149,8 @@ class KVManager:
 
     def pages_held(self, seq: Sequence) -> set[int]:
         tables = (self.pool.tables_of(blocks, group.pages) for group, _, blocks in self.held(seq))
-        return {page for each in tables for table in each for page in table}
+        state = self.states.pages_of(seq.state) if self.states else ()
+        return {page for each in tables for table in each for page in table}.union(state)
 
     def pages_of(self, blocks: list[int]) -> list[int]:
         """Of one block of each group: a page for each table."""
@@ -173,21 +188,27 @@ class KVManager:
         """
         num_full = min(seq.num_computed, len(seq.tokens)) // self.block_size
         if seq.num_published_blocks < num_full and self._prefix_caching:
-            self._hash_blocks(seq, num_full)
+            seq.hash_blocks(num_full, self.block_size)
             for blocks, tag in zip(seq.blocks, self._tags, strict=True):
                 for index in range(seq.num_published_blocks, num_full):
                     if blocks[index] != GONE:
                         self.pool.publish(blocks[index], seq.block_hashes[index] + tag)
             seq.num_published_blocks = num_full
+            if self.states:
+                self.states.confirm(seq)
 
     def forget(self, seq: Sequence) -> None:
         """Take its blocks out of the prefix cache, those that its windows have left too."""
         for (_, first, blocks), tag in zip(self.held(seq), self._tags, strict=True):
             left = (self.pool.lookup(each + tag) for each in seq.block_hashes[:first])
             self.pool.forget([*filter(None, left), *blocks])
+        if self.states:
+            self.states.forget(seq)
 
     def release(self, seq: Sequence) -> None:
-        # Windows first: without the blocks of the full group, theirs would be of no use.
+        # Without the blocks of the full group, snapshots and windows would be of no use.
+        if self.states:
+            self.states.release(seq)
         for group, _, blocks in reversed(list(self.held(seq))):
             self.pool.release(blocks, group.pages)
         seq.blocks = []
@@ -208,21 +229,11 @@ class KVManager:
         hashes, tag, blocks = seq.block_hashes, self._tags[group], []
         for index in range(first, end):
             if index >= len(hashes):  # in growing runs, since the first miss ends the search
-                self._hash_blocks(seq, min(2 * index + 1, end))
+                seq.hash_blocks(min(2 * index + 1, end), self.block_size)
             if (block := self.pool.lookup(hashes[index] + tag)) is None:
                 break
             blocks.append(block)
         return blocks
-
-    def _hash_blocks(self, seq: Sequence, count: int) -> None:
-        """Hash its first blocks, each by its tokens and all before. A collision spoils output."""
-        hashes, size = seq.block_hashes, self.block_size
-        tokens = array("I", seq.tokens[len(hashes) * size : count * size])
-        data, step = tokens.tobytes(), size * tokens.itemsize
-        block_hash = hashes[-1] if hashes else blake2b(seq.cache_salt).digest()
-        for at in range(0, len(data), step):
-            block_hash = blake2b(block_hash + data[at : at + step]).digest()[:_HASH_BYTES]
-            hashes.append(block_hash)
 
 
 def _oldest_needed(seq: Sequence, position: int) -> int:

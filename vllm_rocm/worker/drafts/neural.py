@@ -83,7 +83,8 @@ class _NeuralProposer(Proposer):
         return self._run_layout(layout, upload(layout.values, self._device))
 
     def _run_layout(self, layout: StepLayout, values: Tensor) -> Tensor:
-        return self._forward(layout.advance(values, self._tables, self._layers, self.AHEAD)[0])
+        step, _ = layout.advance(values, self._tables, self._layers, ahead=self.AHEAD)
+        return self._forward(step)
 
 
 class DraftModelProposer(_NeuralProposer):

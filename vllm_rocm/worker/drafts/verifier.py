@@ -13,6 +13,8 @@ from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.arguments import NO_TOKEN
+from vllm_rocm.kernels.states import StateBatch
+from vllm_rocm.models.family import Model
 from vllm_rocm.plan import NO_DRAFT
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -23,8 +25,8 @@ PendingVerdicts = Callable[[], list[tuple[int, int]]]  # drafted and accepted
 
 
 class Verifier:
-    def __init__(self, proposer: Proposer, tables: SlotTables, group: Group) -> None:
-        self.proposer, self._tables, self._group = proposer, tables, group
+    def __init__(self, model: Model, proposer: Proposer, tables: SlotTables, group: Group) -> None:
+        self._model, self.proposer, self._tables, self._group = model, proposer, tables, group
         self.drafts_on_host: Callable[[], list[list[int]]] = list
         self._count = tables.num_drafts
         self._drafts: Tensor | None = None
@@ -44,9 +46,15 @@ class Verifier:
         self.drafts_on_host = download(drafts)
 
     def settle(
-        self, rows: Rows, hidden: Tensor, slots: Tensor, lens: Tensor, tokens: Tensor
+        self,
+        rows: Rows,
+        hidden: Tensor,
+        states: StateBatch | None,
+        slots: Tensor,
+        lens: Tensor,
+        tokens: Tensor,
     ) -> PendingVerdicts:
-        """Moves every slot on, past its accepted drafts."""
+        """Moves every slot and its state on, past its accepted drafts."""
         accepted, width = None, self._count + 1
         if (drafts := self._drafts) is not None:
             samples = tokens[: len(drafts) * width].view(-1, width)
@@ -57,6 +65,8 @@ class Verifier:
         self._tables.computed[slots] = lens
         if accepted is None:
             return list
+        if states is not None:
+            self._model.keep_drafts(states, accepted)
         firsts = slice(0, len(accepted) * width, width)
         self._tables.computed[slots[firsts]] = lens[firsts] + accepted
         proposed, counts = self.drafts_on_host, download(accepted)
