@@ -27,7 +27,7 @@ struct PackedArgs {
   uint16_t* out;                // [tokens, n], or [tokens, n / 2] with a gate
   int64_t x_stride;
   int32_t tokens, tiles, pairs_per_row, experts, n, k, plane_rows, code, group, gate, dtype, format;
-  float eps, limit, alpha;
+  float eps, norm_offset, limit, alpha;
 };
 
 constexpr int kBlock = 128, kSteps = 4, kParts = 4;  // a lane's part of a step is 8 columns

@@ -142,7 +142,8 @@ struct Staged {
     const float factor = rsqrtf(squares / a.k + a.eps);
     UNROLL for (int i = 0; i < kOwn; ++i) {
       const auto normalized = [&](int e) {
-        return widen(T{}, element(own[i], e)) * factor * widen(T{}, element(weights[i], e));
+        const float gain = widen(T{}, element(weights[i], e)) + a.norm_offset;
+        return widen(T{}, element(own[i], e)) * factor * gain;
       };
       Chunk result;
       UNROLL for (int w = 0; w < 4; ++w) {

@@ -17,7 +17,7 @@ struct FoldedArgs {
   uint16_t* out;                // [n], or [n / 2] if gated
   int64_t weight_stride;
   int32_t n, k, block_rows, groups, gated, dtype, format;
-  float eps;
+  float eps, norm_offset;
 };
 
 namespace {
@@ -54,7 +54,7 @@ DEVICE float prepare(const FoldedArgs& a, int k, Input in, float* numbers) {
   UNROLL for (int e = 0; e < kChunk; ++e) {
     const float x = widen(T{}, element(in.x, e));
     squares = fmaf(x, x, squares);
-    numbers[e] = x * widen(T{}, element(in.weights, e));
+    numbers[e] = x * (widen(T{}, element(in.weights, e)) + a.norm_offset);
   }
   return squares;
 }

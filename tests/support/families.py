@@ -38,6 +38,17 @@ SHARED_KV = {
     "vocab_size_per_layer_input": 400,
 }
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=32)
+# A state follows full attention too, and comes last.
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+DELTA_MOE = DELTA | QWEN3_MOE | {"shared_expert_intermediate_size": 64}
 PHI = {"pad_token_id": None}
 MODELS = {
     "llama": ("llama", {}),
@@ -67,6 +78,12 @@ MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 10}),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3-moe-half-dense": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "qwen3.5": ("qwen3_5_text", DELTA | {"attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_MOE | {"linear_num_value_heads": 4}),
+    "qwen3-next": (
+        "qwen3_next",
+        DELTA_MOE | {"linear_value_head_dim": 32, "mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
     "granite-moe": ("granitemoe", GRANITE),
     "ernie": ("ernie4_5", {"use_bias": True}),
     "ernie-moe": ("ernie4_5_moe", ERNIE_MOE),

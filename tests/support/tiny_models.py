@@ -58,6 +58,8 @@ def build_model(model_type="llama", **overrides):
         for name, weight in model.named_parameters():
             if ("norm" in name or ".ln_" in name) and name.endswith("weight"):
                 weight.uniform_(0.5, 1.5)
+            elif name.endswith("A_log"):  # from forgetting within a token to lasting for hundreds
+                weight.copy_(torch.linspace(-6, 1.5, len(weight))[torch.randperm(len(weight))])
             elif "decoder.embed" in name:  # else OPT's norms after the sums drown them out
                 weight.normal_()
             elif name.endswith(("sinks", "router.scale", "per_expert_scale")):

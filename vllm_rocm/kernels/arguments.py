@@ -96,6 +96,7 @@ class FoldedNorm:
     eps: float
     residual: Tensor | None
     stream: Tensor  # takes the sum, if there is a residual. That is still being read.
+    offset: float = 0.0  # added to the weight in float32
 
 
 @dataclass(frozen=True, slots=True)

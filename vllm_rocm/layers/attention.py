@@ -11,6 +11,7 @@ from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, fused_linear
 from vllm_rocm.layers.paged_attention import PagedAttention
 from vllm_rocm.layers.step_input import StepInput, only
+from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.weights.projection import Projection
 
 
@@ -29,21 +30,27 @@ class SelfAttention:
         head_norm_eps: float | None = None,
         head_norm_offset: float = 0.0,
         value_norm: bool = False,
+        gated: bool = False,
         kv_of: "SelfAttention | None" = None,
         after_rms_norm: bool = False,
         **options: Any,
     ) -> None:
-        """The other `options` are those of `PagedAttention`."""
+        """If `gated`, `q_gate` scales what heads return. Other `options` are `PagedAttention`'s."""
         hidden = ctx.shape.hidden_size
         kv_heads, size = kv_heads or heads, head_size or hidden // heads
         share = ctx.shard("attention heads", heads, size)
         kv_share = ctx.shard("KV heads", kv_heads, size, replicate=True)
-        parts = [Projection(f"{name}.q_proj", heads * size, hidden, rows=share)]
+        by_query = ("q_gate", "q_proj") if gated else ("q_proj",)  # keys and values must be last
+        parts = [Projection(f"{name}.{part}", heads * size, hidden, share) for part in by_query]
         for part in "" if kv_of else "kv":
             parts.append(Projection(f"{name}.{part}_proj", kv_heads * size, hidden, kv_share))
         out = Projection(f"{name}.{out_name}", hidden, heads * size, columns=share)
-        self.qkv = fused_linear(ctx, *parts, bias=qkv_bias, after_rms_norm=after_rms_norm)
+        self.qkv = self.first_gemm = fused_linear(
+            ctx, *parts, bias=qkv_bias, after_rms_norm=after_rms_norm
+        )
         self.out, self._group = Linear(ctx, out, bias=out_bias), ctx.group
+        self._width = share.stop - share.start
+        self._gate = ctx.kernel(SigmoidGate(ctx.shape.dtype, self._width)) if gated else None
 
         self._head_norm = None
         if head_norm_eps is not None:
@@ -73,4 +80,10 @@ class SelfAttention:
         self, x: Input, angles: Angles | None, step: StepInput, wanted: Tensor | None = None
     ) -> Tensor:
         """With `wanted`, the result is of those tokens alone."""
-        return self._group.all_reduce(self.out(only(wanted, self.paged(self.qkv(x), angles, step))))
+        qkv = self.qkv(x)
+        if self._gate is None:
+            heads = self.paged(qkv, angles, step)
+        else:
+            logits, qkv = qkv[:, : self._width], qkv[:, self._width :]
+            heads = self._gate(self.paged(qkv, angles, step), logits, None)
+        return self._group.all_reduce(self.out(only(wanted, heads)))

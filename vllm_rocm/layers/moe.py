@@ -12,13 +12,22 @@ from vllm_rocm.layers.experts import StackedExperts
 from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 from vllm_rocm.ops.route import Route
+from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.weights.projection import Projection
 
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
+_ROW_UNIT = 16  # of a router's GEMM, so that its results stay aligned
 
 
 def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = False) -> Linear:
     return Linear(ctx, Projection(name, count, ctx.shape.hidden_size), bias=bias, always_plain=True)
+
+
+def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) -> Linear:
+    """The logit of the shared expert's gate follows the others, which saves it a GEMM."""
+    hidden, padded = ctx.shape.hidden_size, slice(0, _ROW_UNIT)
+    parts = Projection(name, count, hidden), Projection(shared_gate, 1, hidden, padded)
+    return Linear(ctx, *parts, always_plain=True)
 
 
 class MixtureOfExperts:
@@ -36,9 +45,13 @@ class MixtureOfExperts:
         *,
         names: tuple[str, str, str] = GATED_NAMES,
         shared: GatedMLP | None = None,
+        gates_shared: bool = False,
         bias: bool = False,
     ) -> None:
-        """The experts are `name`.0 and so on. `shared` serves every token."""
+        """The experts are `name`.0 and so on. `shared` serves every token.
+
+        With `gates_shared`, the router is a `gating_router`.
+        """
         if isinstance(activation, str):
             checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATES)
             activation = _GATES[activation]
@@ -60,11 +73,14 @@ class MixtureOfExperts:
         self._route = ctx.kernel(
             Route(*sizes, routing.bias is not None, routing.least_total, routing.scales is not None)
         )
+        gate = SigmoidGate(dtype, ctx.shape.hidden_size, of_expert=True)
+        self._gate, self._count = ctx.kernel(gate) if gates_shared else None, count
 
     def __call__(self, x: Input, for_router: Tensor | None = None) -> Tensor:
         assert isinstance(x, Tensor)
-        routes = self._route(self._router(x if for_router is None else for_router), self._routing)
-        out = self.experts(x, routes)
+        logits, count = self._router(x if for_router is None else for_router), self._count
+        out = self.experts(x, self._route(logits[:, :count], self._routing))
         if self._shared is not None:
-            out += self._shared.of_this_rank(x)
+            shared, logit = self._shared.of_this_rank(x), logits[:, count : count + 1]
+            out = self._gate(shared, logit, out) if self._gate else out.add_(shared)
         return self._group.all_reduce(out)

@@ -15,25 +15,37 @@ from vllm_rocm.ops.sandwich_norm import SandwichNorm
 
 class RMSNorm:
     def __init__(
-        self, ctx: LayerContext, name: str, eps: float, next_gemm: Linear | None = None
+        self,
+        ctx: LayerContext,
+        name: str,
+        eps: float,
+        next_gemm: Linear | None = None,
+        offset: float = 0.0,
     ) -> None:
         """The result takes the form that `next_gemm` wants, or is left to that GEMM."""
         self._eps, self._form = eps, next_gemm.input_form if next_gemm else None
         self._is_folded = next_gemm is not None and next_gemm.folds_norm
         self._kernel = ctx.kernel(RmsNorm(ctx.shape.dtype, ctx.shape.hidden_size, self._form))
-        self.weight = ctx.replicated(f"{name}.weight", ctx.shape.hidden_size)
+        self._weight = ctx.replicated(f"{name}.weight", ctx.shape.hidden_size)
+        self._offset = offset  # kernels add it, since 16 bits would round the sum
+
+    @property
+    def weight(self) -> Tensor:
+        """What multiplies the normalized stream."""
+        return self._weight.float() + self._offset
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """For a norm that feeds no GEMM. With a residual, of the sum."""
-        return cast(Tensor, self._kernel(x, self.weight, self._eps, residual, self._form))
+        """With a residual, of the sum."""
+        out = self._kernel(x, self._weight, self._eps, residual, self._form, self._offset)
+        return cast(Tensor, out)
 
     def for_next_gemm(self, x: Tensor, residual: Tensor | None) -> tuple[Input, Tensor]:
         """Adds x to the residual stream, or starts it. Returns the GEMM's input, and the stream."""
         if self._is_folded and len(x) == 1:
             stream = x if residual is None else torch.empty_like(x)
-            return Unnormalized(x, FoldedNorm(self.weight, self._eps, residual, stream)), stream
-        normalized = self._kernel(x, self.weight, self._eps, residual, self._form)
-        return normalized, x if residual is None else residual
+            norm = FoldedNorm(self._weight, self._eps, residual, stream, self._offset)
+            return Unnormalized(x, norm), stream
+        return self(x, residual), x if residual is None else residual
 
 
 class SandwichNorms:

@@ -23,7 +23,7 @@ from vllm_rocm.weights.dialects.registry import dialect_of
 
 _FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3", "proportional")
 ROPE_TYPES = (*_FIXED_ROPE_TYPES, "dynamic", "longrope")
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_SILU = ("silu", "swish")
 # Their activations grow past float16's range.
 _NEED_WIDE_RANGE = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
 _SIZES = (
@@ -39,6 +39,12 @@ _SIZES = (
     "moe_num_experts",
     "moe_layer_interval",
     "decoder_sparse_step",
+    "shared_expert_intermediate_size",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
 )
 _OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
 _OPTIONAL_FACTORS = ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar")
@@ -163,13 +169,16 @@ def _check(hf: Any) -> None:
     for name in _OPTIONAL_FACTORS:
         if _has(hf, name) and getattr(hf, name) is not None:
             checks.number(name, getattr(hf, name), 0, math.inf, above_low=True)
+    layer_types = FAMILIES[hf.architectures[0]].LAYER_TYPES
     for kind in hf.layer_types or () if _has(hf, "layer_types") else ():
-        checks.one_of("A layer's type", kind, _LAYER_TYPES)
+        checks.one_of("A layer's type", kind, layer_types)
+    if "linear_attention" in layer_types:
+        _check_gated_delta(hf)
     rope = getattr(hf, "rope_parameters", None) or {"rope_type": "default"}
     if not _is_by_layer_type(rope):
         _check_rope(hf, rope, ROPE_TYPES)
     elif stray := [name for name, each in rope.items() if not isinstance(each, Mapping | None)]:
-        kinds = " and ".join(_LAYER_TYPES)
+        kinds = " and ".join(layer_types)
         raise ValueError(f"Its RoPE differs by layer, so {stray[0]} belongs under {kinds}")
     else:
         for each in filter(None, rope.values()):
@@ -178,6 +187,18 @@ def _check(hf: Any) -> None:
     if _has(hf, "use_bidirectional_attention"):
         two_way = hf.use_bidirectional_attention
         checks.one_of("use_bidirectional_attention", two_way, (None, False, "vision"))
+
+
+def _check_gated_delta(hf: Any) -> None:
+    keys, values = hf.linear_num_key_heads, hf.linear_num_value_heads
+    if values % keys:
+        raise ValueError(f"Its {values} linear value heads cannot share {keys} key heads")
+    if "full_attention" not in hf.layer_types:
+        raise ValueError("At least one of its layers must have the type full_attention")
+    # transformers ignores the last two, but other values would mean other arithmetic.
+    checks.one_of("hidden_act", hf.hidden_act, _SILU)
+    checks.one_of("output_gate_type", getattr(hf, "output_gate_type", None) or "silu", _SILU)
+    checks.one_of("attn_output_gate", getattr(hf, "attn_output_gate", True), (True,))
 
 
 def _check_rope(hf: Any, rope: Mapping[str, Any], types: tuple[str, ...]) -> None:

@@ -45,7 +45,7 @@ def _of_text_model(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
     return {
         _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name): tensor
         for name, tensor in tensors.items()
-        if _TEXT_MODEL.match(name) or name.startswith("lm_head.")
+        if _TEXT_MODEL.match(name) or name.startswith(("lm_head.", "mtp."))
     }
 
 
@@ -57,6 +57,11 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
         model = family(ctx, hf, tied)
         table.randomize()
         return model
+    of_draft_head = checkpoint.matching(family.DRAFT_HEAD) if family.DRAFT_HEAD else []
+    if ctx.wants_draft_head and not of_draft_head:
+        raise ValueError(
+            f"mtp needs a draft head, but the checkpoint in {checkpoint.origin} has none"
+        )
     embedding, head = f"{family.EMBEDDING}.weight", f"{family.HEAD}.weight"
     has_embedding, has_head = embedding in checkpoint.entries, head in checkpoint.entries
     if tied and has_embedding and has_head:
@@ -68,7 +73,9 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     # These change nothing if they are zero. Some GPTQ files give every layer a bias.
     offsets = {*checkpoint.matching(r"(_zero_point|\.bias)$")} - {*table.targets, *table.foreign}
     spare += [name for name in offsets - {*spare} if checkpoint.is_zero(name)]
-    if faults := list(_faults(checkpoint.entries, table.targets, {*spare, *table.foreign})):
+    if faults := list(
+        _faults(checkpoint.entries, table.targets, {*spare, *of_draft_head, *table.foreign})
+    ):
         if table.targets.keys().isdisjoint(checkpoint.entries.keys() - {head}):
             raise ValueError(
                 f"The tensors in {checkpoint.origin} are not named as transformers names those of "

@@ -10,8 +10,7 @@ from vllm_rocm.cache_layout import CacheLayout, LayerCache, StateNeed, lay_out
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.context import layer_context
-from vllm_rocm.models.family import Model
-from vllm_rocm.models.registry import family_of
+from vllm_rocm.models.registry import FAMILIES, family_of
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.projection import SplitError
@@ -69,7 +68,8 @@ def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     model, group = config.model, Group(0, config.args.tensor_parallel_size)
     ctx = layer_context(config, group, torch.device("meta"), checkpoint)
     (family := family_of(model))(ctx, model.hf_config, model.is_tied)
-    if ctx.wants_draft_head and family.draft is Model.draft:
-        raise ValueError(f"mtp needs the draft head of ERNIE 4.5 MoE, not a {model.architecture}")
+    if ctx.wants_draft_head and not family.DRAFT_HEAD:
+        names = ", ".join(name for name, each in FAMILIES.items() if each.DRAFT_HEAD)
+        raise ValueError(f"mtp needs the draft head of one of {names}, not a {model.architecture}")
     needs = ctx.declared
     return Survey(needs.operations, needs.caches, needs.state, ctx.weights.nbytes, needs.widest_mlp)

@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm.kernels.arguments import Routing
@@ -14,8 +12,7 @@ from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
-from vllm_rocm.layers.step_input import StepInput
-from vllm_rocm.models.llama import FeedForward, Llama
+from vllm_rocm.models.llama import DraftHead, FeedForward, Llama
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 from vllm_rocm.weights.projection import Projection
 
@@ -29,7 +26,7 @@ class Ernie(Llama):
 
 
 class ErnieMoe(Ernie):
-    SPARE = r"^model\.mtp_"  # the draft head, unless it is asked for
+    DRAFT_HEAD = r"^model\.mtp_"
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
@@ -38,23 +35,19 @@ class ErnieMoe(Ernie):
         ctx = replace(ctx, in_draft_head=True)
         name, size = "model.mtp_block.0", hf.hidden_size
         dense = partial(super().feed_forward, ctx, name, hf, 0)
-        self._draft_layer = self._layer(ctx, name, hf, 0, dense)
-        self._draft_norms = [
+        layer = self._layer(ctx, name, hf, 0, dense)
+        embedding_norm, hidden_norm = (
             RMSNorm(ctx, f"model.mtp_{part}_norm.0", hf.rms_norm_eps) for part in ("emb", "hidden")
-        ]
-        joining = Projection("model.mtp_linear_proj.0", size, 2 * size)
-        self._draft_input = Linear(ctx, joining, bias=hf.use_bias)
+        )
+        projection = Projection("model.mtp_linear_proj.0", size, 2 * size)
+        joining = Linear(ctx, projection, bias=hf.use_bias)
+        # As in Baidu's loader, the model's last norm follows the head too.
+        self.draft_head = DraftHead(embedding_norm, hidden_norm, joining, layer, self.norm)
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
         checkpoint.rename(r"\.gate\.moe_statics\.", ".moe_statics.")
-
-    def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
-        """As in Baidu's loader, the model's last norm follows the head too."""
-        parts = zip(self._draft_norms, (self.embed(step.token_ids), hidden), strict=True)
-        joined = torch.cat([norm(x) for norm, x in parts], dim=1)
-        return self._decode(self._draft_input(joined), [self._draft_layer], step)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         within = hf.moe_layer_start_index <= layer <= hf.moe_layer_end_index

@@ -19,6 +19,8 @@ class Model(ABC):
     EMBEDDING: ClassVar[str]
     HEAD: ClassVar[str] = "lm_head"
     SPARE: ClassVar[str] = r"(?!)"  # a pattern for the tensors that it has no use for
+    DRAFT_HEAD: ClassVar[str | None] = None  # a pattern for its tensors, if the family has one
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
     ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
     WAITS_FOR_DEVICE: ClassVar[bool] = False  # in a step, which no graph can then hold

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.gated_delta import GatedDelta
+from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
@@ -16,18 +19,29 @@ from vllm_rocm.layers.rotary import Rotary
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 
+Attention = SelfAttention | GatedDelta
 FeedForward = GatedMLP | MixtureOfExperts
 
 
 class Layer(NamedTuple):
     first_norm: RMSNorm
-    attention: SelfAttention
+    attention: Attention
     second_norm: RMSNorm
     mlp: FeedForward
 
 
+class DraftHead(NamedTuple):
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
+    joining: Linear
+    layer: Layer
+    last_norm: RMSNorm
+
+
 class Llama(Model):
     EMBEDDING = "model.embed_tokens"
+    NORM_OFFSET: ClassVar[float] = 0.0  # added to the weights of its norms
+    draft_head: DraftHead  # if the family has one, and it is asked for
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
@@ -40,18 +54,23 @@ class Llama(Model):
             name = f"model.layers.{index}"
             mlp = partial(self.feed_forward, ctx, name, hf, index)
             self.layers.append(self._layer(ctx, name, hf, index, mlp))
-        self.norm = RMSNorm(ctx, "model.norm", hf.rms_norm_eps)
+        self.norm = RMSNorm(ctx, "model.norm", hf.rms_norm_eps, offset=self.NORM_OFFSET)
 
     def _layer(
         self, ctx: LayerContext, name: str, hf: Any, index: int, make_mlp: Callable[[], FeedForward]
     ) -> Layer:
-        sizes = {"heads": hf.num_attention_heads, "kv_heads": hf.num_key_value_heads}
-        options = {**sizes, "head_size": self.head_size, **self.attention_options(hf, index)}
-        attention = SelfAttention(ctx, f"{name}.self_attn", after_rms_norm=True, **options)
-        mlp, norm = make_mlp(), partial(RMSNorm, ctx, eps=hf.rms_norm_eps)
-        first_norm = attention.input_norm = norm(f"{name}.input_layernorm", next_gemm=attention.qkv)
+        attention, mlp = self.attention(ctx, name, hf, index), make_mlp()
+        norm = partial(RMSNorm, ctx, eps=hf.rms_norm_eps, offset=self.NORM_OFFSET)
+        first_norm = norm(f"{name}.input_layernorm", next_gemm=attention.first_gemm)
+        if isinstance(attention, SelfAttention):
+            attention.input_norm = first_norm
         second_norm = norm(f"{name}.post_attention_layernorm", next_gemm=mlp.first_gemm)
         return Layer(first_norm, attention, second_norm, mlp)
+
+    def attention(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> Attention:
+        sizes = {"heads": hf.num_attention_heads, "kv_heads": hf.num_key_value_heads}
+        options = {**sizes, "head_size": self.head_size, **self.attention_options(hf, layer)}
+        return SelfAttention(ctx, f"{name}.self_attn", after_rms_norm=True, **options)
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return {"qkv_bias": hf.attention_bias, "out_bias": hf.attention_bias}
@@ -71,9 +90,14 @@ class Llama(Model):
         return x
 
     def forward(self, step: StepInput) -> Tensor:
-        return self._decode(self.embed(step.token_ids), self.layers, step)
+        return self._decode(self.embed(step.token_ids), self.layers, self.norm, step)
 
-    def _decode(self, x: Tensor, layers: list[Layer], step: StepInput) -> Tensor:
+    def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
+        head = self.draft_head
+        halves = head.embedding_norm(self.embed(step.token_ids)), head.hidden_norm(hidden)
+        return self._decode(head.joining(torch.cat(halves, 1)), [head.layer], head.last_norm, step)
+
+    def _decode(self, x: Tensor, layers: list[Layer], norm: RMSNorm, step: StepInput) -> Tensor:
         residual, angles = None, self.angles(step)
         for layer in layers:
             first_norm, attention, second_norm, mlp = layer
@@ -83,4 +107,4 @@ class Llama(Model):
             x = self.branch(attention(normalized, angles, step, wanted))
             normalized, residual = second_norm.for_next_gemm(x, only(wanted, residual))
             x = self.branch(mlp(normalized))
-        return self.norm(x, residual)
+        return norm(x, residual)

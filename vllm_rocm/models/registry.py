@@ -17,6 +17,7 @@ from vllm_rocm.models.opt import OPT
 from vllm_rocm.models.phi3 import Phi3
 from vllm_rocm.models.qwen2 import Qwen2
 from vllm_rocm.models.qwen3 import Qwen3
+from vllm_rocm.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from vllm_rocm.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Model]] = {
@@ -41,6 +42,9 @@ FAMILIES: dict[str, type[Model]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen35,
+    "Qwen3_5MoeForCausalLM": Qwen35Moe,
 }
 # Models that hold a text model beside towers for images or sound. Only the text model is loaded.
 # Each has the type that its `text_config` has if it names none.
@@ -49,6 +53,8 @@ WRAPPERS = {
     "Gemma4ForConditionalGeneration": "gemma4_text",
     "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
     "Mistral3ForConditionalGeneration": "mistral",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
 }
 
 

@@ -44,7 +44,9 @@ class FoldedLinear(Operation):
         """`rms_norm`, the GEMM and, if `gated`, `silu_and_mul`. Nothing between is rounded."""
         if norm is not None and norm.residual is not None:
             x = torch.add(x, norm.residual, out=norm.stream)
-        wide = x.float() if norm is None else normalize(x.float(), norm.weight, norm.eps)
+        wide = x.float()
+        if norm is not None:
+            wide = normalize(wide, norm.weight.float() + norm.offset, norm.eps)
         out = times(wide, weight)
         out = out if bias is None else out.add_(bias)
         return widened(SiluAndMul.reference(out, None) if gated else out).to(x.dtype)
@@ -77,7 +79,7 @@ class FoldedLinear(Operation):
         def outputs(kernel: Kernel) -> list[Tensor]:
             norm = FoldedNorm(norm_weight[0], 1e-5, residual, torch.zeros_like(x))
             results = [kernel(x, weight, inputs.random(n, seed=2), norm, True), norm.stream]
-            results.append(kernel(x, weight, None, replace(norm, residual=None), False))
+            results.append(kernel(x, weight, None, replace(norm, residual=None, offset=1.0), False))
             if self.pays_without_a_norm:
                 results.append(kernel(x, weight, None, None, False))
             return in_short_runs(results)

@@ -25,12 +25,17 @@ class RmsNorm(Operation):
 
     @staticmethod
     def reference(
-        x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, form: Fp8Config | None
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        form: Fp8Config | None,
+        offset: float = 0.0,
     ) -> Matrix:
         """With a residual, x is first added to it in place, and the sum is what is normalized."""
         if residual is not None:
             x = residual.add_(x)
-        return quantized(normalize(x.float(), weight, eps).to(x.dtype), form)
+        return quantized(normalize(x.float(), weight.float() + offset, eps).to(x.dtype), form)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_norm)]
@@ -46,7 +51,8 @@ class RmsNorm(Operation):
 
         def outputs(kernel: Kernel) -> list[Matrix]:
             residual = inputs.random(3, size, seed=2)
-            return [*(kernel(x, weight, 1e-5, each, form) for each in (None, residual)), residual]
+            alone = kernel(x, weight, 1e-5, None, form, 1.0)
+            return [alone, kernel(x, weight, 1e-5, residual, form), residual]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             many, residual = inputs.random(8192, size), inputs.random(8192, size, seed=1)

@@ -42,6 +42,7 @@ class RopeAndCache(CacheOperation):
 
         qkv is [tokens, query, key and value heads, size], and a place is an int64: block * block
         size + offset. With no angles, nothing is rotated. With no cache, there are only queries.
+        The tokens of qkv may lie apart.
 
         If a head's key or value does not fit in an FP8 cache, that whole key becomes NaN. Attention
         looks for NaN there, so the request fails rather than go on with clipped numbers.

@@ -69,31 +69,27 @@ class Checkpoint:
             self.entries[new_name] = replace(entry, shape=shape, read=_then(entry.read, view))
 
 
-def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
-    """The fused rows are `groups` times: queries, keys, values."""
-
-    def part(x: Tensor, index: int) -> Tensor:
-        return torch.unflatten(x, 0, (groups, 3, -1))[:, index].flatten(0, 1)
-
-    for name in checkpoint.matching(rf"\.{fused}\.(weight|bias)$"):
-        names = (name.replace(fused, f"{letter}_proj") for letter in "qkv")
-        checkpoint.replace(name, {new: partial(part, index=i) for i, new in enumerate(names)})
-
-
-def split_rows(checkpoint: Checkpoint, fused: str, **shares: int) -> None:
-    """The fused rows are those of the named projections, in this order and proportion."""
+def split_rows(checkpoint: Checkpoint, fused: str, groups: int = 1, **shares: int) -> None:
+    """The fused rows are `groups` times those of the named projections, in this proportion."""
+    *firsts, total = accumulate(shares.values(), initial=0)
 
     def part(x: Tensor, first: int, share: int) -> Tensor:
-        return torch.unflatten(x, 0, (sum(shares.values()), -1))[first : first + share].flatten(
-            0, 1
-        )
+        return torch.unflatten(x, 0, (groups, total, -1))[:, first : first + share].flatten(0, 2)
 
-    for name in checkpoint.matching(rf"\.{fused}\.weight$"):
+    for name in checkpoint.matching(rf"\.{fused}\.(weight|bias)$"):
+        entry = checkpoint.entries[name]
+        if entry.encoding and groups > 1:  # rows that come together may have had different scales
+            cuts = [share * entry.shape[0] // (groups * total) for share in shares.values()]
+            checkpoint.entries[name] = replace(entry, encoding=entry.encoding.cut_at(cuts))
         views = {
             name.replace(fused, new): partial(part, first=first, share=shares[new])
-            for new, first in zip(shares, accumulate(shares.values(), initial=0), strict=False)
+            for new, first in zip(shares, firsts, strict=True)
         }
         checkpoint.replace(name, views)
+
+
+def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
+    split_rows(checkpoint, fused, groups, q_proj=1, k_proj=1, v_proj=1)
 
 
 def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:

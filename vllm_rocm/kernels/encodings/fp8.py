@@ -80,7 +80,9 @@ class Fp8(Encoding):
         return BLOCK if self.config.blockwise and self.whole_blocks else 1
 
     def cut_at(self, rows: Sequence[int]) -> "Fp8":
-        return replace(self, whole_blocks=not any(row % self.column_unit for row in rows))
+        return (
+            replace(self, whole_blocks=False) if any(r % self.column_unit for r in rows) else self
+        )
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Scaled:
         *stack, n, k = shape

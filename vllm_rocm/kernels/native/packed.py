@@ -22,7 +22,7 @@ class _PackedArgs(ctypes.Structure):
         void_p="x residual norm_weight stream codes scales zeros factors bias routes order out",
         int64="x_stride",
         int32="tokens tiles pairs_per_row experts n k plane_rows code group gate dtype format",
-        float="eps limit alpha",
+        float="eps norm_offset limit alpha",
     )
 
 
@@ -43,9 +43,10 @@ def folded_linear(
     library: Library,
 ) -> Tensor:
     tensors = {"residual": norm.residual, "norm_weight": norm.weight, "stream": norm.stream}
-    more = {name: address(tensor) for name, tensor in tensors.items()}
+    more: dict[str, Any] = {name: address(tensor) for name, tensor in tensors.items()}
+    more |= {"eps": norm.eps, "norm_offset": norm.offset}
     gate = SILU if gated else None
-    return _multiply(library, "packed_stream", x, weight, bias, gate, len(x), eps=norm.eps, **more)
+    return _multiply(library, "packed_stream", x, weight, bias, gate, len(x), **more)
 
 
 def experts_gemm(

@@ -16,7 +16,7 @@ class _FoldedArgs(ctypes.Structure):
         void_p="x residual norm_weight stream weight weight_scales bias out",
         int64="weight_stride",
         int32="n k block_rows groups gated dtype format",
-        float="eps",
+        float="eps norm_offset",
     )
 
 
@@ -48,6 +48,7 @@ def folded_linear(
         dtype=DTYPE_CODES.get(x.dtype, -1),
         format=DTYPE_CODES.get(values.dtype, -1),
         eps=norm.eps,
+        norm_offset=norm.offset,
     )
     if isinstance(weight, Scaled):
         arguments.block_rows, arguments.groups = weight.block_rows, weight.scales.shape[1]

@@ -1,4 +1,4 @@
-"""A gated activation or a cap, and quantizing. Either, or both in one pass."""
+"""A gated activation or a cap, and quantizing: either, or both in one pass. A sigmoid gate."""
 
 from functools import partial
 
@@ -11,6 +11,8 @@ from vllm_rocm.kernels.arguments import GELU, SILU, Gate
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
+
+_GATED_COLUMNS = 2048  # of a program
 
 
 @triton.jit
@@ -77,3 +79,36 @@ quantize = partial(activate, None)
 
 def cap_logits(logits: Tensor, cap: float) -> Matrix:
     return activate(None, logits, None, cap)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    added_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    logits_stride: int,
+    ONE_LOGIT: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    per_token: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // per_token).to(tl.int64)
+    column = tl.program_id(0) % per_token * BLOCK + tl.arange(0, BLOCK)
+    inside, at = column < SIZE, token * SIZE + column
+    logits_ptr += token * logits_stride
+    logit = tl.load(logits_ptr) if ONE_LOGIT else tl.load(logits_ptr + column, mask=inside)
+    y = tl.load(x_ptr + at, mask=inside).to(tl.float32) / (1 + tl.exp(-logit.to(tl.float32)))
+    if added_ptr is not None:
+        y += tl.load(added_ptr + at, mask=inside).to(tl.float32)
+    tl.store(out_ptr + at, y.to(out_ptr.dtype.element_ty), mask=inside)
+
+
+def sigmoid_gate(x: Tensor, logits: Tensor, added: Tensor | None) -> Tensor:
+    assert x.is_contiguous()
+    assert added is None or added.is_contiguous()
+    (tokens, size), out = x.shape, x.new_empty(x.shape)
+    sizes = logits.stride(0), logits.shape[1] == 1, size, _GATED_COLUMNS
+    _sigmoid_gate[(tokens * -(-size // _GATED_COLUMNS),)](x, logits, added, out, *sizes, **EARLY)
+    return out

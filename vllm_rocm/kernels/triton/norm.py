@@ -19,7 +19,7 @@ def _rms_norm(
     branch_weight_ptr: tl.tensor,  # with the scalar, for a sandwich
     scalar_ptr: tl.tensor,
     eps: float,
-    weight_offset: float | None,
+    weight_offset: float,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     scales_stride: int,
@@ -33,9 +33,7 @@ def _rms_norm(
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, at = column < SIZE, token * SIZE + column
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32)
-    if weight_offset is not None:
-        weight += weight_offset
+    weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + weight_offset
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)
         if branch_weight_ptr is None:
@@ -53,9 +51,14 @@ def _rms_norm(
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, fp8: Fp8Config | None
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    fp8: Fp8Config | None,
+    offset: float = 0.0,
 ) -> Matrix:
-    return _launch(x, fp8, weight, residual, None, None, eps, None)
+    return _launch(x, fp8, weight, residual, None, None, eps, offset)
 
 
 def sandwich_norm(

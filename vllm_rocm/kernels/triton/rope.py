@@ -30,6 +30,7 @@ def _rope_and_cache(
     value_scale: float,
     values_offset: tl.int64,
     block_stride: int,
+    token_stride: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -58,7 +59,7 @@ def _rope_and_cache(
     else:  # the dimensions that do not turn are paired too, at an angle of 0
         first_at = dim + tl.where(dim < ANGLES, 0, ANGLES)
         second_at = dim + tl.where(dim < ANGLES, ANGLES, HALF)
-    source = qkv_ptr + (token * all_heads + head) * (2 * HALF)
+    source = qkv_ptr + (token * token_stride + head * (2 * HALF))
     raw_first = tl.load(source + first_at, mask=inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + second_at, mask=inside, other=0.0).to(tl.float32)
     if cos_ptr is not None:
@@ -123,8 +124,8 @@ def _weight(
 def rope_and_cache(
     qkv: Tensor, angles: Angles | None, cache: Tensor | None, places: Tensor, params: RopeParams
 ) -> None:
-    assert qkv.is_contiguous()
     (tokens, all_heads, size), norm = qkv.shape, params.norm
+    assert qkv.stride()[1:] == (size, 1)
     kv_heads, block_size = (0, 1) if cache is None else cache.shape[2:4]
     tile_heads = _HEADS_PER_PROGRAM if size <= 128 else _HEADS_PER_PROGRAM // 4
     _rope_and_cache[(tokens * -(-all_heads // tile_heads),)](
@@ -136,6 +137,7 @@ def rope_and_cache(
         *((norm.eps, norm.offset) if norm else (0.0, 0.0)),
         *params.cache_scales,
         *((0, 0) if cache is None else cache.stride()[:2]),
+        qkv.stride(0),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,

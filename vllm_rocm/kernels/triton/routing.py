@@ -21,6 +21,7 @@ def _route(
     weights_ptr: tl.tensor,
     first: int,
     end: int,
+    logits_stride: int,
     LEAST_TOTAL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -29,7 +30,8 @@ def _route(
     wait_for_inputs()
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     real = expert < EXPERTS
-    score = tl.load(logits_ptr + token * EXPERTS + expert, mask=real, other=-_INF).to(tl.float32)
+    logits_ptr += token * logits_stride
+    score = tl.load(logits_ptr + expert, mask=real, other=-_INF).to(tl.float32)
     share = tl.exp(score - tl.max(score))
     share /= tl.sum(share)
     if bias_ptr is not None:
@@ -51,14 +53,14 @@ def _route(
 
 
 def route(logits: Tensor, routing: Routing) -> Routes:
-    assert logits.is_contiguous()
+    assert logits.stride(1) == 1
     (tokens, experts), top_k = logits.shape, routing.top_k
     ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     held = routing.held or (0, experts)
-    sizes = (*held, routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
+    sizes = (routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
     tensors = logits, routing.bias, routing.scales, ids, weights
-    _route[(tokens,)](*tensors, *sizes, num_warps=1, **EARLY)
+    _route[(tokens,)](*tensors, *held, logits.stride(0), *sizes, num_warps=1, **EARLY)
     return ids, weights
 
 

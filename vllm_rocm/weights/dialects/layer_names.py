@@ -7,10 +7,14 @@ from typing import Any
 
 from vllm_rocm import checks
 
+# Projections that no file has, and those from which they are cut.
+_SOURCES = ((r"in_proj_[qkv]$", "in_proj_qkv"), (r"q_gate$", "q_proj"))
 # Other names that a config may have for a layer: a pattern, its replacement, and a mark. They are
 # tried only if an entry has the mark, since a pattern for v_proj may fit qkv_proj too.
 _RESPELLINGS = (
     (r"[qkv]_proj$", "qkv_proj", "qkv_proj"),
+    (r"in_proj_(qkv|z)$", "in_proj_qkvz", "in_proj_qkvz"),
+    (r"in_proj_[ba]$", "in_proj_ba", "in_proj_ba"),
     (r"(gate|up)_proj$", "gate_up_proj", "gate_up_proj"),
     (r"\.experts\.\d+\.", ".experts.", "experts.gate_up_proj"),
     (r"^model\.", "model.language_model.", "language_model"),
@@ -37,6 +41,8 @@ class LayerNames:
         self._respellings = [(old, new) for old, new, mark in _RESPELLINGS if mark in text]
 
     def __contains__(self, name: str) -> bool:
+        for old, new in _SOURCES:
+            name = re.sub(old, new, name)
         names = {name}
         for old, new in self._respellings:
             names |= {re.sub(old, new, each) for each in names}

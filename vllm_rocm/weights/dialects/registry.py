@@ -6,7 +6,7 @@ from typing import Any
 from vllm_rocm.quantizations import QUANTIZATION_ALIASES
 from vllm_rocm.weights.dialects import compressed_tensors, floats, integers, modelopt, quark
 from vllm_rocm.weights.dialects.base import Destination, Dialect, PlainFiles, unsupported
-from vllm_rocm.weights.dialects.declared import BUT_THE_HEAD, Declared
+from vllm_rocm.weights.dialects.declared import BUT_THE_HEAD, Declared, Rule
 
 # Each reads a `quantization_config`. None means that it leaves the weights plain.
 DIALECTS: dict[str, Callable[[Mapping[str, Any], Destination], Dialect | None]] = {
@@ -21,6 +21,8 @@ DIALECTS: dict[str, Callable[[Mapping[str, Any], Destination], Dialect | None]] 
     "modelopt": modelopt.read,
 }
 _INT4_GROUP = 32
+# They are tiny, and a state would add up the errors in how fast it learns and forgets.
+_BUT_THE_RATES: Rule = (["in_proj_b", "in_proj_a"], None)
 
 
 def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
@@ -33,7 +35,7 @@ def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
         raise ValueError(f"The {method} quantization_config is not valid: {error!r}") from None
     if dialect is None and asked in ("fp8", "int4"):
         encoding = to.fp8(blockwise=True) if asked == "fp8" else to.grouped("int4", _INT4_GROUP)
-        return Declared(asked, to, [BUT_THE_HEAD, (["*"], encoding)], join=None)
+        return Declared(asked, to, [BUT_THE_HEAD, _BUT_THE_RATES, (["*"], encoding)], join=None)
     formats = [each.label.lower() for each in dialect.encodings] if dialect else []
     formats += ["integers"] * any(name.startswith("int") for name in formats)
     if asked and QUANTIZATION_ALIASES.get(asked, asked) not in (method, *formats):
