@@ -67,7 +67,7 @@ class Env:
     )
     triton_activation: Switch = _switch(
         "VLLM_ROCM_TRITON_ACTIVATION",
-        doc="Use Triton kernels for gated activations, the cap on logits, and quantizing to FP8.",
+        doc="Use Triton kernels for gates, activations, the cap on logits, and quantizing to FP8.",
     )
     triton_sampler: Switch = _switch(
         "VLLM_ROCM_TRITON_SAMPLER",

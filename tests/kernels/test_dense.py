@@ -27,6 +27,27 @@ def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     assert not with_residual or torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_norms_offset_is_added_in_float32(dtype, name):
+    """16 bits would round 1 + w to 1."""
+    x = torch.ones_like(randn(1, 64, dtype=dtype))
+    step = torch.finfo(torch.float16 if dtype == "float32" else x.dtype).eps
+    eps = 1 / (1 + 0.3 * step) ** 2 - 1  # alone, this factor too would be rounded away
+    out = kernel("rms_norm", name)(x, x[0] * 0.4 * step, eps, None, None, 1.0)
+    assert (out - 1 > 0.6 * step).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("size", [100, 4100])
+def test_a_sigmoid_gate_takes_a_logit_for_each_number_or_each_token(dtype, name, size):
+    x, added = randn(2, 3, size, dtype=dtype)
+    wider = randn(3, size + 7, dtype=dtype, seed=1) * x.new_tensor([[1], [4], [200]])
+    gate, shares = kernel("sigmoid_gate", name), wider.double().sigmoid()
+    assert_close(gate(x, wider[:, :size], None), x * shares[:, :size], dtype)
+    assert_close(gate(x, wider[:, 5:6], added), x * shares[:, 5:6] + added, dtype)
+
+
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_a_sandwich_norm_matches_its_reference(dtype, with_residual):
     x, weights = randn(5, 100, dtype=dtype) * 300, randn(2, 100, dtype=dtype, seed=1)
@@ -61,7 +82,8 @@ def test_rope_and_cache_matches_its_reference(dtype, heads, kv_heads, size, with
     weights = randn(size, dtype=dtype, seed=1), randn(size, dtype=dtype, seed=2)
     norm, results = HeadNorm(*weights, 1e-6) if with_norm else None, []
     for rope in (kernel("rope_and_cache", "triton"), RopeAndCache.reference):
-        qkv = randn(4, heads + 2 * kv_heads, size, dtype=dtype)
+        gates = heads if with_norm else 0  # which lie between the tokens
+        qkv = randn(4, gates + heads + 2 * kv_heads, size, dtype=dtype)[:, gates:]
         cache = nan_cache(4, kv_heads, 16, size, dtype)
         params = RopeParams(norm, rotation == "interleaved")
         rope(qkv, rotation and Angles(angles.cos(), angles.sin()), cache, places, params)

@@ -47,12 +47,13 @@ def exact(x, routes, gate_up, down):
 
 
 @both
-@pytest.mark.parametrize(("count", "top_k"), [(4, 2), (40, 6), (128, 8), (3, 3)])
+@pytest.mark.parametrize(("count", "top_k"), [(4, 2), (40, 6), (256, 8), (512, 10), (3, 3)])
 @pytest.mark.parametrize(("least_total", "biased"), [(None, False), (0.0, False), (0.9, True)])
 def test_routing_takes_the_top_shares_and_a_bias_changes_only_the_choice(
     name, count, top_k, least_total, biased
 ):
-    logits, bias = randn(6, count), randn(count, seed=1) / count if biased else None
+    logits = randn(6, count + 16)[:, :count]  # as beside a shared expert's gate
+    bias = randn(count, seed=1) / count if biased else None
     ids, weights = kernel("route", name)(logits, Routing(top_k, least_total, bias))
     shares = logits.double().softmax(-1)
     assert torch.equal(ids.long(), (shares + bias if biased else shares).topk(top_k).indices)

@@ -1,6 +1,5 @@
 """Checkpoints as their makers publish them, which is not always as transformers saves them."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -9,36 +8,17 @@ import torch
 
 from tests.support.engines import PROMPT, first_logits, load_oracle, start
 from tests.support.families import MODELS
-from tests.support.tiny_models import edit_json, edit_weights, write_model
+from tests.support.tiny_models import edit_json, edit_weights, wrap, write_model
 from vllm_rocm import EngineArgs
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.platforms import rocm
-
-TOWERS = ("vision_tower.vision_model.probe", "model.embed_audio.weight", "multi_modal_projector.w")
 
 
 def write(folder, name, **changes):
     """Returns transformers' logits after PROMPT."""
     write_model(folder, MODELS[name][0], **MODELS[name][1] | changes)
     return load_oracle(folder)(torch.tensor([PROMPT])).logits[0, -1:].detach()
-
-
-def wrap(folder, architecture, prefix, **outer):
-    def nest(tensors):
-        for name in list(tensors):
-            nested = re.sub(r"^model\.", prefix, name)
-            if prefix.startswith("language_model") and name.startswith("lm_head"):
-                nested = f"language_model.{name}"
-            tensors[nested] = tensors.pop(name)
-        tensors |= {name: torch.zeros(3, dtype=torch.int8) for name in TOWERS}
-
-    edit_weights(folder, nest)
-    text = json.loads((folder / "config.json").read_text())
-    del text["architectures"]
-    kind = re.sub(r"(\d)U", r"\1_U", architecture.partition("For")[0]).lower()
-    whole = {"architectures": [architecture], "model_type": kind, "vision_config": {}}
-    (folder / "config.json").write_text(json.dumps(whole | {"text_config": text} | outer))
 
 
 def assert_loads(folder, expected, **options):

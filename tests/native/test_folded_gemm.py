@@ -30,14 +30,14 @@ def test_it_takes_every_weight_with_and_without_each_neighbour(target, dtype, ki
         x, residual, scale = randn(3, 1, k, dtype=dtype).to(device_of(target)) * 7
         weight = random_weight((n, k), x, fp8, block_rows, padded=True)
         bias, stream = randn(n, dtype=dtype, seed=1).to(x.device), torch.zeros_like(x)
-        adds = before == "add and norm"
-        norm = before and FoldedNorm(scale[0], 20.0, residual if adds else None, stream)
+        adds, offset = before == "add and norm", 0.0 if gated else 3.0
+        norm = before and FoldedNorm(scale[0], 20.0, residual if adds else None, stream, offset)
         out = folded_linear(x, weight, bias, norm, gated, library=library_for(target))
 
         exact = (x + residual if adds else x).double()
         assert torch.equal(stream.double(), exact * adds)
         if norm:
-            exact = exact / (exact.square().mean() + 20).sqrt() * scale
+            exact = exact / (exact.square().mean() + 20).sqrt() * (scale.double() + offset)
         exact = exact @ widened(weight).double().T + bias
         gate, up = exact.chunk(2, dim=1)
         assert_close(out, gate * gate.sigmoid() * up if gated else exact, dtype)

@@ -92,12 +92,12 @@ def test_the_norm_and_the_gate_fold_in(target, kind, dtype, n, k, adds, gated):
     x, weight, exact = case(target, kind, dtype, 1, (n, k))
     residual, scale = randn(2, 1, k, dtype=dtype, seed=2).to(x.device) * 3
     bias, stream = randn(n, dtype=dtype, seed=1).to(x.device), torch.zeros_like(residual)
-    norm = FoldedNorm(scale[0], 5.0, residual if adds else None, stream)
+    norm = FoldedNorm(scale[0], 5.0, residual if adds else None, stream, offset=float(gated))
     out = packed.folded_linear(x, weight, bias, norm, gated, library=library_for(target))
 
     wide = (x + residual if adds else x).double()
     assert torch.equal(stream.double(), wide * adds)
-    wide = (wide / (wide.square().mean() + 5).sqrt() * scale) @ exact.T + bias
+    wide = (wide / (wide.square().mean() + 5).sqrt() * (scale.double() + gated)) @ exact.T + bias
     gate, up = wide.chunk(2, dim=1)
     assert_close(out, gate * gate.sigmoid() * up if gated else wide, dtype)
 

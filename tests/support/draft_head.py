@@ -1,10 +1,10 @@
-"""A tiny ERNIE with a draft head, and that head in plain torch, sharing no code with the engine."""
+"""Draft heads for tiny models, and references for them that share no code with the engine."""
 
 import torch
 from safetensors.torch import load_file
 
 from tests.support.families import MODELS
-from tests.support.tiny_models import edit_weights, write_model
+from tests.support.tiny_models import build_model, edit_weights, write_model
 
 
 def write_model_with_head(folder, echo=False, **sizes):
@@ -27,7 +27,7 @@ def write_model_with_head(folder, echo=False, **sizes):
 
 
 def head_states(folder, config, hidden, next_tokens):
-    """For positions 0 and on."""
+    """ERNIE's, for positions 0 and on."""
     w = {n.removeprefix("model."): t for n, t in load_file(folder / "model.safetensors").items()}
     block, count = "mtp_block.0", len(hidden)
 
@@ -64,3 +64,27 @@ def head_states(folder, config, hidden, next_tokens):
     y = norm(x, f"{block}.post_attention_layernorm")
     gate = project(y, "mlp.gate")
     return norm(x + project(gate * gate.sigmoid() * project(y, "mlp.up"), "mlp.down"), "norm")
+
+
+def add_qwen_head(folder, name, fused=False, **sizes):
+    """Returns that head, from transformers' layers. It takes states and the next embeddings."""
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    body = build_model(MODELS[name][0], **MODELS[name][1] | sizes | one_layer).model.eval()
+    size, make_norm = body.config.hidden_size, type(body.norm)
+    body.pre_fc_norm_embedding, body.pre_fc_norm_hidden = make_norm(size), make_norm(size)
+    body.fc = torch.nn.Linear(2 * size, size, bias=False)
+    for norm in (body.pre_fc_norm_embedding, body.pre_fc_norm_hidden):
+        torch.nn.init.normal_(norm.weight, std=0.5)
+    own = {f"mtp.{key}": t for key, t in body.state_dict().items() if "embed_tokens" not in key}
+    experts = "mtp.layers.0.mlp.experts"
+    if not fused and f"{experts}.down_proj" in own:
+        stacks = *own.pop(f"{experts}.gate_up_proj").chunk(2, 1), own.pop(f"{experts}.down_proj")
+        for kind, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            own |= {f"{experts}.{e}.{kind}_proj.weight": t.clone() for e, t in enumerate(stack)}
+    edit_weights(folder, lambda tensors: tensors.update(own))
+
+    def head(hidden, embedded):
+        halves = body.pre_fc_norm_embedding(embedded), body.pre_fc_norm_hidden(hidden)
+        return body(inputs_embeds=body.fc(torch.cat(halves, 1))[None], use_cache=False)[0][0]
+
+    return head

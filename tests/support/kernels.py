@@ -28,6 +28,7 @@ from vllm_rocm.ops.route import Route
 from vllm_rocm.ops.sample import Sample
 from vllm_rocm.ops.sandwich_norm import SandwichNorm
 from vllm_rocm.ops.shared_prefix import SharedPrefix
+from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.ops.silu_and_mul import SiluAndMul
 from vllm_rocm.platforms.detect import detect_device
 
@@ -48,6 +49,7 @@ def operation_named(name, dtype="float32", heads=1, kv_heads=1, size=16):
             RmsNorm(dtype, size),
             SandwichNorm(dtype, size),
             CapLogits(dtype, size),
+            SigmoidGate(dtype, size),
             SiluAndMul(dtype, size),
             GeluAndMul(dtype, size),
             Quantize(dtype, size, fp8),

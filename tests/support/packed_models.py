@@ -265,17 +265,18 @@ def write_packed(folder, config, packers, model_type="llama", layers=PROJECTIONS
     """Returns its folder, and that of a float32 model of the same numbers."""
     packers = packers if isinstance(packers, dict) else {"": packers}
     sizes = SIZES | (EXPERTS if model_type == "qwen3_moe" else {}) | sizes
-
-    def pack(tensors):
-        numbers = {}
-        for name in filter(re.compile(layers).search, sorted(tensors)):
-            if packer := next((p for key, p in packers.items() if re.search(key, name)), None):
-                ORDERS.manual_seed(zlib.crc32(re.sub(r"(gate|up|[qkv])_proj", "", name).encode()))
-                stored, numbers[name] = packer(tensors.pop(name))
-                tensors.update({name.removesuffix("weight") + key: stored[key] for key in stored})
-        return numbers
-
+    pack = partial(pack_tensors, packers=packers, layers=layers)
     return rewrite(write_model(folder / "wide", model_type, **sizes), config, pack)
+
+
+def pack_tensors(tensors, packers, layers):
+    numbers = {}
+    for name in filter(re.compile(layers).search, sorted(tensors)):
+        if packer := next((p for key, p in packers.items() if re.search(key, name)), None):
+            ORDERS.manual_seed(zlib.crc32(re.sub(r"(gate|up|[qkv])_proj", "", name).encode()))
+            stored, numbers[name] = packer(tensors.pop(name))
+            tensors.update({name.removesuffix("weight") + key: stored[key] for key in stored})
+    return numbers
 
 
 def rewrite(wide, config, pack):

@@ -1,6 +1,7 @@
 """Tiny seeded checkpoints, with weights large enough that a wrong layer changes the tokens."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -24,6 +25,12 @@ SIZES = {
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+_TOWERS = (
+    "vision_tower.vision_model.probe",
+    "model.embed_audio.weight",
+    "multi_modal_projector.w",
+    "model.visual.w",
 )
 _CORPUS = """
 the quick brown fox jumps over the lazy dog while seven engines schedule their tokens and
@@ -98,3 +105,20 @@ def edit_weights(folder, change):
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def wrap(folder, architecture, prefix, **outer):
+    def nest(tensors):
+        for name in list(tensors):
+            nested = re.sub(r"^model\.", prefix, name)
+            if prefix.startswith("language_model") and name.startswith("lm_head"):
+                nested = f"language_model.{name}"
+            tensors[nested] = tensors.pop(name)
+        tensors |= {name: torch.zeros(3, dtype=torch.int8) for name in _TOWERS}
+
+    edit_weights(folder, nest)
+    text = json.loads((folder / "config.json").read_text())
+    del text["architectures"]
+    kind = re.sub(r"(\d)U", r"\1_U", architecture.partition("For")[0]).lower()
+    whole = {"architectures": [architecture], "model_type": kind, "vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(whole | {"text_config": text} | outer))
