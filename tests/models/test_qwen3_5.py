@@ -172,8 +172,11 @@ def test_a_quantized_checkpoint_runs_and_its_config_alone_tells_the_same(
     narrow, oracle = write_quantized(tmp_path, name, config, packer, left_wide)
     on_card = resolve_config(EngineArgs(narrow, speculative_config=MTP), rocm.for_arch("gfx942"))
     dialect, checkpoint = dialect_for(on_card), open_checkpoint(on_card)
-    names = [each.removesuffix(".weight") for each in checkpoint.matching(r"_proj|q_gate|\.fc\.")]
-    assert [*map(dialect.encoding_of, names)] == [*map(checkpoint.encoding_of, names)]
+    names = [
+        each.removesuffix(".weight")
+        for each in checkpoint.matching(r"(_proj\w*|q_gate|fc)\.weight")
+    ]
+    assert not [each for each in names if dialect.encoding_of(each) != checkpoint.encoding_of(each)]
     assert survey(on_card) == survey(on_card, checkpoint)
     monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "0")
     monkeypatch.setenv("VLLM_ROCM_PACKED_GEMM", "1")

@@ -1,5 +1,7 @@
 """Draft heads for tiny models, and references for them that share no code with the engine."""
 
+from copy import deepcopy
+
 import torch
 from safetensors.torch import load_file
 
@@ -70,8 +72,8 @@ def add_qwen_head(folder, name, fused=False, **sizes):
     """Returns that head, from transformers' layers. It takes states and the next embeddings."""
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     body = build_model(MODELS[name][0], **MODELS[name][1] | sizes | one_layer).model.eval()
-    size, make_norm = body.config.hidden_size, type(body.norm)
-    body.pre_fc_norm_embedding, body.pre_fc_norm_hidden = make_norm(size), make_norm(size)
+    size = body.config.hidden_size
+    body.pre_fc_norm_embedding, body.pre_fc_norm_hidden = deepcopy(body.norm), deepcopy(body.norm)
     body.fc = torch.nn.Linear(2 * size, size, bias=False)
     for norm in (body.pre_fc_norm_embedding, body.pre_fc_norm_hidden):
         torch.nn.init.normal_(norm.weight, std=0.5)

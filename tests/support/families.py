@@ -43,6 +43,7 @@ DELTA = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 32,
+    "rms_norm_eps": 1e-4,  # with less, a head whose output is near 0 magnifies float32's rounding
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 16,

@@ -63,7 +63,9 @@ def build_model(model_type="llama", **overrides):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if ("norm" in name or ".ln_" in name) and name.endswith("weight"):
+            if "norm" in name and hasattr(config, "linear_key_head_dim") and not weight.any():
+                weight.uniform_(-0.5, 0.5)  # the model adds 1
+            elif ("norm" in name or ".ln_" in name) and name.endswith("weight"):
                 weight.uniform_(0.5, 1.5)
             elif name.endswith("A_log"):  # from forgetting within a token to lasting for hundreds
                 weight.copy_(torch.linspace(-6, 1.5, len(weight))[torch.randperm(len(weight))])

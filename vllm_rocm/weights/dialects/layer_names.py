@@ -13,8 +13,8 @@ _SOURCES = ((r"in_proj_[qkv]$", "in_proj_qkv"), (r"q_gate$", "q_proj"))
 # tried only if an entry has the mark, since a pattern for v_proj may fit qkv_proj too.
 _RESPELLINGS = (
     (r"[qkv]_proj$", "qkv_proj", "qkv_proj"),
-    (r"in_proj_(qkv|z)$", "in_proj_qkvz", "in_proj_qkvz"),
-    (r"in_proj_[ba]$", "in_proj_ba", "in_proj_ba"),
+    (r"in_proj_(qkv|z)$", "in_proj_qkvz", "qkvz"),
+    (r"in_proj_[ba]$", "in_proj_ba", "_ba"),
     (r"(gate|up)_proj$", "gate_up_proj", "gate_up_proj"),
     (r"\.experts\.\d+\.", ".experts.", "experts.gate_up_proj"),
     (r"^model\.", "model.language_model.", "language_model"),
