@@ -22,8 +22,8 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 def test_rms_norm_matches_its_reference(dtype, size, with_residual):
     x, weight = randn(5, size, dtype=dtype) * 300, randn(size, dtype=dtype, seed=1)
     ours, theirs = (randn(5, size, dtype=dtype, seed=2) if with_residual else None for _ in "ab")
-    actual = kernel("rms_norm", "triton")(x, weight, 1e-5, ours, None)
-    assert_close(actual, RmsNorm.reference(x, weight, 1e-5, theirs, None), dtype)
+    actual = kernel("rms_norm", "triton")(x, weight, 1e-5, 0.0, ours, None)
+    assert_close(actual, RmsNorm.reference(x, weight, 1e-5, 0.0, theirs, None), dtype)
     assert not with_residual or torch.equal(ours, theirs)
 
 
@@ -33,7 +33,7 @@ def test_a_norms_offset_is_added_in_float32(dtype, name):
     x = torch.ones_like(randn(1, 64, dtype=dtype))
     step = torch.finfo(torch.float16 if dtype == "float32" else x.dtype).eps
     eps = 1 / (1 + 0.3 * step) ** 2 - 1  # alone, this factor too would be rounded away
-    out = kernel("rms_norm", name)(x, x[0] * 0.4 * step, eps, None, None, 1.0)
+    out = kernel("rms_norm", name)(x, x[0] * 0.4 * step, eps, 1.0, None, None)
     assert (out - 1 > 0.6 * step).all()
 
 

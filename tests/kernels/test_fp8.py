@@ -122,8 +122,8 @@ def test_activations_are_quantized_alone_and_after_norm_and_gate(
         ("quantize", [x], x.float()),
         (
             "rms_norm",
-            [x, weight, 1e-5, None],
-            RmsNorm.reference(x.float(), weight, 1e-5, None, None),
+            [x, weight, 1e-5, 0.0, None],
+            RmsNorm.reference(x.float(), weight, 1e-5, 0.0, None, None),
         ),
         ("gelu_and_mul", [pair], kernel("gelu_and_mul", "torch")(pair.float(), None)),
         ("silu_and_mul", [pair], SiluAndMul.reference(pair.float(), None)),

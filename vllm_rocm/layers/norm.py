@@ -36,7 +36,7 @@ class RMSNorm:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a residual, of the sum."""
-        out = self._kernel(x, self._weight, self._eps, residual, self._form, self._offset)
+        out = self._kernel(x, self._weight, self._eps, self._offset, residual, self._form)
         return cast(Tensor, out)
 
     def for_next_gemm(self, x: Tensor, residual: Tensor | None) -> tuple[Input, Tensor]:

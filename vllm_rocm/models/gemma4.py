@@ -92,7 +92,7 @@ def _beside_experts(ctx: LayerContext, name: str, hf: Any, dense: GatedMLP) -> B
         count,
         hf.moe_intermediate_size,
         hf.hidden_activation,
-        lambda stream: router(normalize(stream, router_scale, eps, None, None)).mul_(size**-0.5),
+        lambda x: router(normalize(x, router_scale, eps, 0.0, None, None)).mul_(size**-0.5),
         Routing(hf.top_k_experts, least_total=0.0, scales=scales),
     )
     norm = partial(RMSNorm, ctx, eps=eps)
@@ -139,6 +139,6 @@ class _LayerInputs:
 
     def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
         projected = self._project(embedded).mul_(embedded.shape[1] ** -0.5).view(-1, self._width)
-        mixed: Tensor = self._normalize(projected, self._weight, self._eps, None, None)
+        mixed: Tensor = self._normalize(projected, self._weight, self._eps, 0.0, None, None)
         mixed.add_(self._table.embed(token_ids).view(-1, self._width), alpha=self._table_factor)
         return mixed.mul_(0.5**0.5).view(len(token_ids), -1, self._width)

@@ -21,16 +21,16 @@ class RmsNorm(Operation):
     form: Fp8Config | None = None
 
     NAME = "rms_norm"
-    CHANGES = (3,)
+    CHANGES = (4,)
 
     @staticmethod
     def reference(
         x: Tensor,
         weight: Tensor,
         eps: float,
+        offset: float,
         residual: Tensor | None,
         form: Fp8Config | None,
-        offset: float = 0.0,
     ) -> Matrix:
         """With a residual, x is first added to it in place, and the sum is what is normalized."""
         if residual is not None:
@@ -51,13 +51,13 @@ class RmsNorm(Operation):
 
         def outputs(kernel: Kernel) -> list[Matrix]:
             residual = inputs.random(3, size, seed=2)
-            alone = kernel(x, weight, 1e-5, None, form, 1.0)
-            return [alone, kernel(x, weight, 1e-5, residual, form), residual]
+            alone = kernel(x, weight, 1e-5, 1.0, None, form)
+            return [alone, kernel(x, weight, 1e-5, 0.0, residual, form), residual]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             many, residual = inputs.random(8192, size), inputs.random(8192, size, seed=1)
             moved = 3 * many.nbytes + (many.numel() if form else many.nbytes)
-            return [partial(kernel, many, weight, 1e-5, residual, form)], moved
+            return [partial(kernel, many, weight, 1e-5, 0.0, residual, form)], moved
 
         tolerances = (tolerance, tolerance, inputs.tolerance)
         return Probe(outputs, timed, tolerances, unquantized(self.reference))

@@ -54,9 +54,9 @@ def rms_norm(
     x: Tensor,
     weight: Tensor,
     eps: float,
+    offset: float,
     residual: Tensor | None,
     fp8: Fp8Config | None,
-    offset: float = 0.0,
 ) -> Matrix:
     return _launch(x, fp8, weight, residual, None, None, eps, offset)
 
