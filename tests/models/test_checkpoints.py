@@ -211,7 +211,9 @@ def test_loading_makes_no_second_copy_of_the_model(tiny, tmp_path, monkeypatch):
     assert 0.9 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.4
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", "mixtral", "granite-moe", "ernie-moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3-moe", "mixtral", "granite-moe", "ernie-moe", "qwen3-next"]
+)
 def test_experts_may_be_stored_fused_as_transformers_holds_them(tmp_path, family):
     model_type, sizes = MODELS[family]
     expected = first_logits(write_model(tmp_path, model_type, **sizes))

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import packed_models as formats
 from tests.support.engines import assert_agrees, load_oracle, start
+from tests.support.families import MODELS
 from tests.support.packed_models import FORMATS, write_gpt_oss, write_packed
 from tests.support.ranks import ranks_of, start_on
 from tests.support.tiny_models import write_model
@@ -65,6 +66,21 @@ def test_gpt_oss(ranks, layout, whole, tmp_path, monkeypatch):
 )
 def test_fused_tensors_and_biases(ranks, name, model_type, sizes, tmp_path, monkeypatch):
     check(ranks, monkeypatch, *write_packed(tmp_path, *FORMATS[name], model_type, **sizes))
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "whole"),
+    [
+        ("compressed-4-asymmetric", "qwen3.5", False),
+        ("quark", "qwen3.5-moe", True),
+        ("awq-32", "qwen3-next", False),
+    ],
+)
+def test_recurrent_layers(ranks, name, family, whole, tmp_path, monkeypatch):
+    (kind, sizes), layers = MODELS[family], r"(_proj|_qkvz?|_z)\.weight$"
+    sizes = sizes | {"num_experts": 4, "moe_intermediate_size": 64}
+    models = write_packed(tmp_path, *FORMATS[name], kind, layers, **sizes)
+    check(ranks, monkeypatch, *models, enable_expert_parallel=whole)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-desc-act", "compressed-4-asymmetric"])

@@ -83,7 +83,9 @@ MODELS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_MOE | {"linear_num_value_heads": 4}),
     "qwen3-next": (
         "qwen3_next",
-        DELTA_MOE | {"linear_value_head_dim": 32, "mlp_only_layers": [1], "norm_topk_prob": False},
+        DELTA_MOE
+        | {"linear_value_head_dim": 32, "mlp_only_layers": [1], "norm_topk_prob": False}
+        | {"head_dim": 64},  # a few blocks then have room for a second state
     ),
     "granite-moe": ("granitemoe", GRANITE),
     "ernie": ("ernie4_5", {"use_bias": True}),
