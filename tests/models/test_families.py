@@ -97,7 +97,11 @@ def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_pa
     ("name", "flags", "operations"),
     [
         ("ernie-moe", ["MOE", "ROPE"], {"route", "experts", "rope_and_cache"}),
-        ("qwen3-next", ["ACTIVATION", "NORM", "ROPE"], {"sigmoid_gate", "rms_norm"}),
+        (
+            "qwen3-next",
+            ["ACTIVATION", "NORM", "ROPE", "MOE"],
+            {"sigmoid_gate", "rms_norm", "route"},
+        ),
         ("gemma2", ["ACTIVATION", "FLASH"], {"cap_logits", "prefill_attention"}),
         ("gemma3", ["NORM", "ROPE"], {"sandwich_norm", "rope_and_cache"}),
         ("gemma4-experts", ["MOE"], {"route", "experts"}),
