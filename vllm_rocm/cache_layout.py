@@ -6,7 +6,6 @@ Recurrent layers keep one state for a sequence, whose rows are spread over pages
 """
 
 import bisect
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -49,6 +48,10 @@ class StateNeed(NamedTuple):
 
     rows: int = 0
     width: int = 1
+
+    def per_cell(self, lane_bytes: int) -> int:
+        """The rows that half a lane of one page holds."""
+        return lane_bytes // 2 // (4 * self.width)
 
 
 NO_STATE = StateNeed()
@@ -119,18 +122,12 @@ class CacheLayout:
         return sum(group.pages for group in self.groups)
 
     @property
-    def state_lanes(self) -> tuple[int, int]:
-        """The width of those that hold states, and their number."""
-        return max(Counter(self.lanes).items(), key=lambda each: each[0] * each[1])
-
-    @property
-    def cell_rows(self) -> int:
-        """Of a state, in half a lane of one page."""
-        return self.state_lanes[0] // (2 * 4 * self.state.width)
-
-    @property
     def state_pages(self) -> int:
-        return self.state.rows and -(-self.state.rows // (2 * self.state_lanes[1] * self.cell_rows))
+        """States lie in the widest lanes, each of which gives a page two cells."""
+        cells = 2 * self.lanes.count(self.lanes[0])
+        return self.state.rows and -(
+            -self.state.rows // (cells * self.state.per_cell(self.lanes[0]))
+        )
 
     def pool_of(self, pages: int) -> PoolShape:
         return PoolShape(pages, self.groups, self.state_pages)
@@ -168,7 +165,7 @@ def lay_out(
             if tried[-1][0] <= _MOST_WASTE:
                 break
     layout = replace(min(tried, key=lambda each: each[0])[1], state=state)
-    if state.rows and not layout.cell_rows:
+    if state.rows and not state.per_cell(layout.lanes[0]):
         raise ValueError("A block is too small for this model's recurrent state. Raise block_size.")
     return layout
 

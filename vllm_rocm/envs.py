@@ -65,6 +65,14 @@ class Env:
         "VLLM_ROCM_TRITON_ROPE",
         doc="Normalize and rotate queries and keys, and write the KV cache, in one Triton kernel.",
     )
+    triton_delta_step: Switch = _switch(
+        "VLLM_ROCM_TRITON_DELTA_STEP",
+        doc="Decode a recurrent layer in one Triton kernel. Keep accepted drafts in another.",
+    )
+    triton_delta_chunks: Switch = _switch(
+        "VLLM_ROCM_TRITON_DELTA_CHUNKS",
+        doc="Run a recurrent layer over prompts in Triton kernels, a chunk of tokens at a time.",
+    )
     triton_activation: Switch = _switch(
         "VLLM_ROCM_TRITON_ACTIVATION",
         doc="Use Triton kernels for gates, activations, the cap on logits, and quantizing to FP8.",

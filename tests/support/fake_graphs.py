@@ -22,11 +22,10 @@ def fake_graphs(monkeypatch, spoil=lambda output: None):
     """A replay runs the step again, into the tensors of the capture, and then calls `spoil`."""
 
     def tensors(output):
-        return (
-            [output]
-            if torch.is_tensor(output)
-            else [getattr(output, f.name) for f in fields(output)]
-        )
+        if torch.is_tensor(output):
+            return [output]
+        *made, states = (getattr(output, f.name) for f in fields(output))
+        return made + ([states.table, states.positions] if states else [])
 
     def capture(run, pool):
         output = run()

@@ -1,7 +1,7 @@
 """The states of recurrent layers, as kernels find them, and what the gated delta rule keeps there.
 
-A state is rows of float32. They fill a cell, then the next lane's cell in the same page, and then
-the state's next page. At position 0 a state may hold anything, and kernels take it for zeros.
+A state is rows of float32. They fill cells, which lie anywhere in the pool. At position 0 a state
+may hold anything, and kernels take it for zeros.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.cache_layout import StateNeed
+from vllm_rocm.kernels.tiles import shape_name
+
+UNIT_EPS = 1e-6  # of the squared length of a query or a key
 
 
 class Piece(NamedTuple):
-    """Tokens of a step, after which their row's state is written to a row of `pages`."""
+    """Tokens of a step, after which their row's state is written to a row of the table."""
 
     first: int
     end: int
@@ -26,8 +29,8 @@ class Piece(NamedTuple):
 class StateBatch:
     """One step's rows. Those that compute a single token come first."""
 
-    cells: Tensor  # [halves of lanes, pages, rows, width]
-    pages: Tensor  # int32 [rows and then snapshots, pages of a state]
+    cells: Tensor  # [cells, rows, width]
+    table: Tensor  # int32 [rows and then snapshots, cells of a state]
     positions: Tensor  # int32 [rows], of the first new token
     offsets: Tensor  # int32 [decodes]: 0, or the number of a draft that follows the row before it
     prompt_tokens: Sequence[int] = ()  # on the host, for each row after the decodes
@@ -46,11 +49,16 @@ class StateBatch:
                 first = end
             yield pieces
 
-    def index(self, row: int, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def index(self, row: int, first: int, count: int) -> tuple[Tensor, Tensor]:
         """Into `cells`, of so many rows of a state."""
-        halves, _, cell_rows, _ = self.cells.shape
         at = torch.arange(first, first + count, device=self.cells.device)
-        return at // cell_rows % halves, self.pages[row, at // cell_rows // halves], at % cell_rows
+        return self.table[row, at // self.cells.shape[1]], at % self.cells.shape[1]
+
+
+def as_cells(memory: Tensor, need: StateNeed) -> Tensor:
+    """From [cells, bytes]."""
+    rows = need.per_cell(2 * memory.shape[1])
+    return memory.view(torch.float32)[:, : rows * need.width].view(-1, rows, need.width)
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,22 @@ class DeltaShape:
 class DeltaParams:
     shape: DeltaShape
     first_row: int  # of the layer, in a state
-    filters: Tensor  # float32 [queries, keys and values, taps]
+    filters: Tensor  # float32 [taps, queries, keys and values]
     log_rates: Tensor  # float32 [value heads], like the next
     time_biases: Tensor
     norm_weight: Tensor  # [value size]
     eps: float
+
+
+@dataclass(frozen=True)
+class DeltaTiles:
+    """The launch shape of the scan over a prompt."""
+
+    chunk: int  # tokens
+    values: int  # dimensions of a program
+    warps: int
+    stages: int
+    matrix_size: int = 0  # of an MFMA instruction's result; 0: Triton chooses
+
+    def __str__(self) -> str:
+        return shape_name((self.chunk, self.values, self.warps, self.stages), m=self.matrix_size)

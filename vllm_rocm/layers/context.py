@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -97,8 +98,11 @@ class LayerContext:
         return parameter
 
     def filters(self, parts: Sequence[Projection]) -> Tensor:
-        """The rows of a convolution, which no GEMM reads."""
-        return cast(Tensor, self.matrix(parts, Plain("float32")).value)
+        """A convolution, as float32 [taps, channels]."""
+        stored = cast(Tensor, self.matrix(parts, Plain("float32")).value)
+        by_tap = stored.new_empty(stored.T.shape)
+        self.weights.after_loading.append(partial(by_tap.copy_, stored.T))
+        return by_tap
 
     def bias(self, parts: Sequence[Projection]) -> Tensor:
         return self.biases([parts])[0]

@@ -1,5 +1,6 @@
 """The gated delta rule with its projections: a layer that keeps a state in place of KV."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from vllm_rocm.ops.delta_chunks import DeltaChunks
 from vllm_rocm.ops.delta_keep import DeltaKeep
 from vllm_rocm.ops.delta_step import DeltaStep
 from vllm_rocm.weights.projection import Projection
+
+_ROW_UNIT = 16
 
 
 class GatedDelta:
@@ -44,6 +47,9 @@ class GatedDelta:
         linear = partial(fused_linear, ctx, bias=False)
         # Quantizers leave the small ones wide. Their results then stay apart, which saves a copy.
         fuses = all(ctx.fuses(large[0], part) for part in small)
+        if fuses:  # spare rows keep each token's results aligned
+            spare = -2 * small[1].size[0] % _ROW_UNIT
+            small[1] = replace(small[1], rows=slice(heads[1].start, heads[1].stop + spare))
         self._large = linear(*large, *(small if fuses else ()), after_rms_norm=fuses)
         self._small = None if fuses else linear(*small, after_rms_norm=False)
         self.first_gemm = self._large if fuses else None  # that the norm before it may serve
@@ -66,7 +72,7 @@ class GatedDelta:
         self._chunks = ctx.kernel(DeltaChunks(dtype, shape))
         if shape.drafts:  # for this layer and all before it
             keep, layers = ctx.kernel(DeltaKeep(dtype, shape)), first_row // shape.need.rows + 1
-            ctx.declared.keep_drafts = partial(keep, shape, layers)
+            ctx.declared.keep_drafts = lambda *step: keep(*step, shape, layers)
 
     def __call__(
         self, x: Input, angles: Angles | None, step: StepInput, wanted: Tensor | None = None

@@ -1,12 +1,22 @@
 """The gated delta rule over the tokens of prompts, with its convolution and its gated norm."""
 
+import itertools
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from vllm_rocm.kernels.states import DeltaParams, StateBatch
+from vllm_rocm.config import DTYPE_BYTES
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.states import DeltaParams, DeltaTiles, StateBatch
+from vllm_rocm.kernels.tiles import has_hoppers_lds
 from vllm_rocm.ops.common.delta import DeltaOperation
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.common.torch_delta import walk
+
+_TIMED_PROMPTS = (4096, 2048, 1024, 512, 512)
 
 
 @dataclass(frozen=True)
@@ -20,3 +30,43 @@ class DeltaChunks(DeltaOperation):
         """Like `DeltaStep`, for the rows after the decodes. It also writes their snapshots."""
         for pieces in batch.prompts():
             walk(x, ba, batch, params, out, pieces)
+
+    def flag(self, setup: Setup) -> bool | None:
+        return setup.env.triton_delta_chunks
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        from vllm_rocm.kernels.triton.delta_chunks import delta_chunks
+
+        return delta_chunks
+
+    def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[DeltaTiles]:
+        if self.dtype == "float32":
+            return [DeltaTiles(16, 16, warps=4, stages=1)]
+        if device.wave_width == 64:
+            default = DeltaTiles(32, 64, warps=4, stages=1, matrix_size=16)
+        elif device.matrix_instructions == "wmma":
+            default = DeltaTiles(16, 64, warps=4, stages=1)
+        else:
+            default = DeltaTiles(64, 64, warps=4, stages=3 if has_hoppers_lds(device) else 1)
+        others = (
+            itertools.product((16, 32, 64), ((32, 2), (64, 4), (128, 8)), (1, 2)) if search else ()
+        )
+        size = default.matrix_size
+        return [default, *(DeltaTiles(chunk, *each, depth, size) for chunk, each, depth in others)]
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        def outputs(kernel: Kernel) -> list[Tensor]:
+            """After a decode: a new prompt, a long chunk with two snapshots, and a short one."""
+            stops = [(2, 21), (2, 90)]
+            case = self.case(inputs, [5, 0, 47, 1], [0], [19, 150, 2], stops, layers=2, spread=True)
+            return case.outputs(kernel, {1: 19, 2: 197, 3: 3, 4: 48, 5: 117})
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            case = self.case(inputs, [0] * len(_TIMED_PROMPTS), (), _TIMED_PROMPTS)
+            return [partial(kernel, *case)], case.x.nbytes + case.out.nbytes
+
+        return Probe(outputs, timed, inputs.tolerance, in_graphs=False)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        mixes = 2 * 64 * self.shape.value_heads
+        return tokens * (sum(self.shape.sizes[:3]) + mixes) * DTYPE_BYTES[self.dtype]

@@ -63,7 +63,7 @@ class WeightTable:
     def __init__(self, device: torch.device) -> None:
         self.targets: dict[str, Target] = {}  # by name in the checkpoint
         self.foreign: set[str] = set()  # names that only other ranks load
-        self.after_loading: list[Callable[[], None]] = []  # for what follows from the weights
+        self.after_loading: list[Callable[[], object]] = []  # for what follows from the weights
         self.nbytes = 0
         self._device = device
         self._parameters: list[Parameter] = []

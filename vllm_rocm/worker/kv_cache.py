@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.kernels.states import as_cells
 from vllm_rocm.plan import SCRATCH_PAGE, BlockData
 from vllm_rocm.worker.cache_blocks import CacheBlocks
 
@@ -18,6 +19,11 @@ class LayerView(NamedTuple):
     kv: Tensor  # as kernels take it, with a block for each page
     table: int
     window: int
+
+
+class StatePool(NamedTuple):
+    cells: Tensor  # as `StateBatch` has them
+    firsts: Tensor  # the cells of page 0
 
 
 class KVCache:
@@ -38,12 +44,11 @@ class KVCache:
                 part.zero_()
             kv = part.view(getattr(torch, need.dtype)).unflatten(2, need.shape(pages)[2:])
             self.layers.append(LayerView(kv, place.table, window))
-        self.state_cells: Tensor | None = None  # as `StateBatch` has them
+        self.states: StatePool | None = None
         if layout.state.rows:
-            (stack,) = (each for each in self.stacks if 2 * each.shape[3] == layout.state_lanes[0])
-            cell = layout.cell_rows, layout.state.width
-            numbers = stack.flatten(0, 1).view(torch.float32)
-            self.state_cells = numbers[..., : cell[0] * cell[1]].unflatten(2, cell)
+            halves = self.stacks[0].flatten(0, 1)
+            firsts = torch.arange(len(halves), dtype=torch.int32, device=device) * pages
+            self.states = StatePool(as_cells(halves.flatten(0, 1), layout.state), firsts)
         self._copiers = [CacheBlocks(stack, group) for stack in self.stacks]
         self._layout, self._group = layout, group
 

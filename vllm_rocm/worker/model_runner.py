@@ -160,9 +160,7 @@ class ModelRunner:
         return self._run(layout, upload(layout.values, self._device), every_token)
 
     def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
-        step, token_slots = layout.advance(
-            values, self.tables, self._layers, self.cache.state_cells
-        )
+        step, token_slots = layout.advance(values, self.tables, self._layers, self.cache.states)
         batch = step.layers[0].batch
         lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
         step.wanted = None if every_token else lasts

@@ -14,7 +14,7 @@ from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
 from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.step_input import LayerStep, StepInput
 from vllm_rocm.plan import SCRATCH_PAGE, Snapshot
-from vllm_rocm.worker.kv_cache import LayerView
+from vllm_rocm.worker.kv_cache import LayerView, StatePool
 from vllm_rocm.worker.slot_tables import SlotTables
 
 Ints = NDArray[np.int32]
@@ -111,7 +111,7 @@ class StepLayout:
         values: Tensor,
         tables: SlotTables,
         layers: Sequence[LayerView],
-        state_cells: Tensor | None = None,
+        pool: StatePool | None = None,
         ahead: int = 0,
     ) -> tuple[StepInput, Tensor]:
         """Move each slot on by its new tokens. Returns the model's input and the token slots.
@@ -132,14 +132,13 @@ class StepLayout:
             tables.computed[slot] = seq_lens
             tables.computed[tables.spare_slot].zero_()
         positions, states = computed.long(), None
-        if state_cells is not None:
+        if pool is not None:
             pages = tables.state_pages[slot]
             if self.snapshots:
                 pages = torch.cat([pages, copies.view(len(self.snapshots), -1)])
-            counts = [count for count, _ in self.prompt_sizes]
-            states = StateBatch(
-                state_cells, pages, computed, offsets[: self.num_decodes], counts, self.snapshots
-            )
+            cells, counts = (pages[..., None] + pool.firsts).flatten(1), self.prompt_sizes
+            rows = computed, offsets[: self.num_decodes], [count for count, _ in counts]
+            states = StateBatch(pool.cells, cells, *rows, self.snapshots)
         if self.num_tokens > self.num_decodes:
             token = torch.arange(self.num_tokens, device=values.device)
             row = torch.searchsorted(starts[1:].long(), token, right=True)

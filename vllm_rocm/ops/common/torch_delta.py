@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_rocm.kernels.states import DeltaParams, DeltaShape, Piece, StateBatch
+from vllm_rocm.kernels.states import UNIT_EPS, DeltaParams, DeltaShape, Piece, StateBatch
 from vllm_rocm.ops.rms_norm import normalize
-
-UNIT_EPS = 1e-6  # of the length of a query or a key
 
 
 class LayerState:
@@ -53,10 +51,12 @@ def walk(
     inputs, gate = x[tokens].float().split([sum(shape.sizes[:3]), shape.sizes[3]], dim=1)
     before = state.inputs_at(torch.arange(start - shape.taps + 1, start, device=x.device))
     windows = torch.cat([before, inputs]).unfold(0, shape.taps, 1)
-    query, key, value = functional.silu((windows * params.filters).sum(2)).split(shape.sizes[:3], 1)
+    query, key, value = functional.silu((windows * params.filters.T).sum(2)).split(
+        shape.sizes[:3], 1
+    )
     query, key = _unit(query, shape) * shape.key_size**-0.5, _unit(key, shape)
     value = value.unflatten(1, (shape.value_heads, -1))
-    b, a = ba[tokens].float().chunk(2, dim=1)
+    b, a = ba[tokens, : 2 * shape.value_heads].float().chunk(2, dim=1)
     decays = (-params.log_rates.exp() * functional.softplus(a + params.time_biases)).exp()
     strengths, results = b.sigmoid(), torch.empty_like(value)
     matrices = state.matrices.clone() if drafting else state.matrices
@@ -68,7 +68,7 @@ def walk(
             correction = (value[at] - recalled) * strengths[at, :, None]
             update(matrices, decays[at], key[at], correction)
             results[at] = (query[at, :, None] @ matrices)[:, 0]
-            if at >= piece.end - tokens.start - shape.ring:
+            if drafting or at > piece.end - tokens.start - shape.taps:
                 state.remember(start + at, inputs[at])
             if drafting:
                 for index, note in enumerate((decays[at, :, None], key[at], correction)):

@@ -1,0 +1,83 @@
+"""The gated delta rule's kernels against its reference. Models hold that against transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernels import DTYPES, assert_close
+from vllm_rocm import envs
+from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.states import DeltaShape, DeltaTiles
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.delta_chunks import DeltaChunks
+from vllm_rocm.ops.delta_keep import DeltaKeep
+from vllm_rocm.ops.delta_step import DeltaStep
+from vllm_rocm.ops.dispatch import bind
+from vllm_rocm.platforms.detect import detect_device
+
+SMALL = DeltaShape(1, 2, 16, 16, 4)
+SHAPES = [
+    pytest.param(DeltaShape(1, 3, 24, 40, 3, 2), id="odd"),
+    pytest.param(DeltaShape(2, 2, 32, 16, 4, 1), id="wide keys"),
+    pytest.param(DeltaShape(16, 32, 128, 128, 4, 3), id="9B", marks=pytest.mark.gpu),
+    pytest.param(DeltaShape(2, 6, 128, 128, 4, 1), id="27B on 8 ranks", marks=pytest.mark.gpu),
+]
+
+
+def bound(operation):
+    """Its kernel, and inputs whose cells have a gap and cut through heads."""
+    setup = Setup(detect_device(env := envs.read()), env)
+    lane_bytes = 2 * (4 * 13 * operation.shape.need.width + 64)
+    inputs = Inputs(setup.device, operation.dtype, 300, lane_bytes)
+    return bind(operation, Site(operation.name), "triton", setup), inputs
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", [DeltaStep, DeltaChunks, DeltaKeep])
+def test_each_kernel_passes_its_probe(kind, shape, dtype):
+    kernel, inputs = bound(operation := kind(dtype, shape))
+    probe = operation.probe(Site(operation.name), inputs)
+    errors = list(map(relative_error, probe.outputs(kernel), probe.outputs(operation.reference)))
+    assert (torch.tensor(errors) <= torch.tensor(probe.tolerance)).all(), errors
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("chunk", [16, 32, 64])
+def test_repeated_tokens_and_extreme_decays_keep_the_inverse_right(chunk, dtype):
+    """Equal keys at full strength are the worst case of the triangular system."""
+    kernel, inputs = bound(operation := DeltaChunks(dtype, replace(SMALL, value_heads=3)))
+    found = []
+    for run in (
+        lambda *case: kernel(*case, tiles=DeltaTiles(chunk, 16, 4, 1)),
+        operation.reference,
+    ):
+        case = operation.case(inputs, [9], (), [130])
+        case.params.filters.fill_(0.25)
+        case.x[:, : 2 * SMALL.key_size], case.ba[:, :3] = 1, 9
+        case.x.abs_()
+        case.params.log_rates.copy_(torch.tensor([-12.0, -3, 9]))
+        found.append(case.outputs(run, {0: 139}))
+    for pair in zip(*found, strict=True):
+        assert_close(*pair, dtype)
+
+
+@pytest.mark.parametrize("accepted", range(4))
+def test_kept_drafts_leave_what_a_prompt_of_the_accepted_tokens_would(accepted):
+    shape = replace(SMALL, drafts=3)
+    (step, inputs), (keep, _) = (bound(kind("float32", shape)) for kind in (DeltaStep, DeltaKeep))
+    case = DeltaStep("float32", shape).case(inputs, [2, 3, 4, 5], [0, 1, 2, 3])
+    whole = replace(case.batch, cells=case.batch.cells.clone(), offsets=case.batch.offsets[:0])
+    prompt = case._replace(batch=replace(whole, prompt_tokens=[accepted + 1]), out=case.out.clone())
+
+    def drafting(*arguments):
+        step(*arguments)
+        keep(case.batch.offsets[accepted : accepted + 1].clone(), case.batch, shape, 1)
+
+    lengths = {0: 3 + accepted}
+    ours, expected = case.outputs(drafting, lengths), prompt.outputs(DeltaChunks.reference, lengths)
+    for each, wanted in zip(ours, expected, strict=True):
+        assert_close(each[: accepted + 1], wanted[: accepted + 1], "float32")

@@ -1,0 +1,303 @@
+"""The gated delta rule over prompts, a chunk of tokens at a time, on the matrix cores.
+
+A token's correction depends on those before it in its chunk. That is a triangular system, which
+needs no state, so `_delta_solve` inverts it for all chunks at once. Only `_delta_scan` goes through
+a prompt in order. It holds the state transposed, so that every product has its left side in
+registers, and its right side straight from memory.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.states import DeltaParams, DeltaTiles, StateBatch
+from vllm_rocm.kernels.tiles import triton_options
+from vllm_rocm.kernels.triton.delta import (
+    UNSPECIALIZED,
+    channel_of,
+    gated_norm,
+    inputs_at,
+    log_decay,
+    matrix_rows,
+    only_if,
+    ring_rows,
+    silu,
+    state_arguments,
+    unit,
+)
+from vllm_rocm.kernels.triton.target import finished
+
+_TOKENS, _NORM_HEADS = 32, 16  # of a program of the convolution, and of the norm
+
+
+class _Tables(NamedTuple):
+    """int32 [n, 4]. A row's last piece has the row as its target."""
+
+    prompts: Tensor  # its row, its first and end token, and its first piece
+    pieces: Tensor  # its first and end token, its target, and its first chunk
+    tiles: Tensor  # of the convolution: its prompt, and its first token in that
+    chunks: Tensor  # its first token, and the end of its piece
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _delta_convolve(
+    cells_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    first_row: int,
+    positions_ptr: tl.tensor,
+    prompts_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    x_stride: int,
+    filters_ptr: tl.tensor,
+    qkv_ptr: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIMS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    heads: tl.constexpr = 2 * FORM.key_heads + FORM.value_heads
+    head, tile = tl.program_id(0) % heads, tiles_ptr + tl.program_id(0) // heads * 4
+    prompt, start = prompts_ptr + tl.load(tile) * 4, tl.load(tile + 1)
+    row, first, end = tl.load(prompt), tl.load(prompt + 1), tl.load(prompt + 2)
+    state = cells_ptr, table_ptr + row * table_stride, first_row
+    sequence = x_ptr + first.to(tl.int64) * x_stride, x_stride, tl.load(positions_ptr + row)
+    token, dim = start + tl.arange(0, TOKENS)[:, None], tl.arange(0, DIMS)[None, :]
+    is_value = head >= 2 * FORM.key_heads
+    in_head = dim < FORM.key_size
+    if FORM.key_size != FORM.value_size:
+        in_head = dim < tl.where(is_value, FORM.value_size, FORM.key_size)
+    channel, inside = channel_of(head, FORM) + dim, in_head & (token < end - first)
+    total = tl.zeros([TOKENS, DIMS], tl.float32)
+    for tap in tl.static_range(FORM.taps):
+        earlier = token + tap + 1 - FORM.taps
+        inputs = inputs_at(sequence, state, head, earlier, dim, inside, FORM, False)
+        total += inputs * tl.load(filters_ptr + tap * FORM.channels + channel, in_head, other=0.0)
+    if start == 0:  # only this program reads the head's ring, so it may write that too
+        for back in range(1, FORM.taps):
+            kept = inputs_at(
+                sequence, state, head, -tl.cast(back, tl.int32), dim, in_head, FORM, True
+            )
+            reach = FORM.taps - 1 - back - token
+            weights = filters_ptr + reach * FORM.channels + channel
+            total += tl.where(reach >= 0, kept * tl.load(weights, in_head & (reach >= 0), other=0.0), 0)
+        piece, target = pieces_ptr + tl.load(prompt + 3) * 4, -1
+        while target != row:
+            length, target = tl.load(piece + 1) - first, tl.load(piece + 2)
+            other = cells_ptr, table_ptr + target * table_stride, first_row
+            for last in range(length + 1 - FORM.taps, length):
+                at = tl.cast(last, tl.int32)
+                kept = inputs_at(sequence, state, head, at, dim, in_head, FORM, True)
+                tl.debug_barrier()
+                is_real = only_if(sequence[2] + at >= 0, in_head)
+                tl.store(ring_rows(other, head, sequence[2] + at, FORM) + dim, kept, mask=is_real)
+            piece += 4
+    result = silu(total)
+    if not is_value:
+        result = unit(result)
+    tl.store(qkv_ptr + (first + token).to(tl.int64) * FORM.channels + channel, result, mask=inside)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor | None = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, onto, input_precision="ieee")
+
+
+@triton.jit
+def _queries_and_keys(
+    qkv_ptr: tl.tensor, head: tl.tensor, real: tl.tensor, CHUNK: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """Of a value head, for the chunk that begins there."""
+    dim, key_head = tl.arange(0, FORM.key_dims), head // (FORM.value_heads // FORM.key_heads)
+    at = tl.arange(0, CHUNK)[:, None] * FORM.channels + dim
+    queries, inside = qkv_ptr + key_head * FORM.key_size, real[:, None] & (dim < FORM.key_size)
+    keys = queries + FORM.key_heads * FORM.key_size
+    return tl.load(queries + at, inside, other=0.0), tl.load(keys + at, inside, other=0.0)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _delta_solve(
+    chunks_ptr: tl.tensor,
+    qkv_ptr: tl.tensor,
+    ba_ptr: tl.tensor,
+    ba_stride: int,
+    log_rates_ptr: tl.tensor,
+    time_biases_ptr: tl.tensor,
+    mixes_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
+    CHUNK: tl.constexpr,
+    LEVELS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    head, chunk = tl.program_id(0) % FORM.value_heads, tl.program_id(0) // FORM.value_heads
+    first, token = tl.load(chunks_ptr + chunk * 4), tl.arange(0, CHUNK)
+    real, first = first + token < tl.load(chunks_ptr + chunk * 4 + 1), first.to(tl.int64)
+    query, key = _queries_and_keys(qkv_ptr + first * FORM.channels, head, real, CHUNK, FORM)
+    ba = ba_ptr + (first + token) * ba_stride + head
+    strength = tl.sigmoid(tl.load(ba, mask=real, other=0.0).to(tl.float32))
+    a = tl.load(ba + FORM.value_heads, mask=real, other=0.0)
+    steps = log_decay(a, tl.load(log_rates_ptr + head), tl.load(time_biases_ptr + head))
+    # A token that forgets everything must not take the digits of the sums after it.
+    steps = tl.where(real, tl.where(steps < -30, -30.0, steps), 0.0)
+    sums = tl.cumsum(steps, 0)
+    decays = decays_ptr + tl.program_id(0) * 2 * CHUNK + token
+    tl.store(decays, tl.exp(sums))  # since the chunk's start, and until its end
+    tl.store(decays + CHUNK, tl.exp(tl.sum(tl.where(token == CHUNK - 1, sums, 0.0), 0) - sums))
+
+    row, column = token[:, None], token[None, :]
+    between = tl.exp(tl.where(row >= column, sums[:, None] - sums[None, :], float("-inf")))
+    mixes = mixes_ptr + (first * FORM.value_heads + head) * 2 * CHUNK
+    mixes += row * (FORM.value_heads * 2 * CHUNK) + column
+    tl.store(mixes + CHUNK, _dot(query, tl.trans(key)) * between, mask=real[:, None])
+    # No entry of the system or of its inverse exceeds 1, so float16 has the range, and more digits.
+    system = -_dot(key, tl.trans(key)) * between * strength[:, None]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, system, 0.0))
+    if key.dtype != tl.float32:
+        system = system.to(tl.float16)
+    for level in range(1, LEVELS):  # from the inverses of two blocks to that of both together
+        corner = tl.where((row ^ column) >> level == 1, system, 0.0).to(system.dtype)
+        inverse = finished(_dot(_dot(inverse, corner), inverse.to(system.dtype), inverse))
+    tl.store(mixes, inverse * strength[None, :], mask=real[:, None])
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _delta_scan(
+    cells_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    first_row: int,
+    positions_ptr: tl.tensor,
+    prompts_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
+    qkv_ptr: tl.tensor,
+    mixes_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    STAGES: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    head, prompt = tl.program_id(1), prompts_ptr + tl.program_id(2) * 4
+    row, dim = tl.load(prompt), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    token, in_value = tl.arange(0, CHUNK), dim < FORM.value_size
+    if FORM.value_size % VALUES == 0:
+        in_value = tl.full([VALUES], True, tl.int1)
+    inside = in_value[:, None] & (tl.arange(0, FORM.key_dims) < FORM.key_size)
+    state = cells_ptr, table_ptr + row * table_stride, first_row
+    is_begun = only_if(tl.load(positions_ptr + row) > 0, inside)
+    matrix = tl.load(matrix_rows(state, head, FORM)[None, :] + dim[:, None], is_begun, other=0.0)
+    values_at = token[:, None] * FORM.channels + dim
+    mixes_at = token[:, None] * (FORM.value_heads * 2 * CHUNK) + token
+    out_at = token[:, None] * (FORM.value_heads * FORM.value_size) + dim
+    piece, target = pieces_ptr + tl.load(prompt + 3) * 4, -1
+    while target != row:
+        start, end, first_chunk = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
+        for chunk in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
+            real, first = token < end - start - chunk * CHUNK, (start + chunk * CHUNK).to(tl.int64)
+            qkv, has_value = qkv_ptr + first * FORM.channels, real[:, None] & in_value
+            query, key = _queries_and_keys(qkv, head, real, CHUNK, FORM)
+            values = qkv + channel_of(2 * FORM.key_heads + head, FORM)
+            value = tl.load(values + values_at, mask=has_value, other=0.0)
+            mixes = mixes_ptr + (first * FORM.value_heads + head) * 2 * CHUNK
+            inverse = tl.load(mixes + mixes_at, mask=real[:, None], other=0.0)
+            scores = tl.load(mixes + CHUNK + mixes_at, mask=real[:, None], other=0.0)
+            decays = decays_ptr + ((first_chunk + chunk) * FORM.value_heads + head) * 2 * CHUNK
+            since, until = tl.load(decays + token), tl.load(decays + CHUNK + token)
+
+            rounded = matrix.to(key.dtype)
+            errors = tl.trans(value) - _dot(rounded, tl.trans(key)) * since
+            results = _dot(rounded, tl.trans(query)) * since
+            corrections = _dot(errors, tl.trans(inverse))
+            results = _dot(corrections, tl.trans(scores), results)
+            matrix = finished(_dot(corrections * until, key, matrix * tl.load(decays + CHUNK - 1)))
+            out = out_ptr + (first * FORM.value_heads + head) * FORM.value_size
+            tl.store(out + out_at, tl.trans(results.to(key.dtype)), mask=has_value)
+        target = tl.load(piece + 2)
+        other = cells_ptr, table_ptr + target * table_stride, first_row
+        tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)
+        piece += 4
+
+
+@triton.jit(do_not_specialize=["first"])
+def _delta_norm(
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    x_stride: int,
+    norm_ptr: tl.tensor,
+    eps: float,
+    first: int,
+    HEADS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    per_token: tl.constexpr = (FORM.value_heads + HEADS - 1) // HEADS
+    token, dim = (first + tl.program_id(0) // per_token).to(tl.int64), tl.arange(0, FORM.value_dims)
+    head = tl.program_id(0) % per_token * HEADS + tl.arange(0, HEADS)[:, None]
+    at, inside = head * FORM.value_size + dim, (head < FORM.value_heads) & (dim < FORM.value_size)
+    out = out_ptr + token * (FORM.value_heads * FORM.value_size) + at
+    # The queries' scale comes last, which keeps small results within the range of float16.
+    result = tl.load(out, mask=inside, other=0.0).to(tl.float32) * FORM.key_size**-0.5
+    gate = tl.load(x_ptr + token * x_stride + FORM.channels + at, mask=inside, other=0.0)
+    weight = tl.load(norm_ptr + dim, mask=dim < FORM.value_size, other=0.0)
+    tl.store(out, gated_norm(result, gate, weight, eps, FORM.value_size), mask=inside)
+
+
+def delta_chunks(
+    x: Tensor, ba: Tensor, batch: StateBatch, params: DeltaParams, out: Tensor, *, tiles: DeltaTiles
+) -> None:
+    (state, form), chunk, first = (
+        state_arguments(batch, params.shape),
+        tiles.chunk,
+        len(batch.offsets),
+    )
+    if (memo_key := (__name__, chunk)) not in batch.memo:
+        batch.memo[memo_key] = _tables(batch, chunk)
+    tables, tokens, heads = batch.memo[memo_key], len(x), form.value_heads
+    walked = *state, params.first_row, batch.positions, tables.prompts, tables.pieces
+    qkv, mixes = x.new_empty(tokens, form.channels), x.new_empty(tokens, heads, 2, chunk)
+    decays = x.new_empty(len(tables.chunks), heads, 2, chunk, dtype=torch.float32)
+    _delta_convolve[(len(tables.tiles) * (2 * form.key_heads + heads),)](
+        *(*walked, tables.tiles, x, x.stride(0), params.filters, qkv),
+        TOKENS=_TOKENS,
+        DIMS=max(form.key_dims, form.value_dims),
+        FORM=form,
+    )
+    _delta_solve[(len(tables.chunks) * heads,)](
+        *(tables.chunks, qkv, ba, ba.stride(0), params.log_rates, params.time_biases),
+        *(mixes, decays),
+        CHUNK=chunk,
+        LEVELS=chunk.bit_length() - 1,
+        FORM=form,
+        **triton_options(chunk // 16, 1, tiles.matrix_size, 0),
+    )
+    values = min(tiles.values, form.value_dims)
+    _delta_scan[-(-form.value_size // values), heads, len(tables.prompts)](
+        *(*walked, qkv, mixes, decays, out),
+        CHUNK=chunk,
+        VALUES=values,
+        STAGES=tiles.stages,
+        FORM=form,
+        **triton_options(tiles.warps, tiles.stages, tiles.matrix_size, 0),
+    )
+    _delta_norm[((tokens - first) * -(-heads // _NORM_HEADS),)](
+        out, x, x.stride(0), params.norm_weight, params.eps, first, HEADS=_NORM_HEADS, FORM=form
+    )
+
+
+def _tables(batch: StateBatch, chunk: int) -> _Tables:
+    tables: list[list[tuple[int, int, int, int]]] = [[], [], [], []]
+    prompts, pieces, tiles, chunks = tables
+    for own in batch.prompts():
+        first, end = own[0].first, own[-1].end
+        tiles += [(len(prompts), start, 0, 0) for start in range(0, end - first, _TOKENS)]
+        prompts.append((own[-1].target, first, end, len(pieces)))
+        for piece in own:
+            pieces.append((*piece, len(chunks)))
+            chunks += [(start, piece.end, 0, 0) for start in range(piece.first, piece.end, chunk)]
+    rows, is_gpu = [row for table in tables for row in table], not batch.cells.is_cpu
+    host = torch.tensor(rows, dtype=torch.int32, device="cpu", pin_memory=is_gpu)
+    return _Tables(*host.to(batch.cells.device, non_blocking=True).split(list(map(len, tables))))

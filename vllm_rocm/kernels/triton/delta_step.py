@@ -1,0 +1,170 @@
+"""A decoding step of the gated delta rule in one kernel, and the kernel that keeps its drafts.
+
+A program has one value head of one sequence, whose matrix it reads once and writes once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_rocm.kernels.states import DeltaParams, DeltaShape, StateBatch
+from vllm_rocm.kernels.triton.delta import (
+    UNSPECIALIZED,
+    channel_of,
+    gated_norm,
+    inputs_at,
+    log_decay,
+    matrix_rows,
+    only_if,
+    ring_rows,
+    rows_at,
+    silu,
+    state_arguments,
+    unit,
+)
+from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _delta_step(
+    cells_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    first_row: int,
+    positions_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    x_stride: int,
+    ba_ptr: tl.tensor,
+    ba_stride: int,
+    filters_ptr: tl.tensor,
+    log_rates_ptr: tl.tensor,
+    time_biases_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: float,
+    out_ptr: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    head, row = tl.program_id(0), tl.program_id(1)
+    count = 1
+    if FORM.drafts:
+        if tl.load(offsets_ptr + row) > 0:  # the program of its sequence's first row walks it
+            wait_for_inputs()
+            return
+        follower = tl.load(offsets_ptr + row + 1, mask=row + 1 < tl.num_programs(1), other=0)
+        count += FORM.drafts * follower
+    state = cells_ptr, table_ptr + row * table_stride, first_row
+    key_dim, value_dim = tl.arange(0, FORM.key_dims), tl.arange(0, FORM.value_dims)
+    in_key, in_value = key_dim < FORM.key_size, value_dim < FORM.value_size
+    position, inside = tl.load(positions_ptr + row), in_key[:, None] & in_value
+    places = matrix_rows(state, head, FORM)[:, None] + value_dim
+    matrix = tl.load(places, mask=only_if(position > 0, inside), other=0.0)  # from an earlier step
+    log_rate, time_bias = tl.load(log_rates_ptr + head), tl.load(time_biases_ptr + head)
+    weight = tl.load(norm_ptr + value_dim, mask=in_value, other=0.0)
+    wait_for_inputs()
+
+    sequence = x_ptr + row.to(tl.int64) * x_stride, x_stride, position
+    query_head = head // (FORM.value_heads // FORM.key_heads)
+    key_head, value_head = FORM.key_heads + query_head, 2 * FORM.key_heads + head
+    for turn in range(count):
+        token, dim = tl.cast(turn, tl.int32), head * FORM.value_size + value_dim
+        ba = ba_ptr + (row + token).to(tl.int64) * ba_stride + head
+        b, a = tl.load(ba), tl.load(ba + FORM.value_heads)
+        gate = tl.load(sequence[0] + token * x_stride + FORM.channels + dim, in_value, other=0.0)
+        query = _window(sequence, state, filters_ptr, query_head, token, key_dim, in_key, FORM)
+        key = _window(sequence, state, filters_ptr, key_head, token, key_dim, in_key, FORM)
+        value = _window(sequence, state, filters_ptr, value_head, token, value_dim, in_value, FORM)
+        # Value heads that share a key head write the same numbers, where none of them reads.
+        tl.store(ring_rows(state, query_head, position + token, FORM) + key_dim, query[1], in_key)
+        tl.store(ring_rows(state, key_head, position + token, FORM) + key_dim, key[1], in_key)
+        tl.store(
+            ring_rows(state, value_head, position + token, FORM) + value_dim, value[1], in_value
+        )
+
+        q, k = unit(query[0]) * FORM.key_size**-0.5, unit(key[0])
+        decay = tl.exp(log_decay(a, log_rate, time_bias))
+        recalled = tl.sum(matrix * k[:, None], 0) * decay
+        correction = (value[0] - recalled) * tl.sigmoid(b.to(tl.float32))
+        matrix = matrix * decay + k[:, None] * correction
+        if count == 1:
+            tl.store(places, matrix, mask=inside)
+        elif FORM.drafts:
+            note = FORM.notes_at + 3 * (head * (FORM.drafts + 1) + token)
+            tl.store(rows_at(state, note, FORM), decay)
+            tl.store(rows_at(state, note + 1, FORM) + key_dim, k, mask=in_key)
+            tl.store(rows_at(state, note + 2, FORM) + value_dim, correction, mask=in_value)
+        result = gated_norm(tl.sum(matrix * q[:, None], 0), gate, weight, eps, FORM.value_size)
+        tl.store(
+            out_ptr + (row + token) * (FORM.value_heads * FORM.value_size) + dim, result, in_value
+        )
+
+
+@triton.jit
+def _window(
+    sequence: tl.tuple,
+    state: tl.tuple,
+    filters_ptr: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    dim: tl.tensor,
+    mask: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The convolution's result for one head of a token, and its input there."""
+    filters = filters_ptr + channel_of(head, FORM) + dim
+    newest = inputs_at(sequence, state, head, token, dim, mask, FORM, False)
+    total = newest * tl.load(filters + (FORM.taps - 1) * FORM.channels, mask=mask, other=0.0)
+    for tap in tl.static_range(FORM.taps - 1):
+        inputs = inputs_at(
+            sequence, state, head, token + tap + 1 - FORM.taps, dim, mask, FORM, True
+        )
+        total += inputs * tl.load(filters + tap * FORM.channels, mask=mask, other=0.0)
+    return silu(total), newest
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _delta_keep(
+    cells_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    accepted_ptr: tl.tensor,
+    LAYER_ROWS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    head, layer, index = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    pages = table_ptr + index * (FORM.drafts + 1) * table_stride
+    state = cells_ptr, pages, layer * LAYER_ROWS
+    key_dim, value_dim = tl.arange(0, FORM.key_dims), tl.arange(0, FORM.value_dims)
+    in_key, in_value = key_dim < FORM.key_size, value_dim < FORM.value_size
+    places = matrix_rows(state, head, FORM)[:, None] + value_dim
+    matrix = tl.load(places, mask=in_key[:, None] & in_value)
+    for token in range(tl.load(accepted_ptr + index) + 1):
+        note = FORM.notes_at + 3 * (head * (FORM.drafts + 1) + token)
+        key = tl.load(rows_at(state, note + 1, FORM) + key_dim, mask=in_key)
+        correction = tl.load(rows_at(state, note + 2, FORM) + value_dim, mask=in_value)
+        matrix = matrix * tl.load(rows_at(state, note, FORM)) + key[:, None] * correction
+    tl.store(places, matrix, mask=in_key[:, None] & in_value)
+
+
+def delta_step(
+    x: Tensor, ba: Tensor, batch: StateBatch, params: DeltaParams, out: Tensor, *, warps: int
+) -> None:
+    state, form = state_arguments(batch, params.shape)
+    _delta_step[form.value_heads, len(batch.offsets)](
+        *(*state, params.first_row, batch.positions, batch.offsets),
+        *(x, x.stride(0), ba, ba.stride(0), params.filters, params.log_rates, params.time_biases),
+        *(params.norm_weight, params.eps, out),
+        FORM=form,
+        num_warps=warps,
+        num_stages=1,
+        **EARLY,
+    )
+
+
+def delta_keep(
+    accepted: Tensor, batch: StateBatch, shape: DeltaShape, layers: int, *, warps: int
+) -> None:
+    state, form = state_arguments(batch, shape)
+    _delta_keep[form.value_heads, layers, len(accepted)](
+        *state, accepted, LAYER_ROWS=shape.need.rows, FORM=form, num_warps=warps, num_stages=1
+    )
