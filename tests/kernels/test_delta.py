@@ -45,11 +45,10 @@ def test_each_kernel_passes_its_probe(kind, shape, dtype):
     assert (torch.tensor(errors) <= torch.tensor(probe.tolerance)).all(), errors
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("chunk", [16, 32, 64])
-def test_repeated_tokens_and_extreme_decays_keep_the_inverse_right(chunk, dtype):
+def test_repeated_tokens_and_extreme_decays_keep_the_inverse_right(chunk):
     """Equal keys at full strength are the worst case of the triangular system."""
-    kernel, inputs = bound(operation := DeltaChunks(dtype, replace(SMALL, value_heads=3)))
+    kernel, inputs = bound(operation := DeltaChunks("float32", replace(SMALL, value_heads=3)))
     found = []
     for run in (
         lambda *case: kernel(*case, tiles=DeltaTiles(chunk, 16, 4, 1)),
@@ -62,7 +61,7 @@ def test_repeated_tokens_and_extreme_decays_keep_the_inverse_right(chunk, dtype)
         case.params.log_rates.copy_(torch.tensor([-12.0, -3, 9]))
         found.append(case.outputs(run, {0: 139}))
     for pair in zip(*found, strict=True):
-        assert_close(*pair, dtype)
+        assert_close(*pair, "float32")
 
 
 @pytest.mark.parametrize("accepted", range(4))

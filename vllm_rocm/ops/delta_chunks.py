@@ -59,7 +59,9 @@ class DeltaChunks(DeltaOperation):
             """After a decode: a new prompt, a long chunk with two snapshots, and a short one."""
             stops = [(2, 21), (2, 90)]
             case = self.case(inputs, [5, 0, 47, 1], [0], [19, 150, 2], stops, layers=2, spread=True)
-            return case.outputs(kernel, {1: 19, 2: 197, 3: 3, 4: 48, 5: 117})
+            out, *states = case.outputs(kernel, {1: 19, 2: 197, 3: 3, 4: 48, 5: 117})
+            # The norm enlarges the rounding of a token whose terms happen to cancel.
+            return [out.view(4, -1), *states]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             case = self.case(inputs, [0] * len(_TIMED_PROMPTS), (), _TIMED_PROMPTS)

@@ -14,7 +14,7 @@ from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.common.torch_delta import LayerState, update
 
-_LAYERS = 2  # of a probe
+PROBE_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class DeltaKeep(DeltaOperation):
             return [self.matrices(batch)]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            return [partial(kernel, *self.arguments(inputs, 8))], self.moved_bytes(8 * _LAYERS)
+            return [partial(kernel, *self.arguments(inputs, 8))], self.moved_bytes(8 * PROBE_LAYERS)
 
         return Probe(outputs, timed, TOLERANCE["float32"])
 
@@ -57,13 +57,13 @@ class DeltaKeep(DeltaOperation):
         self, inputs: Inputs, sequences: int, *, spread: bool = False
     ) -> tuple[Tensor, StateBatch, DeltaShape, int]:
         offsets = [*range(self.shape.drafts + 1)] * sequences
-        batch = self.case(inputs, [9] * len(offsets), offsets, layers=_LAYERS, spread=spread).batch
+        batch = self.case(inputs, [9] * len(offsets), offsets, layers=PROBE_LAYERS, spread=spread).batch
         accepted = torch.arange(sequences, dtype=torch.int32, device=inputs.device)
-        return -accepted % (self.shape.drafts + 1), batch, self.shape, _LAYERS
+        return -accepted % (self.shape.drafts + 1), batch, self.shape, PROBE_LAYERS
 
     def matrices(self, batch: StateBatch) -> Tensor:
         """Of every sequence and layer of those arguments, a row for each head."""
         shape, rows = self.shape, range(0, len(batch.offsets), self.shape.drafts + 1)
-        firsts = range(0, _LAYERS * shape.need.rows, shape.need.rows)
+        firsts = range(0, PROBE_LAYERS * shape.need.rows, shape.need.rows)
         states = (LayerState(batch, row, shape, first) for row in rows for first in firsts)
         return torch.cat([each.matrices.flatten(1) for each in states])

@@ -34,11 +34,11 @@ _TOKENS, _NORM_HEADS = 32, 16  # of a program of the convolution, and of the nor
 
 
 class _Tables(NamedTuple):
-    """int32 [n, 4]. A row's last piece has the row as its target."""
+    """Each is int32 [n, 4]."""
 
-    prompts: Tensor  # its row, its first and end token, and its first piece
+    prompts: Tensor  # its row, its first token, and its first and end piece
     pieces: Tensor  # its first and end token, its target, and its first chunk
-    tiles: Tensor  # of the convolution: its prompt, and its first token in that
+    tiles: Tensor  # of the convolution: its prompt, its first token in that, and the prompt's tokens
     chunks: Tensor  # its first token, and the end of its piece
 
 
@@ -63,7 +63,7 @@ def _delta_convolve(
     heads: tl.constexpr = 2 * FORM.key_heads + FORM.value_heads
     head, tile = tl.program_id(0) % heads, tiles_ptr + tl.program_id(0) // heads * 4
     prompt, start = prompts_ptr + tl.load(tile) * 4, tl.load(tile + 1)
-    row, first, end = tl.load(prompt), tl.load(prompt + 1), tl.load(prompt + 2)
+    row, first, count = tl.load(prompt), tl.load(prompt + 1), tl.load(tile + 2)
     state = cells_ptr, table_ptr + row * table_stride, first_row
     sequence = x_ptr + first.to(tl.int64) * x_stride, x_stride, tl.load(positions_ptr + row)
     token, dim = start + tl.arange(0, TOKENS)[:, None], tl.arange(0, DIMS)[None, :]
@@ -71,7 +71,7 @@ def _delta_convolve(
     in_head = dim < FORM.key_size
     if FORM.key_size != FORM.value_size:
         in_head = dim < tl.where(is_value, FORM.value_size, FORM.key_size)
-    channel, inside = channel_of(head, FORM) + dim, in_head & (token < end - first)
+    channel, inside = channel_of(head, FORM) + dim, in_head & (token < count)
     total = tl.zeros([TOKENS, DIMS], tl.float32)
     for tap in tl.static_range(FORM.taps):
         earlier = token + tap + 1 - FORM.taps
@@ -85,8 +85,8 @@ def _delta_convolve(
             reach = FORM.taps - 1 - back - token
             weights = filters_ptr + reach * FORM.channels + channel
             total += tl.where(reach >= 0, kept * tl.load(weights, in_head & (reach >= 0), other=0.0), 0)
-        piece, target = pieces_ptr + tl.load(prompt + 3) * 4, -1
-        while target != row:
+        for index in range(tl.load(prompt + 2), tl.load(prompt + 3)):
+            piece = pieces_ptr + index * 4
             length, target = tl.load(piece + 1) - first, tl.load(piece + 2)
             other = cells_ptr, table_ptr + target * table_stride, first_row
             for last in range(length + 1 - FORM.taps, length):
@@ -95,7 +95,6 @@ def _delta_convolve(
                 tl.debug_barrier()
                 is_real = only_if(sequence[2] + at >= 0, in_head)
                 tl.store(ring_rows(other, head, sequence[2] + at, FORM) + dim, kept, mask=is_real)
-            piece += 4
     result = silu(total)
     if not is_value:
         result = unit(result)
@@ -194,8 +193,8 @@ def _delta_scan(
     values_at = token[:, None] * FORM.channels + dim
     mixes_at = token[:, None] * (FORM.value_heads * 2 * CHUNK) + token
     out_at = token[:, None] * (FORM.value_heads * FORM.value_size) + dim
-    piece, target = pieces_ptr + tl.load(prompt + 3) * 4, -1
-    while target != row:
+    for index in range(tl.load(prompt + 2), tl.load(prompt + 3)):
+        piece = pieces_ptr + index * 4
         start, end, first_chunk = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
         for chunk in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
             real, first = token < end - start - chunk * CHUNK, (start + chunk * CHUNK).to(tl.int64)
@@ -210,17 +209,16 @@ def _delta_scan(
             since, until = tl.load(decays + token), tl.load(decays + CHUNK + token)
 
             rounded = matrix.to(key.dtype)
-            errors = tl.trans(value) - _dot(rounded, tl.trans(key)) * since
+            recalled = _dot(rounded, tl.trans(key)) * -since
             results = _dot(rounded, tl.trans(query)) * since
-            corrections = _dot(errors, tl.trans(inverse))
+            # In a product of their own, the values are loaded ahead like all the rest.
+            corrections = _dot(recalled, tl.trans(inverse), _dot(tl.trans(value), tl.trans(inverse)))
             results = _dot(corrections, tl.trans(scores), results)
             matrix = finished(_dot(corrections * until, key, matrix * tl.load(decays + CHUNK - 1)))
             out = out_ptr + (first * FORM.value_heads + head) * FORM.value_size
             tl.store(out + out_at, tl.trans(results.to(key.dtype)), mask=has_value)
-        target = tl.load(piece + 2)
-        other = cells_ptr, table_ptr + target * table_stride, first_row
+        other = cells_ptr, table_ptr + tl.load(piece + 2) * table_stride, first_row
         tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)
-        piece += 4
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -292,9 +290,9 @@ def _tables(batch: StateBatch, chunk: int) -> _Tables:
     tables: list[list[tuple[int, int, int, int]]] = [[], [], [], []]
     prompts, pieces, tiles, chunks = tables
     for own in batch.prompts():
-        first, end = own[0].first, own[-1].end
-        tiles += [(len(prompts), start, 0, 0) for start in range(0, end - first, _TOKENS)]
-        prompts.append((own[-1].target, first, end, len(pieces)))
+        count = own[-1].end - own[0].first
+        tiles += [(len(prompts), start, count, 0) for start in range(0, count, _TOKENS)]
+        prompts.append((own[-1].target, own[0].first, len(pieces), len(pieces) + len(own)))
         for piece in own:
             pieces.append((*piece, len(chunks)))
             chunks += [(start, piece.end, 0, 0) for start in range(piece.first, piece.end, chunk)]

@@ -74,17 +74,10 @@ def _delta_step(
         query = _window(sequence, state, filters_ptr, query_head, token, key_dim, in_key, FORM)
         key = _window(sequence, state, filters_ptr, key_head, token, key_dim, in_key, FORM)
         value = _window(sequence, state, filters_ptr, value_head, token, value_dim, in_value, FORM)
-        # Value heads that share a key head write the same numbers, where none of them reads.
-        tl.store(ring_rows(state, query_head, position + token, FORM) + key_dim, query[1], in_key)
-        tl.store(ring_rows(state, key_head, position + token, FORM) + key_dim, key[1], in_key)
-        tl.store(
-            ring_rows(state, value_head, position + token, FORM) + value_dim, value[1], in_value
-        )
-
-        q, k = unit(query[0]) * FORM.key_size**-0.5, unit(key[0])
+        q, k = unit(query) * FORM.key_size**-0.5, unit(key)
         decay = tl.exp(log_decay(a, log_rate, time_bias))
         recalled = tl.sum(matrix * k[:, None], 0) * decay
-        correction = (value[0] - recalled) * tl.sigmoid(b.to(tl.float32))
+        correction = (value - recalled) * tl.sigmoid(b.to(tl.float32))
         matrix = matrix * decay + k[:, None] * correction
         if count == 1:
             tl.store(places, matrix, mask=inside)
@@ -109,17 +102,18 @@ def _window(
     dim: tl.tensor,
     mask: tl.tensor,
     FORM: tl.constexpr,
-) -> tl.tuple:
-    """The convolution's result for one head of a token, and its input there."""
-    filters = filters_ptr + channel_of(head, FORM) + dim
-    newest = inputs_at(sequence, state, head, token, dim, mask, FORM, False)
-    total = newest * tl.load(filters + (FORM.taps - 1) * FORM.channels, mask=mask, other=0.0)
-    for tap in tl.static_range(FORM.taps - 1):
-        inputs = inputs_at(
-            sequence, state, head, token + tap + 1 - FORM.taps, dim, mask, FORM, True
-        )
-        total += inputs * tl.load(filters + tap * FORM.channels, mask=mask, other=0.0)
-    return silu(total), newest
+) -> tl.tensor:
+    """The convolution's result for one head of a token, whose input goes into the ring.
+
+    Value heads that share a key head write the same numbers there, where none of them reads.
+    """
+    back = tl.arange(0, triton.next_power_of_2(FORM.taps))[:, None]
+    inside, filters = (back < FORM.taps) & mask, filters_ptr + channel_of(head, FORM) + dim
+    weights = tl.load(filters + (FORM.taps - 1 - back) * FORM.channels, mask=inside, other=0.0)
+    inputs = inputs_at(sequence, state, head, token - back, dim, inside, FORM, True)
+    kept = ring_rows(state, head, sequence[2] + token - back, FORM) + dim
+    tl.store(kept, inputs, mask=(back == 0) & mask)
+    return silu(tl.sum(inputs * weights, 0))
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

@@ -57,9 +57,7 @@ class DeltaOperation(Operation):
 
     def warps(self, setup: Setup) -> int:
         """For a program that holds a whole matrix."""
-        return (
-            8 if setup.device.wave_width == 64 or setup.device.matrix_instructions == "mma" else 16
-        )
+        return 8 if setup.device.matrix_instructions == "wmma" else 4
 
     @property
     def reference_warning(self) -> str:
@@ -102,9 +100,6 @@ class DeltaOperation(Operation):
         heads, tokens = shape.value_heads, len(offsets) + sum(prompt_tokens)
         x, ba = inputs.random(tokens, sum(shape.sizes)), inputs.random(tokens, 2 * heads, seed=1)
         filters = inputs.random(shape.taps, sum(shape.sizes[:3]), seed=2).float() / shape.taps**0.5
-        for each in (x, filters):  # a query that met no key would leave the norm only rounding
-            queries, keys = each[:, : 2 * shape.sizes[0]].chunk(2, dim=1)
-            queries.lerp_(keys, 0.7)
         log_rates = torch.linspace(-7, 0, heads, device=device)  # from a thousand tokens to one
         biases, weight = (inputs.random(n, seed=3).float() for n in (heads, shape.value_size))
         params = DeltaParams(shape, len(rows) - need.rows, filters, log_rates, biases, weight, 1e-6)
@@ -116,4 +111,4 @@ class DeltaOperation(Operation):
 
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
         case = DeltaCase(*arguments)
-        return [case.out, case.state(0).rows.view(1, -1)]
+        return [case.out.view(1, -1), case.state(0).rows.view(1, -1)]
