@@ -13,6 +13,7 @@ from tests.support.fake_executor import (
     digests,
     expected_beams,
     expected_output,
+    random_states,
     random_windows,
 )
 from vllm_rocm.cache_layout import CacheGroup, pages_for
@@ -22,12 +23,13 @@ from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.sequence import NEVER, Request, SequenceGroup
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.plan import Sampling
+from vllm_rocm.speculation import Speculation
 
 
 class Harness:
-    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, **options):
+    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, state=0, **options):
         config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
-        self.device = FakeExecutor(config, blocks, windows)
+        self.device = FakeExecutor(config, blocks, windows, state)
         self.core = EngineCore(config, self.device)
         self.scheduler, self.requests = self.core.scheduler, {}
         self.tokens, self.ended, self.cut = defaultdict(list), set(), set()
@@ -62,6 +64,7 @@ class Harness:
             most = shared + (-(-max_len // size) - shared) * request.beams.width
             left = [group.first_block(len(request.prompt) - 1) for group in groups]
             pages = sum(g.pages * (most - gone) for g, gone in zip(groups, left, strict=True))
+            pages += self.device.pool.state_pages * request.beams.width
             assert pages > self.device.pool.num_pages
             self.requests[request.request_id] = replace(request, max_len=max_len)
 
@@ -133,16 +136,22 @@ def test_random_forks_aborts_and_preemptions_leak_no_block_and_write_no_shared_o
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(seed):
-    """A quarter of the runs recompute as LongRoPE switches."""
+@pytest.mark.parametrize("recurrent", [False, True], ids=["windows", "states"])
+def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(
+    recurrent, seed, monkeypatch
+):
+    """A quarter of the runs recompute as LongRoPE switches. With states, a third draft."""
     rng = random.Random(seed)
     block_size, seqs, windows = rng.choice([1, 2, 4]), rng.randint(1, 8), random_windows(rng)
+    windows, state = ({0: 1}, random_states(rng, monkeypatch)) if recurrent else (windows, 0)
     groups = [CacheGroup(block_size, *each) for each in windows.items()]
     harness = Harness(
-        blocks=pages_for(groups, 24) + rng.choice([0, 5, 30, 300]),
+        blocks=pages_for(groups, 24) + state + rng.choice([0, 5, 30, 300]),
         seqs=seqs,
         budget=rng.randint(seqs, 24),
         windows=windows,
+        state=state,
+        speculation=Speculation("ngram", 2, 99) if recurrent and seed % 3 == 0 else None,
         block_size=block_size,
         prefix_caching=rng.random() < 0.7,
         overlap=rng.random() < 0.7,

@@ -10,6 +10,7 @@ from tests.support.fake_executor import (
     FakeExecutor,
     block_data,
     expected_output,
+    random_states,
     random_windows,
 )
 from vllm_rocm.cache_layout import CacheGroup, pages_for
@@ -23,9 +24,9 @@ either_way = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "o
 
 
 class Harness:
-    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, **options):
+    def __init__(self, blocks=64, seqs=8, budget=64, windows=None, state=0, **options):
         config = SchedulerConfig(seqs, budget, **{"block_size": 4} | options)
-        self.device = FakeExecutor(config, blocks, windows)
+        self.device = FakeExecutor(config, blocks, windows, state)
         self.core = EngineCore(config, self.device)
         self.scheduler = self.core.scheduler
         self.requests, self.tokens, self.ended = {}, defaultdict(list), {}
@@ -106,16 +107,21 @@ def test_random_traffic_gives_right_tokens_and_leaks_no_block(seed, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(400))
-def test_random_traffic_over_mixed_groups_reads_only_the_pages_that_it_expects(seed):
+@pytest.mark.parametrize("recurrent", [False, True], ids=["windows", "states"])
+def test_random_traffic_over_mixed_groups_reads_only_the_pages_that_it_expects(
+    recurrent, seed, monkeypatch
+):
     """Half of the runs draft, and a quarter recompute as LongRoPE switches."""
     rng = random.Random(seed)
     chunked, block_size, windows = rng.random() < 0.85, rng.choice([1, 2, 4]), random_windows(rng)
+    windows, state = ({0: 1}, random_states(rng, monkeypatch)) if recurrent else (windows, 0)
     groups = [CacheGroup(block_size, *each) for each in windows.items()]
     harness = Harness(
-        blocks=pages_for(groups, 32) + rng.choice([0, 3, 20, 150]),
+        blocks=pages_for(groups, 32) + state + rng.choice([0, 3, 20, 150]),
         seqs=rng.randint(1, 6),
         budget=rng.randint(1, 24) if chunked else 60,
         windows=windows,
+        state=state,
         block_size=block_size,
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=chunked,
@@ -135,6 +141,8 @@ def test_random_traffic_over_mixed_groups_reads_only_the_pages_that_it_expects(s
             harness.step()
         if rng.random() < 0.2:
             harness.abort(str(rng.randint(0, index)))
+        if recurrent and rng.random() < 0.03:
+            harness.scheduler.restart()
     harness.finish()
 
 

@@ -8,9 +8,12 @@ import transformers
 import triton
 
 from tests.support.engines import (
+    PROMPT,
+    complete,
     greedy,
     load_oracle,
     logits_of,
+    metric,
     random_prompts,
     record_logits,
     start,
@@ -43,7 +46,10 @@ SHAPES = {
     "gpt-oss-cut": ("gpt_oss", 2880, 2880, 2, 64, 8, 64),
     "phi4-mini-cut": ("phi3", 3072, 8192, 2, 24, 8, 128),
     "ministral3-cut": ("ministral3", 4096, 7168, 2, 32, 8, 128),
+    "qwen3.5-9b-cut": ("qwen3_5_text", 4096, 6144, 4, 16, 4, 256),
+    "qwen3-next-cut": ("qwen3_next", 2048, 5120, 4, 16, 2, 256),
 }
+RECURRENT = ("qwen3.5", "qwen3-next")
 WINDOW, FULL = "sliding_attention", "full_attention"
 ALTERNATE, KEYS_AS_VALUES = {"layer_types": [WINDOW, FULL]}, {"attention_k_eq_v": True}
 CHANGES = {
@@ -91,6 +97,8 @@ def write_real_shape(folder, name, experts=8):
     for key, weight in model.named_parameters():
         if "gemma4" in name and key.endswith("q_norm.weight"):  # nothing else scales its scores
             weight.data.fill_(len(weight) ** -0.5)
+        if key.endswith("A_log"):  # from forgetting within a token to lasting for thousands
+            weight.data.copy_(torch.linspace(-9, 1, len(weight)))
     model.save_pretrained(folder)
     return folder
 
@@ -107,7 +115,7 @@ def experts(tmp_path_factory):
 
 def start_bf16(model, **options):
     return start(
-        model, dtype="bfloat16", skip_tokenizer_init=True, num_gpu_blocks_override=512, **options
+        model, dtype="bfloat16", skip_tokenizer_init=True, num_gpu_blocks_override=1024, **options
     )
 
 
@@ -115,7 +123,8 @@ def start_bf16(model, **options):
 def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
     name, tmp_path, record_property
 ):
-    folder, prompts = write_real_shape(tmp_path, name), random_prompts(700, 300, 33)
+    folder = write_real_shape(tmp_path, name)
+    prompts = random_prompts(4000 if name.startswith(RECURRENT) else 700, 300, 33)
     exact, rounded = (
         load_oracle(folder, dtype).cuda() for dtype in (torch.float32, torch.bfloat16)
     )
@@ -139,12 +148,47 @@ def test_bf16_logits_are_within_twice_the_error_of_transformers_bf16(
             assert (ours - truth).abs().max() < 2 * (theirs - truth).abs().max()
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8-experts", "int4-dense", "int4-experts"])
-def test_launching_early_changes_no_bit(kind, model, experts, monkeypatch):
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_a_state_that_decodes_4000_tokens_is_within_twice_that_error(
+    eager, drafts, tmp_path, monkeypatch, record_property
+):
+    """Twelve tokens are allowed, so that n-grams repeat and drafts are partly accepted."""
+    folder, allowed = write_real_shape(tmp_path, "qwen3.5-9b-cut"), [*range(5, 17)]
+    ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_min": 1}
+    llm = start_bf16(folder, enforce_eager=eager, speculative_config=ngram if drafts else None)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **c: compiled.append(c))
+    params = greedy(4000, allowed_token_ids=allowed, temperature=1, seed=0, logprobs=0)
+    output = complete(llm, PROMPT, params)
+    assert compiled == []
+    assert eager or worker_of(llm).runner.graphs.replays > 1000
+    counts = [metric(llm, f"spec_decode_num_{name}_tokens") for name in ("accepted", "draft")]
+    assert not drafts or 50 < counts[0] < counts[1]
+    ids, last = torch.tensor([PROMPT + list(output.token_ids)], device="cuda"), slice(-500, None)
+    with torch.no_grad():
+        truth, theirs = (
+            load_oracle(folder, dtype).cuda()(ids[:, :-1]).logits[0].float().log_softmax(-1)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    truth, theirs = (each.gather(1, ids[0, 1:, None])[last, 0].cpu() for each in (truth, theirs))
+    pairs = zip(output.token_ids, output.logprobs, strict=True)
+    ours = torch.tensor([scores[token].logprob for token, scores in pairs])[last]
+    record_property("error ratio", ratio := float((ours - truth).norm() / (theirs - truth).norm()))
+    assert ratio < 2
+
+
+@pytest.mark.parametrize(
+    "kind", ["dense", "fp8-experts", "int4-dense", "int4-experts", "qwen3.5-9b-cut"]
+)
+def test_launching_early_changes_no_bit(kind, model, experts, tmp_path, monkeypatch):
     if not detect_device(envs.read()).launches_early:
         pytest.skip("this card cannot")
-    options, logits = {"quantization": kind.partition("-")[0]} if "-" in kind else {}, []
-    choices = []
+    model, (method, *_) = (
+        write_real_shape(tmp_path, kind) if kind in SHAPES else model,
+        kind.split("-"),
+    )
+    options, logits, choices = {"quantization": method} if method in ("fp8", "int4") else {}, [], []
     for value in (0, 1):
         monkeypatch.setenv("VLLM_ROCM_EARLY_LAUNCH", str(value))
         llm = start_bf16(experts if "experts" in kind else model, **options)
@@ -167,7 +211,8 @@ def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
 
 
 @pytest.mark.parametrize(
-    "kind", ["dense", "fp8-experts", "int4-experts", "gemma4-e2b-cut", "gpt-oss-cut"]
+    "kind",
+    ["dense", "fp8-experts", "int4-experts", "gemma4-e2b-cut", "gpt-oss-cut", "qwen3-next-cut"],
 )
 def test_serving_neither_compiles_nor_waits_for_the_device(
     kind, model, experts, tmp_path, monkeypatch

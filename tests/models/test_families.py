@@ -22,7 +22,7 @@ from tests.support.tiny_models import write_model
 from vllm_rocm import SamplingParams
 from vllm_rocm.sampling_params import BeamSearchParams
 
-WINDOWED_KIN = ("gemma", "gpt-oss", "phi", "ministral")
+WITH_MIXED_CACHES = ("gemma", "gpt-oss", "phi", "ministral", "qwen3.5", "qwen3-next")
 SWITCH = MODELS["phi4-mini"][1]["original_max_position_embeddings"]
 
 
@@ -57,7 +57,7 @@ def test_a_tiny_checkpoint_matches_transformers(name, tmp_path, monkeypatch):
     check_every_schedule(model, prompts, expected, monkeypatch)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith(WINDOWED_KIN)])
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith(WITH_MIXED_CACHES)])
 def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_path, monkeypatch):
     """In chunks, with too few slots for all samples. LongRoPE switches within the output."""
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")

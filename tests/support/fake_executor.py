@@ -1,7 +1,8 @@
 """A device with no model, which checks each plan as strictly as it can.
 
 A place in its cache holds its table and a digest of all tokens up to that place, and the next token
-follows from the last digest. So a wrong, stale or missing page fails at once.
+follows from the last digest. So a wrong, stale or missing page fails at once. Each page of a
+recurrent state holds the digest of all tokens that the state has taken in.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from vllm_rocm.cache_layout import CacheGroup, PoolShape
+from vllm_rocm.core.cache import states
 from vllm_rocm.plan import SCRATCH_PAGE, BeamChoice, Extension, StepResult, TokenScore
 
 VOCAB_SIZE = 7
@@ -83,6 +85,13 @@ def block_data(prompt, block_size):
     return np.array(digests(prompt)[: full * block_size]).reshape(full, block_size)
 
 
+def random_states(rng, monkeypatch):
+    """The pages of a state. Snapshots then come every few tokens."""
+    monkeypatch.setattr(states, "_PROMPT_STRIDE", rng.choice([4, 12, 8192]))
+    monkeypatch.setattr(states, "_OUTPUT_STRIDE", rng.choice([4, 8, 12]))
+    return rng.choice([1, 2, 5])
+
+
 def random_windows(rng):
     """For each group of the cache, its window and its pages a block."""
     windows = rng.sample([0, 0, 0, 1, 2, 3, 5, 6, 9], rng.randint(1, 3))
@@ -93,9 +102,9 @@ class FakeExecutor:
     accuracy = 0.7  # of each draft
     rescales_after = math.inf
 
-    def __init__(self, config, num_pages, windows=None):
+    def __init__(self, config, num_pages, windows=None, state_pages=0):
         groups = [CacheGroup(config.block_size, *each) for each in (windows or {0: 1}).items()]
-        self.config, self.pool = config, PoolShape(num_pages, tuple(groups))
+        self.config, self.pool = config, PoolShape(num_pages, tuple(groups), state_pages)
         self._windows = [group.window for group in groups for _ in range(group.pages)]  # by table
         self.slots, self.cache = {}, {}
         self.plans, self.events = [], []
@@ -120,10 +129,16 @@ class FakeExecutor:
                 tokens=new.tokens[:], computed=new.computed, pages={}, seed=new.sampling.seed
             )
             self.slots[new.slot].rotary_len = new.rotary_len or new.prompt_len
+            self.slots[new.slot].state, self.slots[new.slot].shared = new.state_pages, new.shared
+            assert len(new.state_pages) == self.pool.state_pages
         for slot, table, first, pages in plan.new_pages:
             assert all(SCRATCH_PAGE < page <= self.pool.num_pages for page in pages)
             self.slots[slot].pages |= {(table, at): page for at, page in enumerate(pages, first)}
         held = {page for seq in self.slots.values() for page in seq.pages.values()}
+        owned = [page for seq in self.slots.values() for page in seq.state]
+        owned += [page for each in plan.snapshots for page in each.pages]
+        assert len(set(owned) - held) == len(owned), "a state's page has another owner"
+        held.update(page for seq in self.slots.values() for page in seq.state)
         filled = [*plan.page_copies, *(b for blocks, _ in plan.block_loads for b in blocks)]
         assert held.issuperset(filled), "a page is written for a sequence that has left"
         assert len(set(filled)) == len(filled), "a page is filled twice"
@@ -149,7 +164,13 @@ class FakeExecutor:
             assert seq.computed <= len(seq.tokens)
             assert max_len + len(drafts) <= self.config.max_model_len
             every = self._digests(seq, seq.tokens[: seq.computed] + drafts)
-            positions = range(seq.computed - count, len(every))
+            positions = range(max(seq.shared, seq.computed - count), len(every))
+            if start := seq.computed - count:
+                assert self._state_in(seq.state) == self._state_of(every[start - 1])
+            for each in (each for each in plan.snapshots if each.slot == slot):
+                assert start < each.length <= seq.computed == max_len
+                assert not drafts
+                self._write_state(each.pages, self._state_of(every[each.length - 1]))
             assert self._is_long(seq.rotary_len) or not self._is_long(len(every))
             for table, position in itertools.product(range(len(self._windows)), positions):
                 page, _ = place = self._place(seq, table, position)
@@ -158,6 +179,15 @@ class FakeExecutor:
                 assert count > 1 or readers[page] == (page in own), "a shared page is written"
                 written.add(place)
                 self.cache[place] = table, every[position]
+
+    def _state_of(self, digest):
+        return [("state", index, digest) for index in range(self.pool.state_pages)]
+
+    def _state_in(self, pages):
+        return [self.cache.get((page, 0)) for page in pages]
+
+    def _write_state(self, pages, state):
+        self.cache |= {(page, 0): part for page, part in zip(pages, state, strict=True)}
 
     def _is_long(self, length):
         return length > self.rescales_after
@@ -201,6 +231,8 @@ class FakeExecutor:
                 seq.computed += 1
                 seq.tokens.append(next_token(self._read(seq, 1)[-1], seq.seed))
                 result.tokens[ticket].append(seq.tokens[-1])
+            last = self._digests(seq, seq.tokens[: seq.computed])[-1]
+            self._write_state(seq.state, self._state_of(last))
         for ticket, blocks in plan.block_reads.items():
             offsets = range(self.config.block_size)
             result.blocks[ticket] = np.array(
@@ -242,10 +274,12 @@ class FakeExecutor:
         before = [(s.tokens[: step.length], {at: s.pages[at] for at in traded}) for s in seqs]
         partial = list(itertools.product(tables, range(full * size, full * size + rest)))
         partials = [[self.cache[self._place(s, *at)] for at in partial] for s in seqs]
+        forked = [self._state_in(seq.state) for seq in seqs]
         dead = itertools.repeat(Extension(0, 0, -math.inf, 1))
         for seq, each in zip(seqs, itertools.chain(choice.continued, dead), strict=False):
             tokens, pages = before[each.parent]
             seq.pages |= pages
+            self._write_state(seq.state, forked[each.parent])
             seq.tokens, seq.total = [*tokens, each.token], totals[each.parent] + each.logprob
             places = (self._place(seq, *at) for at in partial)
             self.cache |= dict(zip(places, partials[each.parent], strict=True))

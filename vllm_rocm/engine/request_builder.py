@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_rocm import checks
+from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.grammar import Grammar
@@ -54,7 +55,7 @@ class Settings:
 
 
 class RequestBuilder:
-    def __init__(self, config: EngineConfig, tokenizer: Any) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Any, pool: PoolShape) -> None:
         self._model, self._tokenizer = config.model, tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._by_priority = config.args.scheduling_policy == "priority"
@@ -65,7 +66,7 @@ class RequestBuilder:
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
         self.grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids)
         self._max_logprobs = config.args.max_logprobs
-        self._max_num_seqs = config.scheduler.max_num_seqs
+        self._max_num_seqs, self._pool = config.scheduler.max_num_seqs, pool
 
     def settings(
         self, params: SamplingParams, form: ReplyForm | None = None, *, packs_scores: bool = False
@@ -139,6 +140,11 @@ class RequestBuilder:
             return None
         if (width := params.best_of or params.n) > self._max_num_seqs:
             raise ValueError(f"The beam width is {width}, but max_num_seqs is {self._max_num_seqs}")
+        if width > 1 and (pages := self._pool.state_pages) * width >= self._pool.num_pages:
+            raise ValueError(
+                f"The beam width is {width}, but the KV cache has room for the recurrent states of "
+                f"only {(self._pool.num_pages - 1) // pages} beams"
+            )
         return BeamSettings(width, params.length_penalty)
 
     def _num_logprobs(self, name: str, asked: int | None) -> int | None:

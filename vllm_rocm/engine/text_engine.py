@@ -57,7 +57,7 @@ class TextEngine:
         self.config = started.fitted_to(self.executor.pool.longest)
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
-        self.builder = RequestBuilder(self.config, self.tokenizer)
+        self.builder = RequestBuilder(self.config, self.tokenizer, self.executor.pool)
         self.stats = Stats(self.scheduler, args.served_model_name or args.model)
         self.exchange = None
         if args.kv_transfer_config is not None:

@@ -57,7 +57,9 @@ class DeltaKeep(DeltaOperation):
         self, inputs: Inputs, sequences: int, *, spread: bool = False
     ) -> tuple[Tensor, StateBatch, DeltaShape, int]:
         offsets = [*range(self.shape.drafts + 1)] * sequences
-        batch = self.case(inputs, [9] * len(offsets), offsets, layers=PROBE_LAYERS, spread=spread).batch
+        batch = self.case(
+            inputs, [9] * len(offsets), offsets, layers=PROBE_LAYERS, spread=spread
+        ).batch
         accepted = torch.arange(sequences, dtype=torch.int32, device=inputs.device)
         return -accepted % (self.shape.drafts + 1), batch, self.shape, PROBE_LAYERS
 

@@ -25,6 +25,7 @@ class Fit:
     max_model_len: int
     longest_sequence: int
     fits: bool
+    state_tokens: int  # the room that each sequence's recurrent state takes, in tokens of KV
 
     @property
     def context(self) -> int:
@@ -62,6 +63,7 @@ class Footprint:
             max_model_len=config.model.max_model_len,
             longest_sequence=layout.pool_of(pages).longest,
             fits=pages >= max(asked, layout.pages_for(config.args.max_model_len or 1)),
+            state_tokens=layout.state_pages * config.scheduler.block_size // layout.num_tables,
         )
 
     def _slot_table_bytes(self, config: EngineConfig, memory: GpuMemory) -> int:

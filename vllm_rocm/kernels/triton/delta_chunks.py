@@ -38,7 +38,9 @@ class _Tables(NamedTuple):
 
     prompts: Tensor  # its row, its first token, and its first and end piece
     pieces: Tensor  # its first and end token, its target, and its first chunk
-    tiles: Tensor  # of the convolution: its prompt, its first token in that, and the prompt's tokens
+    tiles: (
+        Tensor  # of the convolution: its prompt, its first token in that, and the prompt's tokens
+    )
     chunks: Tensor  # its first token, and the end of its piece
 
 
@@ -84,7 +86,9 @@ def _delta_convolve(
             )
             reach = FORM.taps - 1 - back - token
             weights = filters_ptr + reach * FORM.channels + channel
-            total += tl.where(reach >= 0, kept * tl.load(weights, in_head & (reach >= 0), other=0.0), 0)
+            total += tl.where(
+                reach >= 0, kept * tl.load(weights, in_head & (reach >= 0), other=0.0), 0
+            )
         for index in range(tl.load(prompt + 2), tl.load(prompt + 3)):
             piece = pieces_ptr + index * 4
             length, target = tl.load(piece + 1) - first, tl.load(piece + 2)
@@ -212,12 +216,16 @@ def _delta_scan(
             recalled = _dot(rounded, tl.trans(key)) * -since
             results = _dot(rounded, tl.trans(query)) * since
             # In a product of their own, the values are loaded ahead like all the rest.
-            corrections = _dot(recalled, tl.trans(inverse), _dot(tl.trans(value), tl.trans(inverse)))
+            corrections = _dot(
+                recalled, tl.trans(inverse), _dot(tl.trans(value), tl.trans(inverse))
+            )
             results = _dot(corrections, tl.trans(scores), results)
             matrix = finished(_dot(corrections * until, key, matrix * tl.load(decays + CHUNK - 1)))
             out = out_ptr + (first * FORM.value_heads + head) * FORM.value_size
             tl.store(out + out_at, tl.trans(results.to(key.dtype)), mask=has_value)
-        other = cells_ptr, table_ptr + tl.load(piece + 2) * table_stride, first_row
+        # Adding 0 keeps the compiler from holding every row's place throughout the inner loop.
+        target = tl.load(piece + 2)
+        other = cells_ptr, table_ptr + target * table_stride, first_row + tl.minimum(target, 0)
         tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)
 
 
