@@ -9,7 +9,6 @@ from torch import Tensor
 from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.states import DeltaParams, DeltaTiles, StateBatch
-from vllm_rocm.kernels.tiles import has_hoppers_lds
 from vllm_rocm.ops.common.delta import DeltaOperation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Setup
@@ -43,11 +42,11 @@ class DeltaChunks(DeltaOperation):
         if self.dtype == "float32":
             return [DeltaTiles(16, 16, warps=4, stages=1)]
         if device.wave_width == 64:
-            default = DeltaTiles(32, 64, warps=4, stages=1, matrix_size=16)
+            default = DeltaTiles(16, 64, warps=4, stages=1, matrix_size=16)
         elif device.matrix_instructions == "wmma":
             default = DeltaTiles(16, 64, warps=4, stages=1)
         else:
-            default = DeltaTiles(64, 64, warps=4, stages=3 if has_hoppers_lds(device) else 1)
+            default = DeltaTiles(32, 64, warps=4, stages=3)
         others = (
             itertools.product((16, 32, 64), ((32, 2), (64, 4), (128, 8)), (1, 2)) if search else ()
         )

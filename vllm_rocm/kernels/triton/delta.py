@@ -53,7 +53,7 @@ def form_of(shape: DeltaShape, cell_rows: int, cell_stride: int) -> Form:
         width=shape.need.width,
         cell_stride=cell_stride,
     )
-    return form._make(map(tl.constexpr, form))
+    return Form(*map(tl.constexpr, form))
 
 
 def state_arguments(batch: StateBatch, shape: DeltaShape) -> tuple[tuple[object, ...], Form]:

@@ -30,7 +30,7 @@ from vllm_rocm.kernels.triton.delta import (
 )
 from vllm_rocm.kernels.triton.target import finished
 
-_TOKENS, _NORM_HEADS = 32, 16  # of a program of the convolution, and of the norm
+_TOKENS, _NORM_HEADS = 16, 16  # of a program of the convolution, and of the norm
 
 
 class _Tables(NamedTuple):
@@ -215,7 +215,7 @@ def _delta_scan(
             rounded = matrix.to(key.dtype)
             recalled = _dot(rounded, tl.trans(key)) * -since
             results = _dot(rounded, tl.trans(query)) * since
-            # In a product of their own, the values are loaded ahead like all the rest.
+            # In a product of their own, the values are loaded ahead like the rest.
             corrections = _dot(
                 recalled, tl.trans(inverse), _dot(tl.trans(value), tl.trans(inverse))
             )
@@ -223,7 +223,7 @@ def _delta_scan(
             matrix = finished(_dot(corrections * until, key, matrix * tl.load(decays + CHUNK - 1)))
             out = out_ptr + (first * FORM.value_heads + head) * FORM.value_size
             tl.store(out + out_at, tl.trans(results.to(key.dtype)), mask=has_value)
-        # Adding 0 keeps the compiler from holding every row's place throughout the inner loop.
+        # Adding 0 keeps the compiler from holding every row's place during the inner loop.
         target = tl.load(piece + 2)
         other = cells_ptr, table_ptr + target * table_stride, first_row + tl.minimum(target, 0)
         tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)

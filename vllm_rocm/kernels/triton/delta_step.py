@@ -57,24 +57,32 @@ def _delta_step(
     key_dim, value_dim = tl.arange(0, FORM.key_dims), tl.arange(0, FORM.value_dims)
     in_key, in_value = key_dim < FORM.key_size, value_dim < FORM.value_size
     position, inside = tl.load(positions_ptr + row), in_key[:, None] & in_value
+    query_head = head // (FORM.value_heads // FORM.key_heads)
+    heads = query_head, FORM.key_heads + query_head, 2 * FORM.key_heads + head
+    # Loads are grouped by what they depend on, so that they wait for memory together.
+    back = tl.arange(0, triton.next_power_of_2(FORM.taps))[:, None]
+    dims, masks = (key_dim, key_dim, value_dim), (in_key, in_key, in_value)
+    rings = [ring_rows(state, heads[at], position - back, FORM) + dims[at] for at in (0, 1, 2)]
     places = matrix_rows(state, head, FORM)[:, None] + value_dim
-    matrix = tl.load(places, mask=only_if(position > 0, inside), other=0.0)  # from an earlier step
+    is_kept = (back > 0) & (back < FORM.taps) & (back <= position)
+    kept = [tl.load(rings[at], mask=is_kept & masks[at], other=0.0) for at in (0, 1, 2)]
+    matrix = tl.load(places, mask=only_if(position > 0, inside), other=0.0)
     log_rate, time_bias = tl.load(log_rates_ptr + head), tl.load(time_biases_ptr + head)
-    weight = tl.load(norm_ptr + value_dim, mask=in_value, other=0.0)
-    wait_for_inputs()
+    wait_for_inputs()  # earlier steps wrote all of that
 
     sequence = x_ptr + row.to(tl.int64) * x_stride, x_stride, position
-    query_head = head // (FORM.value_heads // FORM.key_heads)
-    key_head, value_head = FORM.key_heads + query_head, 2 * FORM.key_heads + head
     for turn in range(count):
         token, dim = tl.cast(turn, tl.int32), head * FORM.value_size + value_dim
+        windows = [
+            _window(sequence, state, filters_ptr, heads[at], token, dims[at], masks[at], FORM)
+            for at in (0, 1, 2)
+        ]
         ba = ba_ptr + (row + token).to(tl.int64) * ba_stride + head
         b, a = tl.load(ba), tl.load(ba + FORM.value_heads)
         gate = tl.load(sequence[0] + token * x_stride + FORM.channels + dim, in_value, other=0.0)
-        query = _window(sequence, state, filters_ptr, query_head, token, key_dim, in_key, FORM)
-        key = _window(sequence, state, filters_ptr, key_head, token, key_dim, in_key, FORM)
-        value = _window(sequence, state, filters_ptr, value_head, token, value_dim, in_value, FORM)
-        q, k = unit(query) * FORM.key_size**-0.5, unit(key)
+        weight = tl.load(norm_ptr + value_dim, mask=in_value, other=0.0)
+        q, k, value = [_convolved(windows[at], kept[at]) for at in (0, 1, 2)]
+        q, k = unit(q) * FORM.key_size**-0.5, unit(k)
         decay = tl.exp(log_decay(a, log_rate, time_bias))
         recalled = tl.sum(matrix * k[:, None], 0) * decay
         correction = (value - recalled) * tl.sigmoid(b.to(tl.float32))
@@ -102,18 +110,27 @@ def _window(
     dim: tl.tensor,
     mask: tl.tensor,
     FORM: tl.constexpr,
-) -> tl.tensor:
-    """The convolution's result for one head of a token, whose input goes into the ring.
-
-    Value heads that share a key head write the same numbers there, where none of them reads.
+) -> tl.tuple:
+    """Of one head's convolution: the step's inputs, their weights, those of the ring's inputs, and
+    the newest input's place in the ring.
     """
     back = tl.arange(0, triton.next_power_of_2(FORM.taps))[:, None]
-    inside, filters = (back < FORM.taps) & mask, filters_ptr + channel_of(head, FORM) + dim
-    weights = tl.load(filters + (FORM.taps - 1 - back) * FORM.channels, mask=inside, other=0.0)
-    inputs = inputs_at(sequence, state, head, token - back, dim, inside, FORM, True)
-    kept = ring_rows(state, head, sequence[2] + token - back, FORM) + dim
-    tl.store(kept, inputs, mask=(back == 0) & mask)
-    return silu(tl.sum(inputs * weights, 0))
+    tap, filters = FORM.taps - 1 - back, filters_ptr + channel_of(head, FORM) + dim
+    inputs = inputs_at(sequence, state, head, token - back, dim, (tap >= 0) & mask, FORM, False)
+    weights = tl.load(filters + tap * FORM.channels, mask=(tap >= 0) & mask, other=0.0)
+    of_kept = weights
+    if FORM.drafts:
+        of_kept = tl.load(filters + (tap - token) * FORM.channels, (tap >= token) & mask, other=0.0)
+    place = ring_rows(state, head, sequence[2] + token - back, FORM) + dim
+    return inputs, weights, of_kept, place, (back == 0) & mask
+
+
+@triton.jit
+def _convolved(window: tl.tuple, kept: tl.tensor) -> tl.tensor:
+    """Value heads that share a key head write the same input, where none of them reads."""
+    inputs, weights, of_kept, place, is_newest = window
+    tl.store(place, inputs, mask=is_newest)
+    return silu(tl.sum(inputs * weights + kept * of_kept, 0))
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
