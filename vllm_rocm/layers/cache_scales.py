@@ -30,6 +30,12 @@ def bounds(qkv: Linear, rows: int, norm: Norm | None, heads: HeadNorm | None) ->
     return [float(keys) * _ROTATION * _ROUNDING, float(values) * _ROUNDING]
 
 
+def latent_bounds(down: Linear, rows: int, norm: Norm | None, weight: Tensor) -> list[float]:
+    """Of the latents, whose norm has that weight, and of the keys, which are the last `rows`."""
+    keys = _largest_outputs(down, slice(-rows, None), norm).max() * _ROTATION
+    return [float(each) * _ROUNDING for each in (weight.abs().max() * math.sqrt(len(weight)), keys)]
+
+
 def fitted(scale: float, bound: float, dtype: torch.dtype) -> float:
     """Times the least power of two that holds the bound. Numbers then round as they did before."""
     if not 0 < bound < math.inf:

@@ -21,12 +21,14 @@ class RMSNorm:
         eps: float,
         next_gemm: Linear | None = None,
         offset: float = 0.0,
+        size: int = 0,  # if not the hidden size
     ) -> None:
         """The result takes the form that `next_gemm` wants, or is left to that GEMM."""
         self._eps, self._form = eps, next_gemm.input_form if next_gemm else None
         self._is_folded = next_gemm is not None and next_gemm.folds_norm
-        self._kernel = ctx.kernel(RmsNorm(ctx.shape.dtype, ctx.shape.hidden_size, self._form))
-        self._weight = ctx.replicated(f"{name}.weight", ctx.shape.hidden_size)
+        size = size or ctx.shape.hidden_size
+        self._kernel = ctx.kernel(RmsNorm(ctx.shape.dtype, size, self._form))
+        self._weight = ctx.replicated(f"{name}.weight", size)
         self._offset = offset  # kernels add it, since 16 bits would round the sum
 
     @property

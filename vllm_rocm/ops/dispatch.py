@@ -119,7 +119,7 @@ class Kernels:
     ) -> None:
         """`wrap` may put a function of its own around each."""
         self.choices, self.is_wrapped = choices or Choices({}, {}), wrap is not None
-        self._setup, self._wrap = setup, wrap
+        self._setup, self._wrap, self.device = setup, wrap, setup.device
         self._bound: dict[Operation, Kernel] = {}
 
     def of(self, operation: Operation) -> Kernel:

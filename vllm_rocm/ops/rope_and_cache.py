@@ -56,7 +56,7 @@ class RopeAndCache(CacheOperation):
             x = torch.cat([query, key], dim=1)
             value = normalize(value.float(), 1.0, norm.eps) if norm.of_values else value
         if angles is not None:
-            x = _rotated(x, angles, interleaved=params.interleaved)
+            x = rotated(x, angles, interleaved=params.interleaved)
         query, key, factor = x[:, :heads], x[:, heads:], angles.query_factor if angles else None
         qkv[:, :heads] = query if factor is None else query * factor[:, None, None]
         if cache is None:
@@ -122,7 +122,7 @@ class RopeAndCache(CacheOperation):
         return [qkv[:, : self.heads], *written]
 
 
-def _rotated(x: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
+def rotated(x: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
     cos, sin, size = angles.cos[:, None], angles.sin[:, None], 2 * angles.cos.shape[1]
     pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
     first, second = torch.unflatten(x[..., :size], -1, pairs).unbind(axis)

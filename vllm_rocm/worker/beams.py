@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.kernels.transfer import download, upload
 from vllm_rocm.plan import SCRATCH_PAGE, BeamChoice, BeamStep, Extension
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.scoring import likeliest, slices
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.transfer import download, upload
 
 
 class Beams:

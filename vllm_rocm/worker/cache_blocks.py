@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
+from vllm_rocm.kernels.transfer import download_pieces, upload
 from vllm_rocm.plan import BlockData
-from vllm_rocm.worker.transfer import download_pieces, upload
 
 _COPY_BYTES, _PIECE_BYTES = 2**28, 2**26  # of scratch memory
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import SCRATCH_PAGE
 from vllm_rocm.worker.graphs import DecodeGraphs
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward
-from vllm_rocm.worker.transfer import upload
 
 Output = TypeVar("Output", Forward, Tensor)
 _MOST_SEQUENCES = 4

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.kernels.capture import capture, capture_stream
+from vllm_rocm.kernels.transfer import staged, upload
 from vllm_rocm.worker.step_layout import StepLayout
-from vllm_rocm.worker.transfer import staged, upload
 
 Output = TypeVar("Output")
 _SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))

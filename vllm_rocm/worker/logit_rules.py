@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import Plan
 from vllm_rocm.worker.rule_tables import Effect, Outputs, RuleTable, bans, rule_tables
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints, Rows
-from vllm_rocm.worker.transfer import upload
 
 _NO_PENALTIES = (0.0, 0.0, 1.0)
 _ROWS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**20  # bound the scratch memory

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.layers.step_input import only
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, Snapshot, TokenMasks
@@ -22,7 +23,6 @@ from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
-from vllm_rocm.worker.transfer import upload
 
 
 class ModelRunner:

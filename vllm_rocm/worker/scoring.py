@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_rocm.kernels.transfer import download, upload
 from vllm_rocm.plan import Plan, TokenScore
 from vllm_rocm.worker.step_layout import Ints
-from vllm_rocm.worker.transfer import download, upload
 
 PendingScores = Callable[[], list[TokenScore]]
 _LOGITS_AT_ONCE = 2**24

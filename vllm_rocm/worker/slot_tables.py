@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Setting, encode_settings
+from vllm_rocm.kernels.transfer import staged, upload
 from vllm_rocm.plan import SCRATCH_PAGE, BeamStep, Plan
-from vllm_rocm.worker.transfer import staged, upload
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.arguments import NO_TOKEN
 from vllm_rocm.kernels.states import StateBatch
+from vllm_rocm.kernels.transfer import download
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import BlockData, Plan, PromptSpan, StepResult, TokenMasks, TokenScore
 from vllm_rocm.worker.beams import Beams
@@ -16,7 +17,6 @@ from vllm_rocm.worker.logit_rules import LogitRules
 from vllm_rocm.worker.scoring import PendingScores, SampleScorer, score
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows
-from vllm_rocm.worker.transfer import download
 
 PendingResult = Callable[[], StepResult]
 

@@ -182,6 +182,11 @@ def decode_attention(
         FNUZ=cache.dtype == fp8.FNUZ,
         **tiles.launch_options,
     )
-    _merge_parts[batch.merges.shape[0], heads](
-        out, partial, log_total, batch.merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 8
+    merge_parts(out, partial, log_total, batch.merges)
+
+
+def merge_parts(out: Tensor, partial: Tensor, log_total: Tensor, merges: Tensor) -> None:
+    _, heads, size = out.shape
+    _merge_parts[len(merges), heads](
+        out, partial, log_total, merges, heads, size, padded(size), MAX_PARTS_PER_ROW // 8
     )

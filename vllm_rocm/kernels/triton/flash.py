@@ -21,7 +21,7 @@ def queries_at(
     query = rows_ptr[:, None]
     if SCORE_DIMS == 0:
         dim = tl.arange(0, DIMS)[None, :]
-        query = _load(query + dim, dim, SIZE)
+        query = load_dims(query + dim, dim, SIZE)
     return query
 
 
@@ -92,7 +92,7 @@ def attend(
         weight = tl.exp2(score * factor - new_top[:, None])
         fade = tl.exp2(top - new_top)
         total = total * fade[:, None] + weight if TRANSPOSED else total * fade + tl.sum(weight, 1)
-        value = _load(values_ptr + (at + dim), dim, SIZE)
+        value = load_dims(values_ptr + (at + dim), dim, SIZE)
         if widens:
             value = widened_once(unscaled(value, dtype, FNUZ))
         elif value.dtype == tl.int8:
@@ -124,12 +124,12 @@ def _scores(
         score = tl.zeros([query.shape[0], at.shape[0]], tl.float32)
         for first in range(0, SIZE, SCORE_DIMS):  # unrolled, all runs would be loaded at once
             dim = first + tl.arange(0, SCORE_DIMS)[None, :]
-            run = _load(query + dim, dim, SIZE)
-            key = _keys(keys_ptr + (at + dim), dim, run.dtype, SIZE, FNUZ)
+            run = load_dims(query + dim, dim, SIZE)
+            key = load_keys(keys_ptr + (at + dim), dim, run.dtype, SIZE, FNUZ)
             score = _dot(run, tl.trans(key), score, TRANSPOSED)
     else:
         dim = tl.arange(0, query.shape[1])[None, :]
-        key = _keys(keys_ptr + (at + dim), dim, query.dtype, SIZE, FNUZ)
+        key = load_keys(keys_ptr + (at + dim), dim, query.dtype, SIZE, FNUZ)
         score = _dot(query, tl.trans(key), None, TRANSPOSED)
     return score
 
@@ -145,10 +145,10 @@ def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) 
 
 
 @triton.jit
-def _keys(
+def load_keys(
     pointers: tl.tensor, dim: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, FNUZ: tl.constexpr
 ) -> tl.tensor:
-    key = _load(pointers, dim, SIZE)
+    key = load_dims(pointers, dim, SIZE)
     if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
         key = _widened_keys(key, dim, dtype, FNUZ)
     return key
@@ -171,7 +171,7 @@ def _widened_keys(
 
 
 @triton.jit
-def _load(pointers: tl.tensor, dim: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def load_dims(pointers: tl.tensor, dim: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     if SIZE // dim.shape[1] * dim.shape[1] == SIZE:  # the interpreter has no % for these
         loaded = tl.load(pointers)
     else:

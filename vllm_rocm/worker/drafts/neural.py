@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.family import Model
 from vllm_rocm.worker.drafts.proposer import Proposer
@@ -16,7 +17,6 @@ from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout, TargetParts
-from vllm_rocm.worker.transfer import upload
 
 
 class _NeuralProposer(Proposer):

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import NO_DRAFT
 from vllm_rocm.speculation import Speculation
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints
-from vllm_rocm.worker.transfer import upload
 
 
 class NgramProposer(Proposer):

@@ -14,12 +14,12 @@ from torch import Tensor
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.arguments import NO_TOKEN
 from vllm_rocm.kernels.states import StateBatch
+from vllm_rocm.kernels.transfer import download, upload
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import NO_DRAFT
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows
-from vllm_rocm.worker.transfer import download, upload
 
 PendingVerdicts = Callable[[], list[tuple[int, int]]]  # drafted and accepted
 

@@ -1,0 +1,54 @@
+"""The cache of latent attention, which has a normed latent and one rotated key for each token.
+
+It has the shape of any other with one KV head: [2, blocks, 1, block size, (rank + rope size) / 2].
+Each of its two halves holds half of the latent, and then half of the key. An FP8 cache has a scale
+for the latents and one for the keys, which are the `cache_scales` in that order.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.encodings.fp8 import as_bytes
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int  # of one rank
+    rank: int
+    nope_size: int  # the part of a query or a key that does not turn
+    rope_size: int
+    value_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class LatentNorm:
+    weight: Tensor
+    eps: float
+    interleaved: bool  # a dimension turns with its neighbour, not with the other half's
+    cache_scales: tuple[float, float] = (1.0, 1.0)
+
+
+class DecodeArguments(NamedTuple):
+    query: Tensor  # [rows, heads, rank]; like the next, with any first two strides
+    turned: Tensor  # [rows, heads, rope size]
+    cache: Tensor
+    batch: PagedBatch  # only its decodes count
+    params: AttentionParams
+    # int32 [rows, top k]: the positions that a row sees. Its first min(length, top k) count.
+    chosen: Tensor | None
+    out: Tensor  # contiguous, like the query in shape
+
+
+def read_latents(
+    cache: Tensor, blocks: Tensor, positions: Tensor, rank: int, scales: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    """The latents and the keys at these positions of a sequence, in float32."""
+    size = cache.shape[3]
+    halves = as_bytes(cache)[:, blocks[positions // size], 0, positions % size]
+    halves = halves.view(cache.dtype).float()
+    latents, keys = (torch.cat([*each], -1) for each in halves.tensor_split([rank // 2], -1))
+    return latents * scales[0], keys * scales[1]

@@ -1,0 +1,152 @@
+"""Attention of one token a row over latents: a program for each part and some heads, then a merge.
+
+A latent is both key and value, and is loaded once. Keys are the rows of every product, since the
+heads are too few to give all warps work.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_rocm.kernels.decode_split import PART_FIELDS
+from vllm_rocm.kernels.encodings import fp8
+from vllm_rocm.kernels.latents import DecodeArguments
+from vllm_rocm.kernels.tiles import Tiles, padded
+from vllm_rocm.kernels.triton.decode_attention import merge_parts
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims, load_keys
+from vllm_rocm.kernels.triton.pointers import of_any_size
+from vllm_rocm.kernels.triton.target import flushes_halves, is_lean
+
+_PART_FIELDS = tl.constexpr(PART_FIELDS)
+
+
+@triton.jit
+def true_scale(scale: float, FNUZ: tl.constexpr) -> float:
+    """For what `load_keys` returns, which outside AMD's branches takes every byte for e4m3fn."""
+    return scale * 0.5 if FNUZ and not is_lean() else scale
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor | None = None) -> tl.tensor:
+    return tl.dot(a, b, onto, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize_on_alignment=["chosen_ptr"])
+def _latent_decode(
+    query_ptr: tl.tensor,
+    turned_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_total_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    scale: float,
+    latent_scale: float,
+    key_scale: float,
+    query_stride: int,
+    query_head_stride: int,
+    turned_stride: int,
+    turned_head_stride: int,
+    half_stride: tl.int64,
+    block_stride: int,
+    table_stride: int,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,  # of the rank
+    ANGLES: tl.constexpr,
+    DIMS: tl.constexpr,  # those two, padded
+    TURNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
+) -> None:
+    groups: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
+    part, head = tl.program_id(0) // groups, tl.program_id(0) % groups * QUERIES
+    parts_ptr += part * _PART_FIELDS
+    row, slot = tl.load(parts_ptr).to(tl.int64), tl.load(parts_ptr + 1).to(tl.int64)
+    index, count = tl.load(parts_ptr + 2), tl.load(parts_ptr + 3)
+    if count == 0:
+        return
+    length = tl.minimum(tl.load(lens_ptr + row), TOP_K) if TOP_K else tl.load(lens_ptr + row)
+    part_len = tl.cdiv(tl.cdiv(length, count), 16) * 16
+    start = index * part_len
+    end = tl.minimum(start + part_len, length)
+
+    dtype: tl.constexpr = query_ptr.dtype.element_ty
+    head += tl.arange(0, QUERIES)
+    dim, turn = tl.arange(0, DIMS)[None, :], tl.arange(0, TURNS)[None, :]
+    own = tl.minimum(head, HEADS - 1)[:, None]  # spare ones repeat the last
+    query = query_ptr + row * query_stride + own * query_head_stride + dim
+    turned = turned_ptr + row * turned_stride + own * turned_head_stride + turn
+    queries = [tl.trans(load_dims(query + half * HALF, dim, HALF)) for half in (0, 1)]
+    turns = [tl.trans(load_dims(turned + half * ANGLES, turn, ANGLES)) for half in (0, 1)]
+    latent_scale, key_scale = true_scale(latent_scale, FNUZ), true_scale(key_scale, FNUZ)
+    factor = scale * latent_scale * LOG2_E
+    # In a long context, the many small weights may add up to most of the result.
+    lift: tl.constexpr = 15.0 if flushes_halves() and dtype == tl.float16 else 0.0
+    top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([KEYS, QUERIES], tl.float32)
+    low, high = tl.zeros([DIMS, QUERIES], tl.float32), tl.zeros([DIMS, QUERIES], tl.float32)
+    widens: tl.constexpr = is_lean() and cache_ptr.dtype.element_ty == tl.int8
+    for tile in tl.range(start, end, KEYS, num_stages=1 if widens else None):
+        key = tile + tl.arange(0, KEYS)
+        position = tl.minimum(key, end - 1)  # what lies past the end may be NaN
+        if TOP_K:
+            position = tl.load(chosen_ptr + row * TOP_K + position)
+        position = position.to(tl.uint32)
+        block = tl.load(table_ptr + slot * table_stride + position // BLOCK_SIZE)
+        at = block.to(tl.uint32).to(tl.int64) * block_stride.to(tl.uint32)
+        first = cache_ptr + (at + position % BLOCK_SIZE * (HALF + ANGLES))[:, None]
+        rows = first, first + half_stride
+        latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
+        keys = [load_keys(each + HALF + turn, turn, dtype, ANGLES, FNUZ) for each in rows]
+        score = _dot(keys[1], turns[1], _dot(keys[0], turns[0]))
+        if cache_ptr.dtype.element_ty == tl.int8:
+            score *= key_scale / latent_scale
+        score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score))
+        score = tl.where((key < end)[:, None], score * factor, float("-inf"))
+        new_top = tl.maximum(top, tl.max(score, 0) - lift)
+        weight, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + weight
+        low = _dot(tl.trans(latents[0]), weight.to(dtype), low * fade)
+        high = _dot(tl.trans(latents[1]), weight.to(dtype), high * fade)
+    sums = tl.where(start < end, tl.sum(total, 0), 1.0)  # an empty part is zeros of no weight
+    at, real = head[:, None] * (2 * HALF) + dim, (head < HEADS)[:, None] & (dim < HALF)
+    for half in tl.static_range(2):
+        out = tl.trans((high if half else low) * (latent_scale / sums))
+        if count == 1:
+            tl.store(out_ptr + row * (HEADS * 2 * HALF) + half * HALF + at, out, mask=real)
+        else:
+            tl.store(partial_ptr + part * (HEADS * 2 * HALF) + half * HALF + at, out, mask=real)
+    if count > 1:
+        tl.store(log_total_ptr + part * HEADS + head, top + tl.log2(sums), mask=head < HEADS)
+
+
+def latent_decode(*arguments: Any, tiles: Tiles) -> None:
+    query, turned, cache, batch, params, chosen, out = DecodeArguments(*arguments)
+    (_, heads, rank), angles, num_parts = query.shape, turned.shape[2] // 2, len(batch.parts)
+    partial = query.new_empty(num_parts, heads, rank, dtype=torch.float32)
+    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    _latent_decode[(num_parts * -(-heads // tiles.queries),)](
+        *(query, turned, of_any_size(fp8.as_bytes(cache)), out, partial, log_total),
+        *(of_any_size(batch.block_table), batch.seq_lens, batch.parts, chosen),
+        *(params.scale, *params.cache_scales, *query.stride()[:2], *turned.stride()[:2]),
+        *(*cache.stride()[:2], batch.block_table.stride(0)),
+        HEADS=heads,
+        HALF=rank // 2,
+        ANGLES=angles,
+        DIMS=padded(rank // 2),
+        TURNS=padded(angles),
+        BLOCK_SIZE=cache.shape[3],
+        TOP_K=0 if chosen is None else chosen.shape[1],
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        FNUZ=cache.dtype == fp8.FNUZ,
+        **tiles.launch_options,
+    )
+    merge_parts(out, partial, log_total, batch.merges)

@@ -1,0 +1,120 @@
+"""Attention of prompts over latents, which kernels expand to keys and values, a chunk at a time."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.config import DTYPE_BYTES
+from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
+from vllm_rocm.kernels.cases import AttentionCase
+from vllm_rocm.kernels.latents import read_latents
+from vllm_rocm.kernels.tiles import Tiles, has_hoppers_lds, searched_tiles
+from vllm_rocm.ops.common.latent import LatentOperation, attend_latents
+from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+
+_MOST_SCORES = 2**24  # of the reference, at once
+_ROOM_BYTES, _MOST_KEYS, _PROBE_KEYS = 320 * 2**20, 2**15, 200  # of what is expanded at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentPrefill(LatentOperation):
+    NAME = "latent_prefill"
+    CHANGES = (6,)
+
+    @staticmethod
+    def reference(
+        query: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        params: AttentionParams,
+        up: Tensor,
+        most_keys: int,
+        out: Tensor,
+    ) -> None:
+        """Fills the tokens after the decodes. The host's lengths of prompts must be exact.
+
+        query is [tokens, heads, nope and rope size], and `up` [heads, nope and value size, rank].
+        """
+        first, nope = batch.num_decodes, up.shape[1] - out.shape[2]
+        to_keys, to_values = up.float().tensor_split([nope], dim=1)
+        for row, (count, length) in enumerate(batch.prompt_sizes, first):
+            at, blocks = (
+                torch.arange(length, device=out.device),
+                batch.block_table[batch.slots[row]],
+            )
+            held = read_latents(cache, blocks, at, up.shape[2], params.cache_scales)
+            for some in at[-count:].split(max(1, _MOST_SCORES // (len(up) * length))):
+                tokens, first = slice(first, first + len(some)), first + len(some)
+                plain, turned = query[tokens].float().tensor_split([nope], dim=2)
+                absorbed = torch.einsum("thn,hnr->thr", plain, to_keys)
+                found = attend_latents(absorbed, turned, *held, params.scale, at <= some[:, None])
+                out[tokens] = torch.einsum("thr,hvr->thv", found, to_values)
+
+    @property
+    def most_keys(self) -> int:
+        """That are expanded at once."""
+        return min(_MOST_KEYS, _ROOM_BYTES // self._key_bytes)
+
+    @property
+    def _key_bytes(self) -> int:
+        shape = self.shape
+        numbers = shape.heads * (shape.nope_size + shape.value_size) + shape.rank + shape.rope_size
+        return numbers * DTYPE_BYTES[self.dtype]
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return self.most_keys * self._key_bytes
+
+    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
+        return [Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention)]
+
+    def kernel(self, name: str, setup: Setup) -> Kernel:
+        from vllm_rocm.kernels.triton.latent_prefill import latent_prefill
+
+        return partial(latent_prefill, chiplets=setup.device.chiplets)
+
+    def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
+        default = Tiles(32, 16, warps=4, stages=1, one_loop=True)
+        if self.dtype != "float32" and has_hoppers_lds(device):
+            default = Tiles(128, 64, warps=8, stages=2 if self.shape.value_size > 128 else 3)
+        elif self.dtype != "float32" and device.wave_width == 64:
+            default = Tiles(128, 32, warps=8, stages=1, matrix_size=16, waves=2)
+        others = searched_tiles(device, [(64, 4), (128, 8)]) if search else []
+        return [default, *others]
+
+    def arguments(self, inputs: Inputs, case: AttentionCase, most_keys: int) -> tuple[Any, ...]:
+        shape, tokens = self.shape, len(case.query)
+        query = inputs.random(tokens, self.heads, size := shape.nope_size + shape.rope_size)
+        up = inputs.random(self.heads, shape.nope_size + shape.value_size, shape.rank, seed=1)
+        params, out = (
+            replace(case.params, scale=size**-0.5),
+            query.new_zeros(tokens, self.heads, shape.value_size),
+        )
+        return (
+            query,
+            case.cache,
+            replace(case.batch, memo={}),
+            params,
+            up * shape.rank**-0.5,
+            most_keys,
+            out,
+        )
+
+    def probe(self, site: Site, inputs: Inputs) -> Probe:
+        case = self.case(inputs, [9, 450, 70, 17], [1, 140, 70, 2])
+
+        def outputs(kernel: Kernel) -> list[Tensor]:
+            kernel(*(arguments := self.arguments(inputs, self.spread(inputs, case), _PROBE_KEYS)))
+            return [arguments[-1]]
+
+        def timed(kernel: Kernel) -> tuple[Calls, int]:
+            case = self.case(inputs, [4096, 2048, 1024, 512], [4096, 256, 1024, 512])
+            arguments = self.arguments(inputs, case, self.most_keys)
+            return [partial(kernel, *arguments)], arguments[0].nbytes + arguments[-1].nbytes
+
+        return Probe(outputs, timed, inputs.tolerance, in_graphs=False)
