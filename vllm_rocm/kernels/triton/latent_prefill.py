@@ -21,7 +21,7 @@ from vllm_rocm.kernels.triton.chiplets import renumbered
 from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims, load_keys
 from vllm_rocm.kernels.triton.latent_decode import true_scale
 from vllm_rocm.kernels.triton.pointers import of_any_size
-from vllm_rocm.kernels.triton.target import flushes_halves
+from vllm_rocm.kernels.triton.target import finished, flushes_halves
 
 _GATHERED_KEYS = 16  # by a program
 
@@ -118,6 +118,7 @@ def _attend(
         top, total = new_top, total * fade + tl.sum(weight, 1)
         value = load_dims(expanded + (SIZES[1] + SIZES[2]) + dim, dim, SIZES[3])
         out = tl.dot(weight.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
+        out = finished(out)  # else NVIDIA's assembler would wait after every instruction
     return top, total, out
 
 
