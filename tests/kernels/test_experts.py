@@ -6,6 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
+    DeepseekV3Config,
+    DeepseekV3TopkRouter,
+)
 
 from tests.support.kernels import (
     DEVICE,
@@ -21,7 +25,7 @@ from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid, relat
 from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import experts as fused
-from vllm_rocm.kernels.triton.routing import group_pairs
+from vllm_rocm.kernels.triton.routing import group_pairs, router_logits
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.route import Route
 
@@ -61,6 +65,55 @@ def test_routing_takes_the_top_shares_and_a_bias_changes_only_the_choice(
     if least_total is not None:
         expected /= expected.sum(1, keepdim=True).clamp(min=least_total)
     assert_close(weights, expected, "float32")
+
+
+@both
+@pytest.mark.parametrize(
+    ("count", "top_k", "groups"),
+    [(256, 8, (8, 4)), (384, 8, (1, 1)), (64, 4, (1, 1)), (30, 5, (3, 1)), (12, 3, (6, 2))],
+)
+@pytest.mark.parametrize("normalized", [False, True])
+def test_sigmoid_routing_equals_deepseeks_and_a_shared_expert_comes_last(
+    name, count, top_k, groups, normalized
+):
+    sizes = {"hidden_size": 32, "n_routed_experts": count, "num_experts_per_tok": top_k}
+    config = DeepseekV3Config(
+        **sizes, n_group=groups[0], topk_group=groups[1], norm_topk_prob=normalized
+    )
+    router = DeepseekV3TopkRouter(config).to(DEVICE).requires_grad_(False)
+    router.weight.copy_(randn(count, 32) / 4)
+    bias = router.e_score_correction_bias.copy_(randn(count, seed=1) / 4 + 1)
+    logits, shares, chosen = router(randn(9, 32, seed=2))
+    expected = torch.zeros_like(logits).scatter_(1, chosen, shares)
+    routing = Routing(top_k, 1e-20 if normalized else None, bias, None, None, True, groups, 2.5)
+
+    def spread(routing, width):
+        ids, weights = kernel("route", name)(logits, routing)
+        return logits.new_zeros(9, width).scatter_add_(1, ids.long(), weights)
+
+    with_shared = spread(replace(routing, shared=True), count + 1)
+    assert_close(with_shared[:, :-1], expected, "float32")
+    assert with_shared[:, -1].eq(1).all()
+    of_rank = spread(replace(routing, held=(4, 10)), 7)
+    torch.testing.assert_close(of_rank[:, :6], expected[:, 4:10])
+    assert not of_rank[:, 6].any()
+
+
+@both
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_groups_that_tie_or_are_not_finite_go_to_the_lowest(name):
+    logits = torch.tensor([0.5, math.nan, math.inf, -math.inf], device=DEVICE)[:, None].repeat(1, 9)
+    routing = Routing(4, 1e-20, logits.new_zeros(9), sigmoid=True, groups=(3, 2))
+    ids, weights = kernel("route", name)(logits, routing)
+    assert ids.tolist() == [[0, 1, 2, 3]] * 4
+    assert weights.isnan().all(1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "tiles"), [(3, 1), (21, 16), (70, 64)])
+def test_a_routers_logits_are_not_rounded_to_the_models_type(dtype, tokens, tiles):
+    x, weight = randn(tokens, 600, dtype=dtype), randn(20, 600, dtype=dtype, seed=1)
+    assert_close(router_logits(x, weight, tiles=tiles), x.double() @ weight.double().T, "float32")
 
 
 @both

@@ -50,6 +50,33 @@ DELTA = {
     "linear_value_head_dim": 16,
 }
 DELTA_MOE = DELTA | QWEN3_MOE | {"shared_expert_intermediate_size": 64}
+SIGMOID = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "moe_intermediate_size": 48,
+    "first_k_dense_replace": 1,
+}
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+LATENT = SIGMOID | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "rms_norm_eps": 1e-6,  # which transformers' latent norms have whatever the config says
+}
+# With few heads, many tokens would tie at a score of zero.
+SPARSE = LATENT | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 32}
+
+
+def yarn(**scales):
+    return rope("yarn", factor=8.0, original_max_position_embeddings=32, **scales)
+
+
 PHI = {"pad_token_id": None}
 MODELS = {
     "llama": ("llama", {}),
@@ -90,6 +117,21 @@ MODELS = {
     "granite-moe": ("granitemoe", GRANITE),
     "ernie": ("ernie4_5", {"use_bias": True}),
     "ernie-moe": ("ernie4_5_moe", ERNIE_MOE),
+    "deepseek-v3": ("deepseek_v3", LATENT | yarn(mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek-v3-plain-query": (
+        "deepseek_v3",
+        LATENT
+        | yarn(mscale=1.3, mscale_all_dim=0.7)
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "deepseek-v3.2": ("deepseek_v32", SPARSE | yarn(mscale_all_dim=0.8)),
+    "glm-4.5": ("glm4_moe", SIGMOID | {"attention_bias": True, "use_qk_norm": True}),
+    "glm-4.7-flash": ("glm4_moe_lite", LATENT | ONE_GROUP | YARN | {"attention_bias": True}),
+    "glm-5.2": (
+        "glm_moe_dsa",
+        SPARSE | ONE_GROUP | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
+    ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "gemma4": ("gemma4_text", GEMMA4 | NO_LAYER_INPUTS),

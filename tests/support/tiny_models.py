@@ -84,6 +84,8 @@ def build_model(model_type="llama", **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
+            elif name.endswith("correction_bias"):
+                buffer.normal_(std=0.1)
     return model
 
 

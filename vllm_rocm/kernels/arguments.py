@@ -119,7 +119,7 @@ class RopeParams:
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A token's experts have the largest softmax shares, which become their weights."""
+    """A token's experts have the largest shares, which become their weights."""
 
     top_k: int
     least_total: float | None  # weights are divided by their sum, or this if more; None: not
@@ -128,6 +128,10 @@ class Routing:
     # expert has weight 0, and the id after the last.
     held: tuple[int, int] | None = None  # None: all
     scales: Tensor | None = None  # [experts], the last factors of their weights
+    sigmoid: bool = False  # a share is the logistic function of its logit, and not a softmax
+    groups: tuple[int, int] = (1, 1)  # equal runs of experts, and how many of them a token may use
+    factor: float = 1.0  # of every weight
+    shared: bool = False  # a last route, of weight 1, goes to the expert after all the others
 
 
 class Gate(NamedTuple):

@@ -12,6 +12,7 @@ from vllm_rocm.layers.experts import StackedExperts
 from vllm_rocm.layers.linear import Input, Linear
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 from vllm_rocm.ops.route import Route
+from vllm_rocm.ops.router_logits import RouterLogits
 from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.weights.projection import Projection
 
@@ -21,6 +22,13 @@ _ROW_UNIT = 16  # of a router's GEMM, so that its results stay aligned
 
 def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = False) -> Linear:
     return Linear(ctx, Projection(name, count, ctx.shape.hidden_size), bias=bias, always_plain=True)
+
+
+def exact_router(ctx: LayerContext, name: str, count: int) -> Callable[[Tensor], Tensor]:
+    """Its logits are float32."""
+    weight = ctx.replicated(f"{name}.weight", count, ctx.shape.hidden_size)
+    kernel = ctx.kernel(RouterLogits(ctx.shape.dtype, *weight.shape))
+    return lambda x: kernel(x, weight)
 
 
 def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) -> Linear:
@@ -44,14 +52,16 @@ class MixtureOfExperts:
         routing: Routing,
         *,
         names: tuple[str, str, str] = GATED_NAMES,
-        shared: GatedMLP | None = None,
+        shared: GatedMLP | str | None = None,
         gates_shared: bool = False,
         bias: bool = False,
     ) -> None:
         """The experts are `name`.0 and so on. `shared` serves every token.
 
-        With `gates_shared`, the router is a `gating_router`.
+        If that is a name, it has the others' width, and joins their stack where it can. It then
+        costs no launch. With `gates_shared`, the router is a `gating_router`.
         """
+        kind = activation if isinstance(activation, str) else activation.kind
         if isinstance(activation, str):
             checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATES)
             activation = _GATES[activation]
@@ -59,20 +69,29 @@ class MixtureOfExperts:
         checks.integer("The config's number of experts for a token", routing.top_k, 1, count)
         whole, dtype, top_k = ctx.whole_experts, ctx.shape.dtype, routing.top_k
         held = ctx.shard("experts", count) if whole else slice(0, count)
-        self._routing = replace(routing, held=(held.start, held.stop))
+        stacked = [f"{name}.{index}" for index in range(count)]
+        if isinstance(shared, str):
+            ours, theirs = (
+                [ctx.encoding_of(f"{each}.{part}") for part in names]
+                for each in (shared, stacked[0])
+            )
+            if whole or ours != theirs:
+                shared = GatedMLP(ctx, shared, inner, kind, bias, after_rms_norm=False)
+            else:
+                stacked, shared = [*stacked, shared], None
+        extra = len(stacked) - count
+        self._routing = routing = replace(routing, held=(held.start, held.stop), shared=bool(extra))
         self._router, self._shared, self._group = router, shared, ctx.group
-        experts = [
-            gated_projections(ctx, f"{name}.{index}", inner, names, whole=whole)
-            for index in range(count)
-        ]
+        experts = [gated_projections(ctx, each, inner, names, whole=whole) for each in stacked]
         parts = [part for expert in experts for part in expert]
         kinds = ("weight", "bias") if bias else ("weight",)
         ctx.weights.foreign |= {f"{part.name}.{kind}" for part in parts if whole for kind in kinds}
-        self.experts = StackedExperts(ctx, experts, held, top_k, activation, bias=bias)
+        own = slice(held.start, held.stop + extra)
+        self.experts = StackedExperts(ctx, experts, own, top_k + extra, activation, bias=bias)
         sizes = (dtype, count, top_k, held.stop - held.start)
-        self._route = ctx.kernel(
-            Route(*sizes, routing.bias is not None, routing.least_total, routing.scales is not None)
-        )
+        terms = routing.bias is not None, routing.least_total, routing.scales is not None
+        route = Route(*sizes, *terms, routing.sigmoid, routing.groups, routing.shared)
+        self._route = ctx.kernel(route)
         gate = SigmoidGate(dtype, ctx.shape.hidden_size, of_expert=True)
         self._gate, self._count = ctx.kernel(gate) if gates_shared else None, count
 

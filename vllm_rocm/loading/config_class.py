@@ -56,6 +56,8 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     if (values.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 misreads it
         values["rope_scaling"] = values["rope_scaling"] | {"type": "longrope"}
     values["architectures"] = [architecture]
+    if architecture in FAMILIES:
+        FAMILIES[architecture].respell(values)
     if layer_ropes:  # the class knows what each kind has, where the file has another form or none
         values["rope_parameters"] = _with_layer_ropes(config_class(**values), layer_ropes)
         values.pop("rope_scaling", None)
@@ -129,8 +131,9 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     merged = {**values, **overrides}
     if "torch_dtype" in overrides:
         merged["dtype"] = merged.pop("torch_dtype")
-    if "num_hidden_layers" in overrides and merged.get("layer_types"):
-        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
+    for name in ("layer_types", "mlp_layer_types"):
+        if "num_hidden_layers" in overrides and merged.get(name):
+            merged[name] = merged[name][: overrides["num_hidden_layers"]]
     if not any(name in overrides for name in (*_ROPE_SPELLINGS, "rope_theta")):
         return merged
     stored: Any = next((values[name] for name in _ROPE_SPELLINGS if values.get(name)), {})

@@ -45,10 +45,13 @@ _SIZES = (
     "linear_key_head_dim",
     "linear_value_head_dim",
     "linear_conv_kernel_dim",
+    *("n_routed_experts", "n_shared_experts", "n_group"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("index_topk", "index_head_dim", "index_n_heads"),
 )
-_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
+_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts", "q_lora_rank")
 _OPTIONAL_FACTORS = ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar")
-_LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index")
+_LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index", "first_k_dense_replace")
 _ROPE_NUMBERS = (
     "rope_theta",
     "factor",
@@ -187,6 +190,7 @@ def _check(hf: Any) -> None:
     if _has(hf, "use_bidirectional_attention"):
         two_way = hf.use_bidirectional_attention
         checks.one_of("use_bidirectional_attention", two_way, (None, False, "vision"))
+    FAMILIES[hf.architectures[0]].check(hf)
 
 
 def _check_gated_delta(hf: Any) -> None:

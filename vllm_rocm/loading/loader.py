@@ -57,7 +57,9 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
         model = family(ctx, hf, tied)
         table.randomize()
         return model
-    of_draft_head = checkpoint.matching(family.DRAFT_HEAD) if family.DRAFT_HEAD else []
+    found = map(re.compile(family.DRAFT_HEAD or "(?!)").match, checkpoint.entries)
+    starts = tuple({each[0] for each in found if each})
+    of_draft_head = [name for name in checkpoint.entries if name.startswith(starts)]
     if ctx.wants_draft_head and not of_draft_head:
         raise ValueError(
             f"mtp needs a draft head, but the checkpoint in {checkpoint.origin} has none"

@@ -19,7 +19,7 @@ class Model(ABC):
     EMBEDDING: ClassVar[str]
     HEAD: ClassVar[str] = "lm_head"
     SPARE: ClassVar[str] = r"(?!)"  # a pattern for the tensors that it has no use for
-    DRAFT_HEAD: ClassVar[str | None] = None  # a pattern for its tensors, if the family has one
+    DRAFT_HEAD: ClassVar[str | None] = None  # if it has one: finds how its tensors' names begin
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     LEARNS_POSITIONS: ClassVar[bool] = False  # so it cannot run past its trained length
     ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
@@ -35,6 +35,14 @@ class Model(ABC):
         table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)
         self.embedding = table(self.EMBEDDING)
         self.head = self.embedding if tied else table(self.HEAD, may_pack=self.PACKS_HEAD)
+
+    @staticmethod  # noqa: B027
+    def respell(values: dict[str, Any]) -> None:
+        """Change those values of config.json that transformers would misread."""
+
+    @staticmethod  # noqa: B027
+    def check(hf: Any) -> None:
+        """Refuse what only this family's configs can get wrong."""
 
     @staticmethod  # noqa: B027
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:

@@ -2,10 +2,12 @@
 
 from vllm_rocm.config import ModelConfig
 from vllm_rocm.models.bloom import Bloom
+from vllm_rocm.models.deepseek import DeepseekV3, DeepseekV32, Glm5
 from vllm_rocm.models.ernie import Ernie, ErnieMoe
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.gemma import Gemma2, Gemma3
 from vllm_rocm.models.gemma4 import Gemma4
+from vllm_rocm.models.glm4_moe import Glm4Moe
 from vllm_rocm.models.gpt2 import GPT2
 from vllm_rocm.models.gpt_oss import GptOss
 from vllm_rocm.models.granite_moe import GraniteMoe
@@ -23,12 +25,17 @@ from vllm_rocm.models.qwen3_moe import Qwen3Moe
 FAMILIES: dict[str, type[Model]] = {
     "BloomForCausalLM": Bloom,
     "BloomModel": Bloom,  # what some of Bloom's own configs say
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
+    "Glm4MoeForCausalLM": Glm4Moe,
+    "Glm4MoeLiteForCausalLM": DeepseekV3,
+    "GlmMoeDsaForCausalLM": Glm5,
     "GPT2LMHeadModel": GPT2,
     "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoe,

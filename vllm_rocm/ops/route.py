@@ -1,11 +1,13 @@
 """From a router's logits to each token's experts and their weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_rocm.kernels.arguments import Routes, Routing
 from vllm_rocm.kernels.cases import TOLERANCE
@@ -24,16 +26,26 @@ class Route(Operation):
     biased: bool = False
     least_total: float | None = None
     scaled: bool = False
+    sigmoid: bool = False  # its logits are then float32
+    groups: tuple[int, int] = (1, 1)
+    shared: bool = False
 
     NAME = "route"
 
     @staticmethod
     def reference(logits: Tensor, routing: Routing) -> Routes:
-        """Ties go to the lower expert. A row of NaN gets NaN weights, but distinct experts."""
-        shares = logits.float().softmax(dim=-1)
+        """Ties go to the lower expert. A row of NaN gets NaN weights, but distinct experts.
+
+        Groups rank by the sum of their two best scores.
+        """
+        shares = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=-1)
         scores = logits.float() if routing.bias is None else shares + routing.bias
-        order = scores.nan_to_num(0.0).argsort(dim=-1, descending=True, stable=True)
-        ids = order[:, : routing.top_k]
+        scores, (groups, kept) = scores.nan_to_num(0.0), routing.groups
+        if kept < groups:
+            by_group = scores.view(len(scores), groups, -1)
+            places = _best_first(by_group.topk(2).values.sum(dim=-1)).argsort()
+            by_group.masked_fill_(places[:, :, None] >= kept, -math.inf)
+        ids = _best_first(scores)[:, : routing.top_k]
         weights = shares.gather(1, ids)
         if routing.least_total is not None:
             weights /= weights.sum(dim=-1, keepdim=True).clamp(min=routing.least_total)
@@ -42,7 +54,10 @@ class Route(Operation):
         first, end = routing.held or (0, logits.shape[1])
         away = (ids < first) | (ids >= end)
         ids = (ids.masked_fill(away, end) - first).int().contiguous()
-        return ids, weights.masked_fill_(away, 0)
+        weights = weights.masked_fill_(away, 0) * routing.factor
+        if routing.shared:
+            return functional.pad(ids, (0, 1), value=end), functional.pad(weights, (0, 1), value=1)
+        return ids, weights
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)]
@@ -56,16 +71,25 @@ class Route(Operation):
         count = self.count
         bias = inputs.random(count, seed=1).float() / count if self.biased else None
         scales = inputs.random(count, seed=2) if self.scaled else None
-        routing = Routing(self.top_k, self.least_total, bias, (count - self.held, count), scales)
+        held, kind = (count - self.held, count), (self.sigmoid, self.groups, 2.5, self.shared)
+        routing = Routing(self.top_k, self.least_total, bias, held, scales, *kind)
+
+        def logits(tokens: int) -> Tensor:
+            numbers = inputs.random(tokens, count)
+            return numbers.float() if self.sigmoid else numbers
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            return list(kernel(inputs.random(5, count), routing))
+            return list(kernel(logits(5), routing))
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            many = inputs.random(8192, count)
+            many = logits(8192)
             return [partial(kernel, many, routing)], many.nbytes
 
         return Probe(outputs, timed, (0.0, TOLERANCE["float32"]))
 
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
         return [returned[1]]  # the experts could differ by rounding only where the weights tie
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)

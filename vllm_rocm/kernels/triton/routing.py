@@ -10,6 +10,63 @@ from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3e38)
+_TILE_BYTES = 2**14  # of each operand in a turn of the loop. Few tokens want few turns.
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _router_logits(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,  # tokens, and as many experts
+    DEPTH: tl.constexpr,
+) -> None:
+    per_tile, column = tl.cdiv(EXPERTS, TILE), tl.arange(0, DEPTH)
+    token, expert = (tl.program_id(0) // per_tile).to(tl.int64), tl.program_id(0) % per_tile
+    if TILE == 1:  # a whole row at once, which arrives while the norm still runs
+        row = tl.load(weight_ptr + expert * SIZE + column, mask=column < SIZE, other=0.0)
+        wait_for_inputs()
+        x = tl.load(x_ptr + token * SIZE + column, mask=column < SIZE, other=0.0)
+        tl.store(out_ptr + token * EXPERTS + expert, tl.sum(x.to(tl.float32) * row.to(tl.float32)))
+    else:
+        wait_for_inputs()
+        rows, outputs = token * TILE + tl.arange(0, TILE), expert * TILE + tl.arange(0, TILE)
+        xs = x_ptr + (rows % tokens * SIZE)[:, None] + column[None, :]
+        weights = weight_ptr + (outputs % EXPERTS * SIZE)[None, :] + column[:, None]
+        out = tl.zeros([TILE, TILE], tl.float32)
+        for base in range(0, SIZE, DEPTH):
+            inside = base + column < SIZE
+            part = tl.load(xs + base, mask=inside[None, :], other=0.0)
+            weight = tl.load(weights + base, mask=inside[:, None], other=0.0)
+            out = tl.dot(part, weight, out, input_precision="ieee")
+        real = (rows < tokens)[:, None] & (outputs < EXPERTS)[None, :]
+        tl.store(out_ptr + rows[:, None] * EXPERTS + outputs[None, :], out, mask=real)
+
+
+def router_logits(x: Tensor, weight: Tensor, *, tiles: int) -> Tensor:
+    assert x.is_contiguous()
+    tokens, (experts, size) = len(x), weight.shape
+    out = x.new_empty(tokens, experts, dtype=torch.float32)
+    depth = _power_of_two(size) if tiles == 1 else _TILE_BYTES // (tiles * x.itemsize)
+    grid = (-(-tokens // tiles) * -(-experts // tiles),)
+    _router_logits[grid](x, weight, out, tokens, experts, size, tiles, depth, **EARLY)
+    return out
+
+
+@triton.jit
+def _in_best_groups(score: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
+    """The scores of the other groups become minus infinity."""
+    by_group = tl.reshape(score, [GROUPS, score.shape[0] // GROUPS])
+    best, at = tl.max(by_group, 1, return_indices=True)
+    is_best = tl.arange(0, by_group.shape[1])[None, :] == at[:, None]
+    total, group = best + tl.max(tl.where(is_best, -_INF, by_group), 1), tl.arange(0, GROUPS)
+    theirs, ours = total[None, :], total[:, None]
+    ahead = (theirs > ours) | ((theirs == ours) & (group[None, :] < group[:, None]))
+    stays = tl.sum(ahead.to(tl.int32), 1) < KEPT
+    return tl.reshape(tl.where(stays[:, None], by_group, -_INF), score.shape)
 
 
 @triton.jit(do_not_specialize=["first", "end"])
@@ -22,46 +79,71 @@ def _route(
     first: int,
     end: int,
     logits_stride: int,
+    factor: float,
     LEAST_TOTAL: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    SHARED: tl.constexpr,
     TOP_K: tl.constexpr,
+    KEPT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PER_GROUP: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    expert = lane // GROUP_LANES * PER_GROUP + lane % GROUP_LANES
+    real = (lane < GROUPS * GROUP_LANES) & (lane % GROUP_LANES < PER_GROUP)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + expert, mask=real, other=0.0)
     wait_for_inputs()
-    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    real = expert < EXPERTS
     logits_ptr += token * logits_stride
     score = tl.load(logits_ptr + expert, mask=real, other=-_INF).to(tl.float32)
-    share = tl.exp(score - tl.max(score))
-    share /= tl.sum(share)
+    if SIGMOID:
+        share = tl.sigmoid(score)
+    else:
+        share = tl.exp(score - tl.max(score))
+        share /= tl.sum(share)
     if bias_ptr is not None:
-        score = share + tl.load(bias_ptr + expert, mask=real, other=0.0)
+        score = share + bias
     # Whatever the logits hold, every real expert outranks those that are taken or absent.
     score = tl.where(real, tl.where(score == score, tl.maximum(score, -_LARGEST), 0.0), -_INF)
+    if KEPT < GROUPS:
+        score = _in_best_groups(score, BLOCK // GROUP_LANES, KEPT)
     rank = tl.full([BLOCK], TOP_K, tl.int32)
     for place in tl.static_range(TOP_K):
-        best = expert == tl.argmax(score, 0)
+        best = lane == tl.argmax(score, 0)
         rank, score = tl.where(best, place, rank), tl.where(best, -_INF, score)
     chosen = rank < TOP_K
     if LEAST_TOTAL is not None:
         share /= tl.maximum(tl.sum(tl.where(chosen, share, 0.0)), LEAST_TOTAL)
     if scales_ptr is not None:
         share *= tl.load(scales_ptr + expert, mask=real, other=0.0).to(tl.float32)
-    held = (expert >= first) & (expert < end)
-    tl.store(ids_ptr + token * TOP_K + rank, tl.where(held, expert, end) - first, mask=chosen)
-    tl.store(weights_ptr + token * TOP_K + rank, tl.where(held, share, 0.0), mask=chosen)
+    held, row = (expert >= first) & (expert < end), token * (TOP_K + SHARED)
+    tl.store(ids_ptr + row + rank, tl.where(held, expert, end) - first, mask=chosen)
+    tl.store(weights_ptr + row + rank, tl.where(held, share * factor, 0.0), mask=chosen)
+    if SHARED:
+        tl.store(ids_ptr + row + TOP_K, end)
+        tl.store(weights_ptr + row + TOP_K, 1.0)
 
 
 def route(logits: Tensor, routing: Routing) -> Routes:
     assert logits.stride(1) == 1
-    (tokens, experts), top_k = logits.shape, routing.top_k
-    ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
-    weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
-    held = routing.held or (0, experts)
-    sizes = (routing.least_total, experts, top_k, 1 << (experts - 1).bit_length())
-    tensors = logits, routing.bias, routing.scales, ids, weights
-    _route[(tokens,)](*tensors, *held, logits.stride(0), *sizes, num_warps=1, **EARLY)
+    (tokens, experts), (groups, kept) = logits.shape, routing.groups
+    ids = logits.new_empty(tokens, routing.top_k + routing.shared, dtype=torch.int32)
+    weights, lanes = torch.empty_like(ids, dtype=torch.float32), _power_of_two(experts // groups)
+    _route[(tokens,)](
+        *(logits, routing.bias, routing.scales, ids, weights),
+        *(*(routing.held or (0, experts)), logits.stride(0), routing.factor),
+        *(routing.least_total, routing.sigmoid, int(routing.shared), routing.top_k),
+        *(kept, groups, experts // groups, lanes, _power_of_two(groups) * lanes),
+        num_warps=1,
+        **EARLY,
+    )
     return ids, weights
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 @triton.jit(do_not_specialize=["pairs"])
