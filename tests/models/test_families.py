@@ -23,6 +23,7 @@ from vllm_rocm import SamplingParams
 from vllm_rocm.sampling_params import BeamSearchParams
 
 WITH_MIXED_CACHES = ("gemma", "gpt-oss", "phi", "ministral", "qwen3.5", "qwen3-next")
+WITH_SIGMOID_ROUTING = ("deepseek", "glm", "minimax")
 SWITCH = MODELS["phi4-mini"][1]["original_max_position_embeddings"]
 
 
@@ -57,7 +58,9 @@ def test_a_tiny_checkpoint_matches_transformers(name, tmp_path, monkeypatch):
     check_every_schedule(model, prompts, expected, monkeypatch)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith(WITH_MIXED_CACHES)])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name.startswith(WITH_MIXED_CACHES + WITH_SIGMOID_ROUTING)]
+)
 def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_path, monkeypatch):
     """In chunks, with too few slots for all samples. LongRoPE switches within the output."""
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
@@ -102,6 +105,8 @@ def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_pa
             ["ACTIVATION", "NORM", "ROPE", "MOE"],
             {"sigmoid_gate", "rms_norm", "route"},
         ),
+        ("glm-4.5", ["MOE"], {"router_logits", "route", "experts"}),
+        ("minimax-m2", ["NORM"], {"joint_norm"}),
         ("gemma2", ["ACTIVATION", "FLASH"], {"cap_logits", "prefill_attention"}),
         ("gemma3", ["NORM", "ROPE"], {"sandwich_norm", "rope_and_cache"}),
         ("gemma4-experts", ["MOE"], {"route", "experts"}),

@@ -122,7 +122,7 @@ MODELS = {
         "deepseek_v3",
         LATENT
         | yarn(mscale=1.3, mscale_all_dim=0.7)
-        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"q_lora_rank": None, "rope_interleave": False}
         | {"n_shared_experts": 2, "norm_topk_prob": False},
     ),
     "deepseek-v3.2": ("deepseek_v32", SPARSE | yarn(mscale_all_dim=0.8)),
@@ -131,6 +131,11 @@ MODELS = {
     "glm-5.2": (
         "glm_moe_dsa",
         SPARSE | ONE_GROUP | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        rope("default", partial_rotary_factor=0.5)
+        | {"num_local_experts": 6, "num_experts_per_tok": 2},
     ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),

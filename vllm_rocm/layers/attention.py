@@ -11,6 +11,7 @@ from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, fused_linear
 from vllm_rocm.layers.paged_attention import PagedAttention
 from vllm_rocm.layers.step_input import StepInput, only
+from vllm_rocm.ops.joint_norm import JointNorm
 from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.weights.projection import Projection
 
@@ -29,13 +30,17 @@ class SelfAttention:
         out_bias: bool = False,
         head_norm_eps: float | None = None,
         head_norm_offset: float = 0.0,
+        joint_norm_eps: float | None = None,
         value_norm: bool = False,
         gated: bool = False,
         kv_of: "SelfAttention | None" = None,
         after_rms_norm: bool = False,
         **options: Any,
     ) -> None:
-        """If `gated`, `q_gate` scales what heads return. Other `options` are `PagedAttention`'s."""
+        """If `gated`, `q_gate` scales what heads return. Other `options` are `PagedAttention`'s.
+
+        A joint norm spans all the heads of a query or a key.
+        """
         hidden = ctx.shape.hidden_size
         kv_heads, size = kv_heads or heads, head_size or hidden // heads
         share = ctx.shard("attention heads", heads, size)
@@ -61,6 +66,14 @@ class SelfAttention:
         self.paged: PagedAttention = PagedAttention(
             ctx, name, norm=self._head_norm, kv_of=kv_of.paged if kv_of else None, **options
         )
+        self._joint_norm = None
+        if joint_norm_eps is not None:
+            query = ctx.replicated(f"{name}.q_norm.weight", heads * size)
+            key = ctx.replicated(f"{name}.k_norm.weight", kv_heads * size)
+            self._head_norm = HeadNorm(query, key, joint_norm_eps)  # it bounds the keys likewise
+            own = HeadNorm(query[share], key[kv_share], joint_norm_eps)
+            sizes = self._width, len(own.key_weight), ctx.group.size
+            self._joint_norm = ctx.kernel(JointNorm(ctx.shape.dtype, *sizes)), own
         self._stored_scales = self.paged.params.cache_scales
         self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
         if self.paged.need.is_scaled and kv_of is None:
@@ -81,6 +94,9 @@ class SelfAttention:
     ) -> Tensor:
         """With `wanted`, the result is of those tokens alone."""
         qkv = self.qkv(x)
+        if self._joint_norm is not None:
+            normalize, norm = self._joint_norm
+            normalize(qkv, norm, self._group.size, self._group.all_reduce)
         if self._gate is None:
             heads = self.paged(qkv, angles, step)
         else:

@@ -107,6 +107,7 @@ class DeepseekV3(DeepseekMoe):
             scale=scale,
             interleaved=bool(getattr(hf, "rope_interleave", True)),
             bias=hf.attention_bias,
+            # As in vLLM and SGLang, with which GLM's makers serve it. transformers fixes 1e-6.
             eps=hf.rms_norm_eps,
             indexer=self.indexer(ctx, f"{name}.indexer", hf, layer),
         )

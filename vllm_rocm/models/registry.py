@@ -12,6 +12,7 @@ from vllm_rocm.models.gpt2 import GPT2
 from vllm_rocm.models.gpt_oss import GptOss
 from vllm_rocm.models.granite_moe import GraniteMoe
 from vllm_rocm.models.llama import Llama
+from vllm_rocm.models.minimax_m2 import MiniMaxM2
 from vllm_rocm.models.ministral3 import Ministral3
 from vllm_rocm.models.mistral import Mistral
 from vllm_rocm.models.mixtral import Mixtral
@@ -40,6 +41,7 @@ FAMILIES: dict[str, type[Model]] = {
     "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoe,
     "LlamaForCausalLM": Llama,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
     "Ministral3ForCausalLM": Ministral3,
     "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,

@@ -1,11 +1,14 @@
 """Residual add, RMS norm and, for an FP8 GEMM, quantizing, in one pass."""
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.config import Fp8Config
-from vllm_rocm.kernels.arguments import Sandwich
+from vllm_rocm.kernels.arguments import HeadNorm, Sandwich
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
@@ -73,3 +76,43 @@ def _launch(x: Tensor, fp8: Fp8Config | None, *inputs: Tensor | float | None) ->
     out, programs, arguments = row_output(x, x.shape[1], fp8, whole_rows=True)
     _rms_norm[(programs,)](x, *inputs, **arguments, **EARLY)
     return out
+
+
+@triton.jit
+def _joint_norm(
+    qkv_ptr: tl.tensor,
+    query_weight_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    eps: float,
+    QUERY: tl.constexpr,
+    KEY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+    MEASURES: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    token, part, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    size, at = tl.where(part == 0, QUERY, KEY), token * (QUERY + 2 * KEY) + part * QUERY + column
+    x = tl.load(qkv_ptr + at, mask=column < size, other=0.0).to(tl.float32)
+    mean = tl.sum(x * x) / (size * RANKS) if MEASURES else tl.load(means_ptr + token * 4 + part)
+    if MEASURES and RANKS > 1:
+        tl.store(means_ptr + token * 4 + part + 2 * tl.arange(0, 2), mean)
+    else:
+        weight = tl.load(query_weight_ptr + column, mask=(column < QUERY) & (part == 0), other=0.0)
+        weight += tl.load(key_weight_ptr + column, mask=(column < KEY) & (part == 1), other=0.0)
+        y = x * tl.rsqrt(mean + eps) * weight.to(tl.float32)
+        tl.store(qkv_ptr + at, y.to(qkv_ptr.dtype.element_ty), mask=column < size)
+
+
+def joint_norm(
+    qkv: Tensor, norm: HeadNorm, ranks: int, all_reduce: Callable[[Tensor], Tensor]
+) -> None:
+    assert qkv.is_contiguous()
+    weights, launch = (norm.query_weight, norm.key_weight), _joint_norm[(len(qkv), 2)]
+    sizes = (*map(len, weights), 1 << (len(weights[0]) - 1).bit_length(), ranks)
+    # Each twice, as the custom all-reduce takes only multiples of 16 bytes.
+    means = qkv.new_empty(len(qkv), 4, dtype=torch.float32)
+    launch(qkv, *weights, means, norm.eps, *sizes, True, **EARLY)
+    if ranks > 1:
+        launch(qkv, *weights, all_reduce(means), norm.eps, *sizes, False, **EARLY)

@@ -1,0 +1,47 @@
+"""MiniMax-M2: Mixtral with biased sigmoid routing, and norms over all heads of queries and keys."""
+
+from typing import Any
+
+from vllm_rocm import checks
+from vllm_rocm.kernels.arguments import Routing
+from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.moe import MixtureOfExperts, exact_router
+from vllm_rocm.models.llama import FeedForward
+from vllm_rocm.models.mixtral import Mixtral
+
+# transformers ignores these keys, but other values would mean other arithmetic.
+_FIXED = {"scoring_func": "sigmoid", "use_qk_norm": True, "qk_norm_type": "per_layer"}
+
+
+class MiniMaxM2(Mixtral):
+    ROTATES_PARTLY = True
+
+    @staticmethod
+    def respell(values: dict[str, Any]) -> None:
+        """transformers 5.17 overlooks `rotary_dim`."""
+        if (rotated := values.get("rotary_dim")) is not None:
+            size = checks.integer("head_dim", values.get("head_dim", 128), 1)
+            share = checks.integer("rotary_dim", rotated, 2, size) / size
+            values.setdefault("partial_rotary_factor", share)
+
+    @staticmethod
+    def check(hf: Any) -> None:
+        for name, value in _FIXED.items():
+            checks.one_of(name, getattr(hf, name, value), (value,))
+
+    def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
+        return {"joint_norm_eps": hf.rms_norm_eps, "rotated": self.rotated}
+
+    def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
+        name, count = f"{name}.block_sparse_moe", hf.num_local_experts
+        bias = ctx.replicated(f"{name}.e_score_correction_bias", count, dtype="float32")
+        return MixtureOfExperts(
+            ctx,
+            f"{name}.experts",
+            count,
+            hf.intermediate_size,
+            hf.hidden_act,
+            exact_router(ctx, f"{name}.gate", count),
+            Routing(hf.num_experts_per_tok, 0.0, bias, sigmoid=True),
+            names=("w1", "w3", "w2"),
+        )
