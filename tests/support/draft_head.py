@@ -78,11 +78,8 @@ def add_qwen_head(folder, name, fused=False, **sizes):
     for norm in (body.pre_fc_norm_embedding, body.pre_fc_norm_hidden):
         torch.nn.init.normal_(norm.weight, std=0.5)
     own = {f"mtp.{key}": t for key, t in body.state_dict().items() if "embed_tokens" not in key}
-    experts = "mtp.layers.0.mlp.experts"
-    if not fused and f"{experts}.down_proj" in own:
-        stacks = *own.pop(f"{experts}.gate_up_proj").chunk(2, 1), own.pop(f"{experts}.down_proj")
-        for kind, stack in zip(("gate", "up", "down"), stacks, strict=True):
-            own |= {f"{experts}.{e}.{kind}_proj.weight": t.clone() for e, t in enumerate(stack)}
+    if not fused:
+        _separate(own, "mtp.layers.0.mlp.experts")
     edit_weights(folder, lambda tensors: tensors.update(own))
 
     def head(hidden, embedded):
@@ -90,3 +87,39 @@ def add_qwen_head(folder, name, fused=False, **sizes):
         return body(inputs_embeds=body.fc(torch.cat(halves, 1))[None], use_cache=False)[0][0]
 
     return head
+
+
+def add_deepseek_head(folder, name, fused=False, **sizes):
+    """Like `add_qwen_head`. It is stored as one more layer, with an embedding and a head."""
+    kind, sizes = MODELS[name][0], MODELS[name][1] | sizes
+    layer = f"model.layers.{sizes.get('num_hidden_layers', 2)}"
+    sizes |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+    body = build_model(kind, **sizes | {"index_topk_pattern": "F"}).model.eval()
+    size = body.config.hidden_size
+    body.enorm, body.hnorm = deepcopy(body.norm), deepcopy(body.norm)
+    body.eh_proj = torch.nn.Linear(2 * size, size, bias=False)
+    for norm in (body.enorm, body.hnorm):
+        torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
+    own = {f"{layer}.{key.removeprefix('layers.0.')}": t for key, t in body.state_dict().items()}
+    own[f"{layer}.shared_head.norm.weight"] = own.pop(f"{layer}.norm.weight")
+    if not fused:
+        _separate(own, f"{layer}.mlp.experts")
+
+    def add(tensors):
+        own[f"{layer}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors |= own | {f"{layer}.shared_head.head.weight": tensors["lm_head.weight"].clone()}
+
+    edit_weights(folder, add)
+
+    def head(hidden, embedded):
+        joined = body.eh_proj(torch.cat([body.enorm(embedded), body.hnorm(hidden)], 1))
+        return body(inputs_embeds=joined[None], use_cache=False)[0][0]
+
+    return head
+
+
+def _separate(tensors, experts):
+    if f"{experts}.down_proj" in tensors:
+        gate_up, down = (tensors.pop(f"{experts}.{each}_proj") for each in ("gate_up", "down"))
+        for kind, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+            tensors |= {f"{experts}.{e}.{kind}_proj.weight": t.clone() for e, t in enumerate(stack)}

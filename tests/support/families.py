@@ -61,7 +61,8 @@ SIGMOID = {
 }
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 LATENT = SIGMOID | {
-    "num_key_value_heads": 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
     "q_lora_rank": 48,
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 32,

@@ -49,7 +49,7 @@ _SIZES = (
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     *("index_topk", "index_head_dim", "index_n_heads"),
 )
-_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts", "q_lora_rank")
+_OPTIONAL_SIZES = ("sliding_window", "n_inner", "num_local_experts")
 _OPTIONAL_FACTORS = ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar")
 _LAYER_INDICES = ("moe_layer_start_index", "moe_layer_end_index", "first_k_dense_replace")
 _ROPE_NUMBERS = (

@@ -90,6 +90,12 @@ class DeepseekV3(DeepseekMoe):
         """Files give either of a head's sizes, and transformers would turn so many dimensions."""
         values.pop("head_dim", None)
 
+    @staticmethod
+    def check(hf: Any) -> None:
+        DeepseekMoe.check(hf)
+        if hf.q_lora_rank is not None:
+            checks.integer("q_lora_rank", hf.q_lora_rank, 1)
+
     def attention(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> Attention:
         rope, name = hf.rope_parameters, f"{name}.self_attn"
         scale = (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5
@@ -123,7 +129,7 @@ class DeepseekV32(DeepseekV3):
 
     @staticmethod
     def check(hf: Any) -> None:
-        DeepseekV3.check(hf)
+        DeepseekMoe.check(hf)
         checks.integer("q_lora_rank", hf.q_lora_rank, 1)
         checks.integer("index_head_dim", hf.index_head_dim, hf.qk_rope_head_dim)
         kinds = _indexer_types(hf)
