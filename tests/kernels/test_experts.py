@@ -20,12 +20,13 @@ from tests.support.kernels import (
     randn,
     random_weight,
 )
-from vllm_rocm.kernels.arguments import GELU, ExpertParams, Gate, Routing
+from vllm_rocm.kernels.arguments import GELU, ExpertParams, FoldedNorm, Gate, Routing
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, TOLERANCE, on_fp8_grid, relative_error
 from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import experts as fused
-from vllm_rocm.kernels.triton.routing import group_pairs, router_logits
+from vllm_rocm.kernels.triton.router import folded_router, router_logits
+from vllm_rocm.kernels.triton.routing import group_pairs
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.route import Route
 
@@ -114,6 +115,17 @@ def test_groups_that_tie_or_are_not_finite_go_to_the_lowest(name):
 def test_a_routers_logits_are_not_rounded_to_the_models_type(dtype, tokens, tiles):
     x, weight = randn(tokens, 600, dtype=dtype), randn(20, 600, dtype=dtype, seed=1)
     assert_close(router_logits(x, weight, tiles=tiles), x.double() @ weight.double().T, "float32")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_router_can_add_the_residual_and_normalize_its_token(dtype):
+    (x, residual, gain), weight = randn(3, 1, 600, dtype=dtype), randn(20, 600, dtype=dtype, seed=1)
+    norm = FoldedNorm(gain[0], 0.5, residual, torch.empty_like(x), offset=1.0)
+    logits, normalized = folded_router(x, weight, norm)
+    total = x.double() + residual
+    assert_close(norm.stream, total, dtype)
+    assert_close(normalized, total / (total.square().mean() + 0.5).sqrt() * (gain + 1.0), dtype)
+    assert_close(logits, normalized.double() @ weight.double().T, "float32")
 
 
 @both

@@ -196,7 +196,9 @@ def ue8m0(weight):
     stored, _ = fp8(weight)
     scales, (n, k) = stored["weight_scale"].log2().round().exp2(), weight.shape
     spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
-    return {"weight": stored["weight"], "weight_scale_inv": scales}, stored["weight"].float() * spread
+    return {"weight": stored["weight"], "weight_scale_inv": scales}, stored[
+        "weight"
+    ].float() * spread
 
 
 @pytest.mark.parametrize(

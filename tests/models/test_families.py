@@ -105,7 +105,7 @@ def test_the_scores_of_prompts_samples_and_beams_match_transformers(name, tmp_pa
             ["ACTIVATION", "NORM", "ROPE", "MOE"],
             {"sigmoid_gate", "rms_norm", "route"},
         ),
-        ("glm-4.5", ["MOE"], {"router_logits", "route", "experts"}),
+        ("glm-4.5", ["MOE"], {"router_logits", "folded_router", "route", "experts"}),
         ("minimax-m2", ["NORM"], {"joint_norm"}),
         ("gemma2", ["ACTIVATION", "FLASH"], {"cap_logits", "prefill_attention"}),
         ("gemma3", ["NORM", "ROPE"], {"sandwich_norm", "rope_and_cache"}),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -9,10 +10,10 @@ from vllm_rocm import checks
 from vllm_rocm.kernels.arguments import GELU, SILU, Gate, Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.experts import StackedExperts
-from vllm_rocm.layers.linear import Input, Linear
+from vllm_rocm.layers.linear import Input, Linear, Unnormalized
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 from vllm_rocm.ops.route import Route
-from vllm_rocm.ops.router_logits import RouterLogits
+from vllm_rocm.ops.router_logits import FoldedRouter, RouterLogits
 from vllm_rocm.ops.sigmoid_gate import SigmoidGate
 from vllm_rocm.weights.projection import Projection
 
@@ -24,13 +25,6 @@ def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = Fals
     return Linear(ctx, Projection(name, count, ctx.shape.hidden_size), bias=bias, always_plain=True)
 
 
-def exact_router(ctx: LayerContext, name: str, count: int) -> Callable[[Tensor], Tensor]:
-    """Its logits are float32."""
-    weight = ctx.replicated(f"{name}.weight", count, ctx.shape.hidden_size)
-    kernel = ctx.kernel(RouterLogits(ctx.shape.dtype, *weight.shape))
-    return lambda x: kernel(x, weight)
-
-
 def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) -> Linear:
     """The logit of the shared expert's gate follows the others, which saves it a GEMM."""
     hidden, padded = ctx.shape.hidden_size, slice(0, _ROW_UNIT)
@@ -38,9 +32,28 @@ def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) ->
     return Linear(ctx, *parts, always_plain=True)
 
 
-class MixtureOfExperts:
-    first_gemm = None  # the router wants its input whole
+class ExactRouter:
+    """Its logits are float32."""
 
+    input_form = None
+
+    def __init__(self, ctx: LayerContext, name: str, count: int) -> None:
+        sizes = ctx.shape.dtype, count, ctx.shape.hidden_size
+        self._weight = ctx.replicated(f"{name}.weight", *sizes[1:])
+        self._kernel = ctx.kernel(RouterLogits(*sizes))
+        self._folded = ctx.optional_kernel(FoldedRouter(*sizes))
+        self.folds_norm = self._folded is not None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self._kernel(x, self._weight))
+
+    def with_norm(self, x: Unnormalized) -> tuple[Tensor, Tensor]:
+        """The logits, and the normalized token."""
+        assert self._folded is not None
+        return cast(tuple[Tensor, Tensor], self._folded(x.x, self._weight, x.norm))
+
+
+class MixtureOfExperts:
     def __init__(
         self,
         ctx: LayerContext,
@@ -82,6 +95,7 @@ class MixtureOfExperts:
         extra = len(stacked) - count
         self._routing = routing = replace(routing, held=(held.start, held.stop), shared=bool(extra))
         self._router, self._shared, self._group = router, shared, ctx.group
+        self.first_gemm = router if isinstance(router, ExactRouter) else None
         experts = [gated_projections(ctx, each, inner, names, whole=whole) for each in stacked]
         parts = [part for expert in experts for part in expert]
         kinds = ("weight", "bias") if bias else ("weight",)
@@ -96,8 +110,12 @@ class MixtureOfExperts:
         self._gate, self._count = ctx.kernel(gate) if gates_shared else None, count
 
     def __call__(self, x: Input, for_router: Tensor | None = None) -> Tensor:
-        assert isinstance(x, Tensor)
-        logits, count = self._router(x if for_router is None else for_router), self._count
+        if self.first_gemm and isinstance(x, Unnormalized):
+            logits, x = self.first_gemm.with_norm(x)
+        else:
+            assert isinstance(x, Tensor)
+            logits = self._router(x if for_router is None else for_router)
+        count = self._count
         out = self.experts(x, self._route(logits[:, :count], self._routing))
         if self._shared is not None:
             shared, logit = self._shared.of_this_rank(x), logits[:, count : count + 1]

@@ -9,6 +9,7 @@ from torch.nn import functional
 from vllm_rocm.kernels.arguments import FoldedNorm, Sandwich
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, Unnormalized
+from vllm_rocm.layers.moe import ExactRouter
 from vllm_rocm.ops.rms_norm import RmsNorm
 from vllm_rocm.ops.sandwich_norm import SandwichNorm
 
@@ -19,7 +20,7 @@ class RMSNorm:
         ctx: LayerContext,
         name: str,
         eps: float,
-        next_gemm: Linear | None = None,
+        next_gemm: Linear | ExactRouter | None = None,
         offset: float = 0.0,
         size: int = 0,  # if not the hidden size
     ) -> None:

@@ -12,7 +12,7 @@ from vllm_rocm.layers.indexer import Indexer
 from vllm_rocm.layers.latent_attention import LatentAttention
 from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
-from vllm_rocm.layers.moe import MixtureOfExperts, exact_router
+from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.models.llama import Attention, DraftHead, FeedForward, Llama
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
@@ -78,7 +78,7 @@ def _experts(ctx: LayerContext, name: str, hf: Any) -> MixtureOfExperts:
     shared: GatedMLP | str = f"{name}.shared_experts"
     if (width := inner * hf.n_shared_experts) != inner:
         shared = GatedMLP(ctx, str(shared), width, kind, False, after_rms_norm=False)
-    router = exact_router(ctx, f"{name}.gate", count)
+    router = ExactRouter(ctx, f"{name}.gate", count)
     return MixtureOfExperts(
         ctx, f"{name}.experts", count, inner, kind, router, routing, shared=shared
     )

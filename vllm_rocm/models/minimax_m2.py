@@ -5,7 +5,7 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.moe import MixtureOfExperts, exact_router
+from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
 from vllm_rocm.models.llama import FeedForward
 from vllm_rocm.models.mixtral import Mixtral
 
@@ -41,7 +41,7 @@ class MiniMaxM2(Mixtral):
             count,
             hf.intermediate_size,
             hf.hidden_act,
-            exact_router(ctx, f"{name}.gate", count),
+            ExactRouter(ctx, f"{name}.gate", count),
             Routing(hf.num_experts_per_tok, 0.0, bias, sigmoid=True),
             names=("w1", "w3", "w2"),
         )

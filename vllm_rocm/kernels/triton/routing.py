@@ -10,50 +10,6 @@ from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3e38)
-_TILE_BYTES = 2**14  # of each operand in a turn of the loop. Few tokens want few turns.
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _router_logits(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    tokens: int,
-    EXPERTS: tl.constexpr,
-    SIZE: tl.constexpr,
-    TILE: tl.constexpr,  # tokens, and as many experts
-    DEPTH: tl.constexpr,
-) -> None:
-    per_tile, column = tl.cdiv(EXPERTS, TILE), tl.arange(0, DEPTH)
-    token, expert = (tl.program_id(0) // per_tile).to(tl.int64), tl.program_id(0) % per_tile
-    if TILE == 1:  # a whole row at once, which arrives while the norm still runs
-        row = tl.load(weight_ptr + expert * SIZE + column, mask=column < SIZE, other=0.0)
-        wait_for_inputs()
-        x = tl.load(x_ptr + token * SIZE + column, mask=column < SIZE, other=0.0)
-        tl.store(out_ptr + token * EXPERTS + expert, tl.sum(x.to(tl.float32) * row.to(tl.float32)))
-    else:
-        wait_for_inputs()
-        rows, outputs = token * TILE + tl.arange(0, TILE), expert * TILE + tl.arange(0, TILE)
-        xs = x_ptr + (rows % tokens * SIZE)[:, None] + column[None, :]
-        weights = weight_ptr + (outputs % EXPERTS * SIZE)[None, :] + column[:, None]
-        out = tl.zeros([TILE, TILE], tl.float32)
-        for base in range(0, SIZE, DEPTH):
-            inside = base + column < SIZE
-            part = tl.load(xs + base, mask=inside[None, :], other=0.0)
-            weight = tl.load(weights + base, mask=inside[:, None], other=0.0)
-            out = tl.dot(part, weight, out, input_precision="ieee")
-        real = (rows < tokens)[:, None] & (outputs < EXPERTS)[None, :]
-        tl.store(out_ptr + rows[:, None] * EXPERTS + outputs[None, :], out, mask=real)
-
-
-def router_logits(x: Tensor, weight: Tensor, *, tiles: int) -> Tensor:
-    assert x.is_contiguous()
-    tokens, (experts, size) = len(x), weight.shape
-    out = x.new_empty(tokens, experts, dtype=torch.float32)
-    depth = _power_of_two(size) if tiles == 1 else _TILE_BYTES // (tiles * x.itemsize)
-    grid = (-(-tokens // tiles) * -(-experts // tiles),)
-    _router_logits[grid](x, weight, out, tokens, experts, size, tiles, depth, **EARLY)
-    return out
 
 
 @triton.jit
