@@ -176,8 +176,8 @@ def test_a_config_that_would_run_wrongly_is_refused(name, changes, cause, tmp_pa
 
 def test_the_routers_bias_is_not_rounded_to_the_models_type(tmp_path):
     stored = load_oracle(write(tmp_path, "glm-4.5")).model.layers[1].mlp.gate
-    targets = worker_of(start(tmp_path, dtype="bfloat16")).weights.targets
-    held = targets["model.layers.1.mlp.gate.e_score_correction_bias"].view()
+    llm = start(tmp_path, dtype="bfloat16")
+    held = worker_of(llm).weights.targets["model.layers.1.mlp.gate.e_score_correction_bias"].view()
     assert torch.equal(held.cpu(), stored.e_score_correction_bias)
 
 

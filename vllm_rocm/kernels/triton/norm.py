@@ -99,8 +99,8 @@ def _joint_norm(
     if MEASURES and RANKS > 1:
         tl.store(means_ptr + token * 4 + part + 2 * tl.arange(0, 2), mean)
     else:
-        weight = tl.load(query_weight_ptr + column, mask=(column < QUERY) & (part == 0), other=0.0)
-        weight += tl.load(key_weight_ptr + column, mask=(column < KEY) & (part == 1), other=0.0)
+        weight = tl.load(query_weight_ptr + column, mask=column < QUERY * (1 - part), other=0.0)
+        weight += tl.load(key_weight_ptr + column, mask=column < KEY * part, other=0.0)
         y = x * tl.rsqrt(mean + eps) * weight.to(tl.float32)
         tl.store(qkv_ptr + at, y.to(qkv_ptr.dtype.element_ty), mask=column < size)
 

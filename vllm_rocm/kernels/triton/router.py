@@ -37,8 +37,9 @@ def _router_rows(
         stream = (x + tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)).to(dtype)
         x = stream.to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x) / SIZE + eps) * (gain.to(tl.float32) + gain_offset)
-        tl.store(stream_ptr + at, stream, mask=inside & (expert == 0))
-        tl.store(normalized_ptr + at, x.to(dtype), mask=inside & (expert == 0))
+        if expert == 0:
+            tl.store(stream_ptr + at, stream, mask=inside)
+            tl.store(normalized_ptr + at, x.to(dtype), mask=inside)
         x = x.to(dtype).to(tl.float32)  # as in a batch, so that it picks the same experts
     tl.store(out_ptr + token * tl.num_programs(0) + expert, tl.sum(x * row.to(tl.float32)))
 
