@@ -11,6 +11,7 @@ from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.layers.attention import SelfAttention
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.gated_delta import GatedDelta
+from vllm_rocm.layers.latent_attention import LatentAttention
 from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts
@@ -19,7 +20,7 @@ from vllm_rocm.layers.rotary import Rotary
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 
-Attention = SelfAttention | GatedDelta
+Attention = SelfAttention | LatentAttention | GatedDelta
 FeedForward = GatedMLP | MixtureOfExperts
 
 
@@ -62,7 +63,7 @@ class Llama(Model):
         attention, mlp = self.attention(ctx, name, hf, index), make_mlp()
         norm = partial(RMSNorm, ctx, eps=hf.rms_norm_eps, offset=self.NORM_OFFSET)
         first_norm = norm(f"{name}.input_layernorm", next_gemm=attention.first_gemm)
-        if isinstance(attention, SelfAttention):
+        if not isinstance(attention, GatedDelta):
             attention.input_norm = first_norm
         second_norm = norm(f"{name}.post_attention_layernorm", next_gemm=mlp.first_gemm)
         return Layer(first_norm, attention, second_norm, mlp)
