@@ -2,14 +2,17 @@
 
 from vllm_rocm.config import ModelConfig
 from vllm_rocm.models.bloom import Bloom
+from vllm_rocm.models.deepseek import DeepseekV3, DeepseekV32, Glm5
 from vllm_rocm.models.ernie import Ernie, ErnieMoe
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.gemma import Gemma2, Gemma3
 from vllm_rocm.models.gemma4 import Gemma4
+from vllm_rocm.models.glm4_moe import Glm4Moe
 from vllm_rocm.models.gpt2 import GPT2
 from vllm_rocm.models.gpt_oss import GptOss
 from vllm_rocm.models.granite_moe import GraniteMoe
 from vllm_rocm.models.llama import Llama
+from vllm_rocm.models.minimax_m2 import MiniMaxM2
 from vllm_rocm.models.ministral3 import Ministral3
 from vllm_rocm.models.mistral import Mistral
 from vllm_rocm.models.mixtral import Mixtral
@@ -23,16 +26,22 @@ from vllm_rocm.models.qwen3_moe import Qwen3Moe
 FAMILIES: dict[str, type[Model]] = {
     "BloomForCausalLM": Bloom,
     "BloomModel": Bloom,  # what some of Bloom's own configs say
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
+    "Glm4MoeForCausalLM": Glm4Moe,
+    "Glm4MoeLiteForCausalLM": DeepseekV3,
+    "GlmMoeDsaForCausalLM": Glm5,
     "GPT2LMHeadModel": GPT2,
     "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoe,
     "LlamaForCausalLM": Llama,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
     "Ministral3ForCausalLM": Ministral3,
     "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,
