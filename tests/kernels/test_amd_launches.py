@@ -27,6 +27,7 @@ from vllm_rocm.kernels.encodings.base import widened
 from vllm_rocm.kernels.encodings.fp8 import Fp8, empty_activations
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
+from vllm_rocm.kernels.states import DeltaShape
 from vllm_rocm.kernels.triton import decode_attention, flash, product
 from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.gemm import linear
@@ -36,13 +37,14 @@ from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site, site_for
 from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.delta_chunks import DeltaChunks
 from vllm_rocm.ops.dispatch import bind, current_name, shared_launch_shapes
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.gemms import gemm_for
 from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.shared_prefix import SharedPrefix, sharing_case
 from vllm_rocm.platforms import cpu
-from vllm_rocm.platforms.rocm import CARDS
+from vllm_rocm.platforms.rocm import CARDS, for_arch
 
 MI300X, META = CARDS["gfx942"], torch.device("meta")
 SETUP = Setup(replace(MI300X, runs_native=False), envs.read({}))
@@ -196,6 +198,13 @@ def test_a_prompt_with_the_widest_heads_is_right_in_each_of_a_cards_shapes(arch)
     for tiles in prefill.launch_shapes(Site(""), CARDS[arch], search=False):
         out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
         assert_close(out, exact_attention(case), "float16")
+
+
+@pytest.mark.parametrize("arch", [*CARDS, "gfx908", "gfx1250"])
+def test_no_card_is_offered_a_pipelined_scan_which_triton_3_6_cannot_compile_for_cdna(arch):
+    chunks = DeltaChunks("bfloat16", DeltaShape(16, 32, 128, 128, 4))
+    shapes = chunks.launch_shapes(Site(""), for_arch(arch), search=True)
+    assert {tiles.stages for tiles in shapes} == {1}
 
 
 @pytest.mark.parametrize(

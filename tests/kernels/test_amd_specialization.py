@@ -8,19 +8,30 @@ from triton.runtime.jit import KernelInterface
 from tests.support.engines import DEVICE
 from tests.support.kernels import operation_named
 from vllm_rocm import envs
+from vllm_rocm.kernels.states import DeltaShape
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.delta_chunks import DeltaChunks
+from vllm_rocm.ops.delta_keep import DeltaKeep
+from vllm_rocm.ops.delta_step import DeltaStep
 from vllm_rocm.ops.dispatch import bind
 from vllm_rocm.platforms import cpu, rocm
 
 # The slot tables hold the last two.
-SIZED_AFTER_THE_CHECK = {"cache_ptr", "table_ptr", "settings_ptr"}
+SIZED_AFTER_THE_CHECK = {"cache_ptr", "cells_ptr", "table_ptr", "settings_ptr"}
+RECURRENT = {
+    kind.NAME: kind("float16", DeltaShape(1, 2, 16, 16, 4, drafts=1))
+    for kind in (DeltaStep, DeltaChunks, DeltaKeep)
+}
 
 
 @pytest.mark.parametrize(
     "operation",
-    ["rope_and_cache", "prefill_attention", "decode_attention", "shared_prefix", "sample"],
+    [
+        *("rope_and_cache", "prefill_attention", "decode_attention", "shared_prefix", "sample"),
+        *RECURRENT,
+    ],
 )
 def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypatch):
     pointers = []
@@ -33,7 +44,7 @@ def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypa
         return launch
 
     site, card = Site(operation), rocm.CARDS["gfx942"] if DEVICE == "cuda" else cpu.describe(True)
-    use = operation_named(operation, "float16", 2, 1, 64)
+    use = RECURRENT.get(operation) or operation_named(operation, "float16", 2, 1, 64)
     kernel = bind(use, site, "triton", Setup(card, envs.read()))
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
     use.probe(site, Inputs(card, "float16", 128)).outputs(kernel)

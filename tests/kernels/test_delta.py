@@ -1,14 +1,16 @@
 """The gated delta rule's kernels against its reference. Models hold that against transformers."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, assert_close
+from tests.support.kernels import DEVICE, DTYPES, assert_close
 from vllm_rocm import envs
 from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.kernels.states import DeltaShape, DeltaTiles
+from vllm_rocm.kernels.triton import delta_chunks
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site
@@ -17,6 +19,7 @@ from vllm_rocm.ops.delta_keep import DeltaKeep
 from vllm_rocm.ops.delta_step import DeltaStep
 from vllm_rocm.ops.dispatch import bind
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.platforms.rocm import CARDS
 
 SMALL = DeltaShape(1, 2, 16, 16, 4)
 SHAPES = [
@@ -25,6 +28,8 @@ SHAPES = [
     pytest.param(DeltaShape(16, 32, 128, 128, 4, 3), id="9B", marks=pytest.mark.gpu),
     pytest.param(DeltaShape(2, 6, 128, 128, 4, 1), id="27B on 8 ranks", marks=pytest.mark.gpu),
 ]
+
+interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles only its own branches")
 
 
 def bound(operation):
@@ -35,14 +40,34 @@ def bound(operation):
     return bind(operation, Site(operation.name), "triton", setup), inputs
 
 
+def assert_passes_its_probe(operation, kernel, inputs):
+    probe = operation.probe(Site(operation.name), inputs)
+    errors = list(map(relative_error, probe.outputs(kernel), probe.outputs(operation.reference)))
+    assert (torch.tensor(errors) <= torch.tensor(probe.tolerance)).all(), errors
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", [DeltaStep, DeltaChunks, DeltaKeep])
 def test_each_kernel_passes_its_probe(kind, shape, dtype):
     kernel, inputs = bound(operation := kind(dtype, shape))
-    probe = operation.probe(Site(operation.name), inputs)
-    errors = list(map(relative_error, probe.outputs(kernel), probe.outputs(operation.reference)))
-    assert (torch.tensor(errors) <= torch.tensor(probe.tolerance)).all(), errors
+    assert_passes_its_probe(operation, kernel, inputs)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@interpreted
+def test_a_prompt_is_right_in_each_of_a_cards_shapes(arch):
+    """The default shapes cut this head in two. The interpreter ignores the step's warps."""
+    kernel, inputs = bound(operation := DeltaChunks("float16", DeltaShape(1, 1, 16, 128, 4)))
+    for tiles in operation.launch_shapes(Site(""), CARDS[arch], search=False):
+        assert_passes_its_probe(operation, partial(kernel, tiles=tiles), inputs)
+
+
+@interpreted
+def test_nvidias_branch_of_the_scan_is_right(monkeypatch):
+    monkeypatch.setattr(delta_chunks, "is_lean", lambda: False)
+    operation = DeltaChunks("float16", DeltaShape(1, 1, 24, 40, 3))
+    assert_passes_its_probe(operation, *bound(operation))
 
 
 @pytest.mark.parametrize("chunk", [16, 32, 64])

@@ -41,17 +41,17 @@ class DeltaChunks(DeltaOperation):
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[DeltaTiles]:
         if self.dtype == "float32":
             return [DeltaTiles(16, 16, warps=4, stages=1)]
-        if device.wave_width == 64:
-            default = DeltaTiles(16, 64, warps=4, stages=1, matrix_size=16)
-        elif device.matrix_instructions == "wmma":
-            default = DeltaTiles(16, 64, warps=4, stages=1)
-        else:
-            default = DeltaTiles(32, 64, warps=4, stages=3)
-        others = (
-            itertools.product((16, 32, 64), ((32, 2), (64, 4), (128, 8)), (1, 2)) if search else ()
-        )
-        size = default.matrix_size
-        return [default, *(DeltaTiles(chunk, *each, depth, size) for chunk, each, depth in others)]
+        stages, size = [1], 0  # with more, Triton 3.6 fails on CDNA, and RDNA spills
+        if device.platform != "rocm":
+            stages, shapes = [1, 2], [DeltaTiles(32, 64, warps=4, stages=3)]
+        elif device.wave_width == 64:
+            size = 16
+            shapes = [DeltaTiles(16, 64, 4, 1, size), DeltaTiles(32, 128, 8, 1, size)]
+        else:  # a longer chunk spills
+            shapes = [DeltaTiles(16, 64, 4, 1), DeltaTiles(16, 128, 8, 1)]
+        others = itertools.product((16, 32, 64), ((32, 2), (64, 4), (128, 8)), stages)
+        searched = [DeltaTiles(chunk, *each, depth, size) for chunk, each, depth in others]
+        return shapes + searched if search else shapes
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         def outputs(kernel: Kernel) -> list[Tensor]:

@@ -28,7 +28,7 @@ from vllm_rocm.kernels.triton.delta import (
     state_arguments,
     unit,
 )
-from vllm_rocm.kernels.triton.target import finished
+from vllm_rocm.kernels.triton.target import finished, is_lean
 
 _TOKENS, _NORM_HEADS = 16, 16  # of a program of the convolution, and of the norm
 
@@ -226,7 +226,11 @@ def _delta_scan(
         # Adding 0 keeps the compiler from holding every row's place during the inner loop.
         target = tl.load(piece + 2)
         other = cells_ptr, table_ptr + target * table_stride, first_row + tl.minimum(target, 0)
-        tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)
+        rows = matrix_rows(other, head, FORM)
+        if is_lean():  # or it is stored as the matrix cores hold it, with a pointer for each number
+            tl.store(rows[:, None] + dim, tl.trans(matrix), mask=tl.trans(inside))
+        else:
+            tl.store(rows[None, :] + dim[:, None], matrix, mask=inside)
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -56,8 +56,10 @@ class DeltaOperation(Operation):
         return setup.env.triton_delta_step
 
     def warps(self, setup: Setup) -> int:
-        """For a program that holds a whole matrix."""
-        return 8 if setup.device.matrix_instructions == "wmma" else 4
+        """For a program that holds a whole matrix. Fewer spill, or leave CDNA one wave."""
+        if setup.device.platform != "rocm":
+            return 4
+        return 16 if setup.device.wave_width == 32 else 8 if self.shape.drafts else 4
 
     @property
     def reference_warning(self) -> str:
