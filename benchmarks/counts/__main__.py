@@ -6,6 +6,7 @@
 
 budget: the vector instructions of the loop that streams the weights or the cache, for each byte,
 as a share of what the card can issue at full bandwidth. At 100% it cannot reach that bandwidth.
+Of a kernel that reads and writes a recurrent state, all instructions count.
 Kernels that arithmetic bounds have a dash. waves: how many fit on a SIMD, by registers and LDS.
 
 It needs the toolchain of scripts/install_hip_toolchain.sh. For the Triton of the Docker image,
@@ -54,6 +55,8 @@ def summary(found: Sequence[Count]) -> Iterator[str]:
 
 
 def _label(count: Count) -> str:
+    if count.kind == "state":
+        return "Recurrent steps"
     if count.kind == "packed" and count.share is not None:
         return "Decode GEMMs of packed weights"
     if count.kind in ("gemm", "packed"):

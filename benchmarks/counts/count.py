@@ -20,7 +20,7 @@ _RATES = {
 _LANES_PER_UNIT = 64
 _SIMDS = 4  # that share an LDS: a unit of CDNA, or a pair of RDNA's
 
-Kind = Literal["gemm", "packed", "attention", "other"]
+Kind = Literal["gemm", "packed", "attention", "state", "chunks", "other"]
 
 
 def budget(arch: str) -> float:
@@ -78,10 +78,19 @@ HEADINGS = "budget waves registers spills    LDS  kernel"
 
 
 def figures(
-    arch: str, code: MachineCode, lane_bytes: float, dynamic_lds: int = 0, inner_turns: int = 1
+    arch: str,
+    code: MachineCode,
+    lane_bytes: float,
+    dynamic_lds: int = 0,
+    inner_turns: int = 1,
+    *,
+    whole: bool = False,
 ) -> dict:
-    """Those of a `Count`. `lane_bytes`: what a lane gets from memory in a turn of the loop."""
-    notes, loop = code.notes, code.loop_with(inner_turns)
+    """Those of a `Count`. `lane_bytes`: what a lane gets from memory in a turn of the loop.
+
+    `whole`: the kernel itself is that turn, and its loops are the inner ones.
+    """
+    notes, loop = code.notes, code.whole_with(inner_turns) if whole else code.loop_with(inner_turns)
     registers, threads = int(notes["vgpr_count"]), int(notes["max_flat_workgroup_size"])
     lds = int(notes["group_segment_fixed_size"]) + dynamic_lds
     return {

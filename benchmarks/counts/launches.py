@@ -25,6 +25,7 @@ from vllm_rocm.ops.common.site import site_for
 from vllm_rocm.ops.dispatch import Choices, Kernels, sites_of
 from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.ops.sample import Sample
+from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import finder_for
@@ -50,6 +51,9 @@ _GEMMA4 |= {"hidden_size": 3840, "hidden_size_per_layer_input": 0}
 _GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 _MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+_QWEN35 = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 16}
+_QWEN35 |= {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
 # Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
@@ -70,6 +74,8 @@ MODELS = {
     "awq": _model("llama", options={"dtype": "float16"}, quantization_config=_AWQ),
     "int4-experts": _model("qwen3_moe", options={"quantization": "int4"}, **_EXPERTS),
     "mxfp4-experts": _model("gpt_oss", 64, 8, 64, **_ALTERNATE, **_GPT_OSS, **_MXFP4),
+    "qwen3.5": _model("qwen3_5_text", 16, 4, 256, **_QWEN35),
+    "qwen3.5-drafts": _model("qwen3_5_text", 16, 4, 256, _DRAFTS, **_QWEN35),
 }
 
 
@@ -118,11 +124,11 @@ def _warm_up(config, needs, choices):
     ctx = layer_context(config, Group(), cpu, kernels=kernels)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
     layout = cache_layout(config, needs)
-    cache, tables = (
-        KVCache(layout, 0, Group(), cpu),
-        SlotTables(4, 512, 16, cpu, 0, layout.num_tables),
-    )
+    cache, speculation = KVCache(layout, 0, Group(), cpu), config.scheduler.speculation
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    tables = SlotTables(4, 512, 16, cpu, drafts, layout.num_tables, layout.state_pages)
+    proposer = speculation and NgramProposer(tables, speculation)
     parts = {layer.window: 16 for layer in cache.layers}
     finder = finder_for(choices, tables, forced=False)
-    runner = ModelRunner(model, tables, cache, cache.layers, parts, finder, Group())
+    runner = ModelRunner(model, tables, cache, cache.layers, parts, finder, Group(), proposer)
     warm_up(runner, config.scheduler, [choices])

@@ -71,6 +71,11 @@ class MachineCode:
 
         return Loop.of(max(self.loops(inner_turns), key=rank, default=[]))
 
+    def whole_with(self, turns: int) -> Loop:
+        """All of the kernel, with so many turns of each loop."""
+        repeated = [line for lines in self.loops() for line in lines] * (turns - 1)
+        return Loop.of(self.listing.splitlines() + repeated)
+
     def loops(self, inner_turns: int = 1) -> Iterator[list[str]]:
         """Each with all the blocks that a turn may pass through, wherever they lie.
 

@@ -74,16 +74,18 @@ def count_triton(
         (code,) = by_symbol.values()
         kind, streamed = _work(kernel.name, arguments)
         lane_bytes = streamed / (kernel.metadata.num_warps * card.wave_width)
-        runs = -(-arguments["SIZE"] // dims) if (dims := arguments.get("SCORE_DIMS")) else 1
+        runs = _inner_turns(kernel.name, arguments)
         yield Count(
             compiler=f"Triton {triton.__version__}",
             kernel=kernel.name,
-            variant="" if kind == "other" else _variant(arguments),
+            variant="" if kind == "other" else _variant(kind, arguments),
             models=list(binary.models),
             kind=kind,
             head_size=arguments["SIZE"] if kind == "attention" else None,
             default=binary.default,
-            **figures(card.arch, code, lane_bytes, kernel.metadata.shared, runs),
+            **figures(
+                card.arch, code, lane_bytes, kernel.metadata.shared, runs, whole=kind == "state"
+            ),
         )
 
 
@@ -101,10 +103,29 @@ def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
     if kernel == "_decode_attention":
         numbers = 2 * arguments["KEYS"] * arguments["SIZE"]
         return "attention", numbers * arguments["cache_ptr"].itemsize
+    if kernel in ("_delta_step", "_delta_keep"):  # all of a program reads and writes a matrix
+        numbers = 2 * arguments["FORM"].key_size.value * arguments["FORM"].value_size.value
+        return "state", numbers * arguments["cells_ptr"].itemsize
+    if kernel in ("_delta_solve", "_delta_scan"):
+        return "chunks", 0
     return "attention" if kernel in ("_prefill_attention", "_shared_prefix") else "other", 0
 
 
-def _variant(arguments: dict) -> str:
+def _inner_turns(kernel: str, arguments: dict) -> int:
+    """`_delta_step` is counted for a sequence of one row. Each draft takes another turn."""
+    if kernel == "_delta_keep":  # with every draft accepted
+        return arguments["FORM"].drafts.value + 1
+    return -(-arguments["SIZE"] // dims) if (dims := arguments.get("SCORE_DIMS")) else 1
+
+
+def _variant(kind: Kind, arguments: dict) -> str:
+    if kind == "state":
+        return shape_name((arguments["num_warps"],), d=arguments["FORM"].drafts.value)
+    if kind == "chunks":
+        names = "CHUNK", "VALUES", "num_warps", "num_stages"
+        sizes = [arguments[name] for name in names if name in arguments]
+        shape = shape_name(sizes, m=arguments.get("matrix_instr_nonkdim"))
+        return f"{shape} {str(arguments['qkv_ptr']).removeprefix('torch.')}"
     if "FORM" in arguments:
         sizes = arguments["TOKENS"], arguments["OUTPUTS"], arguments["FORM"].depth
     else:

@@ -9,7 +9,7 @@ from tests.support.counts import TRITON_BUILDS, amd_library, triton_counts
 from vllm_rocm.platforms.rocm import CARDS
 
 pytestmark = pytest.mark.targets
-# Of the budget: for GEMMs, for attention from head size 128 on, and for smaller heads.
+# Of the budget: for GEMMs, for states and attention from head size 128 on, and for smaller heads.
 MOST = {
     "gfx90a": (math.inf,) * 3,
     "gfx942": (0.40, 0.60, 0.90),

@@ -15,6 +15,10 @@ EVERY_MODELS = {
     *("_rms_norm", "_rope_and_cache", "_sample"),
 }
 EXPERTS = {"_route", "_group_pairs", "_experts_gemm", "_weighted_sum"}
+RECURRENT = {
+    *("_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm"),
+    "_sigmoid_gate",
+}
 
 
 def multiplies_fp8(count):
@@ -29,6 +33,8 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
         expected = EVERY_MODELS | (EXPERTS if has_experts else {"_activate"})
         expected |= set() if model == "float32" else {"_gemm"}
         expected |= set() if model in ("odd-sizes", "wide-heads") else {"_shared_prefix"}
+        expected |= RECURRENT if model.startswith("qwen3.5") else set()
+        expected |= {"_delta_keep"} if model == "qwen3.5-drafts" else set()
         launched = [count for count in counts if model in count.models]
         assert {count.kernel for count in launched} >= expected
         narrow = {count.kernel for count in launched if multiplies_fp8(count)}
@@ -38,7 +44,7 @@ def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch,
     for count in counts:
         assert count.lds <= card.lds_bytes, count
         assert count.threads <= 1024, count
-        if count.kind != "other" and count.models != ["float32"]:
+        if count.kind not in ("other", "state") and count.models != ["float32"]:
             families = {name.split("_")[1] for name in count.matrix_instructions}
             assert families == {card.matrix_instructions}, count
         if count.kernel in GEMMS:
