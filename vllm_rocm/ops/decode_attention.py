@@ -86,6 +86,7 @@ class DecodeAttention(Attention):
         is_tight = device.doubles_operands and self.dtype != "float32"
         if self.has_widest_heads or (is_tight and has_wide_rows):
             most = self._keys_in(16384 if self.cap else 32768)  # a cap takes registers too
+            most = most if self.cache.is_scaled else min(most, 32)  # and so does a shared prefix
             keys, warps = (most, 8) if queries == 16 else (32, 16)
             return Tiles(queries, keys, warps, stages=1, score_dims=64)
         if is_tight and padded(size) > size:
