@@ -208,7 +208,7 @@ class EngineArgs:
         None, size, "The exact size of the KV cache, in bytes."
     )
     num_gpu_blocks_override: int | None = _option(
-        None, size, "An exact number of KV blocks for each layer."
+        None, size, "An exact number of KV blocks for each layer, beside one recurrent state."
     )
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV of tokens seen before.")
     enable_chunked_prefill: bool = _option(True, bool, "Split prompts over several steps.")

@@ -48,11 +48,24 @@ SHAPES = {
     "ministral3-cut": ("ministral3", 4096, 7168, 2, 32, 8, 128),
     "qwen3.5-9b-cut": ("qwen3_5_text", 4096, 6144, 4, 16, 4, 256),
     "qwen3-next-cut": ("qwen3_next", 2048, 5120, 4, 16, 2, 256),
+    "deepseek-v3-cut": ("deepseek_v3", 7168, 2304, 2, 16, 16, 64),
+    "deepseek-v3.2-cut": ("deepseek_v32", 7168, 2304, 2, 16, 16, 64),
+    "glm-4.5-cut": ("glm4_moe", 4096, 4096, 2, 96, 8, 128),
+    "glm-4.7-flash-cut": ("glm4_moe_lite", 2048, 10240, 2, 20, 20, 64),
+    "glm-5.2-cut": ("glm_moe_dsa", 6144, 1536, 3, 8, 8, 64),
+    "minimax-m2-cut": ("minimax_m2", 3072, 1536, 2, 48, 8, 128),
 }
+LATENT = ("deepseek-v3-cut", "glm-5.2-cut")
 RECURRENT = ("qwen3.5", "qwen3-next")
 WINDOW, FULL = "sliding_attention", "full_attention"
 ALTERNATE, KEYS_AS_VALUES = {"layer_types": [WINDOW, FULL]}, {"attention_k_eq_v": True}
+SIGMOID = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+SIGMOID |= {"rms_norm_eps": 1e-6, "sliding_window": None}
 CHANGES = {
+    **dict.fromkeys(["deepseek-v3-cut", "glm-4.5-cut", "glm-4.7-flash-cut"], SIGMOID),
+    "deepseek-v3.2-cut": SIGMOID | {"index_topk": 256},
+    "glm-5.2-cut": SIGMOID | {"index_topk": 256, "index_topk_pattern": "FSF"},
+    "minimax-m2-cut": {"sliding_window": None, **rope("default", 4096, partial_rotary_factor=0.5)},
     "gemma3-27b-cut": ALTERNATE,
     "gemma4-12b-cut": KEYS_AS_VALUES
     | {"num_global_key_value_heads": 1, "final_logit_softcapping": 30.0}
@@ -212,7 +225,15 @@ def test_one_token_prompts_and_padded_batches_agree_with_eager(tiny):
 
 @pytest.mark.parametrize(
     "kind",
-    ["dense", "fp8-experts", "int4-experts", "gemma4-e2b-cut", "gpt-oss-cut", "qwen3-next-cut"],
+    [
+        "dense",
+        "fp8-experts",
+        "int4-experts",
+        "gemma4-e2b-cut",
+        "gpt-oss-cut",
+        "qwen3-next-cut",
+        *LATENT,
+    ],
 )
 def test_serving_neither_compiles_nor_waits_for_the_device(
     kind, model, experts, tmp_path, monkeypatch
@@ -248,7 +269,7 @@ def test_serving_neither_compiles_nor_waits_for_the_device(
         torch.cuda.set_sync_debug_mode("default")
     assert list(map(len, outputs)) == [params.max_tokens for params in settings]
     assert compiled == []
-    assert worker_of(llm).runner.steps_sharing_prefixes > 0
+    assert kind in LATENT or worker_of(llm).runner.steps_sharing_prefixes > 0
 
 
 def test_the_check_finds_its_triton_kernels_compiled(tiny, monkeypatch):

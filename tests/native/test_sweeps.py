@@ -6,6 +6,7 @@ import runpy
 
 import pytest
 
+from tests.support.engines import force_triton
 from tests.support.native import CHECKOUT
 from tests.support.native_engine import spoil_attention
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("native_device")
         ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
         ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
         ("packed_gemm", "--tokens 1 3 70 --rows 40 --k 160 --weights awq mxfp4", 8),
+        ("gated_delta", "--sequences 1 --tokens 9 --key-heads 1 --value-heads 1 --head-size 16", 3),
         ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block int4", 5),
     ],
 )
@@ -34,9 +36,9 @@ def test_a_benchmark_checks_each_kernel_and_writes_its_files(
         kind: tmp_path / f"out.{end}"
         for kind, end in [("csv", "csv"), ("json", "json"), ("plot", "png")]
     }
-    fast = "triton" if script == "moe" else "native"
-    if script == "moe":
-        monkeypatch.setenv("VLLM_ROCM_TRITON_MOE", "1")
+    fast = "triton" if script in ("moe", "gated_delta") else "native"
+    if fast == "triton":
+        force_triton(monkeypatch, "MOE", "DELTA_STEP", "DELTA_CHUNKS")
         flags += " --dtype half"
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
     monkeypatch.setattr(

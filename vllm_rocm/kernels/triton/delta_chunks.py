@@ -8,6 +8,7 @@ registers, and its right side straight from memory.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.states import DeltaParams, DeltaTiles, StateBatch
 from vllm_rocm.kernels.tiles import triton_options
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.kernels.triton.delta import (
     UNSPECIALIZED,
     channel_of,
@@ -308,6 +310,5 @@ def _tables(batch: StateBatch, chunk: int) -> _Tables:
         for piece in own:
             pieces.append((*piece, len(chunks)))
             chunks += [(start, piece.end, 0, 0) for start in range(piece.first, piece.end, chunk)]
-    rows, is_gpu = [row for table in tables for row in table], not batch.cells.is_cpu
-    host = torch.tensor(rows, dtype=torch.int32, device="cpu", pin_memory=is_gpu)
-    return _Tables(*host.to(batch.cells.device, non_blocking=True).split(list(map(len, tables))))
+    rows = np.array([row for table in tables for row in table], np.int32)
+    return _Tables(*upload(rows, batch.cells.device).split(list(map(len, tables))))
