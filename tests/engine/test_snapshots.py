@@ -69,6 +69,21 @@ def test_a_second_question_about_a_long_text_resumes_within_it(monkeypatch):
     assert cached(harness) == [0, 256, 288]
 
 
+@pytest.mark.parametrize("states_that_fit", [4, 12])
+def test_a_system_prompt_goes_on_hitting_when_the_pool_limits_the_batch(states_that_fit):
+    harness, system = recurrent(blocks=30 + 24 * states_that_fit, seqs=32), text(320, 0)
+    for name in range(40):
+        harness.add(str(name), [*system, *divmod(name, 7), *text(20, name)], 5 + name % 20)
+    assert cached(harness)[2:] == [320] * 38
+
+
+def test_samples_that_come_late_do_not_each_compute_the_prompt():
+    harness = test_forks.Harness(blocks=200, seqs=32, state=20, budget=999)
+    harness.add("samples", text(200, 0), 6, num_samples=30)
+    harness.finish()
+    assert harness.computed < 2 * 200 + 30 * 12
+
+
 def test_snapshots_give_way_to_running_sequences():
     harness = recurrent(blocks=3 * (20 + 4))
     for name in range(3):

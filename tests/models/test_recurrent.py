@@ -153,8 +153,8 @@ def test_what_cannot_work_with_states_is_refused(model, tmp_path):
     with pytest.raises(ValueError, match=r'cannot have recurrent layers\. Try the method "mtp"'):
         start(model, speculative_config={"model": str(model), "num_speculative_tokens": 2})
     with pytest.raises(ValueError, match="room for the recurrent states of only 2 beams"):
-        start(model, num_gpu_blocks_override=6).generate(
-            [[1]], SamplingParams(n=3, use_beam_search=True, temperature=0)
+        start(model, num_gpu_blocks_override=16).generate(
+            [[1] * 160], SamplingParams(n=3, use_beam_search=True, temperature=0)
         )
 
 

@@ -89,6 +89,7 @@ class Sequence:
         "draft_backoff",
         "grammar",
         "group",
+        "held_snapshots",
         "index",
         "likely_hits",
         "num_borrowed_blocks",
@@ -98,6 +99,7 @@ class Sequence:
         "path",
         "request",
         "rescales_after",
+        "reserved_at",
         "slid_to",
         "slot",
         "snapshot",
@@ -124,6 +126,8 @@ class Sequence:
         self.state = 0  # the block that its recurrent layers have
         self.stops = [NEVER]  # the lengths at which that is yet to be copied, in order
         self.snapshot: tuple[int, int] | None = None  # such a length and its copy, until published
+        self.held_snapshots: list[int] = []  # the blocks of those that other requests will want
+        self.reserved_at = 0  # the length for which it holds the last of those in advance, if any
         self.rescales_after = self.request.rescales_after  # NEVER, once it has
         self.block_hashes: list[bytes] = []  # of the full blocks of `tokens`, filled on demand
         self.num_borrowed_blocks = 0  # leading ones, from the prefix cache or another server

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_rocm import checks
-from vllm_rocm.cache_layout import PoolShape
+from vllm_rocm.cache_layout import PoolShape, pages_for
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.grammar import Grammar
@@ -112,7 +112,7 @@ class RequestBuilder:
             cache_salt=f"{rescaled_for}:{salt}".encode(),
             reads_prefix_cache=not params.skip_reading_prefix_cache,
             num_samples=1 if params.use_beam_search else params.best_of or params.n,
-            beams=self._beams(params),
+            beams=self._beams(params, len(tokens)),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=self._grammar(settings, tokens),
             rescales_after=self._model.rope_switches_after or NEVER,
@@ -135,16 +135,18 @@ class RequestBuilder:
             settings.grammars[form.thought] = self.grammars.compile(params, form)
         return settings.grammars[form.thought]()
 
-    def _beams(self, params: SamplingParams) -> BeamSettings | None:
+    def _beams(self, params: SamplingParams, prompt_len: int) -> BeamSettings | None:
         if not params.use_beam_search:
             return None
         if (width := params.best_of or params.n) > self._max_num_seqs:
             raise ValueError(f"The beam width is {width}, but max_num_seqs is {self._max_num_seqs}")
-        if width > 1 and (pages := self._pool.state_pages) * width >= self._pool.num_pages:
-            raise ValueError(
-                f"The beam width is {width}, but the KV cache has room for the recurrent states of "
-                f"only {(self._pool.num_pages - 1) // pages} beams"
-            )
+        if width > 1 and (pool := self._pool).state_pages:
+            room = pool.num_pages - pages_for(pool.groups, prompt_len)
+            if width > (most := room // (pool.state_pages + pool.groups[0].pages)):
+                raise ValueError(
+                    f"The beam width is {width}, but beside this prompt the KV cache has room for "
+                    f"the recurrent states of only {most} beams"
+                )
         return BeamSettings(width, params.length_penalty)
 
     def _num_logprobs(self, name: str, asked: int | None) -> int | None:

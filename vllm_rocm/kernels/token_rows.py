@@ -1,4 +1,4 @@
-"""A step's tokens as decoding rows, for prompts that are short, or whose tokens each choose keys."""
+"""A step's tokens as decoding rows, for short prompts, or if each token chooses its keys."""
 
 import numpy as np
 import torch

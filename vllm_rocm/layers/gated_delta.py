@@ -13,9 +13,7 @@ from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.ops.delta_chunks import DeltaChunks
 from vllm_rocm.ops.delta_keep import DeltaKeep
 from vllm_rocm.ops.delta_step import DeltaStep
-from vllm_rocm.weights.projection import Projection
-
-_ROW_UNIT = 16
+from vllm_rocm.weights.projection import ROW_UNIT, Projection
 
 
 class GatedDelta:
@@ -48,7 +46,7 @@ class GatedDelta:
         # Quantizers leave the small ones wide. Their results then stay apart, which saves a copy.
         fuses = all(ctx.fuses(large[0], part) for part in small)
         if fuses:  # spare rows keep each token's results aligned
-            spare = -2 * small[1].size[0] % _ROW_UNIT
+            spare = -2 * small[1].size[0] % ROW_UNIT
             small[1] = replace(small[1], rows=slice(heads[1].start, heads[1].stop + spare))
         self._large = linear(*large, *(small if fuses else ()), after_rms_norm=fuses)
         self._small = None if fuses else linear(*small, after_rms_norm=False)

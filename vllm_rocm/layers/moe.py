@@ -15,10 +15,9 @@ from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 from vllm_rocm.ops.route import Route
 from vllm_rocm.ops.router_logits import FoldedRouter, RouterLogits
 from vllm_rocm.ops.sigmoid_gate import SigmoidGate
-from vllm_rocm.weights.projection import Projection
+from vllm_rocm.weights.projection import ROW_UNIT, Projection
 
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
-_ROW_UNIT = 16  # of a router's GEMM, so that its results stay aligned
 
 
 def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = False) -> Linear:
@@ -27,7 +26,7 @@ def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = Fals
 
 def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) -> Linear:
     """The logit of the shared expert's gate follows the others, which saves it a GEMM."""
-    hidden, padded = ctx.shape.hidden_size, slice(0, _ROW_UNIT)
+    hidden, padded = ctx.shape.hidden_size, slice(0, ROW_UNIT)
     parts = Projection(name, count, hidden), Projection(shared_gate, 1, hidden, padded)
     return Linear(ctx, *parts, always_plain=True)
 

@@ -10,9 +10,7 @@ from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.cap_logits import CapLogits
 from vllm_rocm.ops.gemms import gemm_for
-from vllm_rocm.weights.projection import Projection
-
-_ROW_UNIT = 16  # of a share, so that its GEMM stays aligned
+from vllm_rocm.weights.projection import ROW_UNIT, Projection
 
 
 class Embedding:
@@ -26,7 +24,7 @@ class Embedding:
     ) -> None:
         """Only a plain one can embed."""
         self._group, self._vocab_size = ctx.group, vocab_size
-        unit = 1 if ctx.group.size == 1 else _ROW_UNIT
+        unit = 1 if ctx.group.size == 1 else ROW_UNIT
         rows = -(-vocab_size // (ctx.group.size * unit)) * unit
         self._first = ctx.group.rank * rows
         share = Projection(name, vocab_size, hidden_size, slice(self._first, self._first + rows))

@@ -32,7 +32,7 @@ class LatentCache(LatentOperation):
     def reference(
         turned: Tensor, kv: Tensor, angles: Angles, cache: Tensor, places: Tensor, norm: LatentNorm
     ) -> None:
-        """Rotates `turned`, [tokens, heads, rope size], in place. kv is [tokens, latent and key]."""
+        """Rotates `turned` [tokens, heads, rope size] in place. kv is [tokens, rank + that]."""
         latent, key = kv.float().tensor_split([len(norm.weight)], dim=1)
         turn = partial(rotated, angles=angles, interleaved=norm.interleaved)
         turned.copy_(turn(turned.float()))

@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 
 from vllm_rocm.kernels.encodings.coded import Order
 
+ROW_UNIT = 16  # a GEMM with a multiple of so many rows keeps its results aligned
+
 
 class SplitError(ValueError):
     """The model cannot be shared by this number of ranks."""

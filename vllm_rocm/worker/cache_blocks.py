@@ -10,7 +10,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.transfer import download_pieces, upload
 from vllm_rocm.plan import BlockData
 
-_COPY_BYTES, _PIECE_BYTES = 2**28, 2**26  # of scratch memory
+_PIECE_BYTES = 2**26  # of scratch memory
 
 
 class CacheBlocks:
@@ -28,8 +28,8 @@ class CacheBlocks:
         """`blocks` is [targets and sources, copies]. All are read first."""
         rows = blocks[..., None] + self._firsts
         half_bytes = blocks.shape[1] * self._row_bytes
-        for columns in self._table.chunk(-(-half_bytes // _COPY_BYTES), dim=1):
-            for targets, sources in rows.split(max(1, _COPY_BYTES // half_bytes), dim=2):
+        for columns in self._table.chunk(-(-half_bytes // _PIECE_BYTES), dim=1):
+            for targets, sources in rows.split(max(1, _PIECE_BYTES // half_bytes), dim=2):
                 columns[targets] = columns[sources]
 
     def read(self, blocks: list[int], kv_heads: int) -> Callable[[], BlockData]:

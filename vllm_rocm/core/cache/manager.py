@@ -96,17 +96,18 @@ class KVManager:
             blocks[group.first_block(slid_to) :]
             for group, blocks in zip(self.groups, prefix.blocks, strict=True)
         ]
-        wanted = self.state_pages
+        wanted = 0
         for group, shared in zip(self.groups, held, strict=True):
-            left = -(-length // self.block_size) - group.first_block(slid_to)
-            most = min(left, group.most_blocks(length, chunk + prefix.length - slid_to))
+            rest = -(-length // self.block_size) - group.first_block(slid_to)
+            most = min(rest, group.most_blocks(length, chunk + prefix.length - slid_to))
             wanted += group.pages * (most - len(shared) + self.pool.count_free(shared))
-        if wanted > self.pool.num_free:
+        states, left = self.states, self.pool.num_free - wanted
+        if left < 0 or (states and not states.admit(seq, prefix.state, prefix.blocks[0], left)):
             return False
         for group, shared in zip(self.groups, held, strict=True):
             self.pool.share(shared, group.pages)
-        if self.states and prefix.state:
-            self.states.admit(seq, prefix.state, prefix.length)
+        if states:  # only now, or it could evict the blocks that it shares
+            states.allocate(seq)
         seq.blocks = []
         for group, blocks in zip(self.groups, prefix.blocks, strict=True):
             count = 1 if group.window else -(-length // self.block_size) - len(blocks)

@@ -1,7 +1,8 @@
 """The states of recurrent layers: one for each running sequence, and snapshots to resume from.
 
 A state sums up all tokens so far, and cannot go back. So a snapshot serves only at its own length,
-which is the end of a block. It lies in the prefix cache under that block's hash.
+which is the end of a block. It lies in the prefix cache under that block's hash. Where
+running sequences share KV, they hold the snapshot too, or a full pool would evict it at once.
 """
 
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ _UNSURE_TOKENS = 4
 class Resumption(NamedTuple):
     length: int
     pages: list[int]  # to copy. At length 0 there are none, since kernels start from zeros there.
+    snapshot: int = 0  # the block that has them, unless they are a parent's
     later_is_due: bool = False  # a running sequence is about to take a later snapshot
 
 
@@ -41,22 +43,41 @@ class States:
             for count in range(length // size, 0, -1):
                 key = seq.block_hashes[count - 1] + _TAG
                 if (block := self._pool.lookup(key)) is not None:
-                    return Resumption(count * size, self.pages_of(block), is_due)
+                    return Resumption(count * size, self.pages_of(block), block, is_due)
                 is_due |= key in self._due
-        return Resumption(0, [], is_due)
+        return Resumption(0, [], 0, is_due)
 
-    def admit(self, seq: Sequence, start: Resumption, shared: int) -> None:
-        """Where its `shared` KV outruns the snapshot, requests part, so it takes one there."""
+    def admit(
+        self, seq: Sequence, start: Resumption | None, shared: list[int], free_pages: int
+    ) -> bool:
+        """`shared` are its blocks of KV. Where those outrun the snapshot, it takes a new one."""
+        assert start is not None
+        size, holds = self._block_size, self._prefix_caching and not seq.group.search
+
+        def is_in_use(length: int) -> bool:
+            return holds and length > 0 and not self._pool.count_free([shared[length // size - 1]])
+
+        parting = len(shared) * size
+        held = [start.snapshot] if start.snapshot and is_in_use(start.length) else []
+        reserves = parting > start.length and is_in_use(parting)
+        if (1 + reserves + self._pool.count_free(held)) * self._pages > free_pages:
+            return False
+        self._pool.share(held, self._pages)
+        seq.held_snapshots, seq.reserved_at = held, parting * reserves
         if self._prefix_caching:
             self._refresh(seq, start.length)
             end, length = self._prompt_end(seq), len(seq.tokens)
-            stops = {shared - shared % self._block_size, end}
+            stops = {parting, end}
             stops.update(range(_PROMPT_STRIDE, end, _PROMPT_STRIDE))
             seq.stops = sorted(stop for stop in stops if stop > start.length)
             self._due.update(self._key(seq, stop) for stop in seq.stops)
             rolling = length + _OUTPUT_STRIDE - (length - end) % _OUTPUT_STRIDE
             seq.stops.append(NEVER if seq.group.search else rolling)
-        (seq.state,) = self._pool.allocate(1, self._pages)
+        return True
+
+    def allocate(self, seq: Sequence) -> None:
+        seq.state, *reserved = self._pool.allocate(1 + bool(seq.reserved_at), self._pages)
+        seq.held_snapshots += reserved
 
     def take_snapshots(self, planned: Iterable[tuple[Sequence, int]]) -> list[Snapshot]:
         """For a plan that takes these sequences to these lengths, as far as pages are free."""
@@ -67,12 +88,16 @@ class States:
                 seq.stops = seq.stops or [length + _OUTPUT_STRIDE]
                 if length <= len(seq.tokens):
                     self._due.discard(key := self._key(seq, length))
-                    if self._pool.lookup(key) is not None:
+                    if length != seq.reserved_at and self._pool.lookup(key) is not None:
                         continue
-                if self._pool.num_free >= self._pages:
+                if length == seq.reserved_at:
+                    self._pool.share([block := seq.held_snapshots[-1]], self._pages)
+                elif self._pool.num_free >= self._pages:
                     (block,) = self._pool.allocate(1, self._pages)
-                    snapshots.append(Snapshot(seq.slot, length, self.pages_of(block)))
-                    taken.append((seq, length, block))
+                else:
+                    continue
+                snapshots.append(Snapshot(seq.slot, length, self.pages_of(block)))
+                taken.append((seq, length, block))
         for seq, length, block in taken:  # only now, or one could evict another
             seq.snapshot = length, block
             self.confirm(seq)
@@ -86,7 +111,7 @@ class States:
         self._pool.publish(block, self._key(seq, length))
         # A conversation's next turn outruns its snapshot by the last answer, which nobody shares.
         resumed_at, *_ = seq.likely_hits
-        is_near = 0 < resumed_at > length - _OUTPUT_STRIDE and length < self._prompt_end(seq)
+        is_near = resumed_at > max(0, length - _OUTPUT_STRIDE) and length < self._prompt_end(seq)
         self._pool.release([block], self._pages, unlikely=is_near)
         if length - _OUTPUT_STRIDE > self._prompt_end(seq):
             self._refresh(seq, length - _OUTPUT_STRIDE, unlikely=True)
@@ -96,7 +121,7 @@ class States:
         self._pool.forget([*filter(None, found)])
 
     def release(self, seq: Sequence) -> None:
-        self._pool.release([seq.state, *(seq.snapshot or ())[1:]], self._pages)
+        self._pool.release([seq.state, *seq.held_snapshots, *(seq.snapshot or ())[1:]], self._pages)
         if self._prefix_caching:
             self._due.difference_update(self._key(seq, stop) for stop in seq.stops[:-1])
             self._refresh(seq, seq.stops[-1] - _OUTPUT_STRIDE)

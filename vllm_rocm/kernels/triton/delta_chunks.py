@@ -40,9 +40,7 @@ class _Tables(NamedTuple):
 
     prompts: Tensor  # its row, its first token, and its first and end piece
     pieces: Tensor  # its first and end token, its target, and its first chunk
-    tiles: (
-        Tensor  # of the convolution: its prompt, its first token in that, and the prompt's tokens
-    )
+    tiles: Tensor  # of the convolution: its prompt, its first token in that, and all tokens there
     chunks: Tensor  # its first token, and the end of its piece
 
 
@@ -261,11 +259,8 @@ def _delta_norm(
 def delta_chunks(
     x: Tensor, ba: Tensor, batch: StateBatch, params: DeltaParams, out: Tensor, *, tiles: DeltaTiles
 ) -> None:
-    (state, form), chunk, first = (
-        state_arguments(batch, params.shape),
-        tiles.chunk,
-        len(batch.offsets),
-    )
+    state, form = state_arguments(batch, params.shape)
+    chunk, first = tiles.chunk, len(batch.offsets)
     if (memo_key := (__name__, chunk)) not in batch.memo:
         batch.memo[memo_key] = _tables(batch, chunk)
     tables, tokens, heads = batch.memo[memo_key], len(x), form.value_heads

@@ -53,7 +53,7 @@ def _latent_decode(
     turned_stride: int,
     turned_head_stride: int,
     half_stride: tl.int64,
-    block_stride: int,
+    block_stride: tl.tensor,
     table_stride: int,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,  # of the rank

@@ -76,13 +76,10 @@ def _parts(
 ) -> tl.tuple:
     """Of queries or keys, in powers of two: what turns, and the rest in one part or two."""
     dims = [tl.arange(0, DIMS[at])[None, :] for at in (0, 1, 2)]
-    parts = (
-        load_dims(turned + dims[0], dims[0], SIZES[0]),
-        load_dims(plain + dims[1], dims[1], SIZES[1]),
-    )
-    if SIZES[2]:
-        parts = parts[0], parts[1], load_dims(plain + SIZES[1] + dims[2], dims[2], SIZES[2])
-    return parts
+    turning = load_dims(turned + dims[0], dims[0], SIZES[0])
+    whole = load_dims(plain + dims[1], dims[1], SIZES[1])
+    rest = load_dims(plain + SIZES[1] + dims[2], dims[2], SIZES[2]) if SIZES[2] else whole
+    return turning, whole, rest
 
 
 @triton.jit
