@@ -27,20 +27,22 @@ def _router_rows(
 ) -> None:
     """A program for each expert and token. Its weights arrive while the kernel before it runs."""
     expert, token, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    inside, at, dtype = column < SIZE, token * SIZE + column, x_ptr.dtype.element_ty
+    inside, at = column < SIZE, token * SIZE + column
     row = tl.load(weight_ptr + expert * SIZE + column, mask=inside, other=0.0)
     if gain_ptr is not None:
         gain = tl.load(gain_ptr + column, mask=inside, other=0.0)
     wait_for_inputs()
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
     if gain_ptr is not None:
-        stream = (x + tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)).to(dtype)
+        x += tl.load(residual_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        stream = x.to(row.dtype)
         x = stream.to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x) / SIZE + eps) * (gain.to(tl.float32) + gain_offset)
+        normalized = x.to(row.dtype)
         if expert == 0:
             tl.store(stream_ptr + at, stream, mask=inside)
-            tl.store(normalized_ptr + at, x.to(dtype), mask=inside)
-        x = x.to(dtype).to(tl.float32)  # as in a batch, so that it picks the same experts
+            tl.store(normalized_ptr + at, normalized, mask=inside)
+        x = normalized.to(tl.float32)  # as in a batch, so that it picks the same experts
     tl.store(out_ptr + token * tl.num_programs(0) + expert, tl.sum(x * row.to(tl.float32)))
 
 
