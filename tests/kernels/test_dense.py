@@ -124,3 +124,22 @@ def test_the_gemm_takes_ragged_edges_and_splits(dtype, tokens, n, k, splits):
     bias = randn(n, dtype=dtype, seed=2) * k**0.5
     out = linear(x, weight, bias, tiles=GemmTiles(32, 64, 64, 4, 2, splits))
     assert_close(out, x.double() @ weight.double().T + bias, dtype)
+
+
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_joint_norm_counts_the_heads_of_other_ranks(name, dtype):
+    """Of two ranks, which have half of the query each, and the same key."""
+    query, key, value = randn(3, 160, dtype=dtype).split([96, 32, 32], dim=1)
+    weight = randn(80, dtype=dtype, seed=1)
+    theirs = torch.stack([part.float().square().mean(1) / 2 for part in (query[:, 48:], key)], 1)
+
+    def all_reduce(means):
+        means[:, :2] += theirs
+        return means
+
+    qkv = torch.cat([query[:, :48], key, value], dim=1)
+    kernel("joint_norm", name)(qkv, HeadNorm(weight[:48], weight[48:], 0.5), 2, all_reduce)
+    query, key = (
+        x / (x.double().square().mean(1, keepdim=True) + 0.5).sqrt() for x in (query, key)
+    )
+    assert_close(qkv, torch.cat([torch.cat([query[:, :48], key], 1) * weight, value], 1), dtype)

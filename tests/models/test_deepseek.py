@@ -247,3 +247,29 @@ def test_a_quantized_checkpoint_runs_and_its_config_alone_tells_the_same(
     monkeypatch.setenv("VLLM_ROCM_PACKED_GEMM", "1")
     assert_agrees(llm := start(narrow, **options), load_oracle(wide))
     assert stacked_experts(llm) == stacked
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "minimax-m2"])
+def test_fp8_activations_match_transformers_with_the_same_rounding(name, tmp_path, monkeypatch):
+    """On two tokens, as among many some number would lie on the edge between two roundings."""
+    pack = partial(formats.pack_tensors, packers={"weights_": None, "": fp8}, layers=PROJECTIONS)
+    narrow, wide = formats.rewrite(write(tmp_path / "wide", name, **BLOCKS), FP8, pack)
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    monkeypatch.setenv("VLLM_ROCM_FP8_ACTIVATIONS", "1")
+    llm, oracle, linear = start(narrow), load_oracle(wide), torch.nn.functional.linear
+    seen = record_logits(worker_of(llm))
+    complete(llm, PROMPT[:2], greedy(1))
+    endings = ("lm_head.weight", "gate.weight", "kv_b_proj.weight", "weights_proj.weight")
+    plain = {each.data_ptr() for key, each in oracle.named_parameters() if key.endswith(endings)}
+
+    def with_rounded_inputs(x, weight, bias=None):
+        if weight.data_ptr() not in plain:
+            groups = x.unflatten(-1, (-1, 128))
+            scales = groups.abs().amax(-1, keepdim=True) / 448
+            x = ((groups / scales).to(formats.FP8).float() * scales).flatten(-2)
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", with_rounded_inputs)
+    oracle.set_experts_implementation("eager")
+    expected = oracle(torch.tensor([PROMPT[:2]])).logits[0, -1:]
+    torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)

@@ -230,7 +230,7 @@ LONG = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_posit
         ("doge", {}, "DogeForCausalLM", "mask or a position bias"),
         ("bert", {}, "BertLMHeadModel", "mask"),
         ("bart", {}, "BartForCausalLM", "encoder"),
-        ("deepseek_v3", LATENT, "DeepseekV3ForCausalLM", "value heads"),
+        ("youtu", LATENT, "YoutuForCausalLM", "value heads"),
         ("olmo2", rope("dynamic", factor=2.0), "Olmo2ForCausalLM", "dynamic RoPE"),
         ("olmo2", rope("longrope", factor=2.0, **LONG), "Olmo2ForCausalLM", "longrope RoPE"),
         ("olmoe", EXPERTS | {"sliding_window": 20}, "OlmoeForCausalLM", "window of 20"),

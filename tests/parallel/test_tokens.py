@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import ranks as commands
-from tests.support.draft_head import write_model_with_head
+from tests.support.draft_head import add_deepseek_head, write_model_with_head
 from tests.support.engines import (
     PROMPT,
     SMOL,
@@ -118,6 +118,18 @@ def test_drafts(ranks, method, tmp_path):
     many = start_on(ranks, model, speculative_config=config)
     assert tokens_of(many, PROMPTS, params) == tokens_of(start(model), PROMPTS, params)
     assert metric(many, "spec_decode_num_accepted_tokens")
+
+
+def test_deepseeks_draft_layer_with_whole_experts(ranks, tmp_path):
+    model = write_model(tmp_path, MODELS["glm-5.2"][0], **MODELS["glm-5.2"][1])
+    add_deepseek_head(model, "glm-5.2")
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    one = start(model, **options)
+    many = start_on(ranks, model, enable_expert_parallel=True, **options)
+    params = SamplingParams(temperature=5, seed=1, max_tokens=12)  # so that some drafts pass
+    assert tokens_of(many, PROMPTS, params) == tokens_of(one, PROMPTS, params)
+    accepted = "spec_decode_num_accepted_tokens"
+    assert metric(many, accepted) == metric(one, accepted) > 0
 
 
 @pytest.mark.hub

@@ -20,6 +20,7 @@ from vllm_rocm.ops.decode_attention import DecodeAttention
 from vllm_rocm.ops.dispatch import bind
 from vllm_rocm.ops.fp8_linear import Fp8Linear
 from vllm_rocm.ops.gelu_and_mul import GeluAndMul
+from vllm_rocm.ops.joint_norm import JointNorm
 from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.quantize import Quantize
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -48,6 +49,7 @@ def operation_named(name, dtype="float32", heads=1, kv_heads=1, size=16):
         *(
             RmsNorm(dtype, size),
             SandwichNorm(dtype, size),
+            JointNorm(dtype, size, size, 1),
             CapLogits(dtype, size),
             SigmoidGate(dtype, size),
             SiluAndMul(dtype, size),

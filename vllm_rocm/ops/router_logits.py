@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.arguments import FoldedNorm
-from vllm_rocm.kernels.cases import TOLERANCE
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
@@ -19,6 +18,7 @@ from vllm_rocm.ops.common.site import TRITON, RowRange, Site
 from vllm_rocm.ops.rms_norm import normalize
 
 _TILES = {(1, 4): 1, (5, 512): 16, (513, 0): 64}  # small ones, as a router has few outputs
+_TOLERANCE = 1e-4  # matrix cores truncate their long sums. Rounding to 16 bits would be more.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class RouterLogits(Operation):
             return [partial(kernel, x, weight)], x.nbytes + weight.nbytes
 
         few = x[: site.rows[0] + 2]
-        return Probe(lambda kernel: [kernel(few, weight)], timed, TOLERANCE["float32"])
+        return Probe(lambda kernel: [kernel(few, weight)], timed, _TOLERANCE)
 
 
 @dataclass(frozen=True)
