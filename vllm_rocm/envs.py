@@ -73,6 +73,10 @@ class Env:
         "VLLM_ROCM_TRITON_DELTA_CHUNKS",
         doc="Run a recurrent layer over prompts in Triton kernels, a chunk of tokens at a time.",
     )
+    triton_indexer: Switch = _switch(
+        "VLLM_ROCM_TRITON_INDEXER",
+        doc="Use Triton kernels to cache, score and choose the keys of sparse attention.",
+    )
     triton_activation: Switch = _switch(
         "VLLM_ROCM_TRITON_ACTIVATION",
         doc="Use Triton kernels for gates, activations, the cap on logits, and quantizing to FP8.",

@@ -43,6 +43,32 @@ class DecodeArguments(NamedTuple):
     out: Tensor  # contiguous, like the query in shape
 
 
+@dataclass(frozen=True, slots=True)
+class IndexNorm:
+    """The LayerNorm of an indexer's key."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    interleaved: bool
+
+
+class ScoreArguments(NamedTuple):
+    query: Tensor  # contiguous [tokens, heads, size], for the whole step like the weights
+    weights: Tensor  # [tokens, heads]
+    cache: Tensor
+    batch: PagedBatch
+    slots: Tensor  # both from `slots_and_lens`
+    lens: Tensor
+    top_k: int
+    first: int  # of the tokens that are scored, which are all decodes or all of prompts
+    out: Tensor  # float32 [those tokens, sixteens]. Only what is `needed` is written.
+
+    def needed(self, rows: Tensor, width: int) -> Tensor:
+        lens = self.lens[self.first + rows, None]
+        return (torch.arange(width, device=lens.device) < lens) & (lens > self.top_k)
+
+
 def read_latents(
     cache: Tensor, blocks: Tensor, positions: Tensor, rank: int, scales: tuple[float, float]
 ) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,19 @@ from vllm_rocm.kernels.transfer import upload
 _MOST_QUERIES = 2**15  # (token, head) pairs at once, which bounds the scratch memory
 
 
+def slots_and_lens(batch: PagedBatch, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of each token: int32 [tokens]. Its length is the number of keys that it sees."""
+    if tokens == batch.num_decodes:
+        return batch.slots, batch.seq_lens
+    if slots_and_lens not in batch.memo:
+        ends = batch.query_starts[1:]
+        token = torch.arange(1, tokens + 1, dtype=torch.int32, device=ends.device)
+        row = torch.searchsorted(ends, token)
+        batch.memo[slots_and_lens] = batch.slots[row], token + (batch.seq_lens - ends)[row]
+    found: tuple[torch.Tensor, torch.Tensor] = batch.memo[slots_and_lens]
+    return found
+
+
 def token_rows(
     batch: PagedBatch, count: int, heads: int, top_k: int, target_parts: int
 ) -> list[tuple[slice, PagedBatch]]:

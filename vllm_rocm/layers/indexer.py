@@ -4,15 +4,17 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.kernels.arguments import Angles
-from vllm_rocm.kernels.latents import read_latents
+from vllm_rocm.kernels.latents import IndexNorm
+from vllm_rocm.kernels.token_rows import slots_and_lens
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.step_input import StepInput
-from vllm_rocm.ops.rope_and_cache import rotated
+from vllm_rocm.ops.index_cache import IndexCache
+from vllm_rocm.ops.index_scores import IndexScores
+from vllm_rocm.ops.top_k import TopK
 from vllm_rocm.weights.projection import Projection
 
 
@@ -30,11 +32,24 @@ class Indexer:
     ) -> None:
         hidden, self.top_k, self._is_claimed = ctx.shape.hidden_size, top_k, False
         self._queries = Linear(ctx, Projection(f"{name}.wq_b", heads * size, query_rank))
-        self._key = Linear(ctx, Projection(f"{name}.wk", size, hidden))
-        self._weights = Linear(ctx, Projection(f"{name}.weights_proj", heads, hidden))
-        self._norm = [ctx.replicated(f"{name}.k_norm.{each}", size) for each in ("weight", "bias")]
-        self._cache_index = ctx.cache(CacheNeed(1, size // 2, ctx.shape.dtype, ctx.block_size))
-        self._size, self._interleaved = size, interleaved
+        parts = (
+            Projection(f"{name}.wk", size, hidden),
+            Projection(f"{name}.weights_proj", heads, hidden),
+        )
+        runs = [parts] if ctx.fuses(*parts) else [parts[:1], parts[1:]]
+        self._key_and_weights, self._sizes = [Linear(ctx, *run) for run in runs], (heads, size)
+        weight, bias = (
+            ctx.replicated(f"{name}.k_norm.{each}", size) for each in ("weight", "bias")
+        )
+        self._norm, dtype = IndexNorm(weight, bias, 1e-6, interleaved), ctx.shape.dtype
+        self._cache_index = ctx.cache(need := CacheNeed(1, size // 2, dtype, ctx.block_size))
+        self._write = ctx.kernel(IndexCache(dtype, heads, need, interleaved))
+        self._score_decodes, self._score_prompts = (
+            ctx.kernel(IndexScores(dtype, heads, need, top_k=top_k, of_prompts=each))
+            for each in (False, True)
+        )
+        self._top = TopK(dtype, top_k, -(-ctx.max_len // 16) * 16)
+        self._choose = ctx.kernel(self._top)
 
     def claim(self) -> bool:
         """True for the first layer that asks, which is to run it."""
@@ -46,24 +61,26 @@ class Indexer:
     ) -> None:
         """Caches the keys of all tokens, and chooses for the first `count`."""
         assert angles is not None
-        (cache, batch, places), size = step.layers[self._cache_index], self._size
-        key = functional.layer_norm(self._key(x), (size,), *self._norm, 1e-6)
-        key = rotated(key[:, None].float(), angles, interleaved=self._interleaved)[:, 0]
-        cache[:, places // cache.shape[3], 0, places % cache.shape[3]] = torch.stack(
-            key.chunk(2, 1)
-        ).to(x.dtype)
-        query = self._queries(low_rank).unflatten(1, (-1, size)).float()
-        query, weights = (
-            rotated(query, angles, interleaved=self._interleaved),
-            self._weights(x).float(),
-        )
-        chosen = torch.full((count, self.top_k), -1, dtype=torch.int32, device=x.device)
-        rows = torch.searchsorted(batch.query_starts[1:].long(), torch.arange(count), right=True)
-        for token, row in enumerate(rows.tolist()):
-            at = torch.arange(int(step.positions[token]) + 1)
-            keys, _ = read_latents(cache, batch.block_table[batch.slots[row]], at, size, (1, 1))
-            best = (weights[token] @ (query[token] @ keys.T).relu()).topk(min(len(at), self.top_k))
-            chosen[token, : len(at)] = best.indices
+        (cache, batch, places), (heads, size) = step.layers[self._cache_index], self._sizes
+        outputs = [gemm(x) for gemm in self._key_and_weights]
+        key, weights = outputs[0][:, :size], outputs[-1][:, -heads:]
+        query, tokens = self._queries(low_rank).view(-1, heads, size), len(places)
+        self._write(query, key, angles, cache, places, self._norm)
+        # The warm-up's prompts may be short. So that they stand for long ones, lengths do not
+        # change the memory that is taken, and at least one of their tokens gets a choice.
+        room = x.new_empty(2 * self._top.room(tokens), dtype=torch.float32)
+        chosen, decodes = x.new_empty(tokens, self.top_k, dtype=torch.int32), batch.num_decodes
+        phases = [(self._score_decodes, 0, decodes, self._top.width)]  # a graph serves any length
+        if tokens > decodes:
+            width = min(-(-max(n for _, n in batch.prompt_sizes) // 16) * 16, self._top.width)
+            phases.append((self._score_prompts, decodes, max(count, decodes + 1), width))
+        slots, lens = slots_and_lens(batch, tokens)
+        for score, start, end, width in phases:
+            for first in range(start, end, at_once := len(room) // (2 * width)):
+                at = slice(first, min(end, first + at_once))
+                scores = room[: 2 * (at.stop - first) * width].view(2, -1, width)
+                score(query, weights, cache, batch, slots, lens, self.top_k, first, scores[0])
+                self._choose(scores, lens[at], chosen[at])
         batch.memo[self] = chosen
 
     def chosen(self, step: StepInput) -> Tensor:
