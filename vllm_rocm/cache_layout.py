@@ -141,12 +141,8 @@ class CacheLayout:
 
     def transferred_bytes_per_token(self) -> int:
         """Of all ranks together, in the KV that servers hand each other."""
-        need, *others = (layer.need for layer in self.layers if not layer.for_drafts)
-        if any(other != need for other in others):
-            raise ValueError(
-                "kv_transfer_config needs a model whose layers all have one shape of KV"
-            )
-        return (1 + len(others)) * need.bytes_per_token // need.kv_heads * need.model_kv_heads
+        own = (layer.need for layer in self.layers if not layer.for_drafts)
+        return sum(need.bytes_per_token // need.kv_heads * need.model_kv_heads for need in own)
 
 
 def lay_out(

@@ -4,6 +4,7 @@ import gc
 import socket
 
 import pytest
+import torch
 
 from tests.support.engines import greedy, metric, random_prompts, start
 from tests.support.families import MODELS
@@ -11,6 +12,9 @@ from tests.support.ranks import EIGHT_HEADS
 from tests.support.servers import SECRET, cutting_proxy, wait_until
 from tests.support.tiny_models import edit_weights, write_model
 from vllm_rocm import EngineArgs, SamplingParams
+from vllm_rocm.cache_layout import CacheNeed, LayerCache, lay_out
+from vllm_rocm.distributed.group import Group
+from vllm_rocm.worker.kv_cache import KVCache
 
 (PROMPT,) = random_prompts(70)
 
@@ -59,15 +63,42 @@ def assert_holds_nothing(*llms):
         assert metric(llm, "kv_cache_usage_perc") == metric(llm, "kv_transfer_held_bytes") == 0
 
 
-def test_servers_that_exchange_kv_keep_every_token_of_their_windowed_layers(tmp_path):
-    model, params = write_model(tmp_path, MODELS["gemma3"][0], **MODELS["gemma3"][1]), greedy(20)
+@pytest.mark.parametrize(
+    ("family", "cache"), [("gemma3", "auto"), ("gemma4", "fp8"), ("gemma4-shared-kv", "auto")]
+)
+def test_layers_of_every_shape_and_window_hand_over_all_tokens(tmp_path, family, cache):
+    model, params = write_model(tmp_path, MODELS[family][0], **MODELS[family][1]), greedy(20)
     drafts = {"model": str(write_model(tmp_path / "draft", num_key_value_heads=6))}
-    source = producer(model)
+    drafts["num_speculative_tokens"] = 2
+    source = producer(model, kv_cache_dtype=cache)
     port = source._engine.exchange.address.port
-    llm = consumer(model, port, speculative_config=drafts | {"num_speculative_tokens": 2})
+    llm = consumer(model, port, kv_cache_dtype=cache, speculative_config=drafts)
     output = run(llm, prefill(source), params)
     assert output.num_cached_tokens == 64
-    assert tokens_in(output) == tokens_in(run(start(model), None, params))
+    assert tokens_in(output) == tokens_in(run(start(model, kv_cache_dtype=cache), None, params))
+
+
+def cache_of(rank, size):
+    """Heads and their size. Which layers are the widest, or equally wide, depends on the split."""
+    shapes = [(1, 32), (4, 16), (2, 32), (4, 16), (1, 8), (1, 32)]
+    layers = [LayerCache(CacheNeed(-(-n // size), d, "float32", 16, n)) for n, d in shapes]
+    layers[3] = layers[3]._replace(for_drafts=True)
+    return KVCache(lay_out(layers), 3, Group(rank, size), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("rank", "size"), [(0, 1), (1, 2), (1, 4), (5, 8)])
+def test_every_rank_takes_its_own_heads_from_what_a_whole_cache_gives(rank, size):
+    whole, part = cache_of(0, 1), cache_of(rank, size)
+    for layer in whole.layers:
+        layer.kv.normal_()
+    data = whole.read([3, 1])()
+    assert data.shape == (2, 16 * part._layout.transferred_bytes_per_token())
+    part.load([1, 2], data)
+    assert not part.layers.pop(3).kv.any()
+    del whole.layers[3]
+    for source, target in zip(whole.layers, part.layers, strict=True):
+        heads = source.kv.narrow(2, rank * source.kv.shape[2] // size, target.kv.shape[2])
+        assert torch.equal(target.kv[:, [1, 2]], heads[:, [3, 1]])
 
 
 @pytest.mark.parametrize(

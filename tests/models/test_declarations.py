@@ -122,16 +122,6 @@ def test_layers_with_different_heads_share_a_prefix(uneven, monkeypatch):
     assert worker_of(llm).runner.steps_sharing_prefixes > 0
 
 
-def test_servers_do_not_exchange_the_kv_of_layers_that_differ(uneven, monkeypatch):
-    monkeypatch.setenv("VLLM_ROCM_KV_TRANSFER_SECRET", "a secret of some length")
-    peers = {"peers": ["127.0.0.1:9"]}
-    with pytest.raises(ValueError, match="one shape of KV"):
-        start(
-            uneven[0],
-            kv_transfer_config={"kv_role": "kv_consumer", "kv_connector_extra_config": peers},
-        )
-
-
 @pytest.mark.parametrize(
     ("name", "options", "activations"),
     [

@@ -1,26 +1,26 @@
 """Moves whole blocks of a KV cache: within it, to the host, and from the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_rocm.distributed.group import Group
-from vllm_rocm.kernels.transfer import download_pieces, upload
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import BlockData
 
-_COPY_BYTES, _PIECE_BYTES = 2**28, 2**26  # of scratch memory
+_COPY_BYTES = 2**28  # of scratch memory
 
 
 class CacheBlocks:
-    def __init__(self, cache: Tensor, group: Group) -> None:
-        """`cache` is [lanes, 2, pages, bytes]."""
+    def __init__(self, cache: Tensor, lanes: Sequence[int], group: Group) -> None:
+        """Of those lanes of `cache`, which is [lanes, 2, pages, bytes]."""
         # As rows of one table: torch would launch a kernel for every 2 GiB of any other dimension.
-        self._halves, self._blocks = cache.shape[0] * 2, cache.shape[2]
-        self._table = cache.view(self._halves * self._blocks, -1)
+        self._table = cache.flatten(0, 2)
         self._row_bytes, self._group = self._table.shape[1], group
-        self._firsts = torch.arange(self._halves, device=cache.device) * self._blocks
+        halves = np.array([2 * lane + half for lane in lanes for half in range(2)])
+        self._firsts = upload(halves * cache.shape[2], cache.device)
         if self._row_bytes % 16 == 0:
             self._table = self._table.view(torch.complex128)  # the widest, for the fewest loads
 
@@ -32,27 +32,19 @@ class CacheBlocks:
             for targets, sources in rows.split(max(1, _COPY_BYTES // half_bytes), dim=2):
                 columns[targets] = columns[sources]
 
-    def read(self, blocks: list[int], kv_heads: int) -> Callable[[], BlockData]:
-        """`kv_heads` are the whole model's. Ranks beyond their number hold copies."""
-        size, rows = self._group.size, self._rows(blocks)
+    def read(self, blocks: Tensor, kv_heads: int) -> Tensor:
+        """A row for each block, with the whole model's `kv_heads`. Further ranks hold copies."""
+        size, rows = self._group.size, self._table[blocks[:, None] + self._firsts].view(torch.uint8)
+        if kv_heads > 1:
+            every = self._group.all_gather(rows).unflatten(2, (size, -1))
+            rows = every[:, :, :: max(1, size // kv_heads)]
+        return rows.flatten(1)
 
-        def pieces() -> Iterator[Tensor]:
-            for some in rows.split(self._blocks_at_once(size)):
-                every = self._group.all_gather(self._table[some].view(torch.uint8))
-                yield every.unflatten(2, (size, -1))[:, :, :: max(1, size // kv_heads)].flatten(1)
-
-        return download_pieces(pieces(), len(blocks))
-
-    def load(self, blocks: list[int], data: BlockData) -> None:
-        shares = data.reshape(len(blocks), self._halves, -1, self._row_bytes)
-        share = shares[:, :, self._group.rank * shares.shape[2] // self._group.size]
-        rows, at_once = self._rows(blocks), self._blocks_at_once(1)
-        for at in range(0, len(blocks), at_once):
-            piece = upload(share[at : at + at_once], self._table.device).contiguous()
-            self._table[rows[at : at + at_once]] = piece.view(self._table.dtype)
-
-    def _blocks_at_once(self, ranks: int) -> int:
-        return max(1, _PIECE_BYTES // (self._halves * self._row_bytes * ranks))
-
-    def _rows(self, blocks: list[int]) -> Tensor:
-        return upload(np.array(blocks)[:, None], self._table.device) + self._firsts
+    def load(self, blocks: Tensor, data: BlockData, kv_heads: int) -> BlockData:
+        """From the first columns of `data`, as `read` gave them. Returns the other columns."""
+        shape = len(self._firsts), min(kv_heads, self._group.size), self._row_bytes
+        own, others = np.hsplit(data, [np.prod(shape)])
+        share = own.reshape(-1, *shape)[:, :, self._group.rank * shape[1] // self._group.size]
+        rows = upload(share, self._table.device).contiguous()
+        self._table[blocks[:, None] + self._firsts] = rows.view(self._table.dtype)
+        return others

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_rocm.cache_layout import CacheLayout
+from vllm_rocm.cache_layout import CacheLayout, CacheNeed
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.states import as_cells
+from vllm_rocm.kernels.transfer import download_pieces, upload
 from vllm_rocm.plan import SCRATCH_PAGE, BlockData
 from vllm_rocm.worker.cache_blocks import CacheBlocks
+
+_PIECE_BYTES = 2**26  # of scratch memory
 
 
 class LayerView(NamedTuple):
@@ -49,8 +53,8 @@ class KVCache:
             halves = self.stacks[0].flatten(0, 1)
             firsts = torch.arange(len(halves), dtype=torch.int32, device=device) * pages
             self.states = StatePool(as_cells(halves.flatten(0, 1), layout.state), firsts)
-        self._copiers = [CacheBlocks(stack, group) for stack in self.stacks]
-        self._layout, self._group = layout, group
+        self._copiers = [CacheBlocks(stack, range(len(stack)), group) for stack in self.stacks]
+        self._layout, self._group, self._device = layout, group, device
 
     def copy(self, pages: Tensor) -> None:
         """`pages` is [targets and sources, copies]. All are read first."""
@@ -58,14 +62,25 @@ class KVCache:
             stack.copy(pages)
 
     def read(self, blocks: list[int]) -> Callable[[], BlockData]:
-        return self._exchanged.read(blocks, self._layout.layers[0].need.model_kv_heads)
+        at_once = max(1, _PIECE_BYTES // (self._layout.page_bytes * self._group.size))
+        pieces = (
+            torch.cat([part.read(some, need.model_kv_heads) for need, part in self._exchanged], 1)
+            for some in upload(np.array(blocks), self._device).split(at_once)
+        )
+        return download_pieces(pieces, len(blocks))
 
     def load(self, blocks: list[int], data: BlockData) -> None:
-        self._exchanged.load(blocks, data)
+        """The scheduler keeps `data` small."""
+        pages = upload(np.array(blocks), self._device)
+        for need, part in self._exchanged:
+            data = part.load(pages, data, need.model_kv_heads)
 
     @cached_property
-    def _exchanged(self) -> CacheBlocks:
-        """Servers exchange the model's own layers, which are then the first lanes of one width."""
-        own = [layer.need for layer in self._layout.layers if not layer.for_drafts]
-        (stack,) = (each for each in self.stacks if 2 * each.shape[3] == own[0].block_bytes)
-        return CacheBlocks(stack[: len(own)], self._group)
+    def _exchanged(self) -> list[tuple[CacheNeed, CacheBlocks]]:
+        """The model's own layers by shape, since their lanes' order depends on the split."""
+        layout, lanes = self._layout, dict[CacheNeed, list[int]]()
+        for (need, _, for_drafts), place in zip(layout.layers, layout.places, strict=True):
+            if not for_drafts:  # no window slides, so each has a lane to itself
+                lanes.setdefault(need, []).append(place.lane - layout.lanes.index(need.block_bytes))
+        stacks = {2 * stack.shape[3]: stack for stack in self.stacks}
+        return [(n, CacheBlocks(stacks[n.block_bytes], lanes[n], self._group)) for n in lanes]
