@@ -1,10 +1,12 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, normalizers
 
-from tests.support.engines import SMOL
+from tests.support.engines import SMOL, start
+from tests.support.servers import serving
 from tests.support.tiny_models import TEMPLATE, byte_level_tokenizer, edit_json
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.text import chat
@@ -166,3 +168,24 @@ def test_a_class_of_the_models_own_runs_only_if_trusted(tiny, folder, trust):
     tokenizer = load(folder, trust_remote_code=trust)
     assert hasattr(tokenizer, "is_own") == trust
     assert ids_of(tokenizer) == ids_of(load(tiny))
+
+
+def test_a_model_with_no_template_says_what_to_pass_and_still_completes(folder, tmp_path):
+    (folder / "chat_template.jinja").unlink()
+    messages = [{"role": "user", "content": "a"}]
+    with pytest.raises(ValueError, match="chat_template=FILE"):
+        start(folder).chat(messages)
+    with serving(tmp_path, folder) as server:
+        refusal = server.post("/v1/chat/completions", 400, messages=messages)
+        assert "--chat-template FILE" in refusal["error"]["message"]
+        assert server.post("/v1/completions", prompt="a", max_tokens=1)["choices"]
+
+
+@pytest.mark.parametrize(("thinks", "end"), [(False, "</think>"), (True, "<think>")])
+def test_the_example_template_has_the_form_of_deepseek_v32(tiny, thinks, end):
+    template = chat.read_template(str(Path(__file__).parents[2] / "examples/deepseek_v32.jinja"))
+    roles = ("system", "user", "assistant", "user")
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    options = {"add_generation_prompt": True, "enable_thinking": thinks}
+    expected = f"<s>0<|User|>1<|Assistant|></think>2</s><|User|>3<|Assistant|>{end}"
+    assert chat.render(load(tiny), messages, template, options) == expected.replace("|", "\uff5c")

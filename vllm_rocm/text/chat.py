@@ -43,7 +43,10 @@ def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict
 
 def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
     if not (template or tokenizer.chat_template):
-        raise ValueError("This model has no chat template. Pass one as chat_template.")
+        raise ValueError(
+            "This model has no chat template. Start it with --chat-template FILE, or pass "
+            "chat_template=FILE in Python, where FILE holds one in Jinja. Completions need none."
+        )
     # A byte order mark also arrives inside tokenizer_config.json, and in text that a caller read.
     source = tokenizer.get_chat_template(template, options.get("tools")).removeprefix("\ufeff")
     traits = traits_of(tokenizer, source, bool(options.get("tools")))

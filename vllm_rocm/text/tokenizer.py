@@ -21,7 +21,9 @@ _SETTINGS_FILES = (
 )
 _TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 _TOKENIZER_JSON = "tokenizer.json"
+_TIKTOKEN = "tiktoken.model"
 _PART_FILES = (  # from which transformers converts a tokenizer
+    _TIKTOKEN,
     "vocab.json",
     "vocab.txt",
     "merges.txt",
@@ -44,7 +46,7 @@ def load_tokenizer(args: EngineArgs) -> Any:
         settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
         if not isinstance(limit := settings.get("model_max_length") or 0, int | float):
             raise checks.invalid(f"model_max_length in {path}", "a number", limit)
-        remote_code = args.trust_remote_code and "auto_map" in settings
+        remote_code = args.trust_remote_code and "auto_map" in settings and not _is_kimis(settings)
         files |= _rule_files(repository, settings, remote_code)
         with tempfile.TemporaryDirectory() as folder:
             _copy_as_utf8(files, Path(folder))
@@ -69,6 +71,11 @@ def load_tokenizer(args: EngineArgs) -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _is_kimis(settings: dict[str, Any]) -> bool:
+    """Its class is not backed by the tokenizers library, so it never runs."""
+    return "tokenization_kimi.TikTokenTokenizer" in repr(settings.get("auto_map"))
 
 
 def _rule_files(
@@ -124,6 +131,10 @@ def _load(folder: Path, settings: dict[str, Any], remote_code: bool) -> Any:
     """A family's class rebuilds the rules of tokenizer.json in its own way, and loses some."""
     from transformers import AutoTokenizer, TokenizersBackend  # takes seconds
 
+    if _is_kimis(settings) and (folder / _TIKTOKEN).is_file():
+        from vllm_rocm.text.kimi_tokenizer import kimi_rules
+
+        kimi_rules(folder / _TIKTOKEN, settings).save(str(folder / _TOKENIZER_JSON))
     has_json, special = (folder / _TOKENIZER_JSON).is_file(), {}
     # Files such as GPT-2's leave it to the class to name the special tokens.
     names_bos_and_eos = settings.keys() >= {"bos_token", "eos_token"}
