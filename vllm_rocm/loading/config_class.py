@@ -36,6 +36,8 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
         values, overrides = _of_text_model(values, text_type), _flattened(overrides)
     layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
+    if values.get("model_type") == "kimi_k2":  # which transformers lacks
+        values["model_type"] = "deepseek_v3"
     architecture, model_type = _family(values, args.model_impl, bool(_named(overrides)))
     config_class = CONFIG_MAPPING[model_type]
     own_class = (values.get("auto_map") or {}).get("AutoConfig")
