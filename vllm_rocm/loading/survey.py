@@ -1,5 +1,6 @@
 """What a model would need, found by building it without any memory."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -32,7 +33,10 @@ def survey(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Survey
         return _survey(config, checkpoint)
     except SplitError as error:
         whole = config.args.enable_expert_parallel
-        sizes, others = (list(possible_splits(config, each)) for each in (whole, not whole))
+        sizes, others = (
+            [split.args.tensor_parallel_size for split, _ in possible_splits(config, each)]
+            for each in (whole, not whole)
+        )
         message = f"{error}. tensor_parallel_size can be {', '.join(map(str, sizes))}"
         if more := [str(size) for size in others if size not in sizes]:
             message += f", and {'without' if whole else 'with'} enable_expert_parallel also "
@@ -52,16 +56,16 @@ def cache_layout(config: EngineConfig, model: Survey, draft: Survey | None = Non
     return lay_out([*model.caches, *of_draft], model.state, slides=slides)
 
 
-def possible_splits(config: EngineConfig, whole_experts: bool) -> dict[int, EngineConfig]:
-    """By the number of ranks."""
-    found, heads = {}, config.model.shape.num_heads
+def possible_splits(
+    config: EngineConfig, whole_experts: bool
+) -> Iterator[tuple[EngineConfig, Survey]]:
+    """The fewest ranks first. Each takes a second if the model has hundreds of experts."""
+    heads = config.model.shape.num_heads
     for size in (size for size in range(1, heads + 1) if heads % size == 0):
         args = copy(config.args)  # its checks would object to the other options
         args.tensor_parallel_size, args.enable_expert_parallel = size, whole_experts
         with suppress(SplitError):
-            _survey(split := replace(config, args=args), None)
-            found[size] = split
-    return found
+            yield (split := replace(config, args=args)), _survey(split, None)
 
 
 def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:

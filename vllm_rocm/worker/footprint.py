@@ -41,8 +41,9 @@ class Footprint:
     layout: CacheLayout
 
     @staticmethod
-    def of(config: EngineConfig) -> "Footprint":
-        models = [survey(each) for each in (config, config.draft) if each]
+    def of(config: EngineConfig, model: Survey | None = None) -> "Footprint":
+        """`model` is the config's survey, if that is at hand."""
+        models = [model or survey(config), *([survey(config.draft)] if config.draft else [])]
         weights = sum(each.weight_bytes for each in models)
         return Footprint(models[0], weights, cache_layout(config, *models))
 

@@ -10,6 +10,7 @@ from typing import Any
 from vllm_rocm import envs
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.survey import possible_splits
 from vllm_rocm.worker.footprint import Fit, Footprint, with_default_steps
 from vllm_rocm.worker.memory import GpuMemory
@@ -52,9 +53,10 @@ class Remedy:
 def fewest_ranks(
     config: EngineConfig, memory: GpuMemory, least_context: int = 0
 ) -> tuple[int, Fit] | None:
-    for size, split in possible_splits(config, config.args.enable_expert_parallel).items():
-        if (fit := _fit(split, Footprint.of(split), memory)).fits and fit.context >= least_context:
-            return size, fit
+    for split, model in possible_splits(config, config.args.enable_expert_parallel):
+        fit = _fit(split, Footprint.of(split, model), memory)
+        if fit.fits and fit.context >= least_context:
+            return split.args.tensor_parallel_size, fit
     return None
 
 
@@ -64,6 +66,7 @@ class Adviser:
     def __init__(self, config: EngineConfig, memory: GpuMemory) -> None:
         self._config, self._memory = config, memory
         self._least_context = min(_LEAST_CONTEXT, config.model.max_model_len)
+        self._formats = () if dialect_for(config).is_stored else _FORMATS
         self._footprints: dict[object, Footprint] = {}
 
     def remedies(self, split: tuple[int, Fit] | None) -> list[Remedy]:
@@ -72,7 +75,7 @@ class Adviser:
 
     def _on_the_same_cards(self) -> list[Remedy]:
         """Those with the fewest changes. A shorter context counts as one."""
-        changes, found = [*self._harmless_changes(), _FP8_CACHE, *_FORMATS], list[Remedy]()
+        changes, found = [*self._harmless_changes(), _FP8_CACHE, *self._formats], list[Remedy]()
         useful = min(_USEFUL_CONTEXT, self._config.model.max_model_len)
         for count in range(1, len(changes) + 1):
             tried = (
@@ -99,7 +102,7 @@ class Adviser:
     def _on_more_cards(self, split: tuple[int, Fit] | None) -> Iterator[Remedy]:
         """With a narrower format too, where that takes fewer of them."""
         fewest = None
-        for changes in ((), *((each,) for each in _FORMATS)):
+        for changes in ((), *((each,) for each in self._formats)):
             if fewest == 2:  # no split is smaller, and trying them all is slow
                 return
             if changes or (split and split[1].context < self._least_context):
@@ -136,7 +139,7 @@ class Adviser:
         return _remedy((*changes, shorter), longest)
 
     def _plan(self, changes: tuple[_Change, ...]) -> tuple[EngineConfig, Footprint] | None:
-        """None if the engine would refuse them, as it does some formats for some checkpoints."""
+        """None if the engine would refuse them, as it does some formats for some models."""
         if sum(change in _FORMATS for change in changes) > 1:
             return None
         merged = _remedy(changes, 0)

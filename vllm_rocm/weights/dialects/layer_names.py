@@ -37,6 +37,7 @@ class LayerNames:
         if globs := [translate(e) for e in entries if "*" in e and not e.startswith("re:")]:
             self._patterns.append(re.compile("|".join(globs)))
         self._plain = {entry.strip(".") for entry in entries if re.fullmatch(r"[^*:]+", entry)}
+        self._endings = {entry.rpartition(".")[2] for entry in self._plain}
         text = " ".join(entries)
         self._respellings = [(old, new) for old, new, mark in _RESPELLINGS if mark in text]
 
@@ -49,6 +50,7 @@ class LayerNames:
         return any(map(self._matches, names))
 
     def _matches(self, name: str) -> bool:
-        parts = name.split(".") if self._plain else []
-        runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        parts = name.split(".")
+        ends = (end for end, part in enumerate(parts, 1) if part in self._endings)
+        runs = (".".join(parts[start:end]) for end in ends for start in range(end))
         return not self._plain.isdisjoint(runs) or any(each.match(name) for each in self._patterns)
