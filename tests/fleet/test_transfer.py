@@ -64,7 +64,11 @@ def assert_holds_nothing(*llms):
 
 
 @pytest.mark.parametrize(
-    ("family", "cache"), [("gemma3", "auto"), ("gemma4", "fp8"), ("gemma4-shared-kv", "auto")]
+    ("family", "cache"),
+    [
+        *(("gemma3", "auto"), ("gemma4", "fp8"), ("gemma4-shared-kv", "auto")),
+        *(("deepseek-v3", "auto"), ("deepseek-v3.2", "fp8"), ("glm-5.2", "auto")),
+    ],
 )
 def test_layers_of_every_shape_and_window_hand_over_all_tokens(tmp_path, family, cache):
     model, params = write_model(tmp_path, MODELS[family][0], **MODELS[family][1]), greedy(20)
@@ -124,11 +128,17 @@ def test_the_consumer_computes_at_most_a_block_and_gives_the_same_tokens(tiny, o
 
 
 @pytest.mark.slow
-def test_the_two_may_be_split_differently(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("llama", (4, 2)), ("gemma4-unified", (2, 1)), ("deepseek-v3.2", (1, 2)), ("glm-5.2", (2, 1))],
+    ids=str,
+)
+def test_the_two_may_be_split_differently(tmp_path, monkeypatch, family, ranks):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    model = write_model(tmp_path, **EIGHT_HEADS)
-    source = producer(model, tensor_parallel_size=4)  # each of 2 KV heads is on two ranks
-    llm = consumer(model, (offer := prefill(source))["remote_port"], tensor_parallel_size=2)
+    # Llama has each of its 2 KV heads on two of four ranks.
+    model = write_model(tmp_path, MODELS[family][0], **MODELS[family][1] or EIGHT_HEADS)
+    source = producer(model, tensor_parallel_size=ranks[0])
+    llm = consumer(model, (offer := prefill(source))["remote_port"], tensor_parallel_size=ranks[1])
     output = run(llm, offer, greedy())
     assert output.num_cached_tokens == 64
     assert tokens_in(output) == tokens_in(run(start(model), None, greedy()))
