@@ -9,6 +9,7 @@ import pytest
 
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.loading import survey
+from vllm_rocm.ops.common.site import TORCH
 
 RANKS, CARD_GIB = 8, {"gfx942": 192, "gfx950": 288}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -118,7 +119,8 @@ def test_eight_cards_hold_their_shares_and_the_rest_in_latents(
     assert fit["max_model_len"] == sizes.max_position_embeddings < fit["longest_sequence"]
     assert fit["smallest_tensor_parallel_size"] == fewest
     assert report["builds"] <= 6
-    assert [row["site"] for row in report["kernels"] if row["chosen"] == "reference"] == []
+    on_references = {row["site"].split()[0] for row in report["kernels"] if row["chosen"] == TORCH}
+    assert on_references == {"linear"}  # whose reference is BLAS
     assert report["slow_paths"] == []
 
 
@@ -129,3 +131,15 @@ def test_one_card_is_told_to_take_eight_and_no_other_format(doctor):
         {"tensor_parallel_size": 8}
     ]
     assert report["builds"] <= 10
+
+
+def test_minimax_m2_is_read_with_its_own_name_for_fp8(doctor):
+    config = {
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "model_type": "minimax_m2",
+        "auto_map": {"AutoConfig": "configuration_minimax_m2.MiniMaxM2Config"},
+        "num_hidden_layers": 1,
+        "quantization_config": FP8 | {"fmt": "float8_e4m3fn"},
+    }
+    report = doctor(config, "--arch=gfx942")
+    assert (report["faults"], report["fp8"]["blockwise"]) == ([], True)

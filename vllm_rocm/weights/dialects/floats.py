@@ -12,7 +12,7 @@ from vllm_rocm.weights.dialects.layer_names import listed
 
 
 def read_fp8(config: Mapping[str, Any], to: Destination) -> Declared:
-    checks.one_of("The FP8 format", config.get("fmt") or "e4m3", ("e4m3",))
+    checks.one_of("The FP8 format", config.get("fmt") or "e4m3", ("e4m3", "float8_e4m3fn"))
     checks.one_of("scale_fmt", config.get("scale_fmt"), (None, "float", "ue8m0"))
     encoding = to.fp8(
         blockwise=has_blocks(config.get("weight_block_size")),
