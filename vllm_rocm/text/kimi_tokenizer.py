@@ -4,7 +4,7 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 # The file holds only ranks. How text is split, and how many ids follow them, is in Kimi's code.
@@ -30,7 +30,7 @@ class _Converter(TikTokenConverter):  # type: ignore[misc]
             raise ValueError(f"{path.name} is damaged, or is not a tiktoken file") from None
 
 
-def kimi_rules(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def kimi_rules(path: Path, settings: dict[str, Any]) -> Any:
     rules, named = _Converter(path, PATTERN).converted(), settings.get("added_tokens_decoder") or {}
     first = rules.get_vocab_size()
     if min(map(int, named), default=first) != first:
