@@ -66,11 +66,13 @@ class IndexScores(Attention):
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         """Their `queries` are tokens."""
         tokens, keys = (64, 128) if self.of_prompts else (1, 64)
-        shapes = [Tiles(tokens, keys, warps=4, stages=1)]
+        shapes = [Tiles(tokens, 64, warps=8, stages=1)]
         if self.dtype == "float32":
             shapes = [Tiles(tokens, 32, warps=8, stages=1)]
         elif is_hopper_class(device):
-            shapes = [Tiles(tokens, keys, 4, stages=3), Tiles(tokens, 2 * keys, 8, stages=3)]
+            shapes = [Tiles(tokens, keys, 4, stages) for stages in (3, 2 if self.of_prompts else 5)]
+        elif device.wave_width == 64:
+            shapes = [Tiles(tokens, keys, warps=4, stages=1, matrix_size=16)]
         return shapes + (searched_tiles(device, [(tokens, 4), (tokens, 8)]) if search else [])
 
     def arguments(self, inputs: Inputs, case: AttentionCase, first: int) -> ScoreArguments:

@@ -20,7 +20,11 @@ _PIECES = tl.constexpr(2)  # of a part: a program keeps fewer bytes in flight th
 
 @triton.jit
 def _keys(
-    paged: Any, position: tl.tensor, dim: tl.tensor, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+    paged: tl.tuple,
+    position: tl.tensor,
+    dim: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
     cache_ptr, blocks_ptr, half_stride, block_stride = paged
     position = position.to(tl.uint32)

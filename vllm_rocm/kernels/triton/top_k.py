@@ -63,7 +63,7 @@ def _top_k(
         bar, ties = _bar(source, count, TOP_K, CHUNK)
     before = 0  # those above the bar in its low half, and those at it in its high half
     for start in range(0, count, CHUNK // 8):
-        at = start + lane
+        at = tl.max_contiguous(start + lane, 1)  # the stores' layout, which saves trips to the LDS
         bits = tl.load(source + at, at < count)
         earlier = tl.load(source + width // 2 + at, at < tl.where(rounds > 0, count, 0))
         values, position = (
