@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -9,14 +10,14 @@ from vllm_rocm import checks
 from vllm_rocm.kernels.arguments import GELU, SILU, Gate, Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.experts import StackedExperts
-from vllm_rocm.layers.linear import Input, Linear
+from vllm_rocm.layers.linear import Input, Linear, Unnormalized
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP, gated_projections
 from vllm_rocm.ops.route import Route
+from vllm_rocm.ops.router_logits import FoldedRouter, RouterLogits
 from vllm_rocm.ops.sigmoid_gate import SigmoidGate
-from vllm_rocm.weights.projection import Projection
+from vllm_rocm.weights.projection import ROW_UNIT, Projection
 
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
-_ROW_UNIT = 16  # of a router's GEMM, so that its results stay aligned
 
 
 def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = False) -> Linear:
@@ -25,14 +26,33 @@ def linear_router(ctx: LayerContext, name: str, count: int, *, bias: bool = Fals
 
 def gating_router(ctx: LayerContext, name: str, count: int, shared_gate: str) -> Linear:
     """The logit of the shared expert's gate follows the others, which saves it a GEMM."""
-    hidden, padded = ctx.shape.hidden_size, slice(0, _ROW_UNIT)
+    hidden, padded = ctx.shape.hidden_size, slice(0, ROW_UNIT)
     parts = Projection(name, count, hidden), Projection(shared_gate, 1, hidden, padded)
     return Linear(ctx, *parts, always_plain=True)
 
 
-class MixtureOfExperts:
-    first_gemm = None  # the router wants its input whole
+class ExactRouter:
+    """Its logits are float32."""
 
+    input_form = None
+
+    def __init__(self, ctx: LayerContext, name: str, count: int) -> None:
+        sizes = ctx.shape.dtype, count, ctx.shape.hidden_size
+        self._weight = ctx.replicated(f"{name}.weight", *sizes[1:])
+        self._kernel = ctx.kernel(RouterLogits(*sizes))
+        self._folded = ctx.optional_kernel(FoldedRouter(*sizes))
+        self.folds_norm = self._folded is not None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self._kernel(x, self._weight))
+
+    def with_norm(self, x: Unnormalized) -> tuple[Tensor, Tensor]:
+        """The logits, and the normalized token."""
+        assert self._folded is not None
+        return cast(tuple[Tensor, Tensor], self._folded(x.x, self._weight, x.norm))
+
+
+class MixtureOfExperts:
     def __init__(
         self,
         ctx: LayerContext,
@@ -44,14 +64,16 @@ class MixtureOfExperts:
         routing: Routing,
         *,
         names: tuple[str, str, str] = GATED_NAMES,
-        shared: GatedMLP | None = None,
+        shared: GatedMLP | str | None = None,
         gates_shared: bool = False,
         bias: bool = False,
     ) -> None:
         """The experts are `name`.0 and so on. `shared` serves every token.
 
-        With `gates_shared`, the router is a `gating_router`.
+        If that is a name, it has the others' width, and joins their stack where it can. It then
+        costs no launch. With `gates_shared`, the router is a `gating_router`.
         """
+        kind = activation if isinstance(activation, str) else activation.kind
         if isinstance(activation, str):
             checks.one_of("hidden_act or hidden_activation in config.json", activation, _GATES)
             activation = _GATES[activation]
@@ -59,26 +81,40 @@ class MixtureOfExperts:
         checks.integer("The config's number of experts for a token", routing.top_k, 1, count)
         whole, dtype, top_k = ctx.whole_experts, ctx.shape.dtype, routing.top_k
         held = ctx.shard("experts", count) if whole else slice(0, count)
-        self._routing = replace(routing, held=(held.start, held.stop))
+        stacked = [f"{name}.{index}" for index in range(count)]
+        if isinstance(shared, str):
+            ours, theirs = (
+                [ctx.encoding_of(f"{each}.{part}") for part in names]
+                for each in (shared, stacked[0])
+            )
+            if whole or ours != theirs:
+                shared = GatedMLP(ctx, shared, inner, kind, bias, after_rms_norm=False)
+            else:
+                stacked, shared = [*stacked, shared], None
+        extra = len(stacked) - count
+        self._routing = routing = replace(routing, held=(held.start, held.stop), shared=bool(extra))
         self._router, self._shared, self._group = router, shared, ctx.group
-        experts = [
-            gated_projections(ctx, f"{name}.{index}", inner, names, whole=whole)
-            for index in range(count)
-        ]
+        self.first_gemm = router if isinstance(router, ExactRouter) else None
+        experts = [gated_projections(ctx, each, inner, names, whole=whole) for each in stacked]
         parts = [part for expert in experts for part in expert]
         kinds = ("weight", "bias") if bias else ("weight",)
         ctx.weights.foreign |= {f"{part.name}.{kind}" for part in parts if whole for kind in kinds}
-        self.experts = StackedExperts(ctx, experts, held, top_k, activation, bias=bias)
+        own = slice(held.start, held.stop + extra)
+        self.experts = StackedExperts(ctx, experts, own, top_k + extra, activation, bias=bias)
         sizes = (dtype, count, top_k, held.stop - held.start)
-        self._route = ctx.kernel(
-            Route(*sizes, routing.bias is not None, routing.least_total, routing.scales is not None)
-        )
+        terms = routing.bias is not None, routing.least_total, routing.scales is not None
+        route = Route(*sizes, *terms, routing.sigmoid, routing.groups, routing.shared)
+        self._route = ctx.kernel(route)
         gate = SigmoidGate(dtype, ctx.shape.hidden_size, of_expert=True)
         self._gate, self._count = ctx.kernel(gate) if gates_shared else None, count
 
     def __call__(self, x: Input, for_router: Tensor | None = None) -> Tensor:
-        assert isinstance(x, Tensor)
-        logits, count = self._router(x if for_router is None else for_router), self._count
+        if self.first_gemm and isinstance(x, Unnormalized):
+            logits, x = self.first_gemm.with_norm(x)
+        else:
+            assert isinstance(x, Tensor)
+            logits = self._router(x if for_router is None else for_router)
+        count = self._count
         out = self.experts(x, self._route(logits[:, :count], self._routing))
         if self._shared is not None:
             shared, logit = self._shared.of_this_rank(x), logits[:, count : count + 1]

@@ -8,6 +8,7 @@ registers, and its right side straight from memory.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.states import DeltaParams, DeltaTiles, StateBatch
 from vllm_rocm.kernels.tiles import triton_options
+from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.kernels.triton.delta import (
     UNSPECIALIZED,
     channel_of,
@@ -28,7 +30,7 @@ from vllm_rocm.kernels.triton.delta import (
     state_arguments,
     unit,
 )
-from vllm_rocm.kernels.triton.target import finished
+from vllm_rocm.kernels.triton.target import finished, is_lean
 
 _TOKENS, _NORM_HEADS = 16, 16  # of a program of the convolution, and of the norm
 
@@ -38,9 +40,7 @@ class _Tables(NamedTuple):
 
     prompts: Tensor  # its row, its first token, and its first and end piece
     pieces: Tensor  # its first and end token, its target, and its first chunk
-    tiles: (
-        Tensor  # of the convolution: its prompt, its first token in that, and the prompt's tokens
-    )
+    tiles: Tensor  # of the convolution: its prompt, its first token in that, and all tokens there
     chunks: Tensor  # its first token, and the end of its piece
 
 
@@ -226,7 +226,11 @@ def _delta_scan(
         # Adding 0 keeps the compiler from holding every row's place during the inner loop.
         target = tl.load(piece + 2)
         other = cells_ptr, table_ptr + target * table_stride, first_row + tl.minimum(target, 0)
-        tl.store(matrix_rows(other, head, FORM)[None, :] + dim[:, None], matrix, mask=inside)
+        rows = matrix_rows(other, head, FORM)
+        if is_lean():  # or it is stored as the matrix cores hold it, with a pointer for each number
+            tl.store(rows[:, None] + dim, tl.trans(matrix), mask=tl.trans(inside))
+        else:
+            tl.store(rows[None, :] + dim[:, None], matrix, mask=inside)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -255,11 +259,8 @@ def _delta_norm(
 def delta_chunks(
     x: Tensor, ba: Tensor, batch: StateBatch, params: DeltaParams, out: Tensor, *, tiles: DeltaTiles
 ) -> None:
-    (state, form), chunk, first = (
-        state_arguments(batch, params.shape),
-        tiles.chunk,
-        len(batch.offsets),
-    )
+    state, form = state_arguments(batch, params.shape)
+    chunk, first = tiles.chunk, len(batch.offsets)
     if (memo_key := (__name__, chunk)) not in batch.memo:
         batch.memo[memo_key] = _tables(batch, chunk)
     tables, tokens, heads = batch.memo[memo_key], len(x), form.value_heads
@@ -304,6 +305,5 @@ def _tables(batch: StateBatch, chunk: int) -> _Tables:
         for piece in own:
             pieces.append((*piece, len(chunks)))
             chunks += [(start, piece.end, 0, 0) for start in range(piece.first, piece.end, chunk)]
-    rows, is_gpu = [row for table in tables for row in table], not batch.cells.is_cpu
-    host = torch.tensor(rows, dtype=torch.int32, device="cpu", pin_memory=is_gpu)
-    return _Tables(*host.to(batch.cells.device, non_blocking=True).split(list(map(len, tables))))
+    rows = np.array([row for table in tables for row in table], np.int32)
+    return _Tables(*upload(rows, batch.cells.device).split(list(map(len, tables))))

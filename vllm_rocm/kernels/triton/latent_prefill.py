@@ -21,7 +21,7 @@ from vllm_rocm.kernels.triton.chiplets import renumbered
 from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims, load_keys
 from vllm_rocm.kernels.triton.latent_decode import true_scale
 from vllm_rocm.kernels.triton.pointers import of_any_size
-from vllm_rocm.kernels.triton.target import flushes_halves
+from vllm_rocm.kernels.triton.target import finished, flushes_halves
 
 _GATHERED_KEYS = 16  # by a program
 
@@ -76,13 +76,10 @@ def _parts(
 ) -> tl.tuple:
     """Of queries or keys, in powers of two: what turns, and the rest in one part or two."""
     dims = [tl.arange(0, DIMS[at])[None, :] for at in (0, 1, 2)]
-    parts = (
-        load_dims(turned + dims[0], dims[0], SIZES[0]),
-        load_dims(plain + dims[1], dims[1], SIZES[1]),
-    )
-    if SIZES[2]:
-        parts = parts[0], parts[1], load_dims(plain + SIZES[1] + dims[2], dims[2], SIZES[2])
-    return parts
+    turning = load_dims(turned + dims[0], dims[0], SIZES[0])
+    whole = load_dims(plain + dims[1], dims[1], SIZES[1])
+    rest = load_dims(plain + SIZES[1] + dims[2], dims[2], SIZES[2]) if SIZES[2] else whole
+    return turning, whole, rest
 
 
 @triton.jit
@@ -118,6 +115,7 @@ def _attend(
         top, total = new_top, total * fade + tl.sum(weight, 1)
         value = load_dims(expanded + (SIZES[1] + SIZES[2]) + dim, dim, SIZES[3])
         out = tl.dot(weight.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
+        out = finished(out)  # else NVIDIA's assembler would wait after every instruction
     return top, total, out
 
 
