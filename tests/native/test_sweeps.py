@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("native_device")
         ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
         ("packed_gemm", "--tokens 1 3 70 --rows 40 --k 160 --weights awq mxfp4", 8),
         ("gated_delta", "--sequences 1 --tokens 9 --key-heads 1 --value-heads 1 --head-size 16", 3),
+        ("indexer", "--operation decodes prompts top_k --tokens 2 --seq-len 300 --top-k 9", 3),
         ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block int4", 5),
     ],
 )
@@ -36,9 +37,9 @@ def test_a_benchmark_checks_each_kernel_and_writes_its_files(
         kind: tmp_path / f"out.{end}"
         for kind, end in [("csv", "csv"), ("json", "json"), ("plot", "png")]
     }
-    fast = "triton" if script in ("moe", "gated_delta") else "native"
+    fast = "triton" if script in ("moe", "gated_delta", "indexer") else "native"
     if fast == "triton":
-        force_triton(monkeypatch, "MOE", "DELTA_STEP", "DELTA_CHUNKS")
+        force_triton(monkeypatch, "MOE", "DELTA_STEP", "DELTA_CHUNKS", "INDEXER")
         flags += " --dtype half"
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks/kernels")
     monkeypatch.setattr(

@@ -68,7 +68,7 @@ class IndexScores(Attention):
         tokens, keys = (64, 128) if self.of_prompts else (1, 64)
         shapes = [Tiles(tokens, 64, warps=8, stages=1)]
         if self.dtype == "float32":
-            shapes = [Tiles(tokens, 32, warps=8, stages=1)]
+            shapes = [Tiles(tokens, 16, 32 if device.matrix_instructions == "wmma" else 8, 1)]
         elif is_hopper_class(device):
             shapes = [Tiles(tokens, keys, 4, stages) for stages in (3, 2 if self.of_prompts else 5)]
         elif device.wave_width == 64:

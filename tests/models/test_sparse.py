@@ -1,0 +1,56 @@
+"""Sparse attention's indexer within an engine."""
+
+import pytest
+
+from tests.support.draft_head import add_deepseek_head
+from tests.support.engines import (
+    PROMPT,
+    assert_agrees,
+    force_triton,
+    greedy,
+    load_oracle,
+    random_prompts,
+    start,
+    tokens_of,
+)
+from tests.support.families import MODELS
+from tests.support.tiny_models import write_model
+from vllm_rocm import EngineArgs
+from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.ops import top_k
+from vllm_rocm.worker.divergence import compare_with_references
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def write(folder, name):
+    return write_model(folder, MODELS[name][0], **MODELS[name][1])
+
+
+def test_the_kernels_agree_with_transformers(tmp_path, monkeypatch):
+    force_triton(monkeypatch, "INDEXER")
+    oracle = load_oracle(write(tmp_path, "deepseek-v3.2"))
+    assert_agrees(start(tmp_path), oracle)
+
+
+@pytest.mark.parametrize("flags", [[], ["INDEXER"]])
+def test_slices_chunks_and_drafts_change_no_token(flags, tmp_path, monkeypatch):
+    add_deepseek_head(write(tmp_path, "glm-5.2"), "glm-5.2")
+    prompts = random_prompts(3, 12, 26)
+    expected = tokens_of(start(tmp_path), prompts, greedy(4))
+    force_triton(monkeypatch, *flags)
+    monkeypatch.setattr(top_k, "_MOST_SCORES", 3 * 48)
+    drafts = {"method": "mtp", "num_speculative_tokens": 1}
+    llm = start(tmp_path, speculative_config=drafts, max_num_batched_tokens=20, max_model_len=48)
+    assert tokens_of(llm, prompts, greedy(4)) == expected
+
+
+def test_a_wrong_choice_is_blamed_on_the_top_k(tmp_path, monkeypatch):
+    from vllm_rocm.kernels.triton import top_k as kernels
+
+    force_triton(monkeypatch, "INDEXER")
+    model, right = str(write(tmp_path, "deepseek-v3.2")), kernels.top_k
+    config = resolve_config(EngineArgs(model, dtype="float32", skip_tokenizer_init=True))
+    assert compare_with_references(config, PROMPT[:11]).first_beyond_tolerance is None
+    monkeypatch.setattr(kernels, "top_k", lambda scores, *rest, **o: right(-scores, *rest, **o))
+    assert compare_with_references(config, PROMPT[:11]).first_beyond_tolerance.operation == "top_k"
