@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = partial(sweep.add_list, parser)
     add("--operation", choices=KINDS, default=KINDS)
     add("--tokens", default=[2, 128], least=2)
-    add("--seq-len", default=[8192, 131072])
+    add("--seq-len", help="Default: 8192 and 131072, on a GPU.")
     add("--heads", default=[64])
     add("--top-k", default=[2048])
     add("--dtype", choices=["half", "float16", "bfloat16", "float32"], default=["bfloat16"])
@@ -38,6 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
+    args.seq_len = args.seq_len or ([8192, 131072] if bench.device.is_gpu else [2304])
     for sizes in itertools.product(*(getattr(args, size) for size in SIZES)):
         case = dict(zip(SIZES, sizes, strict=True))
         if case["operation"] != "cache":
