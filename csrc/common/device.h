@@ -77,7 +77,8 @@ DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t picks) {
 }
 
 // The compiler works this out here, and so frees the registers that it comes from.
-DEVICE void settle(float& x) {
+template <typename T>
+DEVICE void settle(T& x) {
 #if defined(__HIP_DEVICE_COMPILE__)
   asm volatile("" : "+v"(x)::"memory");
 #endif
@@ -96,6 +97,9 @@ template <int N>
 DEVICE Words<N> load_once(const void* from) {
   return as<Words<N>>(__builtin_nontemporal_load((const Vector<uint32_t, N>*)from));
 }
+
+// Brings a line of 128 bytes into the L2 cache, where there is an instruction for that.
+DEVICE void prefetch(const void*) {}
 
 // The compiler moves no instruction across this, and so keeps fewer results in registers.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
@@ -145,8 +149,10 @@ DEVICE Words<N> load_once(const void* from) {
   return words;
 }
 
+DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 DEVICE void keep_order() {}
 DEVICE void settle(float&) {}
+DEVICE void settle(uint32_t& x) { asm volatile("" : "+r"(x)); }
 
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900

@@ -9,19 +9,6 @@
 
 #include "numbers.h"
 
-#if defined(__HIP_PLATFORM_AMD__)
-
-// For numbers that need no rounding.
-DEVICE uint32_t exact_pair(Half, float first, float second) {
-  return as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(first, second));
-}
-
-DEVICE uint32_t exact_pair(BFloat16, float first, float second) {
-  return interleave(as<uint32_t>(first), as<uint32_t>(second), 1);
-}
-
-#endif
-
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 
 constexpr float kFp8Unit = 1;

@@ -23,7 +23,16 @@ DEVICE uint32_t interleave(uint32_t first, uint32_t second, int which) {
 
 DEVICE float widen(BFloat16, uint16_t bits) { return __uint_as_float((uint32_t)bits << 16); }
 
+// For numbers that need no rounding.
+DEVICE uint32_t exact_pair(BFloat16, float first, float second) {
+  return interleave(__float_as_uint(first), __float_as_uint(second), 1);
+}
+
 #if defined(__HIP_PLATFORM_AMD__)
+
+DEVICE uint32_t exact_pair(Half, float first, float second) {
+  return as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(first, second));
+}
 
 DEVICE float widen(Half, uint16_t bits) { return as<_Float16>(bits); }
 
@@ -60,6 +69,12 @@ DEVICE uint16_t narrow(T, float x) {
 DEVICE float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 #else
+
+DEVICE uint32_t exact_pair(Half, float first, float second) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
 
 DEVICE float widen(Half, uint16_t bits) {
   float x;

@@ -99,7 +99,7 @@ inline bool has_tile(const cudaDeviceProp& device) { return device.major >= 8; }
 // AMD's instructions leave a lane with one column of their result, so there y is A and x is B.
 #if TILE_MFMA
 
-DEVICE int column(int e) { return 4 * group() + e; }
+DEVICE int column(int e, int g = group()) { return 4 * g + e; }
 
 #if defined(__gfx950__)
 
@@ -149,7 +149,7 @@ DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
 
 #elif TILE_WMMA_GFX11
 
-DEVICE int column(int e) { return 2 * e + group(); }
+DEVICE int column(int e, int g = group()) { return 2 * e + g; }
 
 // Here both halves of the wave must hold all 16 numbers of a row, so they swap their chunks.
 DEVICE Words<8> whole_row(const Chunk& own) {
@@ -203,7 +203,7 @@ DEVICE void multiply(Sums& sums, const Operand& x, const Operand& y) {
 
 #elif TILE_WMMA_GFX12
 
-DEVICE int column(int e) { return 8 * group() + e; }
+DEVICE int column(int e, int g = group()) { return 8 * g + e; }
 
 DEVICE Vector<float, 8> wmma(Half, Chunk a, Chunk b, Vector<float, 8> c) {
   using Input = Vector<_Float16, 8>;
@@ -229,7 +229,7 @@ DEVICE void multiply_fp8(Sums& sums, const Operand& x, const Operand& y) {
 
 #elif TILE_MMA
 
-DEVICE int column(int e) { return e / 2 * 8 + 2 * group() + e % 2; }
+DEVICE int column(int e, int g = group()) { return e / 2 * 8 + 2 * g + e % 2; }
 
 // Words w and w + 1 of x, times the same of row i of y: 16 x 8 x 16, or x 32 in FP8.
 #define DEFINE_MMA(Type, k, name)                                                           \
@@ -285,6 +285,57 @@ DEVICE Operand from_lds(const Chunk (&x)[ROWS][kWave]) {
   UNROLL for (int i = 0; i < ROWS; ++i) own.rows[i] = x[i][lane_id()];
   return own;
 }
+#endif
+
+#if HAS_TILE
+
+// An x in the LDS that any thread may fill. Its words lie in the order of mma.sync's registers.
+struct Shared {
+  Chunk at[kRows][kWave];
+
+  METHOD uint32_t& word(int row, int group, int w) {
+    const int lane = row % kRowLanes * (kGroupStride > 1 ? 1 : kGroups) + group * kGroupStride;
+    return at[w * kRows / 4][lane].at[w * kRows % 4 + row / kRowLanes];
+  }
+
+  METHOD Gathered read() const {
+    Gathered x = from_lds(at);
+#if TILE_MMA
+    const Operand stored = x;
+    UNROLL for (int n = 0; n < 8; ++n) x.rows[n % 2].at[n / 2] = stored.rows[n / 4].at[n % 4];
+#endif
+    return x;
+  }
+};
+
+// Turns kDepth rows into k, in the order that sums have, by a product with ones and zeros. Row
+// column(e) of the result is number `piece * kColumns + e` of this group's chunks.
+template <typename T>
+DEVICE Operand transposed(const Operand (&runs)[kDepth / 16], int piece) {
+  Operand picks = {}, turned;
+  UNROLL for (int i = 0; i < kRows; ++i) {
+    UNROLL for (int e = 0; e < kColumns; e += 2) {
+      const uint32_t two = exact_pair(T{}, row(i) == column(e), row(i) == column(e + 1));
+      picks.rows[i].at[(piece * kColumns + e) / 2] = two;
+    }
+  }
+  UNROLL for (int r = 0; r < kDepth / 16; ++r) {
+    Sums sums = {};
+#if TILE_MMA  // the other words are zeros
+    UNROLL for (int i = 0; i < kRows; ++i) mma(T{}, sums, picks, runs[r], i, 2 * piece);
+#else
+    multiply<T>(sums, picks, runs[r]);
+#endif
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      UNROLL for (int e = 0; e < kColumns; e += 2) {
+        uint32_t& word = turned.rows[i].at[(r * kColumns + e) / 2];
+        settle(word = exact_pair(T{}, sums.at[i][e], sums.at[i][e + 1]));
+      }
+    }
+  }
+  return turned;
+}
+
 #endif
 
 // Over the lanes that hold the same rows.

@@ -61,7 +61,8 @@ struct Keys {
   static constexpr int kLoads = Slices<SIZE>::kSize / tile::kDepth / kStepsPerLoad;
   tile::Operand at[kRuns][kLoads];
 
-  __device__ __forceinline__ explicit Keys(const Turn<Number, SIZE>& turn) {
+  template <typename Tokens>  // a Turn, or another with its `token`
+  __device__ __forceinline__ explicit Keys(const Tokens& turn) {
     UNROLL for (int r = 0; r < kRuns; ++r) {
       UNROLL for (int i = 0; i < tile::kRows; ++i) {
         const Number* key = turn.token(r, tile::row(i), dimension(0));

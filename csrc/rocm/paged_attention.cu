@@ -4,45 +4,13 @@
 // heads of that KV head are the 16 rows of x, so they share one read. Keys and values go straight
 // from memory to registers, and the waves take turns along the context without meeting.
 // With a head of more than 128 dimensions, teams of waves take those turns: see slices.h.
-#include "../common/abi.h"
+#include "attention.h"
 #include "kv_loads.h"
-
-struct alignas(16) Part {
-  int32_t row, slot, index, count;
-  int32_t prefix_len, first_prefix, prefixes, unused;  // a shared prefix, and its results
-};
-
-struct alignas(16) Merge {
-  int32_t row, first_part, count, unused;
-};
-
-// Mirrored in kernels/native/paged_attention.py. Strides count numbers.
-struct AttentionArgs {
-  const uint16_t* query;  // [rows, heads, head size]
-  const void* cache;      // [2, blocks, KV heads, block size, head size]
-  uint16_t* out;          // [rows, heads, head size], dense
-  float* partial;         // [parts, heads, head size]
-  float* log_total;       // [parts, heads]: the weight of a partial result, in base 2
-  const float* prefix;    // the same two for the shared prefixes, which are attended to already
-  const float* prefix_log_total;
-  const int32_t* table;   // [slots, blocks]
-  const int32_t* seq_lens;
-  const Part* parts;
-  const Merge* merges;
-  const float *slopes, *sinks;  // [heads], or null
-  int64_t query_stride, values_offset, block_stride, table_stride;
-  int32_t num_parts, num_merges, heads, kv_heads, head_size, block_size, window;
-  int32_t dtype, cache_dtype, waves;
-  float scale, value_scale;  // of the scores and of the result
-};
 
 namespace {
 
 constexpr int kWaves = 4;  // the most
 constexpr int kMergeWaves = 16;
-constexpr int kFewRows = 8;
-constexpr float kLog2E = 1.4426950408889634f;
-constexpr float kLowest = -1e30f;  // finite, so that the difference of two is not NaN
 
 // Four dimensions of the attention over several ranges of tokens.
 struct Merged {
@@ -310,6 +278,13 @@ auto attention_for(const AttentionArgs& a) {
 }
 
 template <typename T, int SIZE>
+int merge(const AttentionArgs& a, const Card& card, cudaStream_t stream) {
+  const int workgroups = a.num_merges * a.heads * Slices<SIZE>::kCount;
+  const int threads = has_few_rows(a) ? kMergeWaves * card.wave : Slices<SIZE>::kSize;
+  return launch_early(merge_parts<T, SIZE>, workgroups, threads, stream, a);
+}
+
+template <typename T, int SIZE>
 int run(AttentionArgs a, cudaStream_t stream) {
   constexpr int kSlices = Slices<SIZE>::kCount;
   Card card;
@@ -318,14 +293,10 @@ int run(AttentionArgs a, cudaStream_t stream) {
   if (a.waves < kSlices) a.waves = kSlices;
   const auto attend = is_fp8(a.cache_dtype) ? attention_for<T, uint8_t, SIZE>(a)
                                             : attention_for<T, uint16_t, SIZE>(a);
-  // A full grid that starts early piles up on the units that come free first. And many rows have
-  // few parts each.
-  const bool few = a.num_merges <= kFewRows;
-  const auto start = few ? launch_early<AttentionArgs> : launch<AttentionArgs>;
+  const auto start = has_few_rows(a) ? launch_early<AttentionArgs> : launch<AttentionArgs>;
   const int workgroups = a.num_parts * a.kv_heads;
   if (const int error = start(attend, workgroups, a.waves * card.wave, stream, a, 0)) return error;
-  const int threads = few ? kMergeWaves * card.wave : Slices<SIZE>::kSize;
-  return launch_early(merge_parts<T, SIZE>, a.num_merges * a.heads * kSlices, threads, stream, a);
+  return merge<T, SIZE>(a, card, stream);
 }
 
 template <typename T>
@@ -340,18 +311,24 @@ int run(const AttentionArgs& a, cudaStream_t stream) {
 }
 
 bool takes(const AttentionArgs& a) {
-  const bool heads =
-      a.kv_heads > 0 && a.heads > 0 && a.heads % a.kv_heads == 0 && a.heads / a.kv_heads <= 16;
+  const bool heads = a.kv_heads > 0 && a.heads % a.kv_heads == 0 && a.heads / a.kv_heads <= 16;
+  return attention_takes(a) && heads && a.waves > 0 && kWaves % a.waves == 0 && a.window >= 0;
+}
+
+}  // namespace
+
+bool attention_takes(const AttentionArgs& a) {
   const bool blocks = a.block_size >= 16 && (a.block_size & (a.block_size - 1)) == 0;
   const bool aligned = is_aligned(a.query) && is_aligned(a.cache) && is_aligned(a.parts) &&
                        is_aligned(a.merges) && is_aligned(a.out) && is_aligned(a.partial) &&
                        a.query_stride % kChunk == 0 && (a.values_offset | a.block_stride) % 16 == 0;
-  const bool grid = a.num_parts > 0 && a.num_merges > 0 && a.waves > 0 && kWaves % a.waves == 0;
-  return heads && blocks && aligned && grid && a.window >= 0 &&
+  return blocks && aligned && a.heads > 0 && a.num_parts > 0 && a.num_merges > 0 &&
          is_16_bit(a.dtype) && (a.cache_dtype == a.dtype || is_fp8(a.cache_dtype));
 }
 
-}  // namespace
+int merge_heads_of_512(const AttentionArgs& a, const Card& card, cudaStream_t stream) {
+  return (a.dtype == kHalf ? merge<Half, 512> : merge<BFloat16, 512>)(a, card, stream);
+}
 
 EXPORT int vllm_rocm_paged_attention(const AttentionArgs* a, cudaStream_t stream) {
   if (!takes(*a)) return kBadShape;

@@ -26,6 +26,7 @@ INSTRUCTIONS = {
 }
 KERNEL_COUNTS = {
     "paged_attention": 16,
+    "latent_attention": 8,
     "merge_parts": 8,
     "skinny_stream": 6,
     "skinny_matrix": 2,
@@ -68,7 +69,7 @@ def test_every_kernel_fits_never_spills_and_has_its_matrix_instructions(library,
         if "skinny_fp8I" in name:
             found = re.search(rf"v_{card.matrix_instructions}_f32_16x16x\d+_fp8_fp8", code)
             assert found if card.fp8_format else "global_load" not in code, name
-        elif re.search("(paged_attention|skinny_matrix|skinny_widening|packed_matrix)I", name):
+        elif re.search("(_attention|skinny_matrix|skinny_widening|packed_matrix)I", name):
             if card.matrix_instructions:
                 dtype = "Half" if "4Half" in name else "BFloat16"
                 assert re.search(INSTRUCTIONS[card.matrix_instructions][dtype], code), name

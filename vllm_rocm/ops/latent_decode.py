@@ -12,12 +12,13 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.cases import AttentionCase
 from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
 from vllm_rocm.kernels.latents import DecodeArguments, read_latents
+from vllm_rocm.kernels.native import latent_attention
 from vllm_rocm.kernels.tiles import Tiles, has_hoppers_lds, padded, searched_tiles
 from vllm_rocm.ops.common.attention import clones_of
 from vllm_rocm.ops.common.latent import LatentOperation, attend_latents
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site, ranges_ending_at
+from vllm_rocm.ops.common.site import NATIVE, TRITON, RowRange, Site, ranges_ending_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +44,20 @@ class LatentDecode(LatentOperation):
         return ranges_ending_at([16])
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, self.suits_triton(setup), setup.env.triton_decode_attention)]
+        suits_native = (
+            setup.runs_native_matrices(self.dtype)
+            and (self.shape.rank, self.shape.rope_size) == (512, 64)
+            and self.cache.block_size >= 16
+            and self.shape.nope_size % 8 == 0  # or the turned part of a query is not aligned
+        )
+        return [
+            Rival(NATIVE, suits_native, setup.env.native_attention),
+            Rival(TRITON, self.suits_triton(setup), setup.env.triton_decode_attention),
+        ]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
+        if name == NATIVE:
+            return partial(latent_attention.latent_decode, library=setup.library())
         from vllm_rocm.kernels.triton.latent_decode import latent_decode
 
         return latent_decode

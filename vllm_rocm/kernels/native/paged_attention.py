@@ -9,7 +9,7 @@ from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 
 
-class _AttentionArgs(ctypes.Structure):
+class AttentionArgs(ctypes.Structure):
     _fields_ = struct_fields(
         void_p="query cache out partial log_total prefix prefix_log_total table seq_lens parts "
         "merges slopes sinks",
@@ -36,7 +36,7 @@ def decode_attention(
     partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
     log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
     prefix = batch.shared.results(query) if batch.shared else (None, None)
-    arguments = _AttentionArgs(
+    arguments = AttentionArgs(
         *map(address, (query, cache, out, partial, log_total, *prefix, batch.block_table)),
         *map(address, (batch.seq_lens, batch.parts, batch.merges, params.alibi_slopes)),
         sinks=address(params.sinks),

@@ -1,0 +1,61 @@
+"""csrc/rocm/latent_attention.cu"""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from vllm_rocm.kernels.latents import DecodeArguments
+from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
+from vllm_rocm.kernels.native.paged_attention import AttentionArgs
+
+
+class _LatentArgs(ctypes.Structure):
+    _fields_ = (
+        ("common", AttentionArgs),
+        *struct_fields(
+            void_p="turned chosen",
+            int64="query_head_stride turned_stride turned_head_stride",
+            int32="top_k head_tiles",
+            float="key_factor",
+        ),
+    )
+
+
+def latent_decode(*arguments: Any, library: Library) -> None:
+    query, turned, cache, batch, params, chosen, out = DecodeArguments(*arguments)
+    (rows, heads, rank), num_parts = query.shape, len(batch.parts)
+    assert (rank, query.stride(2), turned.stride(2)) == (512, 1, 1)
+    assert chosen is None or chosen.is_contiguous()
+    latent_scale, key_scale = params.cache_scales
+    partial = query.new_empty(num_parts, heads, rank, dtype=torch.float32)
+    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    common = AttentionArgs(
+        *map(address, (query, cache, out, partial, log_total, None, None, batch.block_table)),
+        *map(address, (batch.seq_lens, batch.parts, batch.merges)),
+        query_stride=query.stride(0),
+        values_offset=cache.stride(0),
+        block_stride=cache.stride(1),
+        table_stride=batch.block_table.stride(0),
+        num_parts=num_parts,
+        num_merges=len(batch.merges),
+        heads=heads,
+        head_size=cache.shape[4],
+        block_size=cache.shape[3],
+        dtype=DTYPE_CODES.get(query.dtype, -1),
+        cache_dtype=DTYPE_CODES.get(cache.dtype, -1),
+        scale=params.scale * latent_scale,
+        value_scale=latent_scale,
+    )
+    latent = _LatentArgs(
+        *(common, address(turned), address(chosen), query.stride(1), *turned.stride()[:2]),
+        top_k=2**31 - 1 if chosen is None else chosen.shape[1],
+        head_tiles=_head_tiles(rows, heads),
+        key_factor=key_scale / latent_scale,
+    )
+    library.launch("latent_attention", latent, query.device)
+
+
+def _head_tiles(rows: int, heads: int) -> int:
+    """Of 16 heads, in a workgroup. Two share a read, but one row seldom fills the card."""
+    return 1 if heads <= (32 if rows == 1 else 16) else 2
