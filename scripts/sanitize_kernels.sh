@@ -8,7 +8,7 @@ for tool in ${@:-memcheck racecheck synccheck}; do
   [ "$tool" = racecheck ] && tests="not outgrows_the_scratch" || tests=""
   compute-sanitizer --tool "$tool" --error-exitcode 1 \
     --kernel-name kns=paged_attention --kernel-name kns=merge_parts --kernel-name kns=skinny \
-    --kernel-name kns=packed \
+    --kernel-name kns=packed --kernel-name kns=latent_attention \
     "${PYTHON:-python3}" -m pytest -q -m gpu -k "$tests" \
-    tests/native/test_{kernels,fp8_kernels,folded_gemm,packed_kernels}.py
+    tests/native/test_{kernels,fp8_kernels,folded_gemm,packed_kernels,latent_attention}.py
 done

@@ -57,7 +57,7 @@ def count_native(library: Path, arch: str) -> Iterator[Count]:
             variant=variant,
             models=[],
             kind=kind,
-            head_size=size and int(size[1]),
+            head_size=512 + 64 if "latent" in name else size and int(size[1]),
             default=True,
             **figures(arch, code, lane_bytes),
         )

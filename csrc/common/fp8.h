@@ -109,6 +109,14 @@ DEVICE uint32_t fp8_neighbours(T, uint32_t word, int which) {
   return widen_tops(T{}, pick_bytes(word, word, which ? 0x7020 : 0x5000));
 }
 
+#if defined(__HIP_PLATFORM_AMD__)
+// By way of floats, the bytes need not be picked first.
+DEVICE uint32_t fp8_neighbours(BFloat16, uint32_t word, int which) {
+  const auto scaled = [&](int index) { return fmaf(fp8_number(word, index), kFp8Unit, 0); };
+  return exact_pair(BFloat16{}, scaled(2 * which), scaled(2 * which + 1));
+}
+#endif
+
 // Whether widening makes a number of NaN. A token that has one has nothing else, so a sample tells.
 DEVICE bool loses_nan(const Chunk& bytes) { return (bytes.at[0] & 0x7f) == 0x7f; }
 

@@ -329,7 +329,7 @@ DEVICE Operand transposed(const Operand (&runs)[kDepth / 16], int piece) {
     UNROLL for (int i = 0; i < kRows; ++i) {
       UNROLL for (int e = 0; e < kColumns; e += 2) {
         uint32_t& word = turned.rows[i].at[(r * kColumns + e) / 2];
-        settle(word = exact_pair(T{}, sums.at[i][e], sums.at[i][e + 1]));
+        settle(word = exact_pair(T{}, sums.at[i][e], sums.at[i][e + 1]));  // or it keeps both
       }
     }
   }

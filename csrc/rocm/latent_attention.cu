@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention(const LatentArgs
   wait_for_inputs();
   Loads<T, Number> loads(tokens(0));
 
-  // Step kSteps is the rotated one.
+  // Step kSteps is the rotated one, of which two waves may store the same.
   const auto place = [](int d) { return d * kWaves + wave_id() / (d < kSteps ? 1 : kRuns); };
   tile::Operand held[kTiles][kSteps + 1];
   UNROLL for (int h = 0; h < kTiles; ++h) {
@@ -201,6 +201,7 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention(const LatentArgs
   float top[kTiles], total[kTiles] = {};
   UNROLL for (float& each : top) each = kLowest;
   tile::Sums out[kTiles][kSteps][kRuns] = {};
+  // An empty part takes a turn too, of no weight: a test here would hold up the first loads.
   for (int turn = 0, left = end - begin;; ++turn, left -= kTurn) {
     tile::Operand latents[kSteps][kRuns], values[kSteps][kRuns];
     UNROLL for (int d = 0; d < kSteps; ++d) {
@@ -224,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention(const LatentArgs
           scores[wave_id()][tile::row(i)][2 * tile::group() + c] = four_of(sums, i, c, 1);
         }
       }
-      if (h == kTiles - 1) {
+      if (h == kTiles - 1) {  // which frees the registers of the loads
         UNROLL for (int d = 0; d < kSteps; ++d) {
           UNROLL for (int p = 0; p < kRuns; ++p) values[d][p] = tile::transposed<T>(latents[d], p);
         }
@@ -263,10 +264,16 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention(const LatentArgs
 
     UNROLL for (int h = 0; h < kTiles; ++h) {
       const auto x = weights[h].read();
+      float fades[tile::kRows][2];  // RDNA 3 pairs two products only if they share no register
+      UNROLL for (int i = 0; i < tile::kRows; ++i) {
+        fades[i][0] = fades[i][1] = factors[h][tile::row(i)];
+        if (kRuns == 1) settle(fades[i][1]);
+      }
       UNROLL for (int d = 0; d < kSteps; ++d) {
         UNROLL for (int p = 0; p < kRuns; ++p) {
           UNROLL for (int i = 0; i < tile::kRows; ++i) {
-            UNROLL for (float& sum : out[h][d][p].at[i]) sum *= factors[h][tile::row(i)];
+            auto& sums = out[h][d][p].at[i];
+            UNROLL for (int e = 0; e < tile::kColumns; ++e) sums[e] *= fades[i][e % 2];
           }
           tile::multiply<T>(out[h][d][p], x, values[d][p]);
         }
@@ -295,35 +302,31 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention(const LatentArgs
       const int head = first_head + 16 * h + tile::row(i);
       if (head >= a.heads) continue;
       const int64_t result = (int64_t)(part.count == 1 ? part.row : part_id) * a.heads + head;
+      const int64_t first = result * kRank + wave_id() * kSlice + KeyLoads::dimension(0);
       const float factor = factors[h][tile::row(i)];
       UNROLL for (int d = 0; d < kSteps; ++d) {
-        const int64_t at = result * kRank + wave_id() * kSlice + KeyLoads::dimension(d);
-        const Chunk both[] = {four_of(out[h][d], i, 0, factor), four_of(out[h][d], i, 1, factor)};
-        if (part.count == 1) {
-          Chunk narrowed;
-          UNROLL for (int w = 0; w < 4; ++w) {
-            const uint32_t* two = both[w / 2].at + w % 2 * 2;
-            narrowed.at[w] = narrow_pair(T{}, __uint_as_float(two[0]), __uint_as_float(two[1]));
+        const int at = KeyLoads::dimension(d) - KeyLoads::dimension(0);
+        Chunk narrowed;
+        UNROLL for (int c = 0; c < 2; ++c) {
+          const Chunk four = four_of(out[h][d], i, c, factor);
+          if (part.count > 1) ((Chunk*)(a.partial + first + at))[c] = four;
+          UNROLL for (int e = 0; e < 4; e += 2) {
+            narrowed.at[2 * c + e / 2] =
+                narrow_pair(T{}, __uint_as_float(four.at[e]), __uint_as_float(four.at[e + 1]));
           }
-          *(Chunk*)(a.out + at) = narrowed;
-        } else {
-          UNROLL for (int c = 0; c < 2; ++c) ((Chunk*)(a.partial + at))[c] = both[c];
         }
+        if (part.count == 1) *(Chunk*)(a.out + first + at) = narrowed;
       }
     }
   }
 #endif
 }
 
-template <typename T, typename Number>
-auto attention_for(const LatentArgs& args) {
-  return args.head_tiles == 1 ? latent_attention<T, Number, 1> : latent_attention<T, Number, 2>;
-}
-
 template <typename T>
-auto attention_for(const LatentArgs& args) {
-  return is_fp8(args.common.cache_dtype) ? attention_for<T, uint8_t>(args)
-                                         : attention_for<T, uint16_t>(args);
+void (*kernel_for(const LatentArgs& args))(LatentArgs) {
+  const bool fp8 = is_fp8(args.common.cache_dtype), one = args.head_tiles == 1;
+  if (fp8) return one ? latent_attention<T, uint8_t, 1> : latent_attention<T, uint8_t, 2>;
+  return one ? latent_attention<T, uint16_t, 1> : latent_attention<T, uint16_t, 2>;
 }
 
 bool takes(const LatentArgs& args) {
@@ -340,10 +343,10 @@ EXPORT int vllm_rocm_latent_attention(const LatentArgs* args, cudaStream_t strea
   const AttentionArgs& a = args->common;
   Card card;
   if (const int error = require_tile(card, a.cache_dtype)) return error;
-  const auto attend = a.dtype == kHalf ? attention_for<Half>(*args) : attention_for<BFloat16>(*args);
+  const auto attend = (a.dtype == kHalf ? kernel_for<Half> : kernel_for<BFloat16>)(*args);
   const auto start = has_few_rows(a) ? launch_early<LatentArgs> : launch<LatentArgs>;
   const int heads = 16 * tiles_that_fit(args->head_tiles, card.wave);
   const int workgroups = a.num_parts * ((a.heads - 1) / heads + 1);
-  if (const int error = start(attend, workgroups, kWaves * card.wave, stream, *args, 0)) return error;
-  return merge_heads_of_512(a, card, stream);
+  const int error = start(attend, workgroups, kWaves * card.wave, stream, *args, 0);
+  return error ? error : merge_heads_of_512(a, card, stream);
 }

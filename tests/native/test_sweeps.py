@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("native_device")
             "--seq_len 40,300 --version v1 v2 --num-query-heads 16 --use-alibi",
             12,
         ),
+        ("latent_attention", "--heads 20 --seq-len 70 --top-k 0 40 --dtype half", 2),
         ("skinny_gemm", "--tokens 1 16 --rows 64 --k 72 --padding 2 --bias", 5),
         ("fp8_gemm", "--tokens 2 --rows 40 --k 512 --scales block channel", 4),
         ("packed_gemm", "--tokens 1 3 70 --rows 40 --k 160 --weights awq mxfp4", 8),
