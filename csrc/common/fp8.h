@@ -9,19 +9,6 @@
 
 #include "numbers.h"
 
-#if defined(__HIP_PLATFORM_AMD__)
-
-// For numbers that need no rounding.
-DEVICE uint32_t exact_pair(Half, float first, float second) {
-  return as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(first, second));
-}
-
-DEVICE uint32_t exact_pair(BFloat16, float first, float second) {
-  return interleave(as<uint32_t>(first), as<uint32_t>(second), 1);
-}
-
-#endif
-
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 
 constexpr float kFp8Unit = 1;
@@ -121,6 +108,14 @@ template <typename T>
 DEVICE uint32_t fp8_neighbours(T, uint32_t word, int which) {
   return widen_tops(T{}, pick_bytes(word, word, which ? 0x7020 : 0x5000));
 }
+
+#if defined(__HIP_PLATFORM_AMD__)
+// By way of floats, the bytes need not be picked first.
+DEVICE uint32_t fp8_neighbours(BFloat16, uint32_t word, int which) {
+  const auto scaled = [&](int index) { return fmaf(fp8_number(word, index), kFp8Unit, 0); };
+  return exact_pair(BFloat16{}, scaled(2 * which), scaled(2 * which + 1));
+}
+#endif
 
 // Whether widening makes a number of NaN. A token that has one has nothing else, so a sample tells.
 DEVICE bool loses_nan(const Chunk& bytes) { return (bytes.at[0] & 0x7f) == 0x7f; }
