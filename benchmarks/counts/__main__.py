@@ -55,6 +55,12 @@ def summary(found: Sequence[Count]) -> Iterator[str]:
 
 
 def _label(count: Count) -> str:
+    if "latent" in count.kernel:
+        return "Prompts over latents" if count.share is None else "Decoding over latents"
+    if count.kernel == "_index_scores":
+        return f"Indexer's scores of {'prompts' if count.share is None else 'decodes'}"
+    if count.kernel == "_router_tiles":
+        return "Routers"
     if count.kind == "state":
         return "Recurrent steps"
     if count.kind == "packed" and count.share is not None:

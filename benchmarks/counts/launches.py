@@ -54,6 +54,12 @@ _MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 _QWEN35 = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 16}
 _QWEN35 |= {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+_SIGMOID = {"num_experts_per_tok": 4, "moe_intermediate_size": 256, "first_k_dense_replace": 1}
+_SIGMOID |= {"n_routed_experts": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_DEEPSEEK = _SIGMOID | {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_DEEPSEEK |= {"n_group": 8, "topk_group": 4, "index_n_heads": 64, "index_topk": 2048}
+_GLM = _SIGMOID | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
+_MINIMAX = {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 768}
 # Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
@@ -76,6 +82,9 @@ MODELS = {
     "mxfp4-experts": _model("gpt_oss", 64, 8, 64, **_ALTERNATE, **_GPT_OSS, **_MXFP4),
     "qwen3.5": _model("qwen3_5_text", 16, 4, 256, **_QWEN35),
     "qwen3.5-drafts": _model("qwen3_5_text", 16, 4, 256, _DRAFTS, **_QWEN35),
+    "deepseek-v3.2": _model("deepseek_v32", 16, 16, 64, _FP8_CACHE, **_DEEPSEEK),  # one rank of 8
+    "glm-4.7-flash": _model("glm4_moe_lite", 20, 20, 64, **_GLM),
+    "minimax-experts": _model("minimax_m2", **_MINIMAX),
 }
 
 
@@ -131,4 +140,4 @@ def _warm_up(config, needs, choices):
     parts = {layer.window: 16 for layer in cache.layers}
     finder = finder_for(choices, tables, forced=False)
     runner = ModelRunner(model, tables, cache, cache.layers, parts, finder, Group(), proposer)
-    warm_up(runner, config.scheduler, [choices])
+    warm_up(runner, config.scheduler, needs.operations, [choices])

@@ -81,7 +81,7 @@ def count_triton(
             variant="" if kind == "other" else _variant(kind, arguments),
             models=list(binary.models),
             kind=kind,
-            head_size=arguments["SIZE"] if kind == "attention" else None,
+            head_size=arguments.get("SIZE") if kind == "attention" else None,
             default=binary.default,
             **figures(
                 card.arch, code, lane_bytes, kernel.metadata.shared, runs, whole=kind == "state"
@@ -103,19 +103,31 @@ def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
     if kernel == "_decode_attention":
         numbers = 2 * arguments["KEYS"] * arguments["SIZE"]
         return "attention", numbers * arguments["cache_ptr"].itemsize
+    if kernel == "_latent_decode":  # programs that share the heads all read the same latents
+        numbers = 2 * arguments["KEYS"] * (arguments["HALF"] + arguments["ANGLES"])
+        readers = -(-arguments["HEADS"] // arguments["QUERIES"])
+        return "attention", numbers * arguments["cache_ptr"].itemsize // readers
+    if kernel == "_index_scores":
+        numbers = 0 if arguments["parts_ptr"] is None else arguments["KEYS"] * arguments["SIZE"]
+        return "attention", numbers * arguments["cache_ptr"].itemsize
+    if kernel == "_router_tiles":
+        numbers = arguments["TILE"] * arguments["DEPTH"] if arguments["TILE"] <= 16 else 0
+        return "gemm", numbers * arguments["weight_ptr"].itemsize
     if kernel in ("_delta_step", "_delta_keep"):  # all of a program reads and writes a matrix
         numbers = 2 * arguments["FORM"].key_size.value * arguments["FORM"].value_size.value
         return "state", numbers * arguments["cells_ptr"].itemsize
     if kernel in ("_delta_solve", "_delta_scan"):
         return "chunks", 0
-    return "attention" if kernel in ("_prefill_attention", "_shared_prefix") else "other", 0
+    attends = kernel in ("_prefill_attention", "_shared_prefix", "_latent_prefill")
+    return "attention" if attends else "other", 0
 
 
 def _inner_turns(kernel: str, arguments: dict) -> int:
     """`_delta_step` is counted for a sequence of one row. Each draft takes another turn."""
     if kernel == "_delta_keep":  # with every draft accepted
         return arguments["FORM"].drafts.value + 1
-    return -(-arguments["SIZE"] // dims) if (dims := arguments.get("SCORE_DIMS")) else 1
+    size = arguments.get("HALF") or arguments.get("SIZE")
+    return -(-size // dims) if (dims := arguments.get("SCORE_DIMS")) else 1
 
 
 def _variant(kind: Kind, arguments: dict) -> str:
@@ -128,8 +140,10 @@ def _variant(kind: Kind, arguments: dict) -> str:
         return f"{shape} {str(arguments['qkv_ptr']).removeprefix('torch.')}"
     if "FORM" in arguments:
         sizes = arguments["TOKENS"], arguments["OUTPUTS"], arguments["FORM"].depth
+    elif "TILE" in arguments:
+        return shape_name((arguments["TILE"], arguments["DEPTH"]))
     else:
-        sizes = arguments["QUERIES"], arguments["KEYS"]
+        sizes = arguments.get("QUERIES") or arguments["TOKENS"], arguments["KEYS"]
     shape = shape_name(
         (*sizes, arguments["num_warps"], arguments["num_stages"]),
         m=arguments.get("matrix_instr_nonkdim"),
@@ -141,5 +155,5 @@ def _variant(kind: Kind, arguments: dict) -> str:
         d=arguments.get("SCORE_DIMS"),
         v=dims if (dims := arguments.get("VALUE_DIMS")) != arguments.get("DIMS") else 0,
     )
-    dtype = arguments.get("x_ptr") or arguments["cache_ptr"]
+    dtype = arguments.get("x_ptr") or arguments.get("cache_ptr") or arguments["query_ptr"]
     return f"{shape} {str(dtype).removeprefix('torch.')}"

@@ -31,8 +31,12 @@ PACKED_MISSES = {
 # Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse.
 # Any larger tile spills on RDNA 3.
 MISSES_ON_RADEONS = {96: 0.80, 256: 0.55}
+# So does that of FP8 latents. With no room for the queries, it loads and widens them twice.
+LATENT_MISSES = {"gfx1100": 0.90, "gfx1201": 0.65}
 # Their loops read neither weights nor the cache. Any other loop must be counted.
-STREAM_ACTIVATIONS = {"all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs"}
+STREAM_ACTIVATIONS = {
+    *("all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs", "_top_k"),
+}
 
 
 def faults_of(count):
@@ -52,6 +56,8 @@ def faults_of(count):
     most = gemm if count.kind == "gemm" else small_heads if has_small_heads else large_heads
     if not is_cdna and count.kernel == "_decode_attention" and count.variant.endswith("int8"):
         most = MISSES_ON_RADEONS.get(count.head_size, most)
+    if count.kernel == "_latent_decode" and count.variant.endswith("int8"):
+        most = LATENT_MISSES.get(count.arch, most)
     if count.kind == "packed":
         misses = (PACKED_MISSES.get((count.arch, model), 0) for model in count.models)
         most = max([MOST_FOR_PACKED.get(count.arch, gemm), *misses])

@@ -10,14 +10,19 @@ from vllm_rocm.platforms.rocm import CARDS
 
 pytestmark = pytest.mark.targets
 GEMMS = {"_gemm", "_experts_gemm"}
-EVERY_MODELS = {
-    *("_prefill_attention", "_decode_attention", "_merge_parts"),
-    *("_rms_norm", "_rope_and_cache", "_sample"),
-}
+EVERY_MODELS = {"_merge_parts", "_rms_norm", "_sample"}
+ATTENTION = {"_rope_and_cache", "_prefill_attention", "_decode_attention"}
+LATENT = {"_latent_cache", "_latent_decode", "_gather_latents", "_latent_prefill"}
+LATENT_MODELS = ("deepseek-v3.2", "glm-4.7-flash")
 EXPERTS = {"_route", "_group_pairs", "_experts_gemm", "_weighted_sum"}
 RECURRENT = {
     *("_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm"),
     "_sigmoid_gate",
+}
+OF_ONE_MODEL = {
+    "qwen3.5-drafts": {"_delta_keep"},
+    "deepseek-v3.2": {"_index_cache", "_index_scores", "_top_k"},
+    "minimax-experts": {"_joint_norm", "_router_rows", "_router_tiles"},
 }
 
 
@@ -29,12 +34,14 @@ def multiplies_fp8(count):
 def test_every_kernel_compiles_within_the_lds_and_uses_matrix_instructions(arch, triton):
     card, counts = CARDS[arch], triton_counts(arch, triton)
     for model in MODELS:
-        has_experts = "experts" in model or model == "gpt-oss"
+        has_experts = "experts" in model or model in ("gpt-oss", *LATENT_MODELS)
         expected = EVERY_MODELS | (EXPERTS if has_experts else {"_activate"})
         expected |= set() if model == "float32" else {"_gemm"}
-        expected |= set() if model in ("odd-sizes", "wide-heads") else {"_shared_prefix"}
+        expected |= LATENT if model in LATENT_MODELS else ATTENTION
+        shares = model not in ("odd-sizes", "wide-heads", *LATENT_MODELS)
+        expected |= {"_shared_prefix"} if shares else set()
         expected |= RECURRENT if model.startswith("qwen3.5") else set()
-        expected |= {"_delta_keep"} if model == "qwen3.5-drafts" else set()
+        expected |= OF_ONE_MODEL.get(model, set())
         launched = [count for count in counts if model in count.models]
         assert {count.kernel for count in launched} >= expected
         narrow = {count.kernel for count in launched if multiplies_fp8(count)}

@@ -8,6 +8,8 @@ from triton.runtime.jit import KernelInterface
 from tests.support.engines import DEVICE
 from tests.support.kernels import operation_named
 from vllm_rocm import envs
+from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.kernels.latents import LatentShape
 from vllm_rocm.kernels.states import DeltaShape
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
@@ -16,6 +18,9 @@ from vllm_rocm.ops.delta_chunks import DeltaChunks
 from vllm_rocm.ops.delta_keep import DeltaKeep
 from vllm_rocm.ops.delta_step import DeltaStep
 from vllm_rocm.ops.dispatch import bind
+from vllm_rocm.ops.latent_cache import LatentCache
+from vllm_rocm.ops.latent_decode import LatentDecode
+from vllm_rocm.ops.latent_prefill import LatentPrefill
 from vllm_rocm.platforms import cpu, rocm
 
 # The slot tables hold the last two.
@@ -24,6 +29,16 @@ RECURRENT = {
     kind.NAME: kind("float16", DeltaShape(1, 2, 16, 16, 4, drafts=1))
     for kind in (DeltaStep, DeltaChunks, DeltaKeep)
 }
+LATENT = {
+    kind.NAME: kind(
+        "float16", 2, CacheNeed(1, 24, "float16", 16), shape=LatentShape(2, 32, 16, 16, 16), **more
+    )
+    for kind, more in (
+        (LatentCache, {"interleaved": True}),
+        (LatentDecode, {}),
+        (LatentPrefill, {}),
+    )
+}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +46,7 @@ RECURRENT = {
     [
         *("rope_and_cache", "prefill_attention", "decode_attention", "shared_prefix", "sample"),
         *RECURRENT,
+        *LATENT,
     ],
 )
 def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypatch):
@@ -44,7 +60,7 @@ def test_the_check_runs_the_binary_that_serves_a_large_cache(operation, monkeypa
         return launch
 
     site, card = Site(operation), rocm.CARDS["gfx942"] if DEVICE == "cuda" else cpu.describe(True)
-    use = RECURRENT.get(operation) or operation_named(operation, "float16", 2, 1, 64)
+    use = (RECURRENT | LATENT).get(operation) or operation_named(operation, "float16", 2, 1, 64)
     kernel = bind(use, site, "triton", Setup(card, envs.read()))
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
     use.probe(site, Inputs(card, "float16", 128)).outputs(kernel)

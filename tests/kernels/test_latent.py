@@ -1,9 +1,11 @@
 """The kernels of latent attention against their references. Models hold those to transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, FP8_CACHES
+from tests.support.kernels import DEVICE, DTYPES, FP8_CACHES
 from vllm_rocm import envs
 from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.kernels.cases import relative_error
@@ -16,6 +18,7 @@ from vllm_rocm.ops.latent_cache import LatentCache
 from vllm_rocm.ops.latent_decode import LatentDecode
 from vllm_rocm.ops.latent_prefill import LatentPrefill
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.platforms.rocm import CARDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ODD = LatentShape(2, 48, 40, 8, 24)
@@ -33,12 +36,15 @@ KINDS = {
 }
 
 
-def assert_passes_its_probe(kind, shape, dtype, cache_dtype=None):
+def assert_passes_its_probe(kind, shape, dtype, cache_dtype=None, card=None):
     need = CacheNeed(1, (shape.rank + shape.rope_size) // 2, cache_dtype or dtype, 16)
     operation = KINDS[kind][0](dtype, shape.heads, need, shape=shape, **KINDS[kind][1])
     setup, site = Setup(detect_device(env := envs.read()), env), Site(operation.name, rows=(1, 16))
     probe = operation.probe(site, Inputs(setup.device, dtype, 300, 2 * need.block_bytes))
-    found = probe.outputs(bind(operation, site, "triton", setup))
+    kernel = bind(operation, site, "triton", setup)
+    if card:
+        kernel = partial(kernel, tiles=operation.launch_shapes(site, card, search=False)[0])
+    found = probe.outputs(kernel)
     errors = list(map(relative_error, found, probe.outputs(operation.reference)))
     assert (torch.tensor(errors) <= torch.tensor(probe.tolerance)).all(), errors
 
@@ -55,3 +61,21 @@ def test_each_kernel_passes_its_probe(kind, shape, dtype):
 @pytest.mark.parametrize("kind", ["cache", "sparse decode", "prefill"])
 def test_and_with_an_fp8_cache(kind, shape, cache_dtype):
     assert_passes_its_probe(kind, shape, "float16", cache_dtype)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles only its own branches")
+@pytest.mark.parametrize(
+    ("arch", "kind", "cache_dtype"),
+    [
+        ("gfx942", "sparse decode", "float8_e4m3fnuz"),
+        ("gfx942", "sparse decode", None),
+        ("gfx942", "prefill", None),
+        ("gfx1100", "sparse decode", "float8_e4m3fn"),
+        ("gfx1100", "sparse decode", None),
+        ("gfx1100", "prefill", None),
+    ],
+)
+def test_and_in_the_launch_shapes_of_amd_cards(arch, kind, cache_dtype):
+    """Decoding has more heads than a Radeon's program, and a run of dimensions and a bit."""
+    shape = ODD if kind == "prefill" else LatentShape(18, 160, 40, 8, 24)
+    assert_passes_its_probe(kind, shape, "float16", cache_dtype, CARDS[arch])

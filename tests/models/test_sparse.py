@@ -12,13 +12,17 @@ from tests.support.engines import (
     random_prompts,
     start,
     tokens_of,
+    worker_of,
 )
 from tests.support.families import MODELS
 from tests.support.tiny_models import write_model
 from vllm_rocm import EngineArgs
 from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.layers.latent_attention import LatentAttention
+from vllm_rocm.loading.survey import survey
 from vllm_rocm.ops import top_k
 from vllm_rocm.worker.divergence import compare_with_references
+from vllm_rocm.worker.warm_up import warm_up
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -54,3 +58,23 @@ def test_a_wrong_choice_is_blamed_on_the_top_k(tmp_path, monkeypatch):
     assert compare_with_references(config, PROMPT[:11]).first_beyond_tolerance is None
     monkeypatch.setattr(kernels, "top_k", lambda scores, *rest, **o: right(-scores, *rest, **o))
     assert compare_with_references(config, PROMPT[:11]).first_beyond_tolerance.operation == "top_k"
+
+
+@pytest.mark.parametrize(("name", "top_k"), [("deepseek-v3", None), ("deepseek-v3.2", 64)])
+def test_the_warm_up_takes_both_routes_of_prompts_with_full_steps(
+    name, top_k, tmp_path, monkeypatch
+):
+    family, config = MODELS[name]
+    write_model(tmp_path, family, **config | {"index_topk": top_k})
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "max_model_len": 128}
+    runner = worker_of(start(tmp_path, **limits)).runner
+    config, expands = resolve_config(EngineArgs(str(tmp_path), **limits)), LatentAttention._expands
+    taken = set()
+
+    def noted(layer, batch):
+        taken.add((route := expands(layer, batch), int(batch.query_starts[-1])))
+        return route
+
+    monkeypatch.setattr(LatentAttention, "_expands", noted)
+    warm_up(runner, config.scheduler, survey(config).operations, ())  # as when memory is measured
+    assert taken >= {(True, 128), (False, 128)}

@@ -20,11 +20,8 @@ from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.ops.latent_cache import LatentCache
 from vllm_rocm.ops.latent_decode import LatentDecode
-from vllm_rocm.ops.latent_prefill import LatentPrefill
+from vllm_rocm.ops.latent_prefill import TOKENS_AN_EXPANSION, LatentPrefill
 from vllm_rocm.weights.projection import Projection
-
-# Expanding a key costs as much as so many tokens lose by reading it as a latent.
-_TOKENS_AN_EXPANSION = 48
 
 
 class LatentAttention:
@@ -84,7 +81,7 @@ class LatentAttention:
         self._write = ctx.kernel(LatentCache(*sizes, shape=shape, interleaved=interleaved))
         self._top_k = indexer.top_k if indexer else 0
         self._decode = ctx.kernel(LatentDecode(*sizes, shape=shape, top_k=self._top_k))
-        self._prefill = ctx.kernel(prefill := LatentPrefill(*sizes, shape=shape))
+        self._prefill = ctx.kernel(prefill := LatentPrefill(*sizes, shape=shape, top_k=self._top_k))
         self._most_keys = min(prefill.most_keys, 16 * ctx.max_len)
         self._target_parts = parts_to_fill(ctx.kernels.device, 1)
         self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
@@ -129,7 +126,7 @@ class LatentAttention:
         if not lengths or 0 < self._top_k < max(lengths):
             return False
         pairs = sum(count * length for count, length in batch.prompt_sizes)
-        return pairs > _TOKENS_AN_EXPANSION * sum(lengths)
+        return pairs > TOKENS_AN_EXPANSION * sum(lengths)
 
     def _absorbed(
         self, query: Tensor, cache: Tensor, rows: PagedBatch, chosen: Tensor | None, out: Tensor

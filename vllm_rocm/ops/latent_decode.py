@@ -51,13 +51,25 @@ class LatentDecode(LatentOperation):
         return latent_decode
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
-        heads = min(padded(self.heads), 32)
-        default = Tiles(16, 16, warps=8, stages=1)
-        if self.dtype != "float32" and has_hoppers_lds(device):
-            default = Tiles(heads, 64, warps=4, stages=3)
-        elif self.dtype != "float32" and device.wave_width == 64:
-            default = Tiles(16, 32, warps=4, stages=1, matrix_size=16)
-        return [default, *(searched_tiles(device, [(heads, 4), (heads, 8)]) if search else [])]
+        heads, is_scaled = min(padded(self.heads), 32), self.cache.is_scaled
+        if self.dtype == "float32":
+            return [Tiles(16, 16, warps=8, stages=1)]
+        if device.wave_width == 64:  # widening wants few lanes for each head
+            tiles = partial(Tiles, heads, stages=1, matrix_size=16, waves=2)
+            small, large = tiles(32, warps=4), tiles(64, warps=8)
+            if heads == 16:
+                shapes = [small, large] if is_scaled else [large, small]
+            else:
+                shapes = [large, small] if is_scaled else [tiles(32, warps=8)]
+            shapes.append(replace(small, score_dims=64))
+        elif device.matrix_instructions == "wmma":  # whole queries would spill
+            small, large = (Tiles(16, keys, 8, stages=1, score_dims=64) for keys in (32, 64))
+            shapes = [large, small] if is_scaled and not device.doubles_operands else [small, large]
+        elif has_hoppers_lds(device):  # 16 keys have faulted an H100
+            shapes = [Tiles(heads, 64, warps=4, stages=3)]
+        else:
+            shapes = [Tiles(16, 32, warps=8, stages=3 if device.matrix_instructions else 1)]
+        return shapes + (searched_tiles(device, [(heads, 4), (heads, 8)]) if search else [])
 
     def arguments(self, inputs: Inputs, case: AttentionCase) -> DecodeArguments:
         """With the strides that a model gives them, and choices that are not in order."""

@@ -1,5 +1,7 @@
 """Attention of prompts over latents, which kernels expand to keys and values, a chunk at a time."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,12 +20,16 @@ from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import TRITON, RowRange, Site
 
+# Expanding a key costs as much as so many tokens lose by reading it as a latent.
+TOKENS_AN_EXPANSION = 48
 _MOST_SCORES = 2**24  # of the reference, at once
 _ROOM_BYTES, _MOST_KEYS, _PROBE_KEYS = 320 * 2**20, 2**15, 200  # of what is expanded at once
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentPrefill(LatentOperation):
+    top_k: int = 0  # of sparse attention, whose longer prompts do not come here
+
     NAME = "latent_prefill"
     CHANGES = (6,)
 
@@ -79,13 +85,27 @@ class LatentPrefill(LatentOperation):
         return partial(latent_prefill, chiplets=setup.device.chiplets)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
-        default = Tiles(32, 16, warps=4, stages=1, one_loop=True)
-        if self.dtype != "float32" and has_hoppers_lds(device):
-            default = Tiles(128, 64, warps=8, stages=2 if self.shape.value_size > 128 else 3)
-        elif self.dtype != "float32" and device.wave_width == 64:
-            default = Tiles(128, 32, warps=8, stages=1, matrix_size=16, waves=2)
-        others = searched_tiles(device, [(64, 4), (128, 8)]) if search else []
-        return [default, *others]
+        has_wide_values = self.shape.value_size > 128
+        if self.dtype == "float32":
+            return [Tiles(32, 16, warps=4, stages=1, one_loop=True)]
+        if device.wave_width == 64:
+            tiles = partial(Tiles, 128, stages=1, waves=2)
+            other = tiles(64, warps=8, matrix_size=16, one_loop=has_wide_values)
+            shapes = [tiles(32, warps=8, matrix_size=16), other]
+        elif device.matrix_instructions == "wmma":  # more queries would spill
+            queries = (32 if device.doubles_operands else 64) if has_wide_values else 128
+            tiles = partial(Tiles, warps=8, stages=1, one_loop=True)
+            other = tiles(2 * queries, 16) if has_wide_values else tiles(queries, 32)
+            shapes = [tiles(queries, 16), other]
+        elif has_hoppers_lds(device):
+            shapes = [Tiles(128, 64, warps=8, stages=2 if has_wide_values else 3)]
+        else:
+            shapes = [Tiles(64, 32, warps=8 if has_wide_values else 4, stages=2)]
+        return shapes + (searched_tiles(device, [(64, 4), (128, 8)]) if search else [])
+
+    def warm_up_prompts(self) -> Sequence[int]:
+        """The longest that are not expanded, and the longest that are."""
+        return [TOKENS_AN_EXPANSION, self.top_k or sys.maxsize]
 
     def arguments(self, inputs: Inputs, case: AttentionCase, most_keys: int) -> tuple[Any, ...]:
         shape, tokens = self.shape, len(case.query)

@@ -6,6 +6,7 @@ import numpy as np
 
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.kernels.encodings.base import tensors_of
+from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.dispatch import Choices
 from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
 from vllm_rocm.worker.model_runner import ModelRunner
@@ -21,10 +22,18 @@ _EVERY_RULE = Sampling(
 )
 
 
-def warm_up(runner: ModelRunner, limits: SchedulerConfig, choices: Collection[Choices]) -> None:
+def warm_up(
+    runner: ModelRunner,
+    limits: SchedulerConfig,
+    operations: Collection[Operation],
+    choices: Collection[Choices],
+) -> None:
     """Call it before any request: the slots' block tables must still point at the scratch page."""
     longest, budget = runner.tables.max_len, limits.max_num_batched_tokens
     _step(runner, _lengths(budget, limits.max_num_seqs, longest), _EVERY_RULE)
+    for length in sorted({min(n, longest) for each in operations for n in each.warm_up_prompts()}):
+        prompts = min(limits.max_num_seqs, -(-budget // length))
+        _step(runner, _lengths(budget, prompts, length), _PLAIN)
     _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
     if (drafts := limits.speculation) and (rows := drafts.num_speculative_tokens + 1) < longest:
         count = min(limits.max_num_seqs, drafts.disable_by_batch_size, budget // rows)

@@ -9,6 +9,7 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.survey import cache_layout
 from vllm_rocm.logger import logger
+from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.dispatch import Choices, Wrap
 from vllm_rocm.platforms import host_memory
 from vllm_rocm.tuning.risks import GRAPHS, MEASURING, WARM_UP, Risks
@@ -61,9 +62,13 @@ class Worker:
                 main.model, tables, cache, layers, main.target_parts, finder, group, proposer
             )
 
+        operations = [operation for each in models for operation in each.needs.operations]
+
         def measure() -> int:
             assert budget is not None
-            return budget.left_for_cache(lambda: _warm_up(runner_with(0), config, MEASURING, ()))
+            return budget.left_for_cache(
+                lambda: _warm_up(runner_with(0), config, MEASURING, operations, ())
+            )
 
         # Memory that others freed meanwhile must not take the cache past what was planned for.
         pages = min(max_pages, *group.exchange(count_pages(config, layout, measure)))
@@ -72,7 +77,7 @@ class Worker:
             _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
         if spec.is_gpu:
-            _warm_up(self.runner, config, WARM_UP, [each.choices for each in models])
+            _warm_up(self.runner, config, WARM_UP, operations, [each.choices for each in models])
         logger.info(
             "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens%s",
             time.perf_counter() - started,
@@ -92,10 +97,14 @@ class Worker:
 
 
 def _warm_up(
-    runner: ModelRunner, config: EngineConfig, risk: str, choices: Collection[Choices]
+    runner: ModelRunner,
+    config: EngineConfig,
+    risk: str,
+    operations: Collection[Operation],
+    choices: Collection[Choices],
 ) -> None:
     with Risks(config).retrying(risk):
-        warm_up(runner, config.scheduler, choices)
+        warm_up(runner, config.scheduler, operations, choices)
         torch.cuda.synchronize()
 
 

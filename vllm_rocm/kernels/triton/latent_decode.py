@@ -64,6 +64,7 @@ def _latent_decode(
     TOP_K: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SCORE_DIMS: tl.constexpr,
     FNUZ: tl.constexpr,
 ) -> None:
     groups: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
@@ -82,9 +83,10 @@ def _latent_decode(
     head += tl.arange(0, QUERIES)
     dim, turn = tl.arange(0, DIMS)[None, :], tl.arange(0, TURNS)[None, :]
     own = tl.minimum(head, HEADS - 1)[:, None]  # spare ones repeat the last
-    query = query_ptr + row * query_stride + own * query_head_stride + dim
+    query = query_ptr + row * query_stride + own * query_head_stride
     turned = turned_ptr + row * turned_stride + own * turned_head_stride + turn
-    queries = [tl.trans(load_dims(query + half * HALF, dim, HALF)) for half in (0, 1)]
+    if SCORE_DIMS == 0:
+        queries = [tl.trans(load_dims(query + dim + half * HALF, dim, HALF)) for half in (0, 1)]
     turns = [tl.trans(load_dims(turned + half * ANGLES, turn, ANGLES)) for half in (0, 1)]
     latent_scale, key_scale = true_scale(latent_scale, FNUZ), true_scale(key_scale, FNUZ)
     factor = scale * latent_scale * LOG2_E
@@ -103,12 +105,21 @@ def _latent_decode(
         at = block.to(tl.uint32).to(tl.int64) * block_stride.to(tl.uint32)
         first = cache_ptr + (at + position % BLOCK_SIZE * (HALF + ANGLES))[:, None]
         rows = first, first + half_stride
-        latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
+        if SCORE_DIMS == 0:
+            latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
         keys = [load_keys(each + HALF + turn, turn, dtype, ANGLES, FNUZ) for each in rows]
         score = _dot(keys[1], turns[1], _dot(keys[0], turns[0]))
         if cache_ptr.dtype.element_ty == tl.int8:
             score *= key_scale / latent_scale
-        score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score))
+        if SCORE_DIMS:  # whole queries would not fit in registers, so latents are loaded twice
+            for base in range(0, HALF, SCORE_DIMS):
+                run = base + tl.arange(0, SCORE_DIMS)[None, :]
+                for half in tl.static_range(2):
+                    asked = tl.trans(load_dims(query + half * HALF + run, run, HALF))
+                    score = _dot(load_keys(rows[half] + run, run, dtype, HALF, FNUZ), asked, score)
+            latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
+        else:
+            score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score))
         score = tl.where((key < end)[:, None], score * factor, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 0) - lift)
         weight, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
@@ -146,6 +157,7 @@ def latent_decode(*arguments: Any, tiles: Tiles) -> None:
         TOP_K=0 if chosen is None else chosen.shape[1],
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        SCORE_DIMS=tiles.score_dims,
         FNUZ=cache.dtype == fp8.FNUZ,
         **tiles.launch_options,
     )

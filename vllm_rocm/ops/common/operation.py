@@ -68,6 +68,10 @@ class Operation(ABC):
         """The sizes of steps that reach all that would otherwise compile while serving."""
         return [site.rows[0]] if TRITON in site.rivals else []
 
+    def warm_up_prompts(self) -> Sequence[int]:
+        """Lengths of prompts that take different routes, each with its kernels and its memory."""
+        return []
+
     def scratch_bytes(self, tokens: int) -> int:
         """That its kernels may take besides their results."""
         return 0
