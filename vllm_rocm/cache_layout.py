@@ -61,6 +61,7 @@ class LayerCache(NamedTuple):
     need: CacheNeed
     window: int = 0  # a token sees itself and window - 1 tokens before it; 0: all
     for_drafts: bool = False  # another server's KV does not cover it
+    groups: int = 1  # of query heads, which each have a workgroup of their own for a KV head
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,15 @@ def test_a_system_prompt_goes_on_hitting_when_the_pool_limits_the_batch(states_t
     assert cached(harness)[2:] == [320] * 38
 
 
+def test_prompts_that_each_part_elsewhere_leave_most_of_the_pool_to_the_batch():
+    harness, story = recurrent(blocks=400, seqs=32), text(480, 0)
+    harness.add("whole", story, 60)
+    for name in range(1, 30):
+        harness.add(str(name), [*story[: 16 * name], *text(8, name)], 30)
+    harness.finish()
+    assert max(len(plan.tickets) for plan in harness.device.plans) >= 13
+
+
 def test_samples_that_come_late_do_not_each_compute_the_prompt():
     harness = test_forks.Harness(blocks=200, seqs=32, state=20, budget=999)
     harness.add("samples", text(200, 0), 6, num_samples=30)

@@ -29,8 +29,9 @@ def test_it_runs_in_graphs_and_every_kernel_agrees_with_its_reference(cache, tmp
     worker = worker_of(llm)
     assert {each.name for each in worker.choices.on_references()} <= {"linear"}
     assert worker.weight_bytes > 257 * 3 * 7168 * 256
+    before = worker.runner.graphs.replays
     outputs = tokens_of(llm, random_prompts(3000, 300, 33), greedy(24))
     assert [len(each) for each in outputs] == [24] * 3
-    assert worker.runner.graphs.replays == 23
+    assert worker.runner.graphs.replays - before == 23
     checked = resolve_config(EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options))
     assert compare_with_references(checked, random_prompts(200)[0]).first_beyond_tolerance is None

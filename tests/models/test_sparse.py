@@ -1,6 +1,10 @@
 """Sparse attention's indexer within an engine."""
 
+import gc
+import weakref
+
 import pytest
+import torch
 
 from tests.support.draft_head import add_deepseek_head
 from tests.support.engines import (
@@ -15,9 +19,10 @@ from tests.support.engines import (
     worker_of,
 )
 from tests.support.families import MODELS
-from tests.support.tiny_models import write_model
+from tests.support.tiny_models import edit_weights, write_model
 from vllm_rocm import EngineArgs
 from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.layers.indexer import Indexer
 from vllm_rocm.layers.latent_attention import LatentAttention
 from vllm_rocm.loading.survey import survey
 from vllm_rocm.ops import top_k
@@ -47,6 +52,42 @@ def test_slices_chunks_and_drafts_change_no_token(flags, tmp_path, monkeypatch):
     drafts = {"method": "mtp", "num_speculative_tokens": 1}
     llm = start(tmp_path, speculative_config=drafts, max_num_batched_tokens=20, max_model_len=48)
     assert tokens_of(llm, prompts, greedy(4)) == expected
+
+
+def test_a_step_frees_its_choices_without_the_collector(tmp_path, monkeypatch):
+    llm = start(write(tmp_path, "glm-5.2"), max_num_batched_tokens=20)
+    choices, most_alive, run = [], [], Indexer.run
+
+    def recording(self, x, low_rank, angles, step, count):
+        run(self, x, low_rank, angles, step, count)
+        choices.append(weakref.ref(step.chosen))
+        most_alive.append(sum(each() is not None for each in choices))
+
+    monkeypatch.setattr(Indexer, "run", recording)
+    monkeypatch.setattr(gc, "enable", lambda: None)
+    gc.disable()
+    try:
+        tokens_of(llm, random_prompts(3, 100), greedy(8))
+    finally:
+        monkeypatch.undo()
+        gc.enable()
+    assert len(choices) > 12
+    assert max(most_alive) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["INDEXER"]])
+def test_a_token_that_is_not_finite_fails_the_request_though_others_could_be_chosen(
+    flags, tmp_path, monkeypatch
+):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][1] = torch.inf
+
+    force_triton(monkeypatch, *flags)
+    edit_weights(model := write(tmp_path, "deepseek-v3.2"), poison)
+    engine = start(model).llm_engine
+    engine.add_request("fails", {"prompt_token_ids": [*PROMPT[:9], 1, *PROMPT[9:30]]}, greedy(1))
+    outputs = [output for _ in range(3) for output in engine.step()]
+    assert outputs[-1].outputs[0].finish_reason == "error"
 
 
 def test_a_wrong_choice_is_blamed_on_the_top_k(tmp_path, monkeypatch):

@@ -69,6 +69,15 @@ class ScoreArguments(NamedTuple):
         return (torch.arange(width, device=lens.device) < lens) & (lens > self.top_k)
 
 
+def heads_at_once(heads: int) -> int:
+    """That a decoding workgroup takes. More share a read, but fewer hide its wait better."""
+    return 16 if heads <= 32 else 32
+
+
+def head_groups(heads: int) -> int:
+    return -(-heads // heads_at_once(heads))
+
+
 def read_latents(
     cache: Tensor, blocks: Tensor, positions: Tensor, rank: int, scales: tuple[float, float]
 ) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """A step's tokens as decoding rows, for short prompts, or if each token chooses its keys."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -30,22 +32,22 @@ def token_rows(
     rows = [(slice(0, batch.num_decodes), batch)] if batch.num_decodes else []
     if count == batch.num_decodes:
         return rows
-    if __name__ not in batch.memo:
-        counts, lengths = np.array(batch.prompt_sizes, np.int32).T
-        owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
-        lens = (np.arange(len(owners)) + 1 + (lengths - counts.cumsum())[owners]).astype(np.int32)
-        at_once, slots = max(1, _MOST_QUERIES // heads), batch.slots[batch.num_decodes :]
-        for first in range(0, len(owners), at_once):
-            own, seen = owners[first : first + at_once], lens[first : first + at_once]
-            tables = own, seen, *split_decodes(np.minimum(seen, top_k or seen), own, target_parts)
-            owner, seq_lens, parts, merges = (upload(each, slots.device) for each in tables)
-            parts[:, 1] = slots[parts[:, 1]]
-            starts = torch.arange(len(own) + 1, dtype=torch.int32, device=slots.device)
-            made = PagedBatch(
-                batch.block_table, slots[owner], seq_lens, starts, len(own), parts, merges
-            )
-            start = batch.num_decodes + first
-            rows.append((slice(start, start + len(own)), made))
-        batch.memo[__name__] = rows
-    found: list[tuple[slice, PagedBatch]] = batch.memo[__name__]
-    return found
+    if __name__ not in batch.memo:  # which must not hold the batch, or only a collector frees it
+        batch.memo[__name__] = list(_prompt_rows(batch, count, heads, top_k, target_parts))
+    return [*rows, *batch.memo[__name__]]
+
+
+def _prompt_rows(
+    batch: PagedBatch, tokens: int, heads: int, top_k: int, target_parts: int
+) -> Iterator[tuple[slice, PagedBatch]]:
+    slots, lens = slots_and_lens(batch, tokens)
+    known = [np.arange(length - count, length) + 1 for count, length in batch.prompt_sizes]
+    read = np.minimum(np.concatenate(known), top_k or np.inf).astype(np.int32)
+    for first in range(0, len(read), at_once := max(1, _MOST_QUERIES // heads)):
+        some, start = read[first : first + at_once], batch.num_decodes + first
+        at, own = slice(start, start + len(some)), np.arange(len(some) + 1, dtype=np.int32)
+        tables = own, *split_decodes(some, own[:-1], target_parts)
+        starts, parts, merges = (upload(each, slots.device) for each in tables)
+        parts[:, 1] = slots[at][parts[:, 1]]
+        rows = slots[at], lens[at].clone(), starts  # the copy is aligned
+        yield at, PagedBatch(batch.block_table, *rows, len(some), parts, merges)

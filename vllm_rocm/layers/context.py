@@ -61,9 +61,9 @@ class LayerContext:
         kernel = self.kernel(operation)
         return kernel if self.kernels.choices.has_kernel(operation) else None
 
-    def cache(self, need: CacheNeed, window: int = 0) -> int:
-        """The layer's index in every step's `layers`."""
-        self.declared.caches.append(LayerCache(need, window, self.in_draft_head))
+    def cache(self, need: CacheNeed, window: int = 0, groups: int = 1) -> int:
+        """The layer's index in every step's `layers`. Its heads read the cache in `groups`."""
+        self.declared.caches.append(LayerCache(need, window, self.in_draft_head, groups))
         return len(self.declared.caches) - 1
 
     def state(self, need: StateNeed) -> int:

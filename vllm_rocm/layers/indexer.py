@@ -1,7 +1,5 @@
 """Sparse attention's indexer, which chooses the keys that each token sees. Every rank runs all."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -59,12 +57,13 @@ class Indexer:
     def run(
         self, x: Tensor, low_rank: Tensor, angles: Angles | None, step: StepInput, count: int
     ) -> None:
-        """Caches the keys of all tokens, and chooses for the first `count`."""
+        """Caches the keys of all tokens, and makes the step's choice for the first `count`."""
         assert angles is not None
         (cache, batch, places), (heads, size) = step.layers[self._cache_index], self._sizes
         outputs = [gemm(x) for gemm in self._key_and_weights]
         key, weights = outputs[0][:, :size], outputs[-1][:, -heads:]
         query, tokens = self._queries(low_rank).view(-1, heads, size), len(places)
+        step.chosen = None  # no later layer reads an earlier choice
         self._write(query, key, angles, cache, places, self._norm)
         # The warm-up's prompts may be short. So that they stand for long ones, lengths do not
         # change the memory that is taken, and at least one of their tokens gets a choice.
@@ -81,8 +80,4 @@ class Indexer:
                 scores = room[: 2 * (at.stop - first) * width].view(2, -1, width)
                 score(query, weights, cache, batch, slots, lens, self.top_k, first, scores[0])
                 self._choose(scores, lens[at], chosen[at])
-        batch.memo[self] = chosen
-
-    def chosen(self, step: StepInput) -> Tensor:
-        """int32 [tokens, top k], as `LatentDecode` takes it."""
-        return cast(Tensor, step.layers[self._cache_index].batch.memo[self])
+        step.chosen = chosen

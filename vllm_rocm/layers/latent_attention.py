@@ -10,7 +10,7 @@ from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.kernels.arguments import Angles, AttentionParams, PagedBatch
 from vllm_rocm.kernels.decode_split import parts_to_fill
 from vllm_rocm.kernels.encodings.plain import Plain
-from vllm_rocm.kernels.latents import LatentNorm, LatentShape
+from vllm_rocm.kernels.latents import LatentNorm, LatentShape, head_groups
 from vllm_rocm.kernels.token_rows import token_rows
 from vllm_rocm.layers.cache_scales import Norm, fitted, latent_bounds
 from vllm_rocm.layers.context import LayerContext
@@ -44,14 +44,14 @@ class LatentAttention:
     ) -> None:
         """The first layer to get an `indexer` runs it. Later ones take its choice."""
         hidden, dtype = ctx.shape.hidden_size, ctx.shape.dtype
-        self._indexer, self._indexes = indexer, indexer is not None and indexer.claim()
+        self._indexer = indexer if indexer and indexer.claim() else None
 
         def by_head(part: str, size: int, inputs: int) -> Projection:
             share = ctx.shard("attention heads", heads, size)
             return Projection(f"{name}.{part}", heads * size, inputs, share)
 
         # An indexer reads the inputs of both GEMMs too, so it needs them plain.
-        serves, self._query_up = not self._indexes, None
+        serves, self._query_up = self._indexer is None, None
         kv = Projection(f"{name}.kv_a_proj_with_mqa", rank + rope_size, hidden)
         if query_rank is None:
             first = by_head("q_proj", nope_size + rope_size, hidden)
@@ -75,7 +75,8 @@ class LatentAttention:
         need = self._need = CacheNeed(
             1, (rank + rope_size) // 2, ctx.shape.cache_dtype, ctx.block_size
         )
-        self._cache_index, self.params = ctx.cache(need), AttentionParams(scale)
+        groups = head_groups(shape.heads)
+        self._cache_index, self.params = ctx.cache(need, groups=groups), AttentionParams(scale)
         weight = ctx.replicated(f"{name}.kv_a_layernorm.weight", rank)
         self._norm, sizes = LatentNorm(weight, eps, interleaved), (dtype, shape.heads, need)
         self._write = ctx.kernel(LatentCache(*sizes, shape=shape, interleaved=interleaved))
@@ -83,7 +84,7 @@ class LatentAttention:
         self._decode = ctx.kernel(LatentDecode(*sizes, shape=shape, top_k=self._top_k))
         self._prefill = ctx.kernel(prefill := LatentPrefill(*sizes, shape=shape, top_k=self._top_k))
         self._most_keys = min(prefill.most_keys, 16 * ctx.max_len)
-        self._target_parts = parts_to_fill(ctx.kernels.device, 1)
+        self._target_parts = parts_to_fill(ctx.kernels.device, groups)
         self.input_norm: Norm | None = None  # the one whose output it reads. Its owner knows.
         if need.is_scaled:
             ctx.weights.after_loading.append(self._fit_cache_scales)
@@ -108,11 +109,10 @@ class LatentAttention:
         query, tokens = query.unflatten(1, (shape.heads, -1)), len(places)
         self._write(query[..., shape.nope_size :], kv, angles, cache, places, self._norm)
         expands = self._expands(batch)
-        count, chosen = batch.num_decodes if expands else tokens, None
+        count = batch.num_decodes if expands else tokens
         if self._indexer is not None:
-            if self._indexes:
-                self._indexer.run(cast(Tensor, x), cast(Tensor, low_rank), angles, step, count)
-            chosen = self._indexer.chosen(step)
+            self._indexer.run(cast(Tensor, x), cast(Tensor, low_rank), angles, step, count)
+        chosen = step.chosen
         out = query.new_empty(tokens, shape.heads, shape.value_size)
         for at, rows in token_rows(batch, count, shape.heads, self._top_k, self._target_parts):
             self._absorbed(query[at], cache, rows, None if chosen is None else chosen[at], out[at])

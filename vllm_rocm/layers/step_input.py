@@ -25,6 +25,7 @@ class StepInput:
     layers: list[LayerStep]  # by the index that each got when it declared its cache
     wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
     states: StateBatch | None = None  # if any layer is recurrent
+    chosen: Tensor | None = None  # by the latest indexer, as `LatentDecode` takes it
 
 
 def only(wanted: Tensor | None, x: Tensor) -> Tensor:

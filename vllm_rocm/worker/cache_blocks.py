@@ -10,7 +10,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import BlockData
 
-_PIECE_BYTES = 2**26  # of scratch memory
+PIECE_BYTES = 2**26  # of scratch memory
 
 
 class CacheBlocks:
@@ -28,8 +28,8 @@ class CacheBlocks:
         """`blocks` is [targets and sources, copies]. All are read first."""
         rows = blocks[..., None] + self._firsts
         half_bytes = blocks.shape[1] * self._row_bytes
-        for columns in self._table.chunk(-(-half_bytes // _PIECE_BYTES), dim=1):
-            for targets, sources in rows.split(max(1, _PIECE_BYTES // half_bytes), dim=2):
+        for columns in self._table.chunk(-(-half_bytes // PIECE_BYTES), dim=1):
+            for targets, sources in rows.split(max(1, PIECE_BYTES // half_bytes), dim=2):
                 columns[targets] = columns[sources]
 
     def read(self, blocks: Tensor, kv_heads: int) -> Tensor:

@@ -14,9 +14,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.states import as_cells
 from vllm_rocm.kernels.transfer import download_pieces, upload
 from vllm_rocm.plan import SCRATCH_PAGE, BlockData
-from vllm_rocm.worker.cache_blocks import CacheBlocks
-
-_PIECE_BYTES = 2**26  # of scratch memory
+from vllm_rocm.worker.cache_blocks import PIECE_BYTES, CacheBlocks
 
 
 class LayerView(NamedTuple):
@@ -42,7 +40,7 @@ class KVCache:
         ]
         lanes = [lane for stack in self.stacks for lane in stack]
         self.layers: list[LayerView] = []
-        for (need, window, for_drafts), place in zip(layout.layers, layout.places, strict=True):
+        for (need, window, for_drafts, _), place in zip(layout.layers, layout.places, strict=True):
             part = lanes[place.lane].narrow(2, place.offset // 2, need.block_bytes // 2)
             if for_drafts:  # KV from another server leaves gaps, so no NaN there
                 part.zero_()
@@ -62,7 +60,7 @@ class KVCache:
             stack.copy(pages)
 
     def read(self, blocks: list[int]) -> Callable[[], BlockData]:
-        at_once = max(1, _PIECE_BYTES // (self._layout.page_bytes * self._group.size))
+        at_once = max(1, PIECE_BYTES // (self._layout.page_bytes * self._group.size))
         pieces = (
             torch.cat([part.read(some, need.model_kv_heads) for need, part in self._exchanged], 1)
             for some in upload(np.array(blocks), self._device).split(at_once)
@@ -79,7 +77,7 @@ class KVCache:
     def _exchanged(self) -> list[tuple[CacheNeed, CacheBlocks]]:
         """The model's own layers by shape, since their lanes' order depends on the split."""
         layout, lanes = self._layout, dict[CacheNeed, list[int]]()
-        for (need, _, for_drafts), place in zip(layout.layers, layout.places, strict=True):
+        for (need, _, for_drafts, _), place in zip(layout.layers, layout.places, strict=True):
             if not for_drafts:  # no window slides, so each has a lane to itself
                 lanes.setdefault(need, []).append(place.lane - layout.lanes.index(need.block_bytes))
         stacks = {2 * stack.shape[3]: stack for stack in self.stacks}

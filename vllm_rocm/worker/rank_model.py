@@ -36,9 +36,9 @@ class RankModel:
         # Encoded weights say what they need. Others are downloaded once they are known to fit.
         self._checkpoint = cache(partial(open_checkpoint, config))
         self.needs = survey(config, self._checkpoint() if dialect_for(config).is_stored else None)
-        fewest_heads_last = sorted(self.needs.caches, key=lambda layer: -layer.need.kv_heads)
+        fewest_heads_last = sorted(self.needs.caches, key=lambda c: (-c.need.kv_heads, c.groups))
         self.target_parts = {
-            layer.window: parts_to_fill(config.device, layer.need.kv_heads)
+            layer.window: parts_to_fill(config.device, layer.need.kv_heads * layer.groups)
             for layer in fewest_heads_last
         }
 

@@ -5,6 +5,7 @@ which is the end of a block. It lies in the prefix cache under that block's hash
 running sequences share KV, they hold the snapshot too, or a full pool would evict it at once.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _TAG = b"state"
 _PROMPT_STRIDE, _OUTPUT_STRIDE = 8192, 256  # between snapshots; multiples of every block size
 # Chat templates end a prompt with the start of a thought, which the next turn leaves out.
 _UNSURE_TOKENS = 4
+_HELD_SHARE = 1 / 8  # of the pool. Prompts that each part elsewhere must not halve the batch.
 
 
 class Resumption(NamedTuple):
@@ -31,6 +33,8 @@ class States:
         self._pool, self._pages, self._prefix_caching = pool, shape.state_pages, prefix_caching
         self._block_size = shape.groups[0].block_size
         self._due: set[bytes] = set()  # keys that running sequences will reach in known tokens
+        self._holders: Counter[int] = Counter()  # of each held snapshot
+        self._most_held = max(1, int(_HELD_SHARE * shape.num_pages) // self._pages)
 
     def pages_of(self, block: int) -> list[int]:
         return [page for (page,) in self._pool.tables_of([block], self._pages)]
@@ -58,8 +62,10 @@ class States:
             return holds and length > 0 and not self._pool.count_free([shared[length // size - 1]])
 
         parting = len(shared) * size
-        held = [start.snapshot] if start.snapshot and is_in_use(start.length) else []
-        reserves = parting > start.length and is_in_use(parting)
+        has_room = len(self._holders) < self._most_held
+        may_hold = start.snapshot and (has_room or start.snapshot in self._holders)
+        held = [start.snapshot] if may_hold and is_in_use(start.length) else []
+        reserves = has_room and parting > start.length and is_in_use(parting)
         if (1 + reserves + self._pool.count_free(held)) * self._pages > free_pages:
             return False
         self._pool.share(held, self._pages)
@@ -78,6 +84,7 @@ class States:
     def allocate(self, seq: Sequence) -> None:
         seq.state, *reserved = self._pool.allocate(1 + bool(seq.reserved_at), self._pages)
         seq.held_snapshots += reserved
+        self._holders.update(seq.held_snapshots)
 
     def take_snapshots(self, planned: Iterable[tuple[Sequence, int]]) -> list[Snapshot]:
         """For a plan that takes these sequences to these lengths, as far as pages are free."""
@@ -122,6 +129,7 @@ class States:
 
     def release(self, seq: Sequence) -> None:
         self._pool.release([seq.state, *seq.held_snapshots, *(seq.snapshot or ())[1:]], self._pages)
+        self._holders -= Counter(seq.held_snapshots)
         if self._prefix_caching:
             self._due.difference_update(self._key(seq, stop) for stop in seq.stops[:-1])
             self._refresh(seq, seq.stops[-1] - _OUTPUT_STRIDE)

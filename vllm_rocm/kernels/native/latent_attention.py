@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_rocm.kernels.latents import DecodeArguments
+from vllm_rocm.kernels.latents import DecodeArguments, heads_at_once
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 from vllm_rocm.kernels.native.paged_attention import AttentionArgs
 
@@ -24,7 +24,7 @@ class _LatentArgs(ctypes.Structure):
 
 def latent_decode(*arguments: Any, library: Library) -> None:
     query, turned, cache, batch, params, chosen, out = DecodeArguments(*arguments)
-    (rows, heads, rank), num_parts = query.shape, len(batch.parts)
+    (_, heads, rank), num_parts = query.shape, len(batch.parts)
     assert (rank, query.stride(2), turned.stride(2)) == (512, 1, 1)
     assert chosen is None or chosen.is_contiguous()
     latent_scale, key_scale = params.cache_scales
@@ -50,12 +50,7 @@ def latent_decode(*arguments: Any, library: Library) -> None:
     latent = _LatentArgs(
         *(common, address(turned), address(chosen), query.stride(1), *turned.stride()[:2]),
         top_k=2**31 - 1 if chosen is None else chosen.shape[1],
-        head_tiles=_head_tiles(rows, heads),
+        head_tiles=heads_at_once(heads) // 16,
         key_factor=key_scale / latent_scale,
     )
     library.launch("latent_attention", latent, query.device)
-
-
-def _head_tiles(rows: int, heads: int) -> int:
-    """Of 16 heads, in a workgroup. Two share a read, but one row seldom fills the card."""
-    return 1 if heads <= (32 if rows == 1 else 16) else 2

@@ -37,7 +37,7 @@ def _keys(
 @triton.jit
 def _scores(keys: tl.tensor, query: tl.tensor, weights: tl.tensor) -> tl.tensor:
     products = tl.dot(keys, tl.trans(query), input_precision="ieee")
-    return tl.sum(tl.maximum(products, 0.0) * weights.to(tl.float32), 1)
+    return tl.sum(tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights.to(tl.float32), 1)
 
 
 @triton.jit(do_not_specialize=["first", "end"])

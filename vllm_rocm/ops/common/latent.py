@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_rocm.kernels.latents import LatentShape
+from vllm_rocm.kernels.decode_split import parts_to_fill
+from vllm_rocm.kernels.latents import LatentShape, head_groups
 from vllm_rocm.kernels.tiles import padded
 from vllm_rocm.ops.common.attention import Attention
+from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
 
 _MOST_RANK, _MOST_HEAD_SIZE = 512, 256
@@ -22,6 +24,9 @@ class LatentOperation(Attention):
         widest = max(shape.nope_size + shape.rope_size, padded(shape.value_size))
         fits = shape.rank <= _MOST_RANK and widest <= _MOST_HEAD_SIZE
         return fits and setup.runs_triton(self.dtype)
+
+    def target_parts(self, inputs: Inputs) -> int:
+        return parts_to_fill(inputs.spec, head_groups(self.heads))
 
     @property
     def scale(self) -> float:
