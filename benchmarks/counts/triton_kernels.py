@@ -110,9 +110,8 @@ def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
     if kernel == "_index_scores":
         numbers = 0 if arguments["parts_ptr"] is None else arguments["KEYS"] * arguments["SIZE"]
         return "attention", numbers * arguments["cache_ptr"].itemsize
-    if kernel == "_router_tiles":
-        numbers = arguments["TILE"] * arguments["DEPTH"] if arguments["TILE"] <= 16 else 0
-        return "gemm", numbers * arguments["weight_ptr"].itemsize
+    if kernel == "_router_tiles":  # its weights are too few to stream, and its loop may be unrolled
+        return "gemm", 0
     if kernel in ("_delta_step", "_delta_keep"):  # all of a program reads and writes a matrix
         numbers = 2 * arguments["FORM"].key_size.value * arguments["FORM"].value_size.value
         return "state", numbers * arguments["cells_ptr"].itemsize

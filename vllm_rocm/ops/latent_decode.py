@@ -64,12 +64,18 @@ class LatentDecode(LatentOperation):
             shapes.append(replace(small, score_dims=64))
         elif device.matrix_instructions == "wmma":  # whole queries would spill
             small, large = (Tiles(16, keys, 8, stages=1, score_dims=64) for keys in (32, 64))
-            shapes = [large, small] if is_scaled and not device.doubles_operands else [small, large]
+            shapes = [large, small] if is_scaled else [small, large]
+            if device.doubles_operands:  # longer runs save instructions, but take every register
+                runs = (64, 32) if is_scaled or heads > 16 else (32, 64)
+                shapes = [replace(small, score_dims=dims) for dims in runs]
         elif has_hoppers_lds(device):  # 16 keys have faulted an H100
             shapes = [Tiles(heads, 64, warps=4, stages=3)]
         else:
             shapes = [Tiles(16, 32, warps=8, stages=3 if device.matrix_instructions else 1)]
-        return shapes + (searched_tiles(device, [(heads, 4), (heads, 8)]) if search else [])
+        others = searched_tiles(device, [(heads, 4), (heads, 8)])
+        if device.platform == "rocm":  # more stages or keys would spill
+            others = [replace(shapes[0], keys=k, warps=w) for k in (32, 64) for w in (4, 8)]
+        return shapes + (others if search else [])
 
     def arguments(self, inputs: Inputs, case: AttentionCase) -> DecodeArguments:
         """With the strides that a model gives them, and choices that are not in order."""

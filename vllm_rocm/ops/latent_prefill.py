@@ -1,5 +1,6 @@
 """Attention of prompts over latents, which kernels expand to keys and values, a chunk at a time."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -101,7 +102,11 @@ class LatentPrefill(LatentOperation):
             shapes = [Tiles(128, 64, warps=8, stages=2 if has_wide_values else 3)]
         else:
             shapes = [Tiles(64, 32, warps=8 if has_wide_values else 4, stages=2)]
-        return shapes + (searched_tiles(device, [(64, 4), (128, 8)]) if search else [])
+        others = searched_tiles(device, [(64, 4), (128, 8)])
+        if device.platform == "rocm":  # more stages or keys would spill
+            sizes = itertools.product((64, 128), (16, 32))
+            others = [replace(shapes[0], queries=q, keys=k, warps=q // 16) for q, k in sizes]
+        return shapes + (others if search else [])
 
     def warm_up_prompts(self) -> Sequence[int]:
         """The longest that are not expanded, and the longest that are."""
