@@ -67,7 +67,7 @@ def test_the_warm_up_takes_both_routes_of_prompts_with_full_steps(
     family, config = MODELS[name]
     write_model(tmp_path, family, **config | {"index_topk": top_k})
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "max_model_len": 128}
-    runner = worker_of(start(tmp_path, **limits)).runner
+    runner = worker_of(_llm := start(tmp_path, **limits)).runner
     config, expands = resolve_config(EngineArgs(str(tmp_path), **limits)), LatentAttention._expands
     taken = set()
 
