@@ -287,10 +287,8 @@ class EngineArgs:
     reasoning_parser: str | None = _option(
         None,
         str,
-        "Set it for a model that reasons between think tags. Structured output then applies after "
+        "How the model marks its reasoning: see tools.md. Structured output then applies after "
         "the reasoning, and chat replies give the reasoning separately.",
-        "deepseek_r1",
-        "qwen3",
     )
 
     def __post_init__(self) -> None:

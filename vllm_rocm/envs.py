@@ -222,6 +222,12 @@ class Env:
     api_key: str | None = _variable(
         "VLLM_API_KEY", parse=str, doc="The server's API key, unless you give `--api-key`."
     )
+    server_dev_mode: bool = _variable(
+        "VLLM_SERVER_DEV_MODE",
+        parse=env_values.boolean,
+        default=False,
+        doc="Adds the server's routes for development, such as `/reset_prefix_cache`.",
+    )
     kv_transfer_secret: str | None = _variable(
         "VLLM_ROCM_KV_TRANSFER_SECRET",
         parse=str,

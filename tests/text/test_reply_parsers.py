@@ -26,7 +26,7 @@ def read(pieces, tools=None, thought=None, hidden=(), amid_prose=True, ending="s
     names = ["add"] if tools == "named" else ["add", "now"]
     parser = tools and PARSERS[tools](names, amid_prose=amid_prose)
     thinking = thought and ReasoningParser(thought, parser.OPENERS if parser else ())
-    reply = MessageWriter(ReplyReader(thinking, parser, hidden), False, True)
+    reply = MessageWriter(ReplyReader(thinking, parser, hidden), True)
     deltas = [
         reply.delta(piece, ending if at == len(pieces) else None)
         for at, piece in enumerate(pieces, 1)

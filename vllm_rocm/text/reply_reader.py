@@ -5,10 +5,16 @@ from vllm_rocm.text.reply_parser import Event, Kind, ReplyParser, Without
 
 class ReplyReader:
     def __init__(
-        self, thinking: ReplyParser | None, calls: ReplyParser | None, hidden: tuple[str, ...] = ()
+        self,
+        thinking: ReplyParser | None,
+        calls: ReplyParser | None,
+        hidden: tuple[str, ...] = (),
+        *,
+        only_one: bool = False,
     ) -> None:
         """`hidden` are the markers to drop where they mark nothing."""
         self._thinking, self._calls = thinking, calls
+        self._only_one, self._call_count = only_one, 0
         kinds: tuple[Kind, ...] = ("reasoning", "content") if hidden else ()
         self._filters = {kind: Without(kind, hidden) for kind in kinds}
 
@@ -25,7 +31,11 @@ class ReplyReader:
             events = _through(self._calls, "content", events, last)
         for kind, parser in self._filters.items():
             events = _through(parser, kind, events, last)
-        return events
+        return list(filter(self._is_wanted, events)) if self._only_one else events
+
+    def _is_wanted(self, event: Event) -> bool:
+        self._call_count += event[0] == "name"
+        return self._call_count < 2 or event[0] not in ("name", "arguments")
 
 
 def _through(parser: ReplyParser, kind: Kind, events: list[Event], last: bool) -> list[Event]:

@@ -17,7 +17,6 @@ IGNORED_FLAGS = ("max_log_len", "api_server_count", "disable_frontend_multiproce
 LACKING_FLAGS: dict[str, tuple[str, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "per_request_spec_decode_metrics": ("none", "summary"),
-    "root_path": ("",),
     "config": (),
     "lora_modules": (),
     "middleware": (),
@@ -42,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help="2 demands a client's.")
     add("--max-queued-sequences", type=positive, default=16384, help="Beyond these comes a 429.")
     add("--shutdown-timeout", type=natural, default=30, help="Seconds that requests get to end.")
+    add("--root-path", default="", help="The prefix under which a proxy shows the server.")
+    add("--enable-tokenizer-info-endpoint", action="store_true")
     levels = ("critical", "error", "warning", "info", "debug", "trace")
     add("--uvicorn-log-level", choices=levels, default="info")
     add("--disable-uvicorn-access-log", action="store_true")

@@ -8,7 +8,7 @@ from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text import chat
-from vllm_rocm.text.tool_calls import TOOL_PARSERS
+from vllm_rocm.text.syntaxes import TOOL_PARSERS
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +49,7 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
         tool_parser=args.tool_call_parser if args.enable_auto_tool_choice else None,
         reasoning_parser=args.reasoning_parser,
         max_queued_sequences=getattr(args, "max_queued_sequences", None),
+        enable_tokenizer_info_endpoint=getattr(args, "enable_tokenizer_info_endpoint", False),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from vllm_rocm.engine_args import EngineArgs, json_object
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text.syntaxes import REASONING_PARSERS
 
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int},
@@ -48,6 +49,7 @@ def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     EngineArgs.add_cli_args(parser)
+    flags_of(parser)["--reasoning-parser"].choices = REASONING_PARSERS
     parser.set_defaults(disable_log_stats=True)
 
 

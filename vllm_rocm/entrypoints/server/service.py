@@ -25,10 +25,12 @@ _SMALL_BODY_BYTES = 2**16
 class ServiceOptions:
     model_names: tuple[str, ...]
     chat_template: str | None = None
+    default_chat_template_kwargs: Json | None = None
     response_role: str = "assistant"
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     max_queued_sequences: int | None = None
+    enable_tokenizer_info_endpoint: bool = False
 
 
 class Service:

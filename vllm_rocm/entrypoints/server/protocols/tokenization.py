@@ -1,7 +1,7 @@
 """/tokenize and /detokenize"""
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.server.protocols.chat import chat_prompt
+from vllm_rocm.entrypoints.server.protocols.turn import chat_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 
