@@ -21,7 +21,7 @@ import aiohttp
 
 from vllm_rocm.text.reasoning import ReasoningParser
 from vllm_rocm.text.reply_reader import ReplyReader
-from vllm_rocm.text.tool_calls import TOOL_PARSERS
+from vllm_rocm.text.syntaxes import TOOL_PARSERS
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 VOCABULARY, CONTEXT = 49152, 32768
@@ -191,7 +191,7 @@ async def _run(url: str, pid: int, chosen: list[Case]) -> None:
 
 def _parse_a_long_reply(characters: int) -> float:
     """A server parses it in the same pieces, or on a thread when it comes whole."""
-    reader = ReplyReader(ReasoningParser("possible"), TOOL_PARSERS["hermes"](()), ("<think>",))
+    reader = ReplyReader(ReasoningParser("possible"), TOOL_PARSERS["hermes"]({}), ("<think>",))
     started = time.monotonic()
     for _ in range(characters // 2):
         reader.feed("\u65e5\u672c")

@@ -12,7 +12,8 @@ from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text import grammar_compiler, grammar_source
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.reply_form import Calls, ReplyForm
-from vllm_rocm.text.tool_calls import TOOL_PARSERS, RequiredCalls
+from vllm_rocm.text.syntaxes import TOOL_PARSERS
+from vllm_rocm.text.syntaxes.plain import RequiredCalls
 
 pytest.importorskip("llguidance")
 
@@ -137,9 +138,9 @@ def test_with_tools_a_reply_is_either_calls_or_the_answer(parser, one, two, tagg
     one, two, kind = one.strip(), two.strip(), TOOL_PARSERS[parser]
     texts = [A, one, "<think>hm</think>" * tagged + one, two, one.replace('"f"', '"h"'), "Hello", B]
     for only_one, count in ((False, 4), (True, 3)):
-        form = ReplyForm("possible", Calls(kind.FRAME, {"f": None, "g": None}, only_one))
+        form = ReplyForm("possible", Calls(kind, {"f": {}, "g": {}}, only_one, strict=False))
         assert admitted({"json": HAS_A}, texts, form, tagged) == texts[:count]
-    events = kind(["f"], amid_prose=False).feed(two, last=True)
+    events = kind({"f": {}}, amid_prose=False).feed(two, last=True)
     assert events == [("name", "f"), ("arguments", A)] * 2
 
 
@@ -157,18 +158,18 @@ def test_a_required_call_may_be_to_any_of_thousands_of_tools():
         f"f{at}": {"type": "object", "properties": {f"a{at}": INTEGER}} for at in range(3000)
     }
     texts = [f'[{{"name": "f2999", "arguments": {{"a{at}": 1}}}}]' for at in (2999, 7)]
-    form = ReplyForm(calls=Calls(RequiredCalls.FRAME, schemas, only_one=False))
+    form = ReplyForm(calls=Calls(RequiredCalls, schemas, only_one=False))
     assert admitted(None, texts, form) == texts[:1]
 
 
 def test_each_grammar_is_tried_once_and_a_short_regex_never(monkeypatch):
     tried = []
 
-    def trial(description, *_):
+    def trial(description, form, specials, _):
         tried.append(description)
-        return grammar_source.subgrammars(description)
+        return grammar_source.source(description, form, specials)
 
-    monkeypatch.setattr(grammar_compiler, "tried_subgrammars", trial)
+    monkeypatch.setattr(grammar_compiler, "tried_source", trial)
     costly = [{"grammar": f'root ::= "{at}"'} for at in range(5)]
     costly += [{"regex": "b" * 600}, {"json": {"pattern": "b" * 600}}]
     for constraint in [*costly, {"regex": "b"}, {"json": HAS_B}] * 9:

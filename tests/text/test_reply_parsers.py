@@ -9,9 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from vllm_rocm.entrypoints.server.protocols.chat import MessageWriter
-from vllm_rocm.text.reasoning import ReasoningParser, thought_after
+from vllm_rocm.text.reasoning import THINK, ReasoningParser
 from vllm_rocm.text.reply_reader import ReplyReader
-from vllm_rocm.text.tool_calls import TOOL_PARSERS, NamedCall, RequiredCalls
+from vllm_rocm.text.syntaxes import TOOL_PARSERS
+from vllm_rocm.text.syntaxes.plain import NamedCall, RequiredCalls
 
 PARSERS = TOOL_PARSERS | {"required": RequiredCalls, "named": NamedCall}
 ADD, NOW = (
@@ -24,7 +25,7 @@ CALLS = [("add", '{"a": "}\\"", "b": 12}'), ("now", "{}")]
 def read(pieces, tools=None, thought=None, hidden=(), amid_prose=True, ending="stop"):
     """(reasoning, content, calls), joined as a client would."""
     names = ["add"] if tools == "named" else ["add", "now"]
-    parser = tools and PARSERS[tools](names, amid_prose=amid_prose)
+    parser = tools and PARSERS[tools](dict.fromkeys(names), amid_prose=amid_prose)
     thinking = thought and ReasoningParser(thought, parser.OPENERS if parser else ())
     reply = MessageWriter(ReplyReader(thinking, parser, hidden), True)
     deltas = [
@@ -109,7 +110,7 @@ def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
     ],
 )
 def test_thinking_is_set_apart(prompt, text, expected):
-    assert read_at_every_cut(text, thought=thought_after(prompt)) == (*expected, [])
+    assert read_at_every_cut(text, thought=THINK.after(prompt)) == (*expected, [])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_thinking_is_set_apart(prompt, text, expected):
     [("<think>So", (" a", "b")), ("<think></think>So", ("", " a</think>b"))],
 )
 def test_a_continued_message_goes_on_where_it_was(begun, expected):
-    assert read_at_every_cut(" a</think>b", thought=thought_after(begun, begun)) == (*expected, [])
+    assert read_at_every_cut(" a</think>b", thought=THINK.after(begun, begun)) == (*expected, [])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_any_arguments_come_through(arguments, indent):
     assert (name, json.loads(found)) == ("f", arguments)
 
 
-_MARKERS = [*(marker for each in TOOL_PARSERS.values() for marker in each.MARKERS)]
+_MARKERS = sorted({m for each in TOOL_PARSERS.values() for m in (*each.MARKERS, *each.STARTS)})
 _MARKERS += ["<think>", "</think>", "<function=", "</function>"]
 _FRAGMENTS = [
     *'{}[]",:; \\a1<>\n\u65e5',
@@ -217,7 +218,7 @@ def test_any_split_of_a_reply_streams_to_the_same_result_as_the_whole(text, cuts
     assert read(pieces, **setup) == read([*text, ""], **setup) == read([text], **setup)
 
 
-@given(texts(16), st.sampled_from(sorted(TOOL_PARSERS)))
+@given(texts(16), st.sampled_from(sorted(TOOL_PARSERS.keys() - {"openai"})))
 def test_a_reply_without_a_call_loses_nothing(text, parser):
     _, content, calls = read([text], tools=parser)
     assert calls or content == text
@@ -247,6 +248,11 @@ def work_to_read(pieces, setup):
 @settings(max_examples=60)
 @given(texts(4), texts(4), st.booleans(), _SETUPS)
 @example("[", "{", True, {"tools": "required", "amid_prose": False})
+@example("<function=now><parameter=a>", "</parameter> ", True, {"tools": "qwen3_coder"})
+@example("<tool_call>now", "<arg_key>a</arg_key><arg_value>1</arg_value>", True, {"tools": "glm47"})
+@example("<|tool_call>call:now{a:", "[", False, {"tools": "gemma4"})
+@example("[now(a=", "[now(a=", False, {"tools": "pythonic"})
+@example("", "<|channel|>final<|message|>a", True, {"tools": "openai"})
 @example("", '{"a":', False, {"tools": "llama3_json"})
 @example("", '<tool_call>{"a":[', False, {"tools": "hermes"})
 @example("", "\u65e5" * 40, True, {"tools": "hermes", "thought": "possible"})

@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import pytest
 import transformers
@@ -182,10 +181,11 @@ def test_a_model_with_no_template_says_what_to_pass_and_still_completes(folder, 
 
 
 @pytest.mark.parametrize(("thinks", "end"), [(False, "</think>"), (True, "<think>")])
-def test_the_example_template_has_the_form_of_deepseek_v32(tiny, thinks, end):
-    template = chat.read_template(str(Path(__file__).parents[2] / "examples/deepseek_v32.jinja"))
+def test_deepseek_v32_gets_a_template(folder, thinks, end):
+    edit_json(folder / "config.json", model_type="deepseek_v32")
+    (folder / "chat_template.jinja").unlink()
     roles = ("system", "user", "assistant", "user")
     messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
     options = {"add_generation_prompt": True, "enable_thinking": thinks}
     expected = f"<s>0<|User|>1<|Assistant|></think>2</s><|User|>3<|Assistant|>{end}"
-    assert chat.render(load(tiny), messages, template, options) == expected.replace("|", "\uff5c")
+    assert chat.render(load(folder), messages, None, options) == expected.replace("|", "\uff5c")

@@ -20,8 +20,9 @@ from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import encode_within
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.output_style import OutputStyle
-from vllm_rocm.text.reasoning import CLOSE, OPEN, Thought, thought_after
+from vllm_rocm.text.reasoning import Thought
 from vllm_rocm.text.reply_form import ReplyForm
+from vllm_rocm.text.syntaxes import REASONING_PARSERS
 from vllm_rocm.text.vocabulary import Vocabulary
 
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -59,7 +60,7 @@ class RequestBuilder:
         self._model, self._tokenizer = config.model, tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._by_priority = config.args.scheduling_policy == "priority"
-        self._has_reasoning_parser = config.args.reasoning_parser is not None
+        self._thought_tags = REASONING_PARSERS.get(config.args.reasoning_parser or "")
         self._vocab_size = config.model.shape.vocab_size
         self._seeds = random.Random(config.args.seed or 0)
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
@@ -83,8 +84,8 @@ class RequestBuilder:
         if constrained or not params.ignore_eos:
             stop_ids |= self._eos_ids
         markers = form.markers if form else ()
-        if constrained and self._has_reasoning_parser:
-            markers += (OPEN, CLOSE)  # so that the answer can be told from the thought
+        if constrained and self._thought_tags:
+            markers += self._thought_tags.markers  # so that the answer can be told from the thought
         style = OutputStyle(
             params, self._tokenizer, self._vocabulary, markers, packs_scores=packs_scores
         )
@@ -124,13 +125,11 @@ class RequestBuilder:
         if not is_constrained(params, form):
             return None
         if form is None or form.thought is None:
-            tail = (
-                self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
-                if self._has_reasoning_parser
-                else CLOSE
-            )
-            thought = thought_after(tail)
-            form = ReplyForm("over" if form and thought == "possible" else thought)
+            may_open, form = form is None, ReplyForm()
+            if tags := self._thought_tags:
+                thought = tags.after(self._tokenizer.decode(prompt[-_TAIL_TOKENS:]))
+                if may_open or thought != "possible":
+                    form = ReplyForm(thought, tags=tags)
         if form.thought not in settings.grammars:
             settings.grammars[form.thought] = self.grammars.compile(params, form)
         return settings.grammars[form.thought]()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from vllm_rocm import envs, logger
+from vllm_rocm import checks, envs, logger
 from vllm_rocm.config import EngineConfig, scheduler_config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
@@ -18,6 +18,7 @@ from vllm_rocm.loading.survey import cache_layout, survey
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.platforms import cpu
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.text.syntaxes import REASONING_PARSERS
 from vllm_rocm.weights.identity import model_digest as model_digest
 from vllm_rocm.weights.repository import pinned
 from vllm_rocm.worker.footprint import Footprint, with_default_steps
@@ -32,6 +33,8 @@ def resolve_config(
 ) -> EngineConfig:
     """For the device that is here, unless another is given."""
     env = envs.read()
+    if args.reasoning_parser is not None:
+        checks.one_of("reasoning_parser", args.reasoning_parser, REASONING_PARSERS)
     if args.disable_cascade_attn:
         env = replace(env, shared_prefix=False)
     if args.disable_custom_all_reduce:

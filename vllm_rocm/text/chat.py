@@ -41,19 +41,28 @@ def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict
     return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
 
 
-def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
+def template_source(tokenizer: Any, template: str | None, has_tools: bool) -> str:
     if not (template or tokenizer.chat_template):
         raise ValueError(
             "This model has no chat template. Start it with --chat-template FILE, or pass "
             "chat_template=FILE in Python, where FILE holds one in Jinja. Completions need none."
         )
     # A byte order mark also arrives inside tokenizer_config.json, and in text that a caller read.
-    source = tokenizer.get_chat_template(template, options.get("tools")).removeprefix("\ufeff")
+    source = tokenizer.get_chat_template(template, [] if has_tools else None)
+    return str(source).removeprefix("\ufeff")
+
+
+def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
+    source = template_source(tokenizer, template, bool(options.get("tools")))
     traits = traits_of(tokenizer, source, bool(options.get("tools")))
     conversation = fitted_to_template(messages, traits)
     effort = options.get("reasoning_effort")
     if effort is not None and options.get("enable_thinking") is None:
         options = options | {"enable_thinking": effort != "none"}
+    if options.get("enable_thinking") is not None and "enable_thinking" not in traits.words:
+        options = {"thinking": options["enable_thinking"]} | options  # DeepSeek's and Kimi's name
+    if traits.needs_descriptions:
+        options = options | {"tools": list(map(_described, options["tools"]))}
 
     def apply(conversation: list[Message]) -> Any:
         try:
@@ -67,6 +76,13 @@ def render(tokenizer: Any, messages: Any, template: str | None, options: dict[st
     _refuse_lost_roles(conversation, traits, apply)
     _warn_of_lost_tools(conversation, traits, options)
     return prompt
+
+
+def _described(tool: Any) -> Any:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or function.get("description"):
+        return tool
+    return tool | {"function": function | {"description": ""}}
 
 
 def _refuse_lost_roles(

@@ -15,7 +15,7 @@ from vllm_rocm.text.grammar_trial import (
     SECONDS_FOR_A_LARGE_SCHEMA,
     SECONDS_TO_COMPILE,
     build_matcher,
-    tried_subgrammars,
+    tried_source,
 )
 from vllm_rocm.text.reply_form import ReplyForm
 
@@ -68,7 +68,8 @@ class GrammarCompiler:
             description = grammar_source.described(constraint, form)
             vocabulary, threads = self.vocabulary_and_threads()
         is_large = len(description) > _LARGE_CHARACTERS
-        layout = (form.thought, form.calls and (form.calls.frame, form.calls.only_one))
+        calls = form.calls and (form.calls.syntax, form.calls.only_one, form.calls.strict)
+        layout = (form.thought, form.tags, calls)
         is_regex_or_lark = bool(constraint and (constraint.regex or constraint.grammar))
         # A few lines of Lark can expand to millions. Only a schema's cost follows from its size.
         is_large_schema = is_large and not is_regex_or_lark
@@ -95,12 +96,12 @@ class GrammarCompiler:
         return matcher
 
     def _source_anew(self, key: _GrammarKey) -> str:
-        text = key.description
+        text, form = key.description, key.form
+        markers = form.tags.markers + (form.calls.syntax.MARKERS if form.calls else ())
+        specials = {m: token for m in markers if (token := self._special_id(m)) is not None}
         if key.must_try or grammar_source.regex_characters(text) > _UNTRIED_REGEX_CHARACTERS:
-            parts = tried_subgrammars(text, key.form, key.seconds_to_compile)
-        else:
-            parts = grammar_source.subgrammars(text)
-        return grammar_source.source(parts, key.form, self._special_id)
+            return tried_source(text, form, specials, key.seconds_to_compile)
+        return grammar_source.source(text, form, specials)
 
     def _special_id(self, text: str) -> int | None:
         """llguidance matches such a token by its id alone, and never as text."""

@@ -11,7 +11,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.connection import wait
@@ -51,12 +51,14 @@ def build_matcher(vocabulary: Any, source: str) -> Any:
     return _with_stack(_stack_for(source), build)
 
 
-def tried_subgrammars(description: str, form: ReplyForm, seconds_to_compile: float) -> str:
+def tried_source(
+    description: str, form: ReplyForm, specials: Mapping[str, int], seconds_to_compile: float
+) -> str:
     ours, theirs = socket.socketpair()
     with theirs:
         process = child.spawn(__name__, [theirs.fileno()])
     channel = Channel(ours)
-    channel.send(description, form, seconds_to_compile)
+    channel.send(description, form, specials, seconds_to_compile)
     while not wait([channel.fileno()], _POLL_SECONDS):
         if not is_wanted.get()():
             process.kill()
@@ -77,19 +79,18 @@ def main(descriptor: int) -> None:
     from llguidance import LLTokenizer
 
     channel = Channel(descriptor)
-    description, form, seconds_to_compile = next(channel.messages())
+    description, form, specials, seconds_to_compile = next(channel.messages())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort is an answer here, not news for the log
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES + _stack_for(description),) * 2)
     signal.setitimer(signal.ITIMER_PROF, seconds_to_compile)  # its signal ends the process
     try:
         grammar_source.regex_characters(description)
-        parts = grammar_source.subgrammars(description)
+        in_bytes = grammar_source.source(description, ReplyForm(calls=form.calls), {})
     except (ValueError, TypeError, RecursionError) as error:
         return channel.send(error)
-    source = grammar_source.source(parts, ReplyForm(calls=form.calls), lambda _: None)
-    _walk(build_matcher(LLTokenizer("byte"), source))
-    channel.send(parts)
+    _walk(build_matcher(LLTokenizer("byte"), in_bytes))
+    channel.send(grammar_source.source(description, form, specials))
 
 
 def _walk(matcher: Any) -> None:

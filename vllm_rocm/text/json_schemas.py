@@ -1,4 +1,4 @@
-"""Rewrites a JSON schema as its author means it: an object has only the keys that are declared."""
+"""Reads a JSON schema as its author means it: an object has only the keys that are declared."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +11,14 @@ _IN_PLACE = ("allOf", "anyOf", "oneOf")
 _NESTED = (*_IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _DECLARING = ("properties", "patternProperties")
+_SAYING_NOTHING = frozenset(
+    ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly")
+) | {"$schema", "$comment", "$defs", "definitions"}
 
 
 def patterns(root: Any) -> Iterator[str]:
     for each in _within(root, root):
-        yield from _members(each, "patternProperties")
+        yield from members(each, "patternProperties")
         if isinstance(each.get("pattern"), str):
             yield each["pattern"]
 
@@ -42,10 +45,10 @@ def _close(schema: Schema, parts: list[Schema]) -> None:
     others_have_patterns = any("patternProperties" in part for part in parts[1:])
     if not declares or is_settled or others_have_patterns:
         return
-    names = [name for part in parts for name in _members(part, "properties")]
+    names = [name for part in parts for name in members(part, "properties")]
     for required in (part.get("required") for part in parts):
         names += map(str, required) if isinstance(required, list) else []
-    properties = dict.fromkeys(names, True) | _members(schema, "properties")
+    properties = dict.fromkeys(names, True) | members(schema, "properties")
     if not isinstance(least := schema.get("minProperties"), int) or least <= len(properties):
         schema |= {"properties": properties, "additionalProperties": False}
 
@@ -56,8 +59,13 @@ def _parts(schema: Schema, root: Any) -> list[Schema]:
     others = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + len(_schemas(schema.get("allOf")))
     if declares + others < 2:
         return [schema]
+    return for_one_value(schema, root)
+
+
+def for_one_value(schema: Any, root: Any) -> list[Schema]:
+    """Itself, what it refers to, and all their branches."""
     found: dict[int, Schema] = {}
-    waiting = [schema]
+    waiting = _schemas(schema)
     while waiting:
         if id(part := waiting.pop()) not in found:
             found[id(part)] = part
@@ -66,11 +74,29 @@ def _parts(schema: Schema, root: Any) -> list[Schema]:
     return list(found.values())
 
 
+def constraints(schema: Schema, root: Any) -> Schema:
+    """What it says of a value. If that is only a reference, what the target says."""
+    said = {key: each for key, each in schema.items() if key not in _SAYING_NOTHING}
+    if said.keys() == {"$ref"} and type(target := _target(said, root)) is dict:
+        return {key: each for key, each in target.items() if key not in _SAYING_NOTHING}
+    return said
+
+
+def choices(schema: Schema, root: Any) -> list[Schema]:
+    """The constraints of each branch, if it is nothing but a union."""
+    said = constraints(schema, root)
+    if said.keys() == {"anyOf"} and _schemas(said["anyOf"]) == said["anyOf"] != []:
+        return [constraints(each, root) for each in said["anyOf"]]
+    if said.keys() == {"type"} and isinstance(said["type"], list) and said["type"]:
+        return [{"type": each} for each in said["type"]]
+    return [said]
+
+
 def _sharing_an_object(parts: list[Schema], root: Any) -> Iterator[Schema]:
     """All but the first, and what two of them say of one property."""
     if len(parts) > 1:
         yield from parts[1:]
-        declared = [item for part in parts for item in _members(part, "properties").items()]
+        declared = [item for part in parts for item in members(part, "properties").items()]
         counts = Counter(name for name, _ in declared)
         yield from _within([each for name, each in declared if counts[name] > 1], root)
 
@@ -86,7 +112,7 @@ def _within(start: Any, root: Any) -> Iterator[Schema]:
             for key in each.keys() & _NESTED:
                 waiting += _schemas(each[key])
             for key in each.keys() & _NAMED:
-                waiting += _schemas(list(_members(each, key).values()))
+                waiting += _schemas(list(members(each, key).values()))
 
 
 def _target(schema: Schema, root: Any) -> Any:
@@ -105,6 +131,6 @@ def _schemas(value: Any) -> list[Schema]:
     return [each for each in (value if isinstance(value, list) else [value]) if type(each) is dict]
 
 
-def _members(schema: Schema, key: str) -> Schema:
+def members(schema: Schema, key: str) -> Schema:
     members = schema.get(key)
     return members if isinstance(members, dict) else {}

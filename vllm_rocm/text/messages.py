@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.text.call_history import with_calls_shown, with_thought_shown
 from vllm_rocm.text.template_traits import (
     CALL_ID,
     INSTRUCTION_ROLES,
@@ -38,7 +39,8 @@ def fitted_to_template(messages: Any, traits: TemplateTraits) -> list[Message]:
     for message in conversation:
         if message["role"] == "developer" and not traits.knows_developer:
             message["role"] = "system"
-    return _with_data_shown(_with_instructions_shown(conversation, traits), traits)
+    conversation = _with_data_shown(_with_instructions_shown(conversation, traits), traits)
+    return with_calls_shown([with_thought_shown(each, traits) for each in conversation], traits)
 
 
 def text_of(message: Any) -> str:
@@ -66,8 +68,6 @@ def _checked(given: Any, parts_left: int) -> Message:
         raise checks.invalid("A message", "a dict with a role and content", given)
     if "refusal" in message and not message.get("content"):
         message["content"] = message["refusal"]
-    if "reasoning" in message:  # the server's name for what templates call reasoning_content
-        message.setdefault("reasoning_content", message["reasoning"])
     content = message.get("content", "")
     if not (isinstance(content, str) or _is_data(content, role)):
         if len(parts := checks.items("content", content)) > parts_left:

@@ -3,24 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm_rocm.text.reasoning import Thought
-
-
-class CallFrame(NamedTuple):
-    """How a model writes a call as a JSON object."""
-
-    openers: tuple[str, ...]  # any one of them
-    closer: str
-    arguments_key: str
-    listed: bool = False  # all calls stand in one JSON list, after one opener
+from vllm_rocm.text.reasoning import THINK, Thought, ThoughtTags
+from vllm_rocm.text.syntaxes.calls import CallParser
 
 
 class Calls(NamedTuple):
     """Those that a grammar admits: in place of the constrained answer, or with none at all."""
 
-    frame: CallFrame
-    schemas: dict[str, Any]  # of the arguments, by tool. With None, any object will do.
+    syntax: type[CallParser]
+    schemas: dict[str, Any]  # of the arguments, by tool
     only_one: bool
+    strict: bool = True  # if not, any object will do where the arguments are JSON
 
 
 @dataclass(frozen=True)
@@ -28,3 +21,4 @@ class ReplyForm:
     thought: Thought | None = "over"  # None: only if the prompt has opened one
     calls: Calls | None = None
     markers: tuple[str, ...] = ()  # that parsers look for, and so are not skipped as special
+    tags: ThoughtTags = THINK

@@ -6,13 +6,15 @@ text was cut into pieces. It never goes back, so its time is linear.
 
 import functools
 import itertools
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Literal, TypeVar
 
 # A name begins a call. `unclosed` is the rest of a thought that never ended, from a call's marker.
-Kind = Literal["reasoning", "unclosed", "content", "name", "arguments"]
+# `string` is text within a string of the arguments, and goes out as a part of their JSON.
+Kind = Literal["reasoning", "unclosed", "content", "name", "arguments", "string"]
 Event = tuple[Kind, str]
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
@@ -43,6 +45,8 @@ class ReplyParser(ABC):
     def _read(self) -> Reading[None]: ...
 
     def _emit(self, kind: Kind, text: str) -> None:
+        if kind == "string":
+            kind, text = "arguments", json.dumps(text, ensure_ascii=False)[1:-1]
         if text:
             self._events.append((kind, text))
 
@@ -64,10 +68,10 @@ class ReplyParser(ABC):
             yield
         return self._text[self._at + ahead : self._at + ahead + 1]
 
-    def _sees(self, *words: str) -> Reading[str]:
+    def _sees(self, *words: str, skipping: int = 0) -> Reading[str]:
         """The one that comes next, if any does. It waits only while one still could."""
-        for word in words:
-            for ahead, letter in enumerate(word):
+        for word in filter(None, words):
+            for ahead, letter in enumerate(word, skipping):
                 if (yield from self._peek(ahead)) != letter:
                     break
             else:
@@ -77,6 +81,10 @@ class ReplyParser(ABC):
     def _take(self, *words: str) -> Reading[str]:
         self._advance(len(word := (yield from self._sees(*words))))
         return word
+
+    def _take_after_blanks(self, *words: str) -> Reading[str]:
+        yield from self._take_run(WHITESPACE)
+        return (yield from self._take(*words))
 
     def _take_run(self, letters: re.Pattern[str], emit_as: Kind | None = None) -> Reading[str]:
         """`letters` matches any number of characters of one class."""
@@ -95,6 +103,11 @@ class ReplyParser(ABC):
             if (marker := (yield from self._sees(*markers))) or not (yield from self._peek()):
                 return marker
             self._advance(1, emit_as)
+
+    def _text_until(self, *markers: str, emit_as: Kind | None = None) -> Reading[str]:
+        start = len(self._held)
+        yield from self._take_until(*markers, emit_as=emit_as)
+        return "".join(self._held[start:])
 
     def _copy_until(self, kind: Kind, *markers: str) -> Reading[str]:
         """Passes on what is held, and all before the first marker."""
@@ -115,8 +128,8 @@ class Without(ReplyParser):
 
     def __init__(self, kind: Kind, words: tuple[str, ...]) -> None:
         super().__init__()
-        self._kind, self._words = kind, words
+        self.kind, self._words = kind, words
 
     def _read(self) -> Reading[None]:
-        while word := (yield from self._copy_until(self._kind, *self._words)):
+        while word := (yield from self._copy_until(self.kind, *self._words)):
             self._at += len(word)

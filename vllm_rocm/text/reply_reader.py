@@ -1,22 +1,24 @@
 """Runs one reply through its parsers: first for the thought, then for calls."""
 
-from vllm_rocm.text.reply_parser import Event, Kind, ReplyParser, Without
+from vllm_rocm.text.reasoning import ReasoningParser
+from vllm_rocm.text.reply_parser import Event, ReplyParser, Without
 
 
 class ReplyReader:
+    """Its events come in the order of the reply, wherever that was cut into pieces."""
+
     def __init__(
         self,
-        thinking: ReplyParser | None,
+        thinking: ReasoningParser | None,
         calls: ReplyParser | None,
         hidden: tuple[str, ...] = (),
         *,
         only_one: bool = False,
     ) -> None:
         """`hidden` are the markers to drop where they mark nothing."""
-        self._thinking, self._calls = thinking, calls
+        self._thinking, self._calls, self._hidden = thinking, calls, hidden
         self._only_one, self._call_count = only_one, 0
-        kinds: tuple[Kind, ...] = ("reasoning", "content") if hidden else ()
-        self._filters = {kind: Without(kind, hidden) for kind in kinds}
+        self._filter: Without | None = None  # for the current run of one kind of text
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
         last = finish_reason is not None
@@ -28,19 +30,28 @@ class ReplyReader:
         if self._calls is not None and events and events[-1][0] == "unclosed":
             events += _thought_until_a_call(self._calls.feed(events.pop()[1], last=True))
         elif self._calls is not None:
-            events = _through(self._calls, "content", events, last)
-        for kind, parser in self._filters.items():
-            events = _through(parser, kind, events, last)
+            answer = events.pop()[1] if events and events[-1][0] == "content" else ""
+            events += self._calls.feed(answer, last=last)
+        if self._hidden:
+            events = self._without_markers(events, last)
+        if self._thinking is not None and self._thinking.tags.as_content:
+            events = [("content" if kind == "reasoning" else kind, each) for kind, each in events]
         return list(filter(self._is_wanted, events)) if self._only_one else events
+
+    def _without_markers(self, events: list[Event], last: bool) -> list[Event]:
+        kept: list[Event] = []
+        for kind, text in events:
+            if self._filter and self._filter.kind != kind:
+                kept += self._filter.feed("", last=True)
+                self._filter = None
+            if kind in ("reasoning", "content"):
+                self._filter = self._filter or Without(kind, self._hidden)
+            kept += self._filter.feed(text) if self._filter else [(kind, text)]
+        return kept + self._filter.feed("", last=True) if last and self._filter else kept
 
     def _is_wanted(self, event: Event) -> bool:
         self._call_count += event[0] == "name"
         return self._call_count < 2 or event[0] not in ("name", "arguments")
-
-
-def _through(parser: ReplyParser, kind: Kind, events: list[Event], last: bool) -> list[Event]:
-    text = "".join(piece for each, piece in events if each == kind)
-    return [event for event in events if event[0] != kind] + parser.feed(text, last=last)
 
 
 def _thought_until_a_call(events: list[Event]) -> list[Event]:

@@ -18,6 +18,7 @@ CALL_ID, _FUNCTION = "call12345", "probe_function"
 _USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "c"}}}
 _TOOL = {"name": _FUNCTION, "description": "d", "parameters": _SCHEMA}
+PROBE_TOOLS = {_FUNCTION: _SCHEMA}
 _OTHER_ROLE = "probe_role"
 
 
@@ -55,7 +56,31 @@ class TemplateTraits:
         self.shows_legacy_call, self.content_beside_legacy_call = self._probe_calls(_legacy_calling)
         prompt = self._prompt(_USER, self._call(_ARGUMENTS))
         self.takes_argument_text = MARK in prompt  # perhaps as a quoted string
-        self.keeps_argument_text = _ARGUMENTS in prompt
+        call = self._call({"key": MARK})
+        as_object = self._after_a_question(call)
+        # Some put text in the place of a form of their own, which the model would then imitate.
+        has_own_form = MARK in as_object and not re.search(rf"""["']: ?["']{MARK}""", as_object)
+        self.keeps_argument_text = _ARGUMENTS in prompt and not has_own_form
+        self._probe_histories(self._call(_ARGUMENTS) if self.keeps_argument_text else call)
+        self.instructions = self._prompt(_USER)
+        bare_tool = {"type": "function", "function": {"name": _FUNCTION, "parameters": _SCHEMA}}
+        self.needs_descriptions = has_tools and not self._prompt(_USER, tools=[bare_tool])
+
+    def _probe_histories(self, message: Message) -> None:
+        (call,) = message["tool_calls"]
+        self.written_call = written = self._after_a_question(message)
+        self.shows_ids = CALL_ID in written
+        self.names_calls_by_id = self.shows_ids and _FUNCTION not in written
+        with_long_id = message | {"tool_calls": [call | {"id": CALL_ID * 2}]}
+        self.needs_short_ids = self.shows_ids and not self._after_a_question(with_long_id)
+        twice = self._after_a_question(message | {"tool_calls": [call, call]})
+        self.shows_several_calls = twice.count(MARK) > 1
+        thinking = message | {"thinking": _UNREAD}
+        self.reads_thinking = _UNREAD in self._after_a_question(thinking)
+        self.refuses_thinking_with_text = not self._after_a_question(thinking | {"content": "b"})
+
+    def _after_a_question(self, message: Message) -> str:
+        return self._prompt(_said("user", _SECOND_MARK), message).rpartition(_SECOND_MARK)[2]
 
     def _probe_calls(self, calling: Callable[[Any], Message]) -> tuple[bool, Message]:
         """Whether it shows a call, and how it needs to be told that there is no content."""
@@ -105,9 +130,9 @@ class TemplateTraits:
             return [_USER, call, message | {"tool_call_id": CALL_ID, "name": _FUNCTION}]
         return [message] if role == "user" else [_USER, message]
 
-    def _prompt(self, *messages: Message) -> str:
+    def _prompt(self, *messages: Message, **options: Any) -> str:
         with suppress(Exception):  # templates are programs, and raise what they like
-            return str(self._apply(list(messages), tokenize=False))
+            return str(self._apply(list(messages), tokenize=False, **options))
         return ""
 
 

@@ -61,6 +61,9 @@ def load_tokenizer(args: EngineArgs) -> Any:
         if not tokenizer.chat_template and (path := repository.find("chat_template.json")):
             template = read_json(path).get("chat_template")
             tokenizer.chat_template = checks.text(f"chat_template in {path}", template)
+        config = read_json(path) if (path := files.get("config.json")) else {}
+        if not tokenizer.chat_template and config.get("model_type") == "deepseek_v32":
+            tokenizer.chat_template = read_text(Path(__file__).with_name("deepseek_v32.jinja"))
     except (ValueError, OSError) as error:
         raise ValueError(
             f"The tokenizer of {name} did not load: {error}\n"

@@ -1,5 +1,6 @@
 """One turn of a conversation, in any protocol: its prompt, and how its reply is read."""
 
+import functools
 import inspect
 import secrets
 import string
@@ -8,18 +9,35 @@ from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.tools import read_tool_use
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag, without_nulls
 from vllm_rocm.entrypoints.server.service import Service
+from vllm_rocm.logger import logger
 from vllm_rocm.sampling_params import StructuredOutputsParams
-from vllm_rocm.text import chat, reasoning
+from vllm_rocm.text import chat
 from vllm_rocm.text.encoding import too_long
 from vllm_rocm.text.messages import text_of
-from vllm_rocm.text.reasoning import ReasoningParser, Thought
+from vllm_rocm.text.reasoning import THINK, ReasoningParser, Thought, ThoughtTags
 from vllm_rocm.text.reply_form import ReplyForm
 from vllm_rocm.text.reply_reader import ReplyReader
+from vllm_rocm.text.syntaxes import (
+    REASONING_PARSERS,
+    TOOL_PARSERS,
+    fitting_reasoning_parser,
+    fitting_tool_parser,
+    harmony,
+)
+from vllm_rocm.text.syntaxes.calls import CallParser
+from vllm_rocm.text.template_traits import TemplateTraits, traits_of
+
+_HARMONY = "openai_gptoss"
+# A request that sets one of them has said whether to think, whatever the server's defaults say.
+_THINKING_VARIABLES = {"reasoning_effort", "enable_thinking", "thinking"}
 
 
 def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_limit: int) -> Json:
     variables = without_nulls("chat_template_kwargs", body.get("chat_template_kwargs", {}))
-    variables = (service.options.default_chat_template_kwargs or {}) | variables
+    defaults = service.options.default_chat_template_kwargs or {}
+    given = _THINKING_VARIABLES & (variables.keys() | (body.keys() & {"reasoning_effort"}))
+    overruled = given and given | {"enable_thinking", "thinking"}
+    variables = {name: each for name, each in defaults.items() if name not in overruled} | variables
     # A template is a program, and the other arguments are not the template's.
     arguments = inspect.signature(service.tokenizer.apply_chat_template).parameters
     if refused := (variables.keys() & arguments.keys()) | (body.keys() & {"chat_template"}):
@@ -46,36 +64,79 @@ class Turn:
     ) -> None:
         """`body` is in the form of a chat completion's. `constraint` is the request's own."""
         self._service = service
-        self._tool_use = use = read_tool_use(body, service.options.tool_parser, constraint)
-        self.constraint, self.calls_a_named_tool = use.constraint, use.finish_reason == "stop"
+        self._tool_use = use = read_tool_use(body, self._models_syntax, constraint)
+        self.constraint, self.calls_a_named_tool = use.constraint, use.is_named
         self.prompt = chat_prompt(service, body, use.tools, service.engine.max_model_len)
-        thought = self._thought_after(self.prompt["prompt"], body)
-        markers = use.parser.MARKERS if use.parser else ()
-        if thought != "over":
-            markers += (reasoning.OPEN, reasoning.CLOSE)
-        self.form = ReplyForm(thought, use.calls, markers)
+        tags = self._thought_tags()
+        self._syntax = harmony.Harmony if tags is harmony.THOUGHT else use.syntax
+        thought = self._thought_after(tags, body) if tags else "over"
+        markers = self._syntax.MARKERS if self._syntax else ()
+        if tags and thought != "over":
+            markers += tags.markers
+        self.form = ReplyForm(thought, use.calls, markers, tags or THINK)
         self._hides_markers = flag(body, "skip_special_tokens", default=True)
 
-    def _thought_after(self, prompt: str, body: Json) -> Thought:
-        if (parser := self._service.options.reasoning_parser) is None:
-            return "over"
+    def _template(self, has_tools: bool) -> str:
+        service = self._service
+        return chat.template_source(service.tokenizer, service.options.chat_template, has_tools)
+
+    def _models_syntax(self) -> type[CallParser] | None:
+        template, options = self._template(True), self._service.options
+        if _HARMONY in (fitting_reasoning_parser(template), options.reasoning_parser):
+            return harmony.Harmony  # it could not answer in any other
+        name = options.tool_parser
+        name = name or _picked_tool_parser(traits_of(self._service.tokenizer, template, True))
+        return TOOL_PARSERS.get(name or "")
+
+    def _thought_tags(self) -> ThoughtTags | None:
+        use, options = self._tool_use, self._service.options
+        fitting = fitting_reasoning_parser(self._template(bool(use.tools)))
+        if fitting == _HARMONY or use.syntax is harmony.Harmony:
+            return REASONING_PARSERS[_announced("--reasoning-parser", _HARMONY)]
+        # A call that is only drafted in a thought must not run. A grammar leaves no room for one.
+        is_picked = use.syntax and not (options.tool_parser or use.has_grammar)
+        name = options.reasoning_parser
+        if not name and fitting and is_picked:
+            name = _announced("--reasoning-parser", fitting)
+        return REASONING_PARSERS.get(name or "")
+
+    def _thought_after(self, tags: ThoughtTags, body: Json) -> Thought:
         continues = flag(body, "continue_final_message")
         begun = text_of(body["messages"][-1]) if continues else None
-        thought = reasoning.thought_after(prompt, begun)
-        # R1 thinks even where no tag opens. Under a grammar, it must write the tag if it wants to.
-        always_thinks = parser == "deepseek_r1" and not self._tool_use.has_grammar
-        return "opened" if thought == "possible" and always_thinks else thought
+        thought = tags.after(self.prompt["prompt"], begun)
+        if self._tool_use.has_grammar or continues:  # it must write the tag if it wants to think
+            return thought
+        if thought == "over":
+            return "possible"  # a model may open a thought even after the prompt has closed one
+        return "opened" if tags.always else thought
 
     def new_reader(self) -> ReplyReader:
         """For one choice."""
-        calls, vocabulary = self._tool_use.new_parser(), self._service.vocabulary
+        use, form, vocabulary = self._tool_use, self.form, self._service.vocabulary
         assert vocabulary is not None
-        openers, thought = calls.OPENERS if calls else (), self.form.thought or "over"
-        thinking = None if thought == "over" else ReasoningParser(thought, openers)
-        # Under a grammar, what looks like a stray marker is text of the answer.
-        hides = self._hides_markers and not self._tool_use.has_grammar
-        hidden = vocabulary.special_among(self.form.markers) if hides else ()
-        return ReplyReader(thinking, calls, tuple(hidden), only_one=self._tool_use.only_one)
+        calls = self._syntax(use.schemas, amid_prose=use.calls is None) if self._syntax else None
+        thinking = None
+        if form.thought and form.thought != "over" and self._syntax is not harmony.Harmony:
+            thinking = ReasoningParser(form.thought, calls.OPENERS if calls else (), form.tags)
+        hidden: list[str] = []
+        if not use.has_grammar:  # under one, what looks like a stray marker is text of the answer
+            hidden += form.tags.around_answer
+            if self._hides_markers:
+                shown = form.tags.markers if form.tags.as_content else ()
+                hidden += [m for m in vocabulary.special_among(form.markers) if m not in shown]
+        return ReplyReader(thinking, calls, tuple(hidden), only_one=use.only_one)
+
+
+@functools.lru_cache(maxsize=8)
+def _picked_tool_parser(traits: TemplateTraits) -> str | None:
+    name = fitting_tool_parser(traits)
+    return name and _announced("--tool-call-parser", name)
+
+
+@functools.cache
+def _announced(flag: str, name: str) -> str:
+    logger.info("Using %s %s, which fits the chat template", flag, name)
+    return name
 
 
 def new_call_id() -> str:

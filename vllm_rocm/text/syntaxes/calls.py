@@ -1,14 +1,19 @@
-"""Finds tool calls in a reply as it streams. Arguments are passed on as the model wrote them."""
+"""The base of every syntax: it finds calls in a reply as it streams, and has a grammar for them.
+
+Arguments that a model writes as JSON are passed on as they are.
+"""
 
 import json
 import re
-from collections.abc import Collection
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from vllm_rocm.text.reply_form import CallFrame
+from vllm_rocm.text.argument_types import Types, argument_types
+from vllm_rocm.text.grammar_rules import Rules
 from vllm_rocm.text.reply_parser import WHITESPACE, Kind, Reading, ReplyParser
 
-_NAME = re.compile(r"[\w.-]*")
+Tools = Mapping[str, Any]  # the schemas of their arguments, by name
 _BEFORE_A_KEY, _BEFORE_A_VALUE = re.compile(r"[\s,]*"), re.compile(r"[\s:]*")
 _BETWEEN_CALLS, _AFTER_CALLS = re.compile(r"[\s,;]*"), re.compile(r"[\s\]]*")
 _IN_A_STRING, _BETWEEN_STRINGS = re.compile(r'[^"\\]*'), re.compile(r'[^"\[\]{}]*')
@@ -22,13 +27,24 @@ class CallParser(ReplyParser):
     OPENERS: ClassVar[tuple[str, ...]] = ()  # those that can end a thought
     ALSO_PROSE: ClassVar[tuple[str, ...]] = ()  # those that may begin an answer too
     MARKERS: ClassVar[tuple[str, ...]] = ()  # what a tokenizer may hold as special tokens
-    FRAME: ClassVar[CallFrame]
+    QUOTES_NAMES: ClassVar[bool] = False  # and so a tool may have any
 
-    def __init__(self, tools: Collection[str], *, amid_prose: bool = True) -> None:
+    def __init__(self, tools: Tools, *, amid_prose: bool = True) -> None:
         """Without `amid_prose`, a reply that does not begin with a call has none."""
         super().__init__()
         self._tools, self._amid_prose = tools, amid_prose
         self._after_prose = False
+        self._types: dict[str, dict[str, Types]] = {}
+
+    @classmethod
+    @abstractmethod
+    def grammar(cls, rules: Rules, tools: Tools) -> str:
+        """Of a reply that is nothing but calls."""
+
+    def _types_in(self, name: str) -> dict[str, Types]:
+        if name not in self._types:
+            self._types[name] = argument_types(self._tools.get(name))
+        return self._types[name]
 
     def _read(self) -> Reading[None]:
         yield from self._take_run(WHITESPACE)
@@ -152,79 +168,3 @@ def _string(text: str) -> str | None:
     except ValueError:
         return None
     return value if isinstance(value, str) else None
-
-
-class Hermes(CallParser):
-    """<tool_call>{"name": ..., "arguments": ...}</tool_call>"""
-
-    STARTS = OPENERS = ("<tool_call>",)
-    MARKERS = (*OPENERS, "</tool_call>")
-    FRAME = CallFrame(("<tool_call>",), "</tool_call>", "arguments")
-
-    def _calls(self) -> Reading[bool]:
-        yield from self._take("<tool_call>")
-        if found := (yield from self._objects()):
-            yield from self._take("</tool_call>")
-        return found
-
-
-class Llama3Json(CallParser):
-    """{"name": ..., "parameters": ...}, tagged or not, or <function=name>{...}</function>"""
-
-    MARKERS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
-    OPENERS = (*MARKERS[:2], "<function=")
-    ALSO_PROSE = ("{", "[")
-    STARTS = OPENERS + ALSO_PROSE
-    FRAME = CallFrame(("", "<|python_tag|>"), "", "parameters")
-
-    def _calls(self) -> Reading[bool]:
-        yield from self._take(*self.MARKERS[:2])
-        if (yield from self._take("<function=")):
-            name = yield from self._take_run(_NAME)
-            found = bool((yield from self._take(">"))) and (yield from self._bare_call(name))
-        else:
-            found = yield from self._objects(marked=False)  # an answer in JSON may have a name too
-        if found:
-            yield from self._take_run(WHITESPACE)
-            yield from self._take("</function>", "<|python_end|>")
-        return found
-
-
-class Mistral(CallParser):
-    """[TOOL_CALLS] and a list of calls or, in later models, name[ARGS]{...} for each."""
-
-    STARTS = OPENERS = ("[TOOL_CALLS]",)
-    MARKERS = (*OPENERS, "[CALL_ID]", "[ARGS]")
-    FRAME = CallFrame(("[TOOL_CALLS]",), "", "arguments", listed=True)
-
-    def _calls(self) -> Reading[bool]:
-        yield from self._take("[TOOL_CALLS]")
-        yield from self._take_run(WHITESPACE)
-        if not (name := (yield from self._take_run(_NAME))):
-            return not (yield from self._sees(*self.STARTS)) and (yield from self._objects())
-        if (yield from self._take("[CALL_ID]")):
-            yield from self._take_run(_NAME)
-        yield from self._take("[ARGS]")
-        return (yield from self._bare_call(name))
-
-
-class RequiredCalls(CallParser):
-    """The list of calls that a grammar enforces."""
-
-    STARTS, FRAME = ("[",), CallFrame(("",), "", "arguments", listed=True)
-
-
-class NamedCall(CallParser):
-    """The whole reply is the arguments of the only tool, as a grammar enforces."""
-
-    def _read(self) -> Reading[None]:
-        if (yield from self._peek()):  # the reply may end while the model still thinks
-            self._emit("name", *self._tools)
-            yield from self._copy_until("arguments")
-
-
-TOOL_PARSERS: dict[str, type[CallParser]] = {
-    "hermes": Hermes,
-    "llama3_json": Llama3Json,
-    "mistral": Mistral,
-}

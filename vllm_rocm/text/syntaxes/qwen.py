@@ -1,0 +1,12 @@
+"""<tool_call><function=name><parameter=key>value</parameter></function></tool_call>"""
+
+from vllm_rocm.text.syntaxes.tagged import Tagged
+
+
+class QwenXml(Tagged):
+    OPEN, CLOSE, ONE_EACH = "<tool_call>", "</tool_call>", True
+    NAME_TAGS, END = ("<function=", ">"), "</function>"
+    KEY_TAGS, VALUE_TAGS = ("<parameter=", ">"), ("", "</parameter>")
+    PADDING, WRITES_PYTHON_WORDS = "\n", True
+    STARTS = OPENERS = (OPEN, NAME_TAGS[0])  # Qwen3-Coder often leaves the first out
+    MARKERS = (OPEN, CLOSE)
