@@ -78,7 +78,7 @@ class LatentPrefill(LatentOperation):
         return self.most_keys * self._key_bytes
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention)]
+        return [Rival(TRITON, self.suits_triton(setup), setup.triton_prompts(has_fused=False))]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.latent_prefill import latent_prefill

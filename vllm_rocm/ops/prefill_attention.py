@@ -41,7 +41,7 @@ class PrefillAttention(Attention):
             and not (self.window or self.alibi or self.sinks or self.cap)
         )
         return [
-            Rival(TRITON, self.suits_triton(setup), setup.env.triton_prefill_attention),
+            Rival(TRITON, self.suits_triton(setup), setup.triton_prompts(has_fused=suits_fused)),
             Rival(FUSED, suits_fused, setup.env.fused_attention),
         ]
 

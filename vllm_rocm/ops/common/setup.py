@@ -37,6 +37,11 @@ class Setup:
         """False if a flag quantizes the activations on a card that cannot multiply them."""
         return not (input_form and self.device.is_gpu and self.device.fp8_format is None)
 
+    def triton_prompts(self, *, has_fused: bool) -> Switch:
+        """Recipes switch it off to get the vendor's attention, and never mean the reference."""
+        flag = self.env.triton_prefill_attention
+        return flag if flag or has_fused or self.env.fused_attention is False else None
+
     def rank(self, *rivals: Rival) -> tuple[str, ...]:
         """Those that may run, in order. A forced kernel has no rival that is not forced too."""
         eligible = [rival for rival in rivals if rival.fits and not self.env.reference_kernels]
