@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.cli import serve, service_flags
-from vllm_rocm.entrypoints.cli.main import build_parser, with_dashes
+from vllm_rocm.entrypoints.cli.main import build_parser
 from vllm_rocm.entrypoints.server import listener
 from vllm_rocm.entrypoints.server.fleet import router
 from vllm_rocm.entrypoints.server.fleet.launch import fleet
@@ -52,10 +52,6 @@ def free_port():
         return bound.getsockname()[1]
 
 
-args = build_parser().parse_args(["serve", "--host=127.0.0.1", *map(with_dashes, sys.argv[1:])])
-if not (args.model or args.model_tag):
-    args.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 ports = [free_port(), free_port()]
 peers = {"peers": [f"127.0.0.1:{port}" for port in ports]}
 roles = [{"kv_role": "kv_producer", "kv_port": port} for port in ports]
@@ -63,6 +59,9 @@ roles.append({"kv_role": "kv_consumer", "kv_connector_extra_config": peers})
 envs.change({"VLLM_ROCM_KV_TRANSFER_SECRET": secrets.token_hex(32)})
 
 try:
+    args = build_parser().parse_args(["serve", "--host=127.0.0.1", *sys.argv[1:]])
+    if not (args.model or args.model_tag):
+        args.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     engine_args, start = serve.read(args)
     engine_args = service_flags.for_replicas(engine_args)
     engines = [replace(engine_args, kv_transfer_config=role) for role in roles]

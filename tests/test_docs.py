@@ -19,6 +19,7 @@ from tests.support.native import CHECKOUT
 from tests.support.tiny_models import write_model
 from vllm_rocm import LLM, AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams, envs, outputs
 from vllm_rocm.entrypoints.cli.main import build_parser
+from vllm_rocm.entrypoints.cli.shared_flags import SHORT_FLAGS
 from vllm_rocm.entrypoints.server.app import build_app
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.platforms.rocm import CARDS
@@ -41,7 +42,16 @@ SECTIONS = {
     "bench serve": ["server.md#bench-serve"],
 }
 UNLISTED_FLAGS = {"-h", "--help"}
-OTHER_PROGRAMS = ("docker ", "pip ", "pytest ", "python -m pytest ", "ray ", "vllm-router ")
+COMMON_FLAGS = {"--config", *SHORT_FLAGS}
+OTHER_PROGRAMS = (
+    "docker ",
+    "kubectl ",
+    "pip ",
+    "pytest ",
+    "python -m pytest ",
+    "ray ",
+    "vllm-router ",
+)
 every_page = pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
 
 
@@ -126,8 +136,10 @@ def test_every_flag_of_a_command_is_in_its_section(command):
     own, generated = flags_of(COMMANDS[command]), EngineArgs.add_cli_args(argparse.ArgumentParser())
     if own >= flags_of(generated):
         own -= flags_of(generated)
+    own -= {flag for flag in own if flag.replace("--no-", "--") in own - {flag}}
     text = docs.read(*SECTIONS.get(command, [f"cli.md#{command}"]))
-    assert own - UNLISTED_FLAGS - docs.flags(docs.snippets(text)) == set()
+    common = COMMON_FLAGS & docs.flags(docs.snippets(docs.read(*SECTIONS[""])))
+    assert own - UNLISTED_FLAGS - common - docs.flags(docs.snippets(text)) == set()
 
 
 @pytest.mark.parametrize("script", SWEEPS)
@@ -145,7 +157,7 @@ def test_every_flag_that_a_page_names_exists(page, sweeps):
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())}
     known = known.union(*map(flags_of, [*COMMANDS.values(), *sweeps.values()]))
     ours = (each for each in docs.snippets(page.read_text()) if not each.startswith(OTHER_PROGRAMS))
-    assert docs.flags(ours) - known - {"-m", "--no-", "-inf"} == set()
+    assert docs.flags(ours) - known - {"-m", "--no-", "-inf", "-O3"} == set()
 
 
 @every_page

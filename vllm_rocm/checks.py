@@ -60,8 +60,13 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    """Only for a slip of a letter or two. Long names that merely share their words are no match."""
+    for close in difflib.get_close_matches(name, list(known), n=1):
+        ours, theirs = close.lstrip("-"), name.lstrip("-")
+        letters, ratio = len(ours + theirs), difflib.SequenceMatcher(None, ours, theirs).ratio()
+        if ratio >= 0.75 and round(letters * (1 - ratio)) <= (3 if letters >= 28 else 2):
+            return f" Did you mean {close}?"
+    return ""
 
 
 class UnknownOptionError(TypeError, ValueError):

@@ -1,17 +1,21 @@
 """The engine's options. `LLM`'s keywords and the command line's flags are both these fields."""
 
 import argparse
-import json
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, option_values
 from vllm_rocm.kv_transfer_config import KVTransfer
+from vllm_rocm.logger import warn_once
+from vllm_rocm.option_flags import add_flag, add_other_flags
+from vllm_rocm.option_values import integers, json_object, size
 from vllm_rocm.options import takes_vllm_options
-from vllm_rocm.quantizations import QUANTIZATION_ALIASES, QUANTIZATIONS
+from vllm_rocm.quantizations import ON_LOAD, QUANTIZATION_ALIASES, QUANTIZATIONS
 from vllm_rocm.speculation import Speculation
+from vllm_rocm.vllm_options import IGNORED_OPTIONS, IGNORED_SWITCHES, LACKING_OPTIONS, STAND_INS
 
 DTYPE_NAMES = {
     "auto": "auto",
@@ -21,88 +25,17 @@ DTYPE_NAMES = {
     "float32": "float32",
     "float": "float32",
 }
-_SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
-    "enable_expert_parallel": ["-ep"],
-    "data_parallel_size": ["-dp"],
+# Beyond what an option's type and choices say.
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "gpu_memory_utilization": lambda share: checks.number(
+        "gpu_memory_utilization", share, 0, 1, above_low=True
+    ),
+    "rope_theta": lambda theta: checks.number("rope_theta", theta, 1, 1e30),
+    "speculative_config": Speculation.read,
+    "kv_transfer_config": KVTransfer.read,
+    "structured_outputs_config": option_values.reasoning_parser_in,
+    "limit_mm_per_prompt": option_values.check_media_limits,
 }
-
-_IGNORED_SWITCHES = (
-    "async_scheduling",
-    "disable_async_output_proc",
-    "disable_hybrid_kv_cache_manager",
-    "disable_log_requests",
-    "enable_log_requests",
-    "use_tqdm_on_load",
-    "use_v2_block_manager",
-)
-IGNORED_OPTIONS = (
-    *_IGNORED_SWITCHES,
-    "attention_backend",
-    "attention_config",
-    "compilation_config",
-    "cudagraph_capture_sizes",
-    "guided_decoding_backend",
-    "kernel_config",
-    "long_prefill_token_threshold",
-    "max_context_len_to_capture",
-    "max_cudagraph_capture_size",
-    "max_parallel_loading_workers",
-    "max_seq_len_to_capture",
-    "num_scheduler_steps",
-    "optimization_level",
-    "performance_mode",
-    "preemption_mode",
-    "prefix_caching_hash_algo",
-    "profiler_config",
-    "safetensors_load_strategy",
-    "stream_interval",
-    "swap_space",
-)
-
-# By name, the values that ask for nothing and so are accepted.
-LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "pipeline_parallel_size": (1,),
-    "data_parallel_size": (1,),
-    "calculate_kv_scales": (False,),
-    "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
-    "logits_processors": (),
-    "enable_lora": (False,),
-    "max_loras": (1,),
-    "max_lora_rank": (16,),
-    "limit_mm_per_prompt": ({},),
-    "mm_processor_kwargs": (),
-    "allowed_local_media_path": ("",),
-    "enable_prompt_embeds": (False,),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
-    "convert": ("auto", "none"),
-    "pooler_config": (),
-    "tokenizer_mode": ("auto", "hf"),
-    "config_format": ("auto", "hf"),
-    "cpu_offload_gb": (0,),
-    "disable_sliding_window": (False,),
-    "enable_sleep_mode": (False,),
-    "device": ("auto", "cuda"),
-    "worker_use_ray": (False,),
-    "logprobs_mode": ("raw_logprobs",),
-}
-
-
-def size(value: str) -> int:
-    """An integer, with k, m, g for powers of 1000 and K, M, G for powers of 1024. auto is -1."""
-    if value == "auto":
-        return -1
-    units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-    return int(float(value[:-1]) * units[value[-1]]) if value[-1:] in units else int(value)
-
-
-def json_object(value: str) -> Any:
-    return json.loads(value)
-
-
-def integers(value: str) -> list[int]:
-    return [int(word) for word in value.split(",")]
 
 
 def _option(default: Any, parse: Callable[[str], Any], doc: str, *choices: Any) -> Any:
@@ -136,11 +69,8 @@ class EngineArgs:
         "auto",
         str,
         "The kind of weight files to read. `pt` reads `.bin` files, and `dummy` makes random "
-        "weights.",
-        "auto",
-        "safetensors",
-        "pt",
-        "dummy",
+        "weights. The names after it read safetensors too.",
+        *("auto", "safetensors", "pt", "dummy", *STAND_INS["load_format"]),
     )
     model_impl: str = _option(
         "auto",
@@ -227,11 +157,10 @@ class EngineArgs:
     quantization: str | None = _option(
         None,
         str,
-        "By default it is the checkpoint's. `fp8` and `int4` also quantize a checkpoint that is "
-        "not quantized. Any other value must agree with the checkpoint, and changes nothing.",
-        *QUANTIZATIONS,
-        "int4",
-        *QUANTIZATION_ALIASES,
+        "By default it is the checkpoint's. `fp8`, `int4` and `ptpc_fp8` (or `fp8_per_channel`: a "
+        "scale for each channel and token) quantize a checkpoint that is not quantized. Any other "
+        "value must agree with the checkpoint, and changes nothing.",
+        *dict.fromkeys((*QUANTIZATIONS, *ON_LOAD, *QUANTIZATION_ALIASES)),
     )
     max_logprobs: int = _option(
         20,
@@ -243,10 +172,9 @@ class EngineArgs:
     kv_cache_dtype: str = _option(
         "auto",
         str,
-        "The type of the KV cache. `auto` is the model's type, and FP8 holds twice as many tokens.",
-        "auto",
-        "fp8",
-        "fp8_e4m3",
+        "The type of the KV cache. `auto` is the model's type, and FP8 holds twice as many tokens."
+        " A 16-bit type must be the model's.",
+        *("auto", "fp8", "fp8_e4m3", "bfloat16", "float16"),
     )
     tensor_parallel_size: int = _option(
         1, size, "The number of GPUs that the model is split over. Its short flag is `-tp`."
@@ -290,42 +218,46 @@ class EngineArgs:
         "How the model marks its reasoning: see tools.md. Structured output then applies after "
         "the reasoning, and chat replies give the reasoning separately.",
     )
+    structured_outputs_config: Mapping[str, Any] | None = _option(
+        None, json_object, "Its key `reasoning_parser` is the default of that option."
+    )
+    tokenizer_mode: str = _option(
+        "auto",
+        str,
+        "Whose rules make a chat's prompt. For `mistral`, see differences.md.",
+        *("auto", "hf", "mistral", "deepseek_v32"),
+    )
+    config_format: str = _option("auto", str, "All read config.json.", "auto", "hf", "mistral")
+    limit_mm_per_prompt: Mapping[str, int | Mapping[str, int]] | None = _option(
+        None,
+        json_object,
+        'The most media in a prompt, as `{"image": 2, "video": 0}` or `{"image": {"count": 2}}`. '
+        "This option and the next four have no effect, since prompts are only text.",
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, json_object, "Arguments for the model's image processor."
+    )
+    language_model_only: bool = _option(False, bool, "Take no media at all.")
+    allowed_local_media_path: str = _option("", str, "A folder whose files requests may name.")
+    allowed_media_domains: Sequence[str] | None = _option(
+        None, list, "The hosts that the URLs of media may name."
+    )
 
     def __post_init__(self) -> None:
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
-        if self.max_model_len == -1:
-            self.max_model_len = None
         for option in fields(self):
-            name, value, parse = option.name, getattr(self, option.name), option.metadata["parse"]
-            if value is None:
-                setattr(self, name, option.default)
-            elif option.metadata["choices"]:
-                checks.one_of(name, value, option.metadata["choices"])
-            elif parse is size:
-                setattr(self, name, checks.integer(name, value, 1))
-            elif parse is bool:
-                checks.boolean(name, value)
-            elif parse is json_object:
-                if not (isinstance(value, Mapping) or (name == "hf_overrides" and callable(value))):
-                    raise checks.invalid(name, "a dict", value)
-            elif isinstance(value, os.PathLike):
-                setattr(self, name, os.fspath(value))
-            elif parse is str and name != "hf_token":
-                checks.text(name, value)
-        self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed)
-        if (share := self.gpu_memory_utilization) is not None:
-            checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)
-        if self.rope_theta is not None:
-            checks.number("rope_theta", self.rope_theta, 1, 1e30)
+            value = _checked(option, getattr(self, name := option.name))
+            if name in STAND_INS and value in STAND_INS[name]:
+                warn_once(f"{name}={value!r} {STAND_INS[name][value][1]}")
+                value = STAND_INS[name][value][0]
+            setattr(self, name, value)
         if not self.model:
             raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
         self._check_ranks()
-        if self.speculative_config is not None:
-            Speculation.read(self.speculative_config)
-        if self.kv_transfer_config is not None:
-            KVTransfer.read(self.kv_transfer_config)
+        if config := self.structured_outputs_config:
+            parser = option_values.reasoning_parser_in(config)
+            self.reasoning_parser = self.reasoning_parser or parser
+            self.structured_outputs_config = None  # or each process would warn of its other keys
 
     def _check_ranks(self) -> None:
         ranks, backend = self.tensor_parallel_size, self.distributed_executor_backend
@@ -343,17 +275,9 @@ class EngineArgs:
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         group = parser.add_argument_group("engine options")
         for option in fields(EngineArgs):
-            parse, choices = option.metadata["parse"], option.metadata["choices"]
-            how: dict[str, Any] = {"type": parse, "choices": choices or None}
-            if parse is bool:
-                how = {"action": argparse.BooleanOptionalAction}
-            flags = [_flag(option.name), *_SHORT_FLAGS.get(option.name, ())]
-            group.add_argument(*flags, help=option.metadata["doc"], **how)
-        for name in (*IGNORED_OPTIONS, *LACKING_OPTIONS):
-            flags = [_flag(name), *_SHORT_FLAGS.get(name, ())]
-            is_switch = name in _IGNORED_SWITCHES or getattr(EngineArgs, name) is False
-            how = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _literal}
-            group.add_argument(*flags, help=argparse.SUPPRESS, **how)
+            parse, doc, choices = (option.metadata[key] for key in ("parse", "doc", "choices"))
+            add_flag(group, option.name, parse, doc, choices or None)
+        add_other_flags(group, IGNORED_OPTIONS, LACKING_OPTIONS, IGNORED_SWITCHES)
         return parser
 
     @classmethod
@@ -366,9 +290,42 @@ class EngineArgs:
 AsyncEngineArgs = EngineArgs
 
 
+def check_alone(name: str, value: Any) -> None:
+    """Raises what `EngineArgs` would for this option, whatever the others are."""
+    if option := EngineArgs.__dataclass_fields__.get(name):
+        _checked(option, value)
+    else:
+        checks.known_options({name: value}, (), (), LACKING_OPTIONS)
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    name, parse = option.name, option.metadata["parse"]
+    if value is None or (name == "max_model_len" and value == -1):
+        return option.default
+    if option.metadata["choices"]:
+        checks.one_of(name, value, option.metadata["choices"])
+    elif parse in (size, int):
+        lowest = {"seed": -math.inf, "max_logprobs": -1}.get(name, 1)
+        return checks.integer(name, value, lowest)
+    elif parse is bool:
+        checks.boolean(name, value)
+    elif parse is list:
+        return [checks.text(f"each of {name}", each) for each in checks.items(name, value)]
+    elif parse is json_object:
+        if not (isinstance(value, Mapping) or (name == "hf_overrides" and callable(value))):
+            raise checks.invalid(name, "a dict", value)
+    elif isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif parse is str and name != "hf_token":
+        checks.text(name, value)
+    if name in _CHECKS:
+        _CHECKS[name](value)
+    return value
+
+
 def with_absolute_paths(args: EngineArgs) -> EngineArgs:
     """For a process that has another working folder."""
-    names = ("model", "tokenizer", "generation_config", "download_dir")
+    names = ("model", "tokenizer", "generation_config", "download_dir", "allowed_local_media_path")
     paths: dict[str, Any] = {name: getattr(args, name) for name in names}
     found: dict[str, Any] = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
@@ -376,14 +333,3 @@ def with_absolute_paths(args: EngineArgs) -> EngineArgs:
     if (drafts := args.speculative_config) and os.path.isdir(drafts.get("model") or ""):
         found["speculative_config"] = {**drafts, "model": os.path.abspath(drafts["model"])}
     return replace(args, **found)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _literal(value: str) -> Any:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value

@@ -2,12 +2,23 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from vllm_rocm import checks
+from vllm_rocm.logger import warn_once
 
 _BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+# What Kubernetes sets in every pod for a service whose name begins with vllm.
+_OF_A_SERVICE = re.compile(r"_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)$")
+
+
+def warn_of_others(given: Iterable[str], known: Collection[str]) -> None:
+    """In one line, since a recipe sets many."""
+    others = sorted(n for n in given if n.startswith("VLLM_") and n not in known)
+    if others := [name for name in others if not _OF_A_SERVICE.search(name)]:
+        hints = "".join(checks.suggestion(name, known) for name in others)
+        warn_once(f"These variables have no effect in vllm_rocm: {', '.join(others)}.{hints}")
 
 
 def boolean(value: str) -> bool:

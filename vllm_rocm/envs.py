@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from vllm_rocm import checks, env_values
-from vllm_rocm.logger import warn_once
+from vllm_rocm import env_values
 
 # None: the engine chooses. True: use the path wherever it is eligible. False: never use it.
 Switch = bool | None
@@ -41,7 +40,9 @@ class Env:
         "that it replaces.",
     )
     triton_prefill_attention: Switch = _switch(
-        "VLLM_USE_TRITON_FLASH_ATTN", doc="Compute prompts with Triton's paged flash attention."
+        "VLLM_USE_TRITON_FLASH_ATTN",
+        doc="Compute prompts with Triton's paged flash attention. With 0, it still runs the layers "
+        "that the next path cannot, unless that flag is 0 too.",
     )
     fused_attention: Switch = _switch(
         "VLLM_ROCM_FUSED_ATTN",
@@ -382,7 +383,9 @@ def read(environ: Mapping[str, str] = os.environ) -> Env:
             if values.setdefault(variable.name, value) != value:
                 names = " and ".join(variable.metadata["names"])
                 raise ValueError(f"{names} name the same setting, but their values differ")
-    for name in environ:
-        if name.startswith("VLLM_ROCM_") and name not in NAMES:
-            warn_once(f"{name} has no effect in vllm_rocm.{checks.suggestion(name, NAMES)}")
     return Env(**values)
+
+
+def warn_of_unread(environ: Mapping[str, str] = os.environ) -> None:
+    """Not a part of `read`, which each process of an engine calls."""
+    env_values.warn_of_others(environ, NAMES)

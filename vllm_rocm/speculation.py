@@ -10,7 +10,10 @@ from vllm_rocm import checks
 MAX_DRAFTS = 16
 # Up to about this many rows a step is bound by reading the weights, so drafts ride along.
 _CHEAP_ROWS = 128
-IGNORED_KEYS = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
+IGNORED_KEYS = (
+    *("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch"),
+    *("attention_backend", "moe_backend", "max_model_len", "draft_sample_method"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Speculation:
         method = checks.text("method", found.get("method", "draft_model" if model else ""))
         if method == "ngram_gpu":  # vLLM's name for a search on the device, which ours always is
             method = "ngram"
+        elif method.endswith("_mtp"):  # such as qwen3_next_mtp. In vLLM too, the model decides
+            method = "mtp"
         checks.one_of("speculative_config's method", method, ("ngram", "draft_model", "mtp"))
         if (method == "draft_model") != (found.get("model") is not None):
             raise ValueError("speculative_config takes a model with draft_model, and only then")

@@ -12,10 +12,10 @@ import torch
 
 from vllm_rocm import envs
 from vllm_rocm.distributed import custom_all_reduce as custom
-from vllm_rocm.engine_args import integers
 from vllm_rocm.executor.local_launch import LocalLaunch
 from vllm_rocm.executor.rank_process import Rank
 from vllm_rocm.executor.ranks import Ranks
+from vllm_rocm.option_values import integers
 
 WAYS = ("library_us", "one_shot_us", "two_shots_us")
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import complete, greedy
-from vllm_rocm.engine_args import size
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.option_values import size
 from vllm_rocm.text_files import read_lines
 
 SMALL = ["--dtype", "float32", "--num_gpu_blocks_override=64", "--max-num-seqs", "8"]

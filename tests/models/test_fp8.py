@@ -95,6 +95,16 @@ def test_quantizing_on_load_spares_the_router_and_the_head(tmp_path, monkeypatch
     assert 1e-3 < relative_error(logits_of(llm), truth(model)) < 0.3
 
 
+def test_ptpc_gives_each_channel_a_scale_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv(ACTIVATIONS, "1")
+    model = write_model(tmp_path, "qwen3_moe", **SIZES | EXPERTS)
+    llm = start(model, quantization="ptpc_fp8")
+    weight = mlp_of(llm).experts.down.value
+    assert weight.scales.shape == (*weight.values.shape[:2], 1)
+    assert (weight.values.float().abs().amax(-1) == torch.finfo(FN).max).all()
+    assert 1e-3 < relative_error(logits_of(llm), truth(model)) < 0.3
+
+
 @pytest.mark.parametrize(
     ("dialect", "config"),
     [

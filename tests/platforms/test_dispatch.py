@@ -97,7 +97,10 @@ def test_without_triton_prompts_get_the_fused_kernel_wherever_it_is_right():
     off = {"VLLM_USE_TRITON_FLASH_ATTN": "0"}
     assert names("gfx942", **off)["prefill_attention"] == "fused"
     for change in ({"window": 4096}, {"alibi": True}, {"head_size": 100}, {"dtype": "float32"}):
-        assert names("gfx942", LLAMA_8B | change, **off)["prefill_attention"] == "torch"
+        shape = LLAMA_8B | change
+        assert names("gfx942", shape, **off) == names("gfx942", shape)
+        both = names("gfx942", shape, **off, VLLM_ROCM_FUSED_ATTN="0")
+        assert both["prefill_attention"] == "torch"
 
 
 def test_the_other_gemm_library_is_a_rival_at_every_size_unless_the_user_chose():
@@ -239,7 +242,7 @@ def test_any_value_parses_or_is_an_error_that_names_the_variable(variable, value
 
 
 def test_a_bad_value_stops_the_engine_and_a_misspelt_name_warns(tiny, monkeypatch, caplog):
-    envs.read({"VLLM_ROCM_GRAPH": "0"})
+    envs.warn_of_unread({"VLLM_ROCM_GRAPH": "0"})
     assert "Did you mean VLLM_ROCM_GRAPHS?" in caplog.text
     monkeypatch.setenv("VLLM_ROCM_GRAPHS", "maybe")
     with pytest.raises(ValueError, match="VLLM_ROCM_GRAPHS='maybe'"):

@@ -74,7 +74,6 @@ def test_what_can_fail_at_once_does_so_before_a_model_loads(capsys):
         for flags, message in (
             (f"--port={taken.getsockname()[1]}", "Cannot listen"),
             ("--ssl-certfile=absent", "did not load"),
-            ("--enable-auto-tool-choice", "needs --tool-call-parser"),
             ("--api-key=", "must not be empty"),
         ):
             assert main(["serve", "/absent", flags]) == 1

@@ -31,7 +31,7 @@ def words(text):
 
 
 def flags(texts):
-    return {flag for each in texts for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", each)}
+    return {flag for each in texts for flag in re.findall(r"(?<![\w-])--?[a-zO][\w-]*", each)}
 
 
 def sections(page):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, envs
 from vllm_rocm.engine.client import EngineClient
 from vllm_rocm.engine.messages import EngineDeadError as EngineDeadError
 from vllm_rocm.engine.messages import Order
@@ -26,6 +26,7 @@ _QUICK_SCORES = 4096  # that are turned into objects without leaving the event l
 class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Returns once the engine is ready."""
+        envs.warn_of_unread()
         self._client = EngineClient(engine_args)
         self._unsent: dict[str, object] = {}  # ids whose prompts are still being read
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import checks, envs
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
@@ -19,6 +19,7 @@ class LLMEngine:
     """Not thread-safe: call it from one thread at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
+        envs.warn_of_unread()
         self.text_engine = TextEngine(engine_args)  # internal, like all that the docs do not show
         self.model_config = self.text_engine.config.model
 

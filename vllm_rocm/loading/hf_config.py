@@ -77,6 +77,11 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
     rope, dtype = _rope(hf), _dtype(args, hf, device)
+    if (cached := args.kv_cache_dtype).endswith("float16") and cached != dtype:
+        raise ValueError(
+            f"kv_cache_dtype is {cached}, but the model computes in {dtype}, and a 16-bit cache "
+            f"has the model's type. Set dtype to {cached} too, or kv_cache_dtype to auto."
+        )
     dynamic, switches = (rope["rope_type"] == kind for kind in ("dynamic", "longrope"))
     dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
     return ModelConfig(
@@ -88,7 +93,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
             hidden_size=hf.hidden_size,
             num_layers=hf.num_hidden_layers,
             num_heads=hf.num_attention_heads,
-            cache_format=None if args.kv_cache_dtype == "auto" else device.stored_fp8,
+            cache_format=device.stored_fp8 if args.kv_cache_dtype.startswith("fp8") else None,
         ),
         max_model_len=_max_model_len(args, hf, env),
         eos_token_ids=tuple(dict.fromkeys(eos)),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.quantizations import ON_LOAD
 from vllm_rocm.text_files import read_json
 from vllm_rocm.weights.repository import Repository
 
@@ -37,7 +38,7 @@ def read_config(args: EngineArgs, path: Path) -> dict[str, Any]:
     if any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS):
         return values
     for name, (method, keys) in _QUANTIZATION_FILES.items():
-        if method != "modelopt" and args.quantization in ("fp8", "int4"):
+        if method != "modelopt" and args.quantization in ON_LOAD:
             continue  # whoever quantizes on load has plain weights, and the file is a leftover
         if (found := repository.find(name, needed=False)) and keys & {*(own := read_json(found))}:
             return values | {"quantization_config": {"quant_method": method} | own}

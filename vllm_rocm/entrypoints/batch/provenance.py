@@ -18,16 +18,20 @@ Provenance = dict[str, Any]
 BY_VALUE = (
     *("dtype", "quantization", "kv_cache_dtype", "fp8_activations", "seed", "trust_remote_code"),
     *("hf_overrides", "rope_scaling", "rope_theta", "skip_tokenizer_init"),
+    *("tokenizer_mode", "mm_processor_kwargs"),
     *("response_role", "tool_parser", "reasoning_parser", "default_chat_template_kwargs"),
 )
 BY_WHAT_THEY_LOAD = (
     *("model", "revision", "load_format", "tokenizer", "tokenizer_revision", "chat_template"),
     *("generation_config", "override_generation_config", "max_model_len"),
+    *("config_format", "structured_outputs_config"),
 )
 HARMLESS = (
     # Which lines are admitted.
     *("max_logprobs", "served_model_name", "model_names", "max_queued_sequences"),
     *("allow_long_max_model_len", "enable_tokenizer_info_endpoint", "server_dev_mode"),
+    *("limit_mm_per_prompt", "language_model_only"),
+    *("allowed_local_media_path", "allowed_media_domains"),
     # Speed. At most they round differently, as another batch size does.
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "scheduling_policy"),
     *("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "speculative_config"),

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from vllm_rocm import checks
+from vllm_rocm import envs
 from vllm_rocm.entrypoints.cli import (
     bench_latency,
     bench_serve,
@@ -20,11 +20,12 @@ from vllm_rocm.entrypoints.cli import (
     shared_flags,
     tune,
 )
+from vllm_rocm.entrypoints.cli.parsing import Parser
 from vllm_rocm.version import __version__
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="vllm-rocm", description="LLM inference for AMD GPUs.")
+    parser = Parser(prog="vllm-rocm", description="LLM inference for AMD GPUs.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add(commands, "generate", generate)
@@ -44,30 +45,25 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add(commands: Any, name: str, module: ModuleType, *, runs_engine: bool = True) -> None:
     doc = module.__doc__
-    parser = commands.add_parser(name, help=doc, description=doc, allow_abbrev=False)
+    parser = commands.add_parser(name, help=doc, description=doc)
+    parser.add_argument(
+        "--config", metavar="FILE", help="Flags in YAML. Those on the command line win."
+    )
     if runs_engine:
         shared_flags.add_engine_flags(parser)
     module.add_arguments(parser)
-    parser.set_defaults(run=module.run, parser=parser)
-
-
-def with_dashes(word: str) -> str:
-    """vLLM takes --max_model_len too."""
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+    if runs_engine:
+        shared_flags.add_short_flags(parser)
+    parser.set_defaults(run=module.run, runs_engine=runs_engine)
 
 
 def main(argv: list[str] | None = None) -> int:
-    words = [with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
-    args, unknown = build_parser().parse_known_args(words)
-    if unknown and "prompts" in args and not any(word.startswith("-") for word in unknown):
-        args.prompts += unknown  # argparse leaves over the prompts that follow a flag
-    elif unknown:
-        hint = checks.suggestion(unknown[0].partition("=")[0], shared_flags.flags_of(args.parser))
-        args.parser.exit(2, f"vllm-rocm: error: unknown argument {unknown[0]}.{hint}\n")
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the output
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        args = build_parser().parse_args(argv)
+        if args.runs_engine:
+            envs.warn_of_unread()
         return int(args.run(args))
     except KeyboardInterrupt:
         return 130

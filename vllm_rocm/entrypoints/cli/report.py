@@ -8,11 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from vllm_rocm.engine_args import IGNORED_OPTIONS, EngineArgs
+from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.diagnostics.report.measurement import CPU_SHRINK, Measurement, succeeded
 from vllm_rocm.entrypoints.diagnostics.report.output import Output
 from vllm_rocm.entrypoints.diagnostics.report.workloads import WORKLOADS
+from vllm_rocm.vllm_options import IGNORED_OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,20 +4,35 @@ import argparse
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import service_flags
+from vllm_rocm.entrypoints.cli.parsing import check_with
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.server.service import Service
+from vllm_rocm.option_flags import add_other_flags
 
 # vLLM's other flags.
-_ALWAYS_ON = ("enable-request-id-headers", "enable-prompt-tokens-details", "disable-fastapi-docs")
-IGNORED_FLAGS = ("max_log_len", "api_server_count", "disable_frontend_multiprocessing")
-LACKING_FLAGS: dict[str, tuple[str, ...]] = {
+_ALWAYS_ON = (
+    *("enable-request-id-headers", "enable-prompt-tokens-details"),
+    *("enable-server-load-tracking", "disable-fastapi-docs"),
+)
+_IGNORED_SWITCHES = ("disable_frontend_multiprocessing", "enable_log_outputs")
+IGNORED_FLAGS = (
+    *("max_log_len", "api_server_count", "disable_access_log_for_endpoints"),
+    *_IGNORED_SWITCHES,
+)
+LACKING_FLAGS: dict[str, tuple[Any, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "per_request_spec_decode_metrics": ("none", "summary"),
-    "config": (),
+    "enable_force_include_usage": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "trust_request_chat_template": (False,),
+    "tool_parser_plugin": ("",),
+    "tool_server": (),
+    "headless": (False,),
     "lora_modules": (),
     "middleware": (),
     "uds": (),
@@ -48,9 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disable-uvicorn-access-log", action="store_true")
     for name in _ALWAYS_ON:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
-    for name in (*IGNORED_FLAGS, *LACKING_FLAGS):
-        action = "store_true" if name.startswith("disable") else "store"
-        add("--" + name.replace("_", "-"), action=action, default=None, help=argparse.SUPPRESS)
+    add_other_flags(parser, IGNORED_FLAGS, LACKING_FLAGS, _IGNORED_SWITCHES)
+    check_with(parser, LACKING_FLAGS, _check_other)
+
+
+def _check_other(name: str, value: Any) -> None:
+    checks.known_options({name: value}, (), IGNORED_FLAGS, LACKING_FLAGS)
 
 
 def json_list(value: str) -> list[str]:
@@ -62,8 +80,8 @@ def json_list(value: str) -> list[str]:
 
 def read(args: argparse.Namespace) -> tuple[EngineArgs, Callable[[EngineArgs], Service]]:
     """The engine's options, and what starts a service with them or with a replica's."""
-    given = {name: getattr(args, name) for name in (*IGNORED_FLAGS, *LACKING_FLAGS)}
-    checks.known_options(given, (), IGNORED_FLAGS, LACKING_FLAGS)
+    for name in IGNORED_FLAGS:
+        _check_other(name, getattr(args, name))
     engine_args, options = service_flags.read(args)
     return engine_args, partial(service_flags.start, options=options)
 

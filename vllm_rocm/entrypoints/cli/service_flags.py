@@ -1,24 +1,42 @@
 """The flags that `serve` and `run-batch` share."""
 
 import argparse
+import inspect
+from typing import Any
 
-from vllm_rocm import envs, logger
+from vllm_rocm import checks, envs, logger
 from vllm_rocm.engine.client import EngineClient
 from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
 from vllm_rocm.entrypoints.cli import shared_flags
+from vllm_rocm.entrypoints.cli.parsing import check_with, flags_of
+from vllm_rocm.entrypoints.server.protocols.wire import without_nulls
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
+from vllm_rocm.option_values import json_object
 from vllm_rocm.text import chat
-from vllm_rocm.text.syntaxes import TOOL_PARSERS
+from vllm_rocm.text.syntaxes import REASONING_PARSERS, TOOL_PARSERS
 
 
 def add(parser: argparse.ArgumentParser) -> None:
-    flags = shared_flags.flags_of(parser)
+    flags = flags_of(parser)
     flags["--served-model-name"].nargs = "+"  # here a model has aliases
     replicas = flags["--data-parallel-size"]
     replicas.type, replicas.help = shared_flags.positive, "Engines, each with GPUs of its own."
+    check_with(parser, ("served_model_name", "data_parallel_size"), lambda *_: None)
     parser.add_argument("--response-role", default="assistant")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
     parser.add_argument("--tool-call-parser", choices=TOOL_PARSERS)
+    variables = "Variables for the chat template, as JSON. A request's own win."
+    parser.add_argument("--default-chat-template-kwargs", type=json_object, help=variables)
+    check_with(parser, ["default_chat_template_kwargs"], _check_template_variables)
+
+
+def _check_template_variables(name: str, value: Any) -> None:
+    """With one of these, every chat would be refused."""
+    from transformers import PreTrainedTokenizerBase  # takes seconds
+
+    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    if refused := without_nulls(name, value).keys() & arguments.keys():
+        raise ValueError(f"{name} cannot set {', '.join(sorted(refused))}")
 
 
 def take_replicas(args: argparse.Namespace) -> int:
@@ -37,17 +55,19 @@ def for_replicas(args: EngineArgs) -> EngineArgs:
 
 
 def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
-    if args.enable_auto_tool_choice and not args.tool_call_parser:
-        raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
     names = args.served_model_name
     args.served_model_name = names and names[0]
     engine_args = shared_flags.engine_args(args)
+    if engine_args.reasoning_parser:  # it may come from --structured-outputs-config
+        checks.one_of("reasoning_parser", engine_args.reasoning_parser, REASONING_PARSERS)
+    variables = without_nulls("the variables", args.default_chat_template_kwargs or {})
     return engine_args, ServiceOptions(
         model_names=tuple(names or [engine_args.model]),
         chat_template=chat.read_template(engine_args.chat_template),
+        default_chat_template_kwargs=variables or None,
         response_role=args.response_role,
-        tool_parser=args.tool_call_parser if args.enable_auto_tool_choice else None,
-        reasoning_parser=args.reasoning_parser,
+        tool_parser=args.tool_call_parser,
+        reasoning_parser=engine_args.reasoning_parser,
         max_queued_sequences=getattr(args, "max_queued_sequences", None),
         enable_tokenizer_info_endpoint=getattr(args, "enable_tokenizer_info_endpoint", False),
     )

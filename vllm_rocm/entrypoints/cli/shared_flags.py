@@ -3,14 +3,39 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from vllm_rocm.engine_args import EngineArgs, json_object
+from vllm_rocm.engine_args import EngineArgs, check_alone
+from vllm_rocm.entrypoints.cli.parsing import check_with, flags_of
 from vllm_rocm.entrypoints.llm import LLM
+from vllm_rocm.option_values import json_object
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.syntaxes import REASONING_PARSERS
+from vllm_rocm.vllm_options import LACKING_OPTIONS
 
+# Not in `EngineArgs.add_cli_args`, where they would clash with a script's own.
+SHORT_FLAGS = {
+    "-q": "--quantization",
+    "-O": "--optimization-level",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-sc": "--speculative-config",
+    "-pp": "--pipeline-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "-dpn": "--data-parallel-rank",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpl": "--data-parallel-size-local",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpb": "--data-parallel-backend",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpe": "--data-parallel-external-lb",
+    "-asc": "--api-server-count",
+}
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int},
     "min_tokens": {"type": int},
@@ -41,16 +66,20 @@ def natural(value: str) -> int:
     return int(value)
 
 
-def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
-    """argparse has no public way to list a parser's flags, or to find one."""
-    return parser._option_string_actions  # noqa: SLF001
-
-
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
     EngineArgs.add_cli_args(parser)
     flags_of(parser)["--reasoning-parser"].choices = REASONING_PARSERS
     parser.set_defaults(disable_log_stats=True)
+    check_with(parser, [*(each.name for each in fields(EngineArgs)), *LACKING_OPTIONS], check_alone)
+
+
+def add_short_flags(parser: argparse.ArgumentParser) -> None:
+    """A command's own stay, such as the -q of `chat`."""
+    flags = flags_of(parser)
+    for short, name in SHORT_FLAGS.items():
+        if name in flags:
+            flags.setdefault(short, flags[name])
 
 
 def engine_args(args: argparse.Namespace) -> EngineArgs:
@@ -64,6 +93,11 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling options (default: the model's generation config)")
     for name, how in _SAMPLING.items():
         group.add_argument("--" + name.replace("_", "-"), **how)
+    check_with(parser, _SAMPLING, _check_sampling)
+
+
+def _check_sampling(name: str, value: Any) -> None:
+    replace(SamplingParams(max_tokens=None), **{name: value})
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:

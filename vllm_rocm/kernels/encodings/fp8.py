@@ -98,7 +98,7 @@ class Fp8(Encoding):
             # Quantize only the blocks that this share has a part of.
             around = [slice(s.start // BLOCK * BLOCK, -(-s.stop // BLOCK) * BLOCK) for s in index]
             wide = source if isinstance(source, Tensor) else source.widened()
-            source = quantize_blocks(to_device(wide[tuple(around)]), BLOCK, self.config)
+            source = quantize_blocks(to_device(wide[tuple(around)]), self.column_unit, self.config)
             index = tuple(
                 slice(inner.start - outer.start, inner.stop - outer.start)
                 for inner, outer in zip(index, around, strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_rocm.quantizations import QUANTIZATION_ALIASES
+from vllm_rocm.quantizations import ON_LOAD, QUANTIZATION_ALIASES
 from vllm_rocm.weights.dialects import compressed_tensors, floats, integers, modelopt, quark
 from vllm_rocm.weights.dialects.base import Destination, Dialect, PlainFiles, unsupported
 from vllm_rocm.weights.dialects.declared import BUT_THE_HEAD, Declared, Rule
@@ -33,8 +33,11 @@ def dialect_of(hf: Any, asked: str | None, to: Destination) -> Dialect:
         dialect = DIALECTS[method](stored, to) if stored and method else None
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The {method} quantization_config is not valid: {error!r}") from None
-    if dialect is None and asked in ("fp8", "int4"):
-        encoding = to.fp8(blockwise=True) if asked == "fp8" else to.grouped("int4", _INT4_GROUP)
+    if dialect is None and asked in ON_LOAD:
+        in_blocks = asked == "fp8"
+        encoding = (
+            to.grouped("int4", _INT4_GROUP) if asked == "int4" else to.fp8(blockwise=in_blocks)
+        )
         return Declared(asked, to, [BUT_THE_HEAD, _BUT_THE_RATES, (["*"], encoding)], join=None)
     formats = [each.label.lower() for each in dialect.encodings] if dialect else []
     formats += ["integers"] * any(name.startswith("int") for name in formats)

@@ -1,0 +1,226 @@
+"""vLLM's spellings of flags, and what its recipes ask of the options."""
+
+import contextlib
+import io
+import json
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.engines import start
+from vllm_rocm import EngineArgs, envs
+from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.entrypoints.cli import service_flags
+from vllm_rocm.entrypoints.cli.main import build_parser, main
+from vllm_rocm.logger import warn_once
+
+PARSER = build_parser()
+SETTINGS = """\
+model: from/file
+port: 9000
+max_model_len: 4k
+revision: 0123
+enable-prefix-caching: false
+enforce-eager: true
+allow-credentials: false
+seed:
+served-model-name: [a, 3.10]
+allowed-origins: ["*"]
+speculative-config: {method: ngram, num_speculative_tokens: 3}
+"""
+
+
+def parse(line):
+    return PARSER.parse_args(shlex.split(line))
+
+
+def served(flags):
+    return service_flags.read(parse(f"serve m {flags}"))
+
+
+def refusal(words):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            status = main(words)
+        except SystemExit as stop:
+            status = stop.code
+    return status, said.getvalue().splitlines()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    warn_once.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        *((f"serve m {flag}", "optimization_level", 3) for flag in ("-O3", "-O 3", "-O=3")),
+        ("serve -q fp8 m", "quantization", "fp8"),
+        ("chat m -q fp8", "quick", "fp8"),
+        ("serve m -tp=2", "tensor_parallel_size", 2),
+        ("serve m --tensor_parallel 2", "tensor_parallel_size", 2),
+        ("serve m --max-model-len -1", "max_model_len", -1),
+        ("serve m --no-enable-prefix", "enable_prefix_caching", False),
+        ("serve m --cudagraph-capture-sizes 1 2", "cudagraph_capture_sizes", [1, 2]),
+        ("serve m --allowed-media-domains a.b c", "allowed_media_domains", ["a.b", "c"]),
+        ("serve m -cc.a_b.c=True -cc.d 2k", "compilation_config", {"a_b": {"c": True}, "d": 2000}),
+        ("serve m -cc.ops+ a,b -cc.ops+=-c", "compilation_config", {"ops": ["a", "b", "-c"]}),
+        ("""serve m -cc '{"a": 1}' -cc.b 0.5""", "compilation_config", {"a": 1, "b": 0.5}),
+        ("serve m --served-model-name=v1.5", "served_model_name", ["v1.5"]),
+        ("bench serve --num-prompt 3", "num_prompts", 3),
+        ("generate m a --seed 1 '- b' '-c d' -- --e", "prompts", ["a", "- b", "-c d", "--e"]),
+        ("generate m -pa --prompt=-b", "prompt", ["a", "-b"]),
+    ],
+)
+def test_a_spelling(line, name, value):
+    assert getattr(parse(line), name) == value
+
+
+KEYS = st.text("abc_-", min_size=1, max_size=3)
+LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.lists(st.integers())
+TREES = st.recursive(LEAVES, lambda inner: st.dictionaries(KEYS, inner, min_size=1), max_leaves=6)
+
+
+@given(st.dictionaries(KEYS, TREES, min_size=1, max_size=3), st.randoms(use_true_random=False))
+def test_dotted_keys_in_any_order_make_the_same_json(tree, rng):
+    def leaves(path, node):
+        if not isinstance(node, dict):
+            return [f"{path}={json.dumps(node)}"]
+        return [word for key, each in node.items() for word in leaves(f"{path}.{key}", each)]
+
+    rng.shuffle(words := leaves("--hf_overrides", tree))
+    assert PARSER.parse_args(["serve", *words, "m"]).hf_overrides == tree
+
+
+PIECES = ["-", "--", "-O", "-cc", "-tp", "--seed", "--api-key", "--enforce-eager", "--no", "-sc"]
+PIECES += ["--max-model-len", ".", "=", "+", "1", "k", "inf", "{", "{}", "a", " ", "--dtype"]
+
+
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), max_size=6))
+def test_any_words_get_a_short_refusal_and_no_traceback(words):
+    status, lines = refusal(["serve", "--bad", *words])
+    assert status == 2
+    assert "unknown flag --bad" in "".join(lines)
+    assert len(lines) <= len(words) + 2
+
+
+def test_all_bad_flags_are_named_at_once():
+    flags = "--max-model-length 8 --usp=secret --dtype int3 --port x --enable-lora -pp 2 --max 1"
+    flags += " --gpu-memory-utilization 2 --uds a -sc.method eagle3 --tokenizer.a b --seed"
+    status, (head, *lines) = refusal(["serve", "m", *flags.split()])
+    assert (status, head) == (2, "vllm-rocm: error: 12 problems:")
+    expected = ["Did you mean --max-model-len?", "--usp", "int3", "--port", "enable_lora"]
+    expected += ["pipeline_parallel_size", "--max could be", "gpu_memory_utilization", "uds"]
+    expected += ["eagle3", "--tokenizer.a", "--seed needs a value"]
+    assert [sum(each in line for line in lines) for each in expected] == [1] * len(lines)
+    assert "secret" not in "".join(lines)
+    assert "".join(lines).count("Did you mean") == 1
+
+
+def test_a_missing_flag_hides_no_other_problem():
+    status, (_, missing, refused) = refusal(["run-batch", "m", "-i", "a", "--enable-lora"])
+    assert status == 2
+    assert "--output-file" in missing
+    assert "enable_lora" in refused
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
+    (file := tmp_path / "a.yaml").write_text(SETTINGS, encoding, newline="\r\n")
+    flags = "--model from/file --port 9000 --max-model-len 4k --revision 0123 --enforce-eager"
+    flags += " --no-enable-prefix-caching --served-model-name a 3.10 --allowed-origins '[\"*\"]'"
+    flags += " -sc.method ngram -sc.num_speculative_tokens 3"
+    assert vars(parse(f"serve --config {file}")) | {"config": None} == vars(parse(f"serve {flags}"))
+    args = parse(f"serve --port 1 --config={file} mine --no-enforce-eager")
+    engine, options = service_flags.read(args)
+    assert (args.port, engine.model, engine.enforce_eager) == (1, "mine", False)
+    assert options.model_names == ("a", "3.10")
+
+
+@pytest.mark.parametrize(
+    ("text", "messages"),
+    [
+        (None, ["No such file"]),
+        ("port: 1\napi-key: [secret\n", ["line 3: not valid YAML"]),
+        ("- port", ["must hold flags"]),
+        ("prot: 1\nenforce-eager: maybe\nhost: [a]\ndtype: x", ["--port?", "maybe", "host", "'x'"]),
+        ("config: other.yaml", ["cannot be a key"]),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, text, messages):
+    if text:
+        (tmp_path / "a.yaml").write_text(text)
+    status, lines = refusal(["serve", "m", "--config", str(tmp_path / "a.yaml")])
+    assert status == 2
+    assert [each for each in [*messages, "a.yaml"] if each not in "".join(lines)] == []
+    assert "secret" not in "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--default-chat-template-kwargs.tokenize true", "cannot set tokenize"),
+        ("--default-chat-template-kwargs [1]", "must be a JSON object"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
+        ("--structured-outputs-config.reasoning_parser none", "reasoning_parser must be one of"),
+        ("--limit-mm-per-prompt.image -1", "at least 0"),
+        ("--limit-mm-per-prompt.images 1", "Did you mean image?"),
+        ("--limit-mm-per-prompt.image.num_frames 1", "count, width, height"),
+    ],
+)
+def test_a_bad_part_of_an_option_is_refused(flags, message):
+    status, (line,) = refusal(["serve", "m", *flags.split()])
+    assert status == 1
+    assert message in line
+
+
+def test_flags_reach_the_service():
+    flags = "--default-chat-template-kwargs.enable_thinking False --tool-call-parser hermes"
+    engine, options = served(f"{flags} --structured-outputs-config.reasoning_parser qwen3")
+    assert options.default_chat_template_kwargs == {"enable_thinking": False}
+    assert options.tool_parser == "hermes"
+    assert options.reasoning_parser == engine.reasoning_parser == "qwen3"
+    assert served("--enable-auto-tool-choice")[1].tool_parser is None
+    limits = {"image": {"count": 2, "width": 512}, "video": 0}
+    engine, _ = served(
+        f"--limit-mm-per-prompt '{json.dumps(limits)}' --tokenizer-mode deepseek_v32"
+    )
+    assert (engine.limit_mm_per_prompt, engine.tokenizer_mode) == (limits, "deepseek_v32")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"moe_backend": "aiter"},
+        {"load_format": "fastsafetensors"},
+        {"load_format": "mistral"},
+        {"tokenizer_mode": "mistral"},
+        {"config_format": "mistral"},
+        {"structured_outputs_config": {"backend": "xgrammar"}},
+    ],
+)
+def test_an_option_that_we_do_otherwise_warns_once_and_the_model_loads(tiny, option, caplog):
+    start(tiny, **option)
+    assert sum("backend" in line or next(iter(option)) in line for line in caplog.messages) == 1
+
+
+def test_a_16_bit_cache_is_the_one_asked_for_or_refused(tiny):
+    shape = resolve_config(
+        EngineArgs(tiny, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    ).model.shape
+    assert (shape.dtype, shape.cache_format) == ("bfloat16", None)
+    with pytest.raises(ValueError, match="computes in float16"):
+        resolve_config(EngineArgs(tiny, dtype="half", kv_cache_dtype="bfloat16"))
+
+
+def test_variables_without_effect_take_one_line_and_draw_no_suggestion(caplog):
+    unread = ["VLLM_HOST", "VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_TRITON_GEMM", "VLLM_USE_V1"]
+    services = ["VLLM_PORT", "VLLM_ROCM_SERVICE_HOST", "VLLM_ROCM_PORT_8000_TCP_ADDR"]
+    environ = dict.fromkeys([*unread, *services, "VLLM_ROCM_GRAPHS"], "1")
+    for _ in range(2):
+        envs.read(environ)
+        envs.warn_of_unread(environ)
+    assert caplog.messages == [f"These variables have no effect in vllm_rocm: {', '.join(unread)}."]

@@ -1,0 +1,187 @@
+"""A command's parser. It takes vLLM's spellings, and names all bad flags at once."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+from vllm_rocm import checks
+from vllm_rocm.entrypoints.cli import config_file
+from vllm_rocm.option_values import literal, size
+
+# Not a negative number, nor a prompt that begins with a dash.
+_FLAG = re.compile(r"(--?[^\W\d][^\s=]*)(?:=(.*))?", re.S)
+
+
+class _Flag(NamedTuple):
+    name: str  # in full
+    action: argparse.Action
+    keys: list[str]  # what follows the dots
+
+
+def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """argparse has no public way to list a parser's flags, or to find one."""
+    return parser._option_string_actions  # noqa: SLF001
+
+
+def check_with(
+    parser: argparse.ArgumentParser, names: Iterable[str], check: Callable[[str, Any], object]
+) -> None:
+    """`check` gets each name and its value, if it has one, and may raise a ValueError."""
+    parser.set_defaults(checks=(parser.get_default("checks") or {}) | dict.fromkeys(names, check))
+
+
+class Parser(argparse.ArgumentParser):
+    """A bad flag exits with status 2. If values are only refused, they raise one ValueError."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._problems: list[str] = []
+        self._found = namespace or argparse.Namespace()
+        if self._subparsers:
+            return super().parse_known_args(args, self._found)
+        found, left = super().parse_known_args(self._plain_words(list(args)), self._found)
+        if left := [word for word in left if word != "--"]:
+            self._problems.append(f"unexpected argument {' '.join(left)}")
+        if self._problems:
+            self.error(self._problems.pop())
+        self._check_values()
+        if self._problems:
+            raise ValueError(self._summary())
+        return found, []
+
+    def error(self, message: str) -> NoReturn:
+        self._problems.append(message)
+        self._check_values()
+        self.exit(2, f"vllm-rocm: error: {self._summary()}\n")
+
+    def _check_values(self) -> None:
+        for name, check in (self.get_default("checks") or {}).items():
+            if (value := getattr(self._found, name)) is not None:
+                with self._noting():
+                    check(name, value)
+
+    def _summary(self) -> str:
+        problems = list(dict.fromkeys(self._problems))
+        return "\n  ".join([f"{len(problems)} problems:"] * (len(problems) > 1) + problems)
+
+    @contextmanager
+    def _noting(self, place: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, OSError, argparse.ArgumentError) as error:
+            self._problems.append(f"{place}{error}")
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """argparse would stop at the first bad value."""
+        if not action.option_strings:
+            return super()._get_values(action, arg_strings)
+        with self._noting():
+            return super()._get_values(action, arg_strings)
+        return argparse.SUPPRESS
+
+    def _plain_words(self, words: list[str]) -> list[str]:
+        """The same command, with the file's flags, as plain argparse takes it."""
+        end = words.index("--") if "--" in words else len(words)
+        mentions: list[tuple[str, list[str]]] = [("", [])]
+        for word in words[:end]:
+            if _FLAG.fullmatch(word):
+                mentions.append((word, []))
+            else:
+                mentions[-1][1].append(word)
+        positionals, plain = mentions.pop(0)[1], []
+        objects: dict[argparse.Action, Any] = {}  # the JSON that each flag has so far
+        dests, files = set(), []
+        for word, following in mentions:
+            with self._noting():
+                flag, values = self._mention(word, following)
+                positionals += following
+                dests.add(flag.action.dest)
+                if flag.action.dest == "config":
+                    files = values
+                elif flag.keys:
+                    so_far = objects.get(flag.action)
+                    objects[flag.action] = _with(so_far, flag.keys, values[0])
+                    values = [json.dumps(objects[flag.action])]
+                elif values:
+                    objects[flag.action] = literal(values[0])
+                plain.append((flag, values))
+        positionals += words[end + 1 :]
+        for path in files:
+            with self._noting():
+                plain += self._from_file(path, dests | ({"model"} if positionals else set()))
+        flags = [word for flag, values in plain for word in _spelt(flag, values)]
+        return [*flags, "--", *positionals] if positionals else flags
+
+    def _mention(self, word: str, following: list[str]) -> tuple[_Flag, list[str]]:
+        """Takes its values out of `following`."""
+        name, equals, value = word.partition("=")
+        if name.split(".")[0] not in flags_of(self) and name[:2] in flags_of(self):
+            name, equals, value = name[:2], "=", word[2:]  # as in -O3
+        flag = self._find(name)
+        wanted = 1 if flag.action.nargs in (None, "?") else flag.action.nargs
+        count = wanted if isinstance(wanted, int) else len(following)
+        values = [value] if equals else following[:count]
+        del following[: 0 if equals else count]
+        if wanted == 0 and values:
+            raise ValueError(f"{flag.name} takes no value")
+        if not values and (flag.keys or flag.action.nargs not in (0, "?", "*")):
+            raise ValueError(f"{name} needs a value")
+        return flag, values
+
+    def _find(self, spelt: str) -> _Flag:
+        name, *keys = spelt.split(".")
+        name, flags = name.replace("_", "-"), flags_of(self)
+        if name not in flags:
+            longer = [each for each in flags if each.startswith(name) and name.startswith("--")]
+            if not longer:
+                raise ValueError(f"unknown flag {name}.{checks.suggestion(name, flags)}")
+            if len({(flags[each], each.startswith("--no-")) for each in longer}) > 1:
+                raise ValueError(f"{name} could be {' or '.join(longer[:4])}")
+            name = longer[0]
+        action = flags[name]
+        if keys and (action.type in (None, str) or not all(keys)):
+            raise ValueError(f"{spelt} names no key of a flag that takes JSON")
+        return _Flag(
+            name if name.startswith("--") else max(action.option_strings, key=len), action, keys
+        )
+
+    def _from_file(self, path: str, overridden: set[str]) -> list[tuple[_Flag, list[str]]]:
+        found = []
+        for key, (value, text) in config_file.read(path).items():
+            with self._noting(f"{path}: "):
+                flag = self._find("--" + key.removeprefix("--"))
+                if flag.action.dest in ("config", "help") or flag.keys:
+                    raise ValueError(f"{key} cannot be a key of the file")
+                if flag.action.dest in overridden or value in (None, []):
+                    continue
+                if flag.action.nargs != 0:
+                    found.append((flag, config_file.words(flag.action, key, value, text)))
+                elif checks.boolean(key, value):
+                    found.append((flag, []))
+                elif (opposite := _opposite(flag.name)) in flag.action.option_strings:
+                    found.append((flag._replace(name=opposite), []))
+        return found
+
+
+def _opposite(name: str) -> str:
+    return "--" + name[5:] if name.startswith("--no-") else "--no-" + name[2:]
+
+
+def _spelt(flag: _Flag, values: list[str]) -> list[str]:
+    """After an equals sign, a value may begin with a dash."""
+    return [f"{flag.name}={values[0]}"] if len(values) == 1 else [flag.name, *values]
+
+
+def _with(given: Any, keys: list[str], text: str) -> dict[str, Any]:
+    """`given`, with the value that `text` spells under those keys. `key+` adds to a list."""
+    tree: dict[str, Any] = given if isinstance(given, dict) else {}
+    key = keys[0]
+    if len(keys) > 1:
+        return tree | {key: _with(tree.get(key), keys[1:], text)}
+    if key.endswith("+"):
+        before = tree.get(key[:-1])
+        return tree | {key[:-1]: (before if isinstance(before, list) else []) + text.split(",")}
+    is_size = re.fullmatch(r"\d{1,18}(\.\d+)?[kmgKMG]", text)
+    return tree | {key: size(text) if is_size else literal(text)}
