@@ -46,6 +46,37 @@ def minimax(calls):
     return f"<minimax:tool_call>\n{inner}</minimax:tool_call>"
 
 
+def minimax_m3(calls, mark="]<]minimax[>["):
+    def element(key, value):
+        if isinstance(value, dict):
+            inner = pairs(value, element)
+        else:
+            is_list = isinstance(value, list)
+            inner = "".join(element("item", item) for item in value) if is_list else bare(value)
+        return "" if value is None else f"{mark}<{key}>{inner}{mark}</{key}>"
+
+    call = f'{mark}<invoke name="{{}}">{{}}{mark}</invoke>\n'.format
+    inner = each(calls, lambda name, arguments: call(name, pairs(arguments, element)))
+    return f"{mark}<tool_call>\n{inner}{mark}</tool_call>"
+
+
+def hunyuan(calls, suffix=""):
+    def tagged(name, text):
+        return f"<{name}{suffix}>{text}</{name}{suffix}>"
+
+    def pair(key, value):
+        return f"{tagged('arg_key', key)}\n{tagged('arg_value', bare(value))}\n"
+
+    def call(name, arguments):
+        return tagged("tool_call", f"{name}<tool_sep{suffix}>\n{pairs(arguments, pair)}") + "\n"
+
+    return tagged("tool_calls", "\n" + each(calls, call))
+
+
+def internlm(name, arguments):
+    return f"<|action_start|><|plugin|>\n{as_object(name, arguments, 'parameters')}<|action_end|>"
+
+
 def dsml(calls, section="function_calls"):
     def pair(key, value):
         head = f'<｜DSML｜parameter name="{key}" string="{dumps(isinstance(value, str))}">'
@@ -109,6 +140,11 @@ WRITERS = {
     "qwen3_coder": [qwen, partial(qwen, scalar=bare)],
     "glm47": [glm, partial(glm, gap="\n")],
     "minimax_m2": [minimax],
+    "minimax_m3": [minimax_m3],
+    "seed_oss": [lambda calls: qwen(calls).replace("tool_call>", "seed:tool_call>")],
+    "hy_v3": [hunyuan],
+    "hy_v3:opensource": [partial(hunyuan, suffix=":opensource")],
+    "internlm": [partial(each, call=internlm)],
     "deepseek_v3": [partial(deepseek, body="function<｜tool▁sep｜>{}\n```json\n{}\n```".format)],
     "deepseek_v31": [partial(deepseek, body="{}<｜tool▁sep｜>{}".format)],
     "deepseek_v32": [dsml],

@@ -45,9 +45,11 @@ def object_of(required=(), **properties):
 
 
 def schema_of(value):
+    if isinstance(value, list):
+        return {"type": "array", "items": schema_of(value[0]) if value else {}}
     if isinstance(value, dict):
         return object_of(**{key: schema_of(each) for key, each in value.items()})
-    return {"type": "null" if value is None else _TYPES.get(type(value), "array")}
+    return {"type": "null" if value is None else _TYPES[type(value)]}
 
 
 def events_of(reader, pieces, ending="stop"):
@@ -72,6 +74,15 @@ def calls_in(events):
     return [(n, json.loads(a)) for (_, n), (_, a) in zip(events[::2], events[1::2], strict=True)]
 
 
+def as_elements_hold_it(value):
+    """They have no null, and only the schema of an array's items says what those are."""
+    if isinstance(value, list):
+        return [as_elements_hold_it(item) for item in value[:1] * len(value) if item is not None]
+    if isinstance(value, dict):
+        return {key: as_elements_hold_it(each) for key, each in value.items() if each is not None}
+    return value
+
+
 def exactly(value):
     """As Python compares them, 1, 1.0 and True are equal."""
     return json.dumps(value, sort_keys=True)
@@ -85,6 +96,8 @@ def test_every_syntax_is_tried():
 @settings(max_examples=60)
 @given(_CALLS, st.lists(st.integers(0, 300)), st.integers(0, 5), st.booleans())
 def test_random_calls_come_back_with_their_types(parser, arguments, cuts, style, after_prose):
+    if parser == "minimax_m3":
+        arguments = list(map(as_elements_hold_it, arguments))
     calls = [(f"get-it_{at}", each) for at, each in enumerate(arguments)]
     tools = {name: schema_of(each) for name, each in calls}
     prose = "Let me see." * (after_prose and parser != "openai")
@@ -111,8 +124,8 @@ def test_broken_markup_loses_no_words(parser, data):
     events = read(parser, {"f": object_of(a=STRING)}, text)
     if parser != "openai" and not any(kind == "name" for kind, _ in events):
         assert "".join(piece for _, piece in events) == text
-    if parser not in ("hermes", "granite", "phi4_mini_json", "llama3_json", "mistral"):
-        kept = "".join(piece for _, piece in events)  # those pass over a call's unknown members
+    if not TOOL_PARSERS[parser].QUOTES_NAMES:
+        kept = "".join(piece for _, piece in events)  # JSON passes over a call's unknown members
         assert re.findall(r"word\d", kept) == re.findall(r"word\d", text)
 
 

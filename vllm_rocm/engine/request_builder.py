@@ -22,7 +22,7 @@ from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.output_style import OutputStyle
 from vllm_rocm.text.reasoning import Thought
 from vllm_rocm.text.reply_form import ReplyForm
-from vllm_rocm.text.syntaxes import REASONING_PARSERS
+from vllm_rocm.text.syntaxes import REASONING_PARSERS, named
 from vllm_rocm.text.vocabulary import Vocabulary
 
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -60,7 +60,7 @@ class RequestBuilder:
         self._model, self._tokenizer = config.model, tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._by_priority = config.args.scheduling_policy == "priority"
-        self._thought_tags = REASONING_PARSERS.get(config.args.reasoning_parser or "")
+        self._thought_tags = named(REASONING_PARSERS, config.args.reasoning_parser, tokenizer)
         self._vocab_size = config.model.shape.vocab_size
         self._seeds = random.Random(config.args.seed or 0)
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}

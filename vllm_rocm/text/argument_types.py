@@ -42,7 +42,7 @@ def argument_types(schema: Any) -> dict[str, Types]:
 
 def loosened(schema: Any) -> dict[str, Any]:
     """Only its arguments' names and types, which any grammar can hold."""
-    types = argument_types(schema)
+    types = {key: each - {"integer"} for key, each in argument_types(schema).items()}
     properties = {key: {"type": sorted(each)} if each else {} for key, each in types.items()}
     return {"type": "object", "properties": properties}
 

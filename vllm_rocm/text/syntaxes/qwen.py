@@ -1,5 +1,6 @@
 """<tool_call><function=name><parameter=key>value</parameter></function></tool_call>"""
 
+from vllm_rocm.text.reasoning import ThoughtTags
 from vllm_rocm.text.syntaxes.tagged import Tagged
 
 
@@ -10,3 +11,12 @@ class QwenXml(Tagged):
     PADDING, WRITES_PYTHON_WORDS = "\n", True
     STARTS = OPENERS = (OPEN, NAME_TAGS[0])  # Qwen3-Coder often leaves the first out
     MARKERS = (OPEN, CLOSE)
+
+
+class SeedOss(QwenXml):
+    OPEN, CLOSE = "<seed:tool_call>", "</seed:tool_call>"
+    STARTS = OPENERS = (OPEN, QwenXml.NAME_TAGS[0])
+    MARKERS = (OPEN, CLOSE)
+
+
+SEED_THOUGHT = ThoughtTags("<seed:think>", "</seed:think>", ("<seed:think>", "</seed:think>"))

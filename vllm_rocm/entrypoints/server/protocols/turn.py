@@ -23,6 +23,7 @@ from vllm_rocm.text.syntaxes import (
     fitting_reasoning_parser,
     fitting_tool_parser,
     harmony,
+    named,
 )
 from vllm_rocm.text.syntaxes.calls import CallParser
 from vllm_rocm.text.template_traits import TemplateTraits, traits_of
@@ -86,7 +87,7 @@ class Turn:
             return harmony.Harmony  # it could not answer in any other
         name = options.tool_parser
         name = name or _picked_tool_parser(traits_of(self._service.tokenizer, template, True))
-        return TOOL_PARSERS.get(name or "")
+        return named(TOOL_PARSERS, name, self._service.tokenizer)
 
     def _thought_tags(self) -> ThoughtTags | None:
         use, options = self._tool_use, self._service.options
@@ -98,7 +99,7 @@ class Turn:
         name = options.reasoning_parser
         if not name and fitting and is_picked:
             name = _announced("--reasoning-parser", fitting)
-        return REASONING_PARSERS.get(name or "")
+        return named(REASONING_PARSERS, name, self._service.tokenizer)
 
     def _thought_after(self, tags: ThoughtTags, body: Json) -> Thought:
         continues = flag(body, "continue_final_message")
