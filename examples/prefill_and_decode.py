@@ -24,6 +24,7 @@ ONLY_PREFILL = {
     "kv_transfer_params": {"do_remote_decode": True},
     "max_tokens": 1,
     "max_completion_tokens": 1,
+    "max_output_tokens": 1,
     "min_tokens": None,
     "stream": False,
     "stream_options": None,

@@ -104,17 +104,21 @@ class EngineClient:
             stream.abort()
 
     async def get_metrics(self) -> list[Metric]:
-        return list(await self._call("get_metrics"))
+        return list(await self._call("call", "get_metrics"))
 
-    async def reset_prefix_cache(self) -> bool:
-        return bool(await self._call("reset_prefix_cache"))
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        return bool(await self._call("call", "reset_prefix_cache", reset_running_requests))
 
-    async def _call(self, method: str) -> Any:
+    async def profile(self, *, starts: bool) -> None:
+        if refusal := await self._call("profile", starts):
+            raise ValueError(refusal)
+
+    async def _call(self, command: str, *arguments: Any) -> Any:
         call, answer = next(self._serial), Future[Any]()
         self._dispatcher.calls[call] = answer
         try:
             self.check_health()
-            self._send("call", call, method)
+            self._send(command, call, *arguments)
             return await asyncio.wrap_future(answer)
         finally:
             del self._dispatcher.calls[call]

@@ -128,8 +128,19 @@ class EngineLoop:
             self._held.pop(name, None)
         self._engine.abort(names)
 
-    def _on_call(self, call: int, method: str) -> None:
-        self._channel.send("answer", call, getattr(self._engine, method)())
+    def _on_call(self, call: int, method: str, *arguments: Any) -> None:
+        self._channel.send("answer", call, getattr(self._engine, method)(*arguments))
+
+    def _on_profile(self, call: int, starts: bool) -> None:
+        refusal = None
+        try:
+            if starts:
+                self._engine.executor.start_profile()
+            else:
+                logger.info("Wrote the profile to %s", self._engine.executor.stop_profile())
+        except (RuntimeError, OSError) as error:  # a second start, say, must not end the engine
+            refusal = str(error)
+        self._channel.send("answer", call, refusal)
 
 
 def _with_kv(prepared: PreparedRequest) -> list[PreparedRequest]:

@@ -7,14 +7,17 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from vllm_rocm import checks, envs
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 from vllm_rocm.entrypoints.server import prometheus
-from vllm_rocm.entrypoints.server.bodies import error_response, json_response, read_bytes
+from vllm_rocm.entrypoints.server.bodies import error_response, json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.generation import Answer, Generation
 from vllm_rocm.entrypoints.server.protocols import tokenization
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError
+from vllm_rocm.entrypoints.server.protocols.messages import MessageJob, count_tokens
+from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
+from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.version import __version__
 
@@ -28,8 +31,9 @@ def build_app(service: Service) -> FastAPI:
 
         app.add_route(path, route, methods=["POST"])
 
-    post("/v1/completions", Generation, CompletionJob)
-    post("/v1/chat/completions", Generation, ChatJob)
+    for job in (CompletionJob, ChatJob, ResponseJob, MessageJob):
+        post(job.PATH, Generation, job)
+    post(f"{MESSAGES}/count_tokens", Answer, count_tokens)
     post("/tokenize", Answer, tokenization.tokenize)
     post("/detokenize", Answer, tokenization.detokenize)
 
@@ -48,6 +52,8 @@ def build_app(service: Service) -> FastAPI:
         return json_response(card(service.check_model({"model": name})))
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         engine.check_health()
         return Response()
@@ -61,19 +67,55 @@ def build_app(service: Service) -> FastAPI:
         text = prometheus.exposition(await engine.get_metrics())
         return Response(text, media_type=prometheus.MEDIA_TYPE)
 
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": service.open_requests})
+
+    _add_optional_routes(app, service)
     return app
 
 
+def _add_optional_routes(app: FastAPI, service: Service) -> None:
+    is_dev_mode, variable = envs.read().server_dev_mode, "VLLM_TORCH_PROFILER_DIR"
+    may_profile = bool(envs.with_defaults({variable: ""})[variable].strip())
+
+    def need(is_set: bool, setting: str) -> None:
+        if not is_set:
+            raise ApiError(404, f"This route needs a server started with {setting}")
+
+    @app.get("/tokenizer_info")
+    def tokenizer_info() -> Response:
+        need(service.options.enable_tokenizer_info_endpoint, "--enable-tokenizer-info-endpoint")
+        return Response(tokenization.tokenizer_info(service), media_type="application/json")
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(reset_running_requests: str = "false") -> Response:
+        need(is_dev_mode, "VLLM_SERVER_DEV_MODE=1")
+        given = reset_running_requests.lower()
+        checks.one_of("reset_running_requests", given, ("true", "false", "1", "0"))
+        success = await service.engine.reset_prefix_cache(given in ("true", "1"))
+        return json_response({"success": success})
+
+    @app.post("/start_profile")
+    @app.post("/stop_profile")
+    async def profile(request: Request) -> Response:
+        need(may_profile, variable)
+        await service.engine.profile(starts=route_of(request.scope) == "/start_profile")
+        return Response()
+
+
 def app_without_routes() -> FastAPI:
-    """It words every failure as OpenAI does."""
+    """It words every failure as its route's protocol does."""
     app = FastAPI(openapi_url=None)
 
     async def refuse(request: Request, failure: Exception) -> Response:
         if isinstance(failure, HTTPException):
-            failure = ApiError(failure.status_code, failure.detail)
+            is_stored = route_of(request.scope).startswith(f"{RESPONSES}/")
+            detail = "This server stores no responses" if is_stored else failure.detail
+            failure = ApiError(failure.status_code, detail)
         elif isinstance(failure, ClientDisconnect):
             failure = ApiError(400, "The client left before its body had arrived")
-        return error_response(ApiError.of(failure))
+        return error_response(ApiError.of(failure), request.scope)
 
     for kind in (ApiError, ValueError, EngineDeadError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)

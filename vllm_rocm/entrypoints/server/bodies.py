@@ -2,6 +2,7 @@
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES, ApiError, Json
@@ -11,8 +12,13 @@ def json_response(content: Json, status: int = 200) -> Response:
     return Response(wire.dumps(content), status, media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status)
+def error_response(error: ApiError, scope: Scope) -> Response:
+    return json_response(error.body_at(route_of(scope)), error.status)
+
+
+def route_of(scope: Scope) -> str:
+    """The path, without `--root-path`."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 async def read_bytes(request: Request) -> bytes:

@@ -10,8 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from vllm_rocm.entrypoints.server.bodies import error_response, json_response
 from vllm_rocm.entrypoints.server.protocols.job import Job
-from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.logger import logger
 
@@ -25,11 +24,11 @@ _STREAM_HEADERS = [
 class Reply(Response, ABC):
     """Its work ends if the client leaves. A failure is an error response, or a stream's event."""
 
-    _streaming = False
+    _failure_events: Callable[[ApiError], str] | None = None
 
     @abstractmethod
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Sets `_streaming` once a stream's status has been sent."""
+        """Sets `_failure_events` once a stream's status has been sent."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -39,10 +38,10 @@ class Reply(Response, ABC):
             error = ApiError(503, "The server shut down before this request had ended")
         except Exception as failure:
             error = _logged(failure)
-        if self._streaming:
-            await _send_events(send, [[dumps(error.body)], ["[DONE]"]], last=True)
+        if self._failure_events:
+            await _send_text(send, [self._failure_events(error)], last=True)
         else:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
 
 
 class Answer(Reply):
@@ -74,19 +73,14 @@ class Generation(Reply):
                 await _send_head(send, [(b"content-type", b"application/json"), length])
                 return await _send_text(send, whole, last=True)
             await _send_head(send, _STREAM_HEADERS)
-            self._streaming = True
+            self._failure_events = job.last_events
             async for chunks in job.chunks(streams):
-                await _send_events(send, chunks)
-        await _send_events(send, [["[DONE]"]], last=True)
+                await _send_text(send, chunks, last=False)
+        await _send_text(send, [job.last_events(None)], last=True)
 
 
 async def _send_head(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
-
-
-async def _send_events(send: Send, events: list[Pieces], *, last: bool = False) -> None:
-    pieces = (piece for event in events for piece in ("data: ", *event, "\n\n"))
-    await _send_text(send, pieces, last=last)
 
 
 async def _send_text(send: Send, pieces: Iterable[str], *, last: bool) -> None:

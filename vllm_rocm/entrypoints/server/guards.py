@@ -11,10 +11,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vllm_rocm.entrypoints.server.bodies import error_response
+from vllm_rocm.entrypoints.server.bodies import error_response, route_of
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
 _PLAIN_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^/\s*]*")
 _LOCAL_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
@@ -30,6 +30,7 @@ class Access:
     methods: Sequence[str] = ("*",)
     headers: Sequence[str] = ("*",)
     credentials: bool = False
+    root_path: str = ""  # under which a proxy shows the server
 
     def __post_init__(self) -> None:
         if not all(self.keys):
@@ -46,6 +47,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._keys = app, [key.encode() for key in access.keys]
+        self._root = f"/{access.root_path.strip('/')}".rstrip("/")
         origins = access.origins or ()
         self._takes_any_name = access.loopback_name is None or "*" in origins
         self._names = {_name_in(each.partition("://")[2]) for each in origins}
@@ -64,6 +66,9 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if root := self._root:  # a proxy may or may not have stripped it
+            path = scope["path"] if scope["path"].startswith(f"{root}/") else root + scope["path"]
+            scope = {**scope, "path": path, "root_path": root}
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
@@ -74,7 +79,7 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(headers)
-        app = error_response(ApiError(403, refusal)) if refusal else self._cors
+        app = error_response(ApiError(403, refusal), scope) if refusal else self._cors
         await app(scope, receive, send_with_id)
 
     def _refusal(self, headers: Headers) -> str | None:
@@ -101,14 +106,19 @@ class Guard:
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._keys and scope["path"] not in _OPEN_PATHS and not self._has_key(scope):
-            app = error_response(ApiError(401, "The API key is missing or wrong"))
+        if self._keys and route_of(scope) not in _OPEN_PATHS and not self._has_key(scope):
+            app = error_response(ApiError(401, "The API key is missing or wrong"), scope)
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(token.encode("latin-1"), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(
+            secrets.compare_digest(each.encode("latin-1"), key)
+            for each in given
+            for key in self._keys
+        )
 
 
 def _name_in(host: str) -> str:

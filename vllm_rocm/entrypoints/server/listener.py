@@ -51,6 +51,7 @@ def serve(args: Namespace, backend: AbstractContextManager[Backend]) -> None:
         methods=args.allowed_methods,
         headers=args.allowed_headers,
         credentials=args.allow_credentials,
+        root_path=args.root_path,
     )
     _check_tls(args)
     with closing(bound(host, args.port)) as listener, backend as (app, death):

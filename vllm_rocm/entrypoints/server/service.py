@@ -37,7 +37,7 @@ class Service:
     def __init__(self, engine: EngineClient, options: ServiceOptions) -> None:
         self.engine, self.options, self.started = engine, options, int(time.time())
         self.vocabulary = engine.vocabulary
-        self._open_sequences = 0
+        self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
@@ -90,6 +90,7 @@ class Service:
             unfinished.difference_update(indices)
 
         self._open_sequences += count
+        self.open_requests += 1
         try:
             ids = [f"{name}-{index}" for index in range(len(order.prompts))]
             async with self.engine.open(ids, order) as streams:
@@ -97,4 +98,5 @@ class Service:
                     stream.finished.add_done_callback(partial(release, [index]))
                 yield streams
         finally:
+            self.open_requests -= 1
             release(list(unfinished))

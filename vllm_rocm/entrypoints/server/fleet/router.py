@@ -18,15 +18,20 @@ from yarl import URL
 
 from vllm_rocm.entrypoints.server import prometheus
 from vllm_rocm.entrypoints.server.app import app_without_routes
-from vllm_rocm.entrypoints.server.bodies import read_bytes
+from vllm_rocm.entrypoints.server.bodies import json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
 from vllm_rocm.entrypoints.server.generation import Reply
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError, loads
 
-PROMPT_FIELDS = {"/v1/completions": b'"prompt"', "/v1/chat/completions": b'"messages"'}
+PROMPT_FIELDS = {
+    "/v1/completions": b'"prompt"',
+    "/v1/chat/completions": b'"messages"',
+    RESPONSES: b'"input"',
+    MESSAGES: b'"messages"',  # not its `system`, whose start Claude Code changes every time
+}
 _PASSED_ON = {
-    "POST": (*PROMPT_FIELDS, "/tokenize", "/detokenize"),
-    "GET": ("/v1/models", "/v1/models/{name:path}", "/version"),
+    "POST": (*PROMPT_FIELDS, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"),
+    "GET": ("/v1/models", "/v1/models/{name:path}", "/version", "/tokenizer_info"),
 }
 _KEPT_HEADERS = ("content-type", "cache-control")
 _END_OF_EVENT = b"\n\n"
@@ -42,13 +47,14 @@ class Replica:
 
     @asynccontextmanager
     async def ask(
-        self, method: str, path: str, body: bytes
+        self, method: str, path: str, body: bytes, query: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """On a connection of its own, since the replica might just be closing an idle one."""
         try:
             async with aiohttp.request(
                 method,
                 URL(self.url + quote(path), encoded=True),  # or a `..` would leave its route
+                params=query,
                 data=aiohttp.BytesPayload(body),
                 headers={"Authorization": f"Bearer {self.key}"},
                 allow_redirects=False,
@@ -87,13 +93,15 @@ def build_router(replicas: Sequence[Replica], ask: Ask, death: Future[str]) -> F
     async def pass_on(request: Request) -> Response:
         body = await read_bytes(request)
         check_health()
-        return _Relay(ask(request.method, request.scope["path"], body))
+        return _Relay(ask(request.method, route_of(request.scope), body))
 
     for method, paths in _PASSED_ON.items():
         for path in paths:
             app.add_api_route(path, pass_on, methods=[method])
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         check_health()
         return Response()
@@ -109,6 +117,25 @@ def build_router(replicas: Sequence[Replica], ask: Ask, death: Future[str]) -> F
         pages = await asyncio.gather(*map(metrics_of, replicas))
         text = await asyncio.to_thread(prometheus.joined, pages)
         return Response(text, media_type=prometheus.MEDIA_TYPE)
+
+    @app.get("/load")
+    @app.post("/reset_prefix_cache")
+    @app.post("/start_profile")
+    @app.post("/stop_profile")
+    async def ask_all(request: Request) -> Response:
+        async def answer_of(replica: Replica) -> tuple[int, bytes]:
+            route, query = route_of(request.scope), request.url.query
+            async with replica.ask(request.method, route, b"", query) as reply:
+                return reply.status, await reply.read()
+
+        check_health()
+        answers = await asyncio.gather(*map(answer_of, replicas))
+        status, body = max(answers)  # a refusal, if there is one
+        if status != 200 or not body:
+            return Response(body, status, media_type="application/json" if body else None)
+        (name,) = loads(body)
+        values = [loads(each)[name] for _, each in answers]
+        return json_response({name: all(values) if name == "success" else sum(values)})
 
     return app
 
@@ -126,12 +153,14 @@ class _Relay(Reply):
                 return await whole(scope, receive, send)
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": reply.status, "headers": raw})
-            self._streaming, partial_event = True, bytearray()
+            count, partial_event = 0, bytearray()
+            self._failure_events = lambda error: error.event(route_of(scope), count)
             async for piece in reply.content.iter_any():
                 # Only whole events, so that an error's can follow at any time.
                 events, end, rest = piece.rpartition(_END_OF_EVENT)
                 if end:
                     body, partial_event = bytes(partial_event) + events + end, bytearray()
+                    count += body.count(_END_OF_EVENT)
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 partial_event += rest
         await send({"type": "http.response.body", "body": bytes(partial_event)})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.choices import ChoiceJob
 from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
 from vllm_rocm.entrypoints.server.protocols.turn import Turn, new_call_id
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag
@@ -12,7 +12,8 @@ from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text.reply_reader import ReplyReader
 
 
-class ChatJob(Job):
+class ChatJob(ChoiceJob):
+    PATH = "/v1/chat/completions"
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
     LACKING_FIELDS = ("echo", "functions", "function_call")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.choices import ChoiceJob
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList
 from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
 from vllm_rocm.entrypoints.server.protocols.wire import (
@@ -28,7 +28,8 @@ class _Opening(NamedTuple):
     fields: Json
 
 
-class CompletionJob(Job):
+class CompletionJob(ChoiceJob):
+    PATH = "/v1/completions"
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     LACKING_FIELDS = ("suffix",)
 

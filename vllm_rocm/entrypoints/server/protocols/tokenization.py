@@ -1,8 +1,8 @@
-"""/tokenize and /detokenize"""
+"""/tokenize, /detokenize and /tokenizer_info"""
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.turn import chat_prompt
-from vllm_rocm.entrypoints.server.protocols.wire import Json, flag
+from vllm_rocm.entrypoints.server.protocols.wire import Json, dumps, flag
 from vllm_rocm.entrypoints.server.service import Service
 
 _MAX_TOKENS = 2**17  # unless the context is longer
@@ -32,3 +32,12 @@ def detokenize(service: Service, body: Json) -> Json:
         raise ValueError(f"The request has {len(given)} tokens, and the limit is {token_limit}")
     tokens = [checks.integer("A token", token, 0, last_id) for token in given]
     return {"prompt": service.tokenizer.decode(tokens)}
+
+
+def tokenizer_info(service: Service) -> str:
+    """As JSON text, in which an added token is its own text."""
+    tokenizer = service.tokenizer
+    info = {key: each for key, each in tokenizer.init_kwargs.items() if not key.endswith("_file")}
+    template = service.options.chat_template or tokenizer.chat_template
+    info |= {"tokenizer_class": type(tokenizer).__name__, "chat_template": template}
+    return dumps(info, default=str)

@@ -1,6 +1,7 @@
 """What every route shares: limits, errors, and JSON in and out."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,17 @@ MAX_CHOICES = 128  # n, best_of and the beam width
 MAX_PROMPTS = 2048
 MAX_TOKENS_IN_ALL, MAX_CHARACTERS_IN_ALL = 2**20, 2**22  # of a request with several prompts
 Json = dict[str, Any]
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+DONE = "data: [DONE]\n\n"
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ANTHROPIC_ERROR_TYPES = _ERROR_TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+}
+_TOO_LONG = re.compile(r"The maximum context length is (\d+) \D+(\d+)( characters| messages)?")
 
 
 class ApiError(Exception):
@@ -39,6 +49,29 @@ class ApiError(Exception):
         return {
             "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
         }
+
+    def body_at(self, path: str) -> Json:
+        """In the words of that route's protocol."""
+        if not path.startswith(MESSAGES):
+            return self.body
+        kind = _ANTHROPIC_ERROR_TYPES.get(min(self.status, 500), "invalid_request_error")
+        message = self.body["error"]["message"]
+        if found := _TOO_LONG.match(message):  # at these words, Claude Code compacts its history
+            counts = f"{found[2]} tokens > {int(found[1]) - 1} maximum"
+            message = f"prompt is too long: {message if found[3] else counts}"
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def event(self, path: str, sequence_number: int = 0) -> str:
+        """What ends a stream of that route."""
+        body = self.body_at(path)
+        if path == RESPONSES:  # its type is flat, but clients raise only for the nested form
+            flat = {"type": "error", "code": body["error"]["type"]}
+            body = body["error"] | flat | {"sequence_number": sequence_number, **body}
+        return named_event(body) if "type" in body else f"data: {dumps(body)}\n\n{DONE}"
+
+
+def named_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {dumps(event)}\n\n"
 
 
 def dumps(content: Any, default: Callable[[Any], Any] | None = None) -> str:
