@@ -7,6 +7,7 @@ from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.choices import ChoiceJob
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList
 from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
+from vllm_rocm.entrypoints.server.protocols.truncation import longest_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import (
     MAX_CHARACTERS_IN_ALL,
     MAX_PROMPTS,
@@ -31,7 +32,7 @@ class _Opening(NamedTuple):
 class CompletionJob(ChoiceJob):
     PATH = "/v1/completions"
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
-    LACKING_FIELDS = ("suffix",)
+    LACKING_FIELDS, ADDS_SPECIAL_TOKENS = ("suffix",), True
 
     def __init__(self, service: Service, body: Json) -> None:
         super().__init__(service, body)
@@ -50,11 +51,12 @@ class CompletionJob(ChoiceJob):
         self._make_order(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
 
     def _prompts(self, body: Json) -> Iterator[Json]:
-        special, count = flag(body, "add_special_tokens", default=True), 0
+        limit, count = longest_prompt(self._service, body), 0
         listed = _as_prompt_list(body.get("prompt"))
         for given in listed:
             if isinstance(given, str):
-                prompt = self._service.tokenized(checks.text("prompt", given), special=special)
+                text = checks.text("prompt", given)
+                prompt = self._service.tokenized(text, special=self._special, limit=limit)
             else:
                 prompt = {"prompt_token_ids": checks.items("prompt", given)}
             count += len(prompt["prompt_token_ids"])

@@ -14,6 +14,7 @@ from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine.request_builder import checked_salt
 from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces
+from vllm_rocm.entrypoints.server.protocols.truncation import tokens_kept, truncate
 from vllm_rocm.entrypoints.server.protocols.wire import DONE, ApiError, Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
@@ -35,6 +36,7 @@ class Job(ABC):
 
     PATH: ClassVar[str]
     LACKING_FIELDS: ClassVar[tuple[str, ...]]
+    ADDS_SPECIAL_TOKENS: ClassVar[bool] = False
     params: SamplingParams
     _order: Order
 
@@ -49,6 +51,8 @@ class Job(ABC):
         self._model, self.is_streamed = service.check_model(body), flag(body, "stream")
         self._priority = checks.integer("priority", body.get("priority", 0))
         self._salt = checked_salt(body.get("cache_salt"))
+        self._tokens_kept = tokens_kept(service, body)
+        self._special = flag(body, "add_special_tokens", self.ADDS_SPECIAL_TOKENS)
         self._kv_transfer_params = body.get("kv_transfer_params")
         self._last_fields: Json = {}  # for the whole response, or a stream's chunk of usage
         self._drafts: dict[tuple[int, int], tuple[int, ...]] = {}  # by prompt and sample
@@ -60,10 +64,13 @@ class Job(ABC):
         self, prompts: list[Json], options: Json, max_tokens: object, form: ReplyForm
     ) -> None:
         """`max_tokens` is the caller's, which must fit. A default just ends with the context."""
-        limit = self._service.engine.max_model_len
+        limit, kept = self._service.engine.max_model_len, self._tokens_kept
+        if kept:
+            for prompt in prompts:
+                truncate(self._service, prompt, kept, special=self._special)
         longest = max(len(each["prompt_token_ids"]) for each in prompts)
         needed = None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1)
-        if longest + (needed or 1) > limit:
+        if longest + (1 if kept else needed or 1) > limit:  # whoever truncates wants no refusal
             raise ApiError(
                 400,
                 f"{too_long(limit)} {longest} and the output needs {needed or 'at least 1'}",

@@ -14,7 +14,7 @@ _PASSED_ON = (
     *("allowed_token_ids", "prompt_logprobs", "use_beam_search", "early_stopping"),
     *("skip_reading_prefix_cache", "detokenize", "spaces_between_special_tokens"),
     # These would change the result, so SamplingParams refuses them by name.
-    *("truncate_prompt_tokens", "logits_processors", "logprob_token_ids", "thinking_token_budget"),
+    *("logits_processors", "logprob_token_ids", "thinking_token_budget"),
     *("repetition_detection", "watermarking"),
 )
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # older: guided_json
