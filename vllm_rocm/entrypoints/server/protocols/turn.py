@@ -6,6 +6,7 @@ import string
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.tools import read_tool_use
+from vllm_rocm.entrypoints.server.protocols.truncation import longest_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag, without_nulls
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.sampling_params import StructuredOutputsParams
@@ -48,7 +49,7 @@ class Turn:
         self._service = service
         self._tool_use = use = read_tool_use(body, service.options.tool_parser, constraint)
         self.constraint, self.calls_a_named_tool = use.constraint, use.finish_reason == "stop"
-        self.prompt = chat_prompt(service, body, use.tools, service.engine.max_model_len)
+        self.prompt = chat_prompt(service, body, use.tools, longest_prompt(service, body))
         thought = self._thought_after(self.prompt["prompt"], body)
         markers = use.parser.MARKERS if use.parser else ()
         if thought != "over":
