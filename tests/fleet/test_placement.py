@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import httpx
 
+from tests.support.servers import events_in
 from vllm_rocm.entrypoints.server.app import build_app
 from vllm_rocm.entrypoints.server.fleet import placement
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
@@ -58,7 +59,9 @@ def test_only_the_prompt_or_the_messages_decide():
         async with ask("POST", path, json.dumps(body).encode()) as index:
             return index
 
-    for path, field in (("/v1/completions", "prompt"), ("/v1/chat/completions", "messages")):
+    fields = {"/v1/completions": "prompt", "/v1/responses": "input"}
+    fields |= dict.fromkeys(("/v1/chat/completions", "/v1/messages"), "messages")
+    for path, field in fields.items():
         first, alike, unlike = (
             asyncio.run(replica_of(path, user=user * 99, **{field: text * 99}))
             for user, text in ("ax", "bx", "ay")
@@ -72,7 +75,7 @@ def test_the_router_has_exactly_the_routes_of_a_server():
     assert ours == theirs
 
 
-def test_a_stream_that_breaks_within_an_event_ends_with_a_whole_error():
+def broken_stream(path):
     async def pieces():
         for piece in (b"data: 1\n", b"\ndata: 2\n\nda", b"ta: 3\n\ndata: {"):
             yield piece
@@ -88,11 +91,21 @@ def test_a_stream_that_breaks_within_an_event_ends_with_a_whole_error():
     async def post():
         transport = httpx.ASGITransport(build_router([], ask, Future()))
         async with httpx.AsyncClient(transport=transport) as http:
-            return (await http.post("http://localhost/v1/completions")).text
+            return (await http.post(f"http://localhost{path}")).text
 
-    *events, error, done = (each[6:] for each in asyncio.run(post()).split("\n\n")[:-1])
-    assert (events, json.loads(error)["error"]["message"], done) == (
-        ["1", "2", "3"],
-        "gone",
-        "[DONE]",
+    return asyncio.run(post())
+
+
+def test_a_stream_that_breaks_within_an_event_ends_with_a_whole_error():
+    *events, last = events_in(broken_stream("/v1/completions"))
+    assert (events, last["error"]["message"]) == ([1, 2, 3], "gone")
+
+
+def test_that_error_is_in_the_words_of_the_streams_protocol():
+    (message,), (response,) = (
+        events_in(broken_stream(path).removeprefix("data: 1\n\ndata: 2\n\ndata: 3\n\n"))
+        for path in ("/v1/messages", "/v1/responses")
     )
+    assert message == {"type": "error", "error": {"type": "api_error", "message": "gone"}}
+    assert (response["type"], response["message"]) == ("error", "gone")
+    assert response["sequence_number"] == 3

@@ -40,6 +40,19 @@ def ask(access, headers, method="POST", path="/v1/completions"):
     return response
 
 
+@pytest.mark.parametrize("root", ["/llm", "llm/"])
+def test_a_root_path_opens_no_way_around_the_key(root):
+    access = Access(keys=["key"], root_path=root)
+    for path in ("/health", "/ping", "/llm/health", "/llm/ping"):
+        assert ask(access, {}, path=path).status_code == 200
+    for path in ("/load", "/llm/load", "/llm", "/llm/", "/llm/llm/health", "/llmhealth"):
+        assert ask(access, {}, path=path).status_code == 401
+        assert ask(access, {"x-api-key": "wrong"}, path=path).status_code == 401
+        assert ask(access, {"x-api-key": "key"}, path=path).status_code == 200
+    refusal = ask(access, {"Origin": "null"}, path="/llm/v1/messages").json()
+    assert refusal["error"]["type"] == "permission_error"
+
+
 def check_refused(response):
     assert response.status_code == 403
     assert "--allowed-origins" in response.json()["error"]["message"]

@@ -25,6 +25,7 @@ def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, c
         request("hot", temperature=-1),
         request("bytes", prompt="STRAY"),
         request("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "hi"}]),
+        request("reply", "/v1/responses", prompt=None, input="hi", max_output_tokens=2),
     ]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes("\r\n".join(lines).encode("utf-8-sig").replace(b"STRAY", b"\xe9"))
@@ -32,14 +33,14 @@ def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, c
     assert main(command) == 0
     results = results_in(target)
     good = {r["custom_id"]: r["response"]["body"]["object"] for r in results if not r["error"]}
-    assert good == {"good": "text_completion", "chat": "chat.completion"}
+    assert good == {"good": "text_completion", "chat": "chat.completion", "reply": "response"}
     errors = {r["error"]["line"]: r["error"]["message"] for r in results if r["error"]}
     causes = {3: "url", 4: "stream", 5: "JSON", 6: "same custom_id", 7: "temperature", 8: "UTF-8"}
     assert errors.keys() == causes.keys()
     assert all(
         errors[n].startswith(f"Line {n}: ") and cause in errors[n] for n, cause in causes.items()
     )
-    assert "8 requests, 6 failed" in capsys.readouterr().err
+    assert "9 requests, 6 failed" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ def is_idle(server):
                     ("suffix", "b"),
                     ("priority", 0.5),
                     ("cache_salt", 5),
-                    ("truncate_prompt_tokens", 2),
+                    ("truncate_prompt_tokens", 0),
+                    ("truncate_prompt_tokens", 8193),
                     ("prompt_embeds", "AAAA"),
                     ("repetition_detection", {"max_pattern_size": 4, "min_count": 3}),
                     ("watermarking", True),
@@ -174,7 +175,6 @@ def test_a_required_tool_may_refer_to_its_own_parts(server):
     [
         ("--ssl-cert-reqs=2", "need --ssl-certfile"),
         ("--chat-template={%if%}", "chat_template, line 1"),
-        ("--root-path=/a", "root_path='/a' is not supported"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_model_loads(flags, message, capsys):
@@ -311,3 +311,10 @@ def test_a_soak_leaves_no_block_and_no_server_error(server):
     assert report["statuses"]["400"] == report["statuses"]["left"] == 200
     assert report["kv_cache_usage"] == 0
     assert report["megabytes_at_the_end"] - report["megabytes_halfway"] < 30
+
+
+def test_optional_routes_name_the_setting_that_opens_them(server):
+    assert "--enable-tokenizer-info-endpoint" in server.http.get("/tokenizer_info").text
+    assert "VLLM_SERVER_DEV_MODE" in server.post("/reset_prefix_cache", 404)["error"]["message"]
+    for route in ("/start_profile", "/stop_profile"):
+        assert "VLLM_TORCH_PROFILER_DIR" in server.post(route, 404)["error"]["message"]

@@ -70,6 +70,18 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
+def events_in(text):
+    """Either each is named for its type, or the last is `[DONE]`."""
+    if text.startswith("event: "):
+        named = [each.split("\ndata: ") for each in text.split("\n\n")[:-1]]
+        events = [strict_json(data) for _, data in named]
+        assert [name for name, _ in named] == [f"event: {each['type']}" for each in events]
+        return events
+    *events, end = (line[6:] for line in text.split("\n\n") if line)
+    assert end == "[DONE]"
+    return list(map(strict_json, events))
+
+
 def self_signed(folder):
     """A server's TLS flags, and a client's context that trusts its certificate."""
     key, certificate = folder / "key.pem", folder / "cert.pem"
@@ -97,17 +109,17 @@ class Server:
             trust_env=False,
             verify=verify,
         )
-        import openai  # the other helpers do without
+        import anthropic  # the other helpers do without these two
+        import openai
 
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def post(self, route, status=200, **body):
         response = self.http.post(route, content=json.dumps(body))
         assert response.status_code == status, response.text
         if status == 200 and body.get("stream"):
-            *events, end = (line[6:] for line in response.text.split("\n\n") if line)
-            assert end == "[DONE]"
-            return list(map(strict_json, events))
+            return events_in(response.text)
         return strict_json(response.content.decode())
 
     def metric(self, name):
