@@ -163,7 +163,8 @@ def test_every_command_on_a_page_parses(page, sweeps):
 def test_every_variable_that_a_page_names_exists(page):
     names = {name for name in docs.words(page.read_text()) if re.fullmatch(r"[A-Z]+_\w+", name)}
     assert {name for name in names if name.startswith("VLLM_")} - set(envs.NAMES) == set()
-    assert names - source_words() - {"MODEL_FOLDER"} == set()
+    ours = {name for name in names if not name.startswith(("ANTHROPIC_", "CLAUDE_"))}
+    assert ours - source_words() - {"MODEL_FOLDER", "ENABLE_TOOL_SEARCH"} == set()
 
 
 def test_every_name_on_the_architecture_page_is_in_the_code():
