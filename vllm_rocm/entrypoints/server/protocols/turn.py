@@ -7,6 +7,7 @@ import string
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.tools import read_tool_use
+from vllm_rocm.entrypoints.server.protocols.truncation import longest_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag, without_nulls
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.logger import logger
@@ -67,7 +68,7 @@ class Turn:
         self._service = service
         self._tool_use = use = read_tool_use(body, self._models_syntax, constraint)
         self.constraint, self.calls_a_named_tool = use.constraint, use.is_named
-        self.prompt = chat_prompt(service, body, use.tools, service.engine.max_model_len)
+        self.prompt = chat_prompt(service, body, use.tools, longest_prompt(service, body))
         tags = self._thought_tags()
         self._syntax = harmony.Harmony if tags is harmony.THOUGHT else use.syntax
         thought = self._thought_after(tags, body) if tags else "over"
