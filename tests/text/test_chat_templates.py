@@ -246,3 +246,17 @@ def test_a_template_is_examined_once_whatever_roles_come(render, monkeypatch):
     monkeypatch.delattr(TemplateTraits, "_prompt")
     prompt = render(ANY_ROLE, HI, *(said(f"role{index}", "a") for index in range(100)))
     assert prompt.count(":a;") == 100
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (ONE_SYSTEM, "system:a;user:hi\nb;assistant:yes;user:b\nhi;"),
+        (ANY_ROLE, "system:a;user:hi;system:b;assistant:yes;system:b;user:hi;"),
+    ],
+)
+def test_an_agents_later_instructions_leave_the_start_of_the_prompt_alone(
+    render, template, expected
+):
+    later = said("system", "b", stays_in_place=True)
+    assert render(template, said("system", "a"), HI, later, YES, later, HI) == expected

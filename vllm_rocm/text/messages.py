@@ -18,6 +18,8 @@ from vllm_rocm.text.template_traits import (
 )
 
 MAX_PARTS = 100_000  # in one conversation
+# A field of a later system message. Moved to the start, each new one would cost the cached prefix.
+STAYS_IN_PLACE = "stays_in_place"
 _TOOL_ROLES = ("tool", "ipython")
 _TEXT_FIELDS = {
     "text": "text",
@@ -39,7 +41,8 @@ def fitted_to_template(messages: Any, traits: TemplateTraits) -> list[Message]:
     for message in conversation:
         if message["role"] == "developer" and not traits.knows_developer:
             message["role"] = "system"
-    conversation = _with_data_shown(_with_instructions_shown(conversation, traits), traits)
+    conversation = _with_instructions_shown(_with_reminders_shown(conversation, traits), traits)
+    conversation = _with_data_shown(conversation, traits)
     return with_calls_shown([with_thought_shown(each, traits) for each in conversation], traits)
 
 
@@ -108,6 +111,29 @@ def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
     return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _with_reminders_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
+    """Where the template has no room for them, they join a neighbour, so that roles alternate."""
+    runs: list[list[Message]] = []
+    joins_next = False
+    for message in conversation:
+        is_lost = message.pop(STAYS_IN_PLACE, False) and (
+            message["role"] not in traits.later_instructions
+        )
+        follows_input = bool(runs) and runs[-1][0]["role"] in ("user", "tool")
+        if (is_lost and follows_input) or (joins_next and message["role"] == "user"):
+            runs[-1].append(message)
+        else:
+            runs.append([message | {"role": "user"} if is_lost else message])
+        joins_next = is_lost and runs[-1][0]["role"] == "user"
+    return [run[0] | {"content": _joined(run)} if run[1:] else run[0] for run in runs]
+
+
+def _joined(messages: list[Message]) -> tuple[Any, ...]:
+    contents = (message.get("content", "") for message in messages)
+    listed = (each if isinstance(each, tuple) else [_part(_text(each))] for each in contents)
+    return tuple(part for parts in listed for part in parts)
 
 
 def _with_instructions_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:

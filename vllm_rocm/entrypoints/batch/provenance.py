@@ -50,7 +50,7 @@ HARMLESS = (
     *("disable_log_stats", "logging_level", "step_timeout", "ready_timeout"),
 )
 _CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template")
-# Without one of these, the lines that need it fail. So adding it changes no good result.
+# Lines that fail for want of one of these can be run again with it.
 _MAY_BE_ADDED = ("chat_template", "tool_parser")
 _DIGEST_LENGTH = 12
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.wire import Json, without_nulls
+from vllm_rocm.text.messages import STAYS_IN_PLACE
+from vllm_rocm.text.template_traits import INSTRUCTION_ROLES
 
 
 def objects(name: str, value: Any) -> Iterator[Json]:
@@ -64,5 +66,7 @@ def merged(messages: Iterable[Json]) -> list[Json]:
             turn["reasoning"] = "".join(each.get("reasoning", "") for each in run)
             turn["tool_calls"] = [made for each in run for made in each.get("tool_calls", ())]
             turn = {name: value for name, value in turn.items() if value}
+        elif role != "user" and turns and turns[-1]["role"] not in INSTRUCTION_ROLES:
+            turn[STAYS_IN_PLACE] = True
         turns.append(turn)
     return turns
