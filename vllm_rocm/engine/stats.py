@@ -1,40 +1,27 @@
 """Counts what the engine does, for `get_metrics` and the periodic log line."""
 
-import bisect
-import itertools
 import time
 from collections.abc import Iterator
 
 from vllm_rocm.core.scheduler import Scheduler
+from vllm_rocm.engine.histograms import Histograms
 from vllm_rocm.logger import logger
-from vllm_rocm.metrics import Counter, Gauge, Histogram, Metric
-from vllm_rocm.outputs import RequestMetrics, SpecDecodeMetrics
+from vllm_rocm.metrics import Counter, Gauge, Metric
+from vllm_rocm.outputs import SpecDecodeMetrics
+from vllm_rocm.text.completion import Completion
+from vllm_rocm.text.open_request import OpenRequest
 
 _LOG_SECONDS = 10.0
-_BOUNDS = tuple(step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5))
-
-
-class _Durations:
-    def __init__(self) -> None:
-        self.counts, self.total = [0] * (len(_BOUNDS) + 1), 0.0
-
-    def add(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self.total += seconds
-
-    def histogram(self, name: str, labels: dict[str, str]) -> Histogram:
-        bounds = [*(f"{bound:g}" for bound in _BOUNDS), "+Inf"]
-        buckets = dict(zip(bounds, itertools.accumulate(self.counts), strict=True))
-        return Histogram(f"vllm:{name}", labels, buckets["+Inf"], self.total, buckets)
 
 
 class Stats:
-    def __init__(self, scheduler: Scheduler, model_name: str) -> None:
+    """As in vLLM, each of a request's `n` outputs counts as a request."""
+
+    def __init__(self, scheduler: Scheduler, model_name: str, max_model_len: int) -> None:
         self._scheduler, self.labels = scheduler, {"model_name": model_name}
-        self.prompt_tokens = self.generation_tokens = 0
+        self.prompt_tokens = self.generation_tokens = self._stepped_tokens = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self._first_token, self._between_tokens = _Durations(), _Durations()
-        self._end_to_end, self._queued = _Durations(), _Durations()
+        self._histograms = Histograms(max_model_len)
         self._logged = (time.monotonic(), 0, 0)
         self.empty_draft_metrics = None
         if speculation := scheduler.config.speculation:
@@ -47,24 +34,45 @@ class Stats:
         assert self._drafts is not None
         self._drafts = self._drafts.with_step(accepted)
 
-    def record_tokens(
-        self, request: RequestMetrics, prompt_len: int, count: int, now: float
-    ) -> None:
-        if request.num_generation_tokens:
-            self._between_tokens.add(now - request.last_token_ts)
+    def record_tokens(self, state: OpenRequest, output: Completion, count: int, now: float) -> None:
+        request = state.metrics
+        if output.first_token_ts:
+            self._histograms.between_tokens.add(now - output.last_token_ts)
         else:
-            request.first_token_ts = now
-            request.first_token_latency = time.time() - request.arrival_time
-            self._first_token.add(request.first_token_latency)
-            self._queued.add(request.scheduled_ts - request.queued_ts)
-            self.prompt_tokens += prompt_len
-        request.last_token_ts = now
+            output.first_token_ts, latency = now, time.time() - request.arrival_time
+            self._histograms.first_token.add(latency)
+            self.prompt_tokens += len(state.prompt_token_ids)
+            if not request.first_token_ts:
+                request.first_token_ts, request.first_token_latency = now, latency
+        output.last_token_ts = request.last_token_ts = now
         request.num_generation_tokens += count
         self.generation_tokens += count
 
-    def record_finish(self, request: RequestMetrics, reason: str) -> None:
-        self._finished[reason] += 1
-        self._end_to_end.add(time.time() - request.arrival_time)
+    def record_finish(self, state: OpenRequest, output: Completion) -> None:
+        assert output.finish_reason is not None
+        self._finished[output.finish_reason] += 1
+        request, histograms = state.metrics, self._histograms
+        if length := len(output.token_ids):  # else it failed before it had any times
+            decode = output.last_token_ts - output.first_token_ts
+            histograms.end_to_end.add(time.time() - request.arrival_time)
+            histograms.queue.add(request.scheduled_ts - request.queued_ts)
+            histograms.prefill.add(output.first_token_ts - request.scheduled_ts)
+            histograms.decode.add(decode)
+            histograms.inference.add(output.last_token_ts - request.scheduled_ts)
+            histograms.per_token.add(decode / max(length - 1, 1))
+            histograms.prompt_len.add(len(state.prompt_token_ids))
+            histograms.output_len.add(length)
+        if state.finish_reason and state.metrics.num_generation_tokens:
+            histograms.longest_output.add(max(len(c.token_ids) for c in state.completions.values()))
+
+    def record_abort(self, state: OpenRequest) -> None:
+        self._finished["abort"] += state.unfinished
+
+    def record_step(self) -> None:
+        total = self._scheduler.prompt_tokens_computed + self.generation_tokens
+        if total > self._stepped_tokens:
+            self._histograms.step_tokens.add(total - self._stepped_tokens)
+            self._stepped_tokens = total
 
     def log_if_due(self, now: float) -> None:
         since, prompt_tokens, generation_tokens = self._logged
@@ -95,10 +103,7 @@ class Stats:
                 Counter("vllm:request_success", labels | {"finished_reason": reason}, count)
                 for reason, count in self._finished.items()
             ),
-            self._first_token.histogram("time_to_first_token_seconds", labels),
-            self._between_tokens.histogram("inter_token_latency_seconds", labels),
-            self._end_to_end.histogram("e2e_request_latency_seconds", labels),
-            self._queued.histogram("request_queue_time_seconds", labels),
+            *self._histograms.snapshot(labels),
             *self._draft_counters(),
         ]
 

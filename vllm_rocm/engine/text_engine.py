@@ -58,7 +58,8 @@ class TextEngine:
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
         self.builder = RequestBuilder(self.config, self.tokenizer, self.executor.pool)
-        self.stats = Stats(self.scheduler, args.served_model_name or args.model)
+        model_name = args.served_model_name or args.model
+        self.stats = Stats(self.scheduler, model_name, self.config.model.max_model_len)
         self.exchange = None
         if args.kv_transfer_config is not None:
             settings = KVTransfer.read(args.kv_transfer_config)
@@ -117,7 +118,7 @@ class TextEngine:
         with uninterrupted():
             ids = set(request_ids)
             for request_id in ids & self.open_requests.keys():
-                self._close(request_id, "abort")
+                self.stats.record_abort(self._close(request_id))
             self._undelivered = [o for o in self._undelivered if o.request_id not in ids]
 
     def step(self) -> list[RequestOutput]:
@@ -137,12 +138,16 @@ class TextEngine:
         self._undelivered[:0] = outputs
 
     def _outputs(self, updates: list[Update], now: float) -> list[RequestOutput]:
-        new_tokens: dict[OpenRequest, int] = {}
+        with_news: dict[OpenRequest, None] = {}
         for update in updates:
             if (state := self.open_requests.get(update.request_id)) is None:
                 continue
             count, ended = state.take(update)
-            new_tokens[state] = new_tokens.get(state, 0) + count
+            with_news[state], output = None, state.completions[update.index]
+            if count:
+                self.stats.record_tokens(state, output, count, now)
+            if ended:
+                self.stats.record_finish(state, output)
             if update.drafted and count:
                 self.stats.record_drafts(min(update.accepted, count))
             group = update.group
@@ -153,16 +158,15 @@ class TextEngine:
                 logger.error("Request %r failed: %s", update.request_id, update.error)
             if ended and update.finish_reason is None:  # at a stop string
                 self.scheduler.abort(update.request_id, update.index)
-        for state, count in new_tokens.items():
-            if count:
-                self.stats.record_tokens(state.metrics, len(state.prompt_token_ids), count, now)
+        self.stats.record_step()
+        for state in with_news:
             if state.finish_reason is not None:
-                self._close(state.request_id, state.finish_reason)
-        return list(filter(None, (state.report() for state in new_tokens)))
+                self._close(state.request_id)
+        return list(filter(None, (state.report() for state in with_news)))
 
-    def _close(self, request_id: str, reason: str) -> None:
+    def _close(self, request_id: str) -> OpenRequest:
         self.scheduler.abort(request_id)
-        self.stats.record_finish(self.open_requests.pop(request_id).metrics, reason)
+        return self.open_requests.pop(request_id)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.open_requests or self._undelivered)

@@ -15,6 +15,7 @@ class Completion:
         self._logprobs: SampleLogprobs | None = None if params.logprobs is None else []
         self._cumulative_logprob = 0.0 if params.chooses or params.logprobs is not None else None
         self.token_ids: list[int] = []
+        self.first_token_ts = self.last_token_ts = 0.0
         self.drafts: SpecDecodeMetrics | None = None
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None

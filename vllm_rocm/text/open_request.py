@@ -23,9 +23,9 @@ class OpenRequest:
         self.request_id, self.prompt_token_ids, self.metrics = request_id, prompt_token_ids, metrics
         self.finish_reason: str | None = None
         self._prompt, self._style, self._params = prompt, style, style.params
-        self._completions: dict[int, Completion] = {}
+        self.completions: dict[int, Completion] = {}
         self._with_news: set[int] = set()
-        self._unfinished = self._params.best_of or self._params.n
+        self.unfinished = self._params.best_of or self._params.n
         self._prompt_logprobs: PromptLogprobs | None = None
         self._reported, self._no_drafts = False, no_drafts
         self.kv_transfer_params: dict[str, Any] | None = None
@@ -34,8 +34,8 @@ class OpenRequest:
     def take(self, update: Update) -> tuple[int, bool]:
         """Returns how many tokens it kept, and whether that output has now ended."""
         group = update.group
-        if (completion := self._completions.get(update.index)) is None:
-            completion = self._completions[update.index] = Completion(
+        if (completion := self.completions.get(update.index)) is None:
+            completion = self.completions[update.index] = Completion(
                 update.index, self.prompt_token_ids, self._style
             )
             completion.drafts = self._no_drafts
@@ -54,12 +54,12 @@ class OpenRequest:
         if update.drafted and completion.drafts is not None:
             completion.drafts = completion.drafts.with_step(min(update.accepted, kept))
         if ended := completion.finish_reason is not None:
-            self._unfinished -= 1
+            self.unfinished -= 1
             # A search may find fewer paths than its width, and it fails as a whole.
             search_is_over = group.search and (
                 update.error or update.index + 1 == len(group.search.finished)
             )
-            if search_is_over or not self._unfinished:
+            if search_is_over or not self.unfinished:
                 self.finish_reason = completion.finish_reason
         return kept, ended
 
@@ -70,8 +70,8 @@ class OpenRequest:
         if not finished and (params.output_kind is RequestOutputKind.FINAL_ONLY or params.chooses):
             return None
         is_delta = params.output_kind is RequestOutputKind.DELTA
-        shown = sorted(self._with_news if is_delta else self._completions)
-        outputs = [self._completions[index].report() for index in shown]
+        shown = sorted(self._with_news if is_delta else self.completions)
+        outputs = [self.completions[index].report() for index in shown]
         is_first, self._reported, self._with_news = not self._reported, True, set()
         return RequestOutput(
             request_id=self.request_id,
