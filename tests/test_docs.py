@@ -38,7 +38,7 @@ SECTIONS = {
     "bench": [],
     "bench throughput": ["cli.md#bench-throughput-and-bench-latency"],
     "bench latency": ["cli.md#bench-throughput-and-bench-latency"],
-    "bench serve": ["server.md#bench-serve"],
+    "bench serve": ["bench-serve.md"],
 }
 UNLISTED_FLAGS = {"-h", "--help"}
 OTHER_PROGRAMS = ("docker ", "pip ", "pytest ", "python -m pytest ", "ray ", "vllm-router ")

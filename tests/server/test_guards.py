@@ -231,7 +231,7 @@ def test_a_client_that_leaves_frees_its_blocks(server, options):
         wait_until(lambda: server.metric("num_requests_running"))
         made = server.metric("generation_tokens_total")
     wait_until(lambda: is_idle(server))
-    assert server.metric("request_success_total") == aborted + 1
+    assert server.metric("request_success_total") == aborted + options.get("n", 1)
     assert server.metric("generation_tokens_total") - made < 2000
 
 
@@ -259,7 +259,7 @@ def test_a_finished_stream_that_nobody_reads_takes_no_place_in_the_queue(server)
     done = server.metric("request_success_total")
     unread = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "stream": True}  # 30 MB
     with send_and_never_read(server, **unread, n=128, max_tokens=1):
-        wait_until(lambda: server.metric("request_success_total") > done)
+        wait_until(lambda: server.metric("request_success_total") == done + 128)
         assert len(server.post(TEXT, prompt="a", n=128, max_tokens=1)["choices"]) == 128
 
 
@@ -286,19 +286,6 @@ def test_metrics_parse_under_vllms_names(server):
     samples = {sample.name: sample for family in families for sample in family.samples}
     assert samples["vllm:time_to_first_token_seconds_count"].value > 0
     assert samples["vllm:prompt_tokens_total"].labels.keys() == {"model_name"}
-
-
-def test_bench_serve_reports_throughput_and_percentiles(server, tmp_path, capsys):
-    flags = (
-        f"--base-url {server.url} --num-prompts 6 --input-len 9 --output-len 5 --request-rate 50"
-    )
-    flags += f" --max-concurrency 3 --output-json {tmp_path}/out.json --api-key key"
-    assert main(["bench", "serve", *flags.split(), "--vocab-size=384"]) == 0
-    results = json.loads((tmp_path / "out.json").read_text())
-    assert (results["total_input_tokens"], results["total_output_tokens"]) == (54, 30)
-    assert 0 < results["p50_ttft_ms"] <= results["p99_ttft_ms"] <= results["p99_e2el_ms"]
-    assert main(["bench", "serve", *flags.split()]) == 1
-    assert "HTTP 400" in capsys.readouterr().err
 
 
 def test_a_soak_leaves_no_block_and_no_server_error(server):

@@ -1,37 +1,23 @@
-"""Load a running server with streamed completions, and report its throughput and latencies."""
+"""Load a running server with streamed requests, and report its throughput and latencies."""
 
 import argparse
 import asyncio
-import itertools
 import json
 import math
 import random
+import resource
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vllm_rocm import checks, envs
-from vllm_rocm.entrypoints.cli import bench_workload
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.entrypoints.cli import bench_figures, bench_workload
+from vllm_rocm.entrypoints.cli.bench_client import Client
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
-
-_LATENCIES = {
-    "ttft": "Time to first token",
-    "tpot": "Time per output token",
-    "itl": "Time between chunks",
-    "e2el": "Whole request",
-}
-_PERCENTILES = (50, 90, 99)
-
-
-@dataclass
-class Timing:
-    sent: float
-    chunks: list[float] = field(default_factory=list)
-    usage: dict[str, int] | None = None
-    error: str | None = None
+from vllm_rocm.text.tokenizer import load_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,125 +25,150 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base-url", help="Default: http://HOST:PORT.")
     add("--host", default="127.0.0.1")
     add("--port", type=natural, default=8000)
+    add("--backend", choices=["vllm", "openai", "openai-chat"], default="openai")
+    add("--endpoint", help="Default: /v1/completions, or /v1/chat/completions for openai-chat.")
     add("--model", help="Default: the first that the server lists.")
+    add("--served-model-name", help="The name in requests. Default: the model.")
     add("--api-key", help="Default: VLLM_API_KEY.")
     add("--request-rate", type=float, default=math.inf, help="A second, at random intervals.")
     add("--max-concurrency", type=positive)
-    add("--dataset-name", choices=["random"], default="random")
     bench_workload.add_request_flags(parser)
-    add("--vocab-size", type=positive, default=32000, help="Prompts are ids below this.")
-    add("--ignore-eos", action="store_true", help="It is always on.")
-    add("--backend", choices=["vllm", "openai"], help="Both mean /v1/completions.")
-    add("--save-result", action="store_true", help="--output-json, under a name with the time.")
+    add("--tokenizer", help="For chats and ShareGPT. Default: the model's.")
+    add("--trust-remote-code", action="store_true", help="The tokenizer's code may run.")
+    add("--vocab-size", type=positive, help="Of random ids. Default: --tokenizer's, or 32000.")
+    add("--ignore-eos", action="store_true", help="It is always on for random prompts.")
+    add("--temperature", type=float, help="Default: the server's.")
+    add("--extra-body", type=json.loads, default={}, help="More fields for each request, as JSON.")
     add("--seed", type=int, default=0)
-    add("--output-json", type=bench_workload.writable, help="Also write the results to this file.")
+    add("--percentile-metrics", type=_latencies, default="ttft,tpot,itl,e2el", help="To print.")
+    add("--metric-percentiles", type=_percentiles, default=bench_figures.PERCENTILES)
+    add("--goodput", type=_limit, nargs="+", default=[], metavar="NAME:MS", help="Latency limits.")
+    add("--save-result", action="store_true", help="Write the results, under a name with the time.")
+    add("--result-filename", help="Write them under this name.")
+    add("--result-dir", type=Path, help="Write them in this folder, which is made if need be.")
+    add("--output-json", type=bench_workload.writable, help="Write them to this path.")
+
+
+def _latencies(text: str) -> list[str]:
+    if not set(names := text.split(",")) <= bench_figures.LATENCIES.keys():
+        raise argparse.ArgumentTypeError(f"choose from {','.join(bench_figures.LATENCIES)}")
+    return names
+
+
+def _percentiles(text: str) -> list[float]:
+    return [_number(each, 100) for each in text.split(",")]
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, milliseconds = text.partition(":")
+    if name not in ("ttft", "tpot", "e2el") or not milliseconds:
+        raise argparse.ArgumentTypeError(f"{text!r} is not ttft:MS, tpot:MS or e2el:MS")
+    return name, _number(milliseconds, math.inf)
+
+
+def _number(text: str, high: float) -> float:
+    try:
+        return checks.number("", float(text), 0, high)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number in [0, {high:g}]") from None
+
+
+def checked_client(args: argparse.Namespace) -> Client:
+    """Checks all that can be checked without the server."""
+    checks.number("--request-rate", args.request_rate, 0, math.inf, above_low=True)
+    checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
+    checks.number("--temperature", args.temperature or 0, 0, math.inf)
+    if not isinstance(args.extra_body, dict):
+        raise checks.invalid("--extra-body", "a JSON object", args.extra_body)
+    if not bench_workload.uses_sharegpt(args) and args.dataset_path:
+        raise ValueError("--dataset-name random takes no --dataset-path")
+    chats = args.backend == "openai-chat"
+    route = "/v1/chat/completions" if chats else "/v1/completions"
+    endpoint = "/" + (args.endpoint or route).strip("/")
+    host = f"[{args.host}]" if ":" in args.host.partition("[")[0] else args.host
+    base = (args.base_url or f"http://{host}:{args.port}").rstrip("/")
+    url = (base.removesuffix("/v1") if endpoint.startswith("/v1/") else base) + endpoint
+    client = Client(url, args.api_key or envs.read().api_key, args.max_concurrency)
+    if client.chats != chats or not url.endswith("/completions"):
+        raise ValueError(
+            f"--endpoint {endpoint} does not fit --backend {args.backend}: openai-chat posts to "
+            "/v1/chat/completions, and the others to /v1/completions"
+        )
+    return client
 
 
 def run(args: argparse.Namespace) -> int:
-    checks.number("--request-rate", args.request_rate, 0, math.inf, above_low=True)
-    if args.save_result and not args.output_json:
-        args.output_json = bench_workload.writable(time.strftime("bench-serve-%Y%m%d-%H%M%S.json"))
-    requests = bench_workload.random_requests_for(args, random.Random(args.seed), args.vocab_size)
-    results = summarize(asyncio.run(load(args, requests)))
-    print(
-        f"{results['completed']} requests in {results['duration']:.2f} s, "
-        f"{results['failed']} failed\n"
-        f"Throughput: {results['request_throughput']:.2f} requests/s, "
-        f"{results['output_throughput']:.1f} output tokens/s, "
-        f"{results['total_token_throughput']:.1f} total tokens/s"
-    )
-    for name, title in _LATENCIES.items():
-        figures = {key: results.get(f"{key}_{name}_ms") for key in ("mean", "p50", "p90", "p99")}
-        if figures["mean"] is not None:
-            print(f"{title + ', ms:':28}" + "".join(f"{k:>6} {v:8.1f}" for k, v in figures.items()))
-    bench_workload.write_results(args.output_json, results)
+    client, date = checked_client(args), time.strftime("%Y%m%d-%H%M%S")
+    cards = asyncio.run(client.models())
+    name = args.served_model_name or args.model or next(iter(cards))
+    card = cards.get(name, {})
+    model = args.model or card.get("root") or name
+    requests = _requests(args, model, client.chats)
+    bench_workload.check_lengths(requests, card.get("max_model_len") or math.inf)
+    paths = [path for path in (args.output_json, _result_path(args, model, date)) if path]
+
+    fields = {"model": name, "ignore_eos": args.ignore_eos or not args.dataset_path}
+    if args.temperature is not None:
+        fields["temperature"] = args.temperature
+    fields |= args.extra_body
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream is an open file
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(client.warm_up(requests[0], fields, args.num_warmups))
+    timings = asyncio.run(client.load(requests, fields, args.request_rate, args.seed))
+
+    results = bench_figures.summarize(timings, args.metric_percentiles, dict(args.goodput))
+    bench_figures.show(results, args.percentile_metrics, args.metric_percentiles)
+    for path in paths:
+        bench_workload.write_results(path, _settings(args, model, date) | results)
     if results["failed"]:
         raise RuntimeError(f"{results['failed']} requests failed. The first: {results['error']}")
     return 0
 
 
-async def load(args: argparse.Namespace, requests: list[BenchRequest]) -> list[Timing]:
-    import aiohttp
-
-    url = (args.base_url or f"http://{args.host}:{args.port}").rstrip("/").removesuffix("/v1")
-    key, rng = args.api_key or envs.read().api_key, random.Random(args.seed)
-    concurrency = asyncio.Semaphore(args.max_concurrency or len(requests))
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(sock_connect=30),
-    ) as session:
-        try:
-            async with session.get(f"{url}/v1/models", raise_for_status=True) as listed:
-                model = args.model or (await listed.json())["data"][0]["id"]
-        except aiohttp.ClientError as error:
-            raise OSError(f"The server at {url} did not list its models: {error}") from None
-
-        async def one(request: BenchRequest, delay: float) -> Timing:
-            await asyncio.sleep(delay)
-            body = {"model": model, "prompt": request.prompt, "max_tokens": request.output_len}
-            async with concurrency:
-                timing = Timing(time.perf_counter())
-                try:
-                    await _stream(session, f"{url}/v1/completions", body, timing)
-                except (aiohttp.ClientError, OSError, ValueError) as error:
-                    timing.error = str(error) or repr(error)
-                return timing
-
-        gaps = (rng.expovariate(1) / args.request_rate for _ in requests[1:])
-        return list(
-            await asyncio.gather(*map(one, requests, itertools.accumulate(gaps, initial=0.0)))
+def _requests(args: argparse.Namespace, model: str, chats: bool) -> list[BenchRequest]:
+    rng = random.Random(args.seed)
+    if not (chats or args.dataset_path or args.tokenizer):
+        return bench_workload.random_requests_for(args, rng, args.vocab_size or 32000)
+    try:
+        source = EngineArgs(args.tokenizer or model, trust_remote_code=args.trust_remote_code)
+        tokenizer = load_tokenizer(source)
+    except ValueError as error:  # whose own advice is for an engine
+        cause = error.__cause__ or error
+        raise ValueError(f"No tokenizer loaded, so name one with --tokenizer: {cause}") from None
+    if args.dataset_path:
+        return bench_workload.sharegpt_requests(
+            rng, tokenizer, args.dataset_path, args.num_prompts, args.output_len
         )
+    if chats:
+        return bench_workload.random_chats_for(args, rng, tokenizer)
+    return bench_workload.random_requests_for(args, rng, args.vocab_size or tokenizer.vocab_size)
 
 
-async def _stream(session: Any, url: str, body: dict[str, Any], timing: Timing) -> None:
-    options = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
-    async with session.post(url, json=body | options) as response:
-        if response.status != 200:
-            raise ValueError(f"HTTP {response.status}: {(await response.text())[:500]}")
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line[6:])
-                if "error" in chunk:
-                    raise ValueError(chunk["error"])
-                if chunk["choices"]:
-                    timing.chunks.append(time.perf_counter())
-                timing.usage = chunk.get("usage") or timing.usage
-    if not (timing.usage and timing.chunks):
-        raise ValueError("The stream ended early")
+def _result_path(args: argparse.Namespace, model: str, date: str) -> Path | None:
+    if not (args.result_filename or args.result_dir or (args.save_result and not args.output_json)):
+        return None
+    limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
+    name = f"{args.backend}-{args.request_rate}qps{limit}-{Path(model).name}-{date}.json"
+    path = Path(args.result_dir or "", args.result_filename or name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    existed = path.exists()
+    path.open("a").close()  # so that a path that cannot be written fails before the run
+    if not existed:
+        path.unlink()
+    return path
 
 
-def summarize(timings: list[Timing]) -> dict[str, Any]:
-    errors = [timing.error for timing in timings if timing.error]
-    if not (done := [(t, t.usage) for t in timings if t.usage and not t.error]):
-        raise RuntimeError(f"Every request failed. The first: {errors[0]}")
-    duration = max(t.chunks[-1] for t, _ in done) - min(t.sent for t in timings)
-    inputs, outputs = (
-        sum(u[key] for _, u in done) for key in ("prompt_tokens", "completion_tokens")
-    )
-    results = {
-        "duration": duration,
-        "completed": len(done),
-        "failed": len(errors),
-        "error": next(iter(errors), None),
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "request_throughput": len(done) / duration,
-        "output_throughput": outputs / duration,
-        "total_token_throughput": (inputs + outputs) / duration,
+def _settings(args: argparse.Namespace, model: str, date: str) -> dict[str, Any]:
+    return {
+        "date": date,
+        "backend": args.backend,
+        "endpoint_type": args.backend,
+        "label": None,
+        "model_id": model,
+        "tokenizer_id": args.tokenizer or model,
+        "num_prompts": args.num_prompts,
+        "request_rate": "inf" if args.request_rate == math.inf else args.request_rate,
+        "burstiness": 1.0,
+        "max_concurrency": args.max_concurrency,
     }
-    longer = [(t, u["completion_tokens"] - 1) for t, u in done if u["completion_tokens"] > 1]
-    seconds = {
-        "ttft": [t.chunks[0] - t.sent for t, _ in done],
-        "tpot": [(t.chunks[-1] - t.chunks[0]) / later for t, later in longer],
-        "itl": [b - a for t, _ in done for a, b in itertools.pairwise(t.chunks)],
-        "e2el": [t.chunks[-1] - t.sent for t, _ in done],
-    }
-    for name, values in seconds.items():
-        if values:
-            results[f"mean_{name}_ms"] = 1e3 * float(np.mean(values))
-            results |= {
-                f"p{p}_{name}_ms": 1e3 * float(np.percentile(values, p)) for p in _PERCENTILES
-            }
-            results[f"median_{name}_ms"] = results[f"p50_{name}_ms"]
-    return results

@@ -8,7 +8,7 @@ import time
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.entrypoints.cli import bench_workload, shared_flags
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
-from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
+from vllm_rocm.entrypoints.cli.shared_flags import positive
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.text.tokenizer import load_tokenizer
 
@@ -17,10 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", choices=["vllm", "hf"], default="vllm", help="hf: transformers' generate.")
     add("--hf-max-batch-size", type=positive, help="Default: all requests in one padded batch.")
-    add("--dataset-name", choices=["random", "sharegpt"], help="Default: sharegpt if given a path.")
-    add("--dataset-path", "--dataset")
     bench_workload.add_request_flags(parser)
-    add("--num-warmups", type=natural, default=0, help="Requests to run first, untimed.")
     bench_workload.add_common_flags(parser)
 
 
@@ -51,9 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _requests(args: argparse.Namespace, config: EngineConfig) -> list[BenchRequest]:
     rng = random.Random(config.args.seed or 0)
-    if args.dataset_name == "sharegpt" and not args.dataset_path:
-        raise ValueError("--dataset-name sharegpt needs --dataset-path")
-    if args.dataset_path and args.dataset_name != "random":
+    if bench_workload.uses_sharegpt(args):
         tokenizer = load_tokenizer(config.args)
         return bench_workload.sharegpt_requests(
             rng, tokenizer, args.dataset_path, args.num_prompts, args.output_len

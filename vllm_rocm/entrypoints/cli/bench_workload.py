@@ -3,7 +3,7 @@
 import argparse
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from vllm_rocm.version import __version__
 class BenchRequest:
     prompt: list[int]
     output_len: int
+    text: str = ""  # the prompt, for a chat
 
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +32,20 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--dataset-name", choices=["random", "sharegpt"], help="Default: sharegpt if given a path.")
+    add("--dataset-path", "--dataset")
+    add("--num-warmups", type=natural, default=0, help="Requests to run first, untimed.")
     add("--num-prompts", type=positive, default=1000)
     add("--input-len", "--random-input-len", type=positive, default=1024)
     add("--output-len", "--random-output-len", type=positive, help="Default: 128, or the data's.")
     add("--prefix-len", "--random-prefix-len", type=natural, default=0, help="Shared tokens.")
     add("--random-range-ratio", type=float, default=0.0, help="Lengths vary by this share.")
+
+
+def uses_sharegpt(args: argparse.Namespace) -> bool:
+    if args.dataset_name == "sharegpt" and not args.dataset_path:
+        raise ValueError("--dataset-name sharegpt needs --dataset-path")
+    return bool(args.dataset_path) and args.dataset_name != "random"
 
 
 def random_requests_for(
@@ -75,6 +85,21 @@ def random_requests(
     ]
 
 
+def random_chats_for(
+    args: argparse.Namespace, rng: random.Random, tokenizer: Any
+) -> list[BenchRequest]:
+    """Of words that are one token each: the text of any random ids would encode to more."""
+    rules = tokenizer.backend_tokenizer
+    pieces = rules.decode_batch([[token] for token in range(len(tokenizer))])
+    words = sorted({word for word in map(str.strip, pieces) if word.isascii() and word.isalnum()})
+    alone, *pairs = rules.encode_batch(["a", *(f"a {word}" for word in words)])
+    words = [word for word, pair in zip(words, pairs, strict=True) if len(pair) == len(alone) + 1]
+    if not words:
+        raise ValueError(f"The tokenizer of {tokenizer.name_or_path} has no words of one token")
+    requests = random_requests_for(args, rng, len(words))
+    return [replace(each, text=" ".join(words[at] for at in each.prompt)) for each in requests]
+
+
 def sharegpt_requests(
     rng: random.Random, tokenizer: Any, path: str, count: int, output_len: int | None
 ) -> list[BenchRequest]:
@@ -89,17 +114,20 @@ def sharegpt_requests(
     for question, answer in pairs:
         prompt, length = tokenizer.encode(question), output_len or len(tokenizer.encode(answer))
         if 4 <= len(prompt) <= min(1024, 2048 - length) and (output_len or length >= 4):
-            requests.append(BenchRequest(prompt, length))
+            requests.append(BenchRequest(prompt, length, question))
         if len(requests) == count:
             return requests
     raise ValueError(f"{path} has {len(requests)} usable conversations, fewer than {count}")
 
 
-def generate(llm: LLM, requests: list[BenchRequest], args: argparse.Namespace, bar: bool) -> None:
-    """Every request must make all of its tokens, or the figures would flatter."""
-    limit = llm.llm_engine.model_config.max_model_len
+def check_lengths(requests: list[BenchRequest], limit: float) -> None:
     if (longest := max(len(r.prompt) + r.output_len for r in requests)) > limit:
         raise ValueError(f"A request needs {longest} tokens, but max_model_len is {limit}")
+
+
+def generate(llm: LLM, requests: list[BenchRequest], args: argparse.Namespace, bar: bool) -> None:
+    """Every request must make all of its tokens, or the figures would flatter."""
+    check_lengths(requests, llm.llm_engine.model_config.max_model_len)
     options = {"n": args.n, "ignore_eos": True, "detokenize": not args.disable_detokenize}
     params = [SamplingParams(max_tokens=request.output_len, **options) for request in requests]
     for output in llm.generate([request.prompt for request in requests], params, use_tqdm=bar):
