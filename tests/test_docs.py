@@ -39,7 +39,7 @@ SECTIONS = {
     "bench": [],
     "bench throughput": ["cli.md#bench-throughput-and-bench-latency"],
     "bench latency": ["cli.md#bench-throughput-and-bench-latency"],
-    "bench serve": ["server.md#bench-serve"],
+    "bench serve": ["bench-serve.md"],
 }
 UNLISTED_FLAGS = {"-h", "--help"}
 COMMON_FLAGS = {"--config", *SHORT_FLAGS}
