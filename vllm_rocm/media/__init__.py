@@ -1,0 +1,1 @@
+"""Images as users bring them: files, URLs and objects."""
