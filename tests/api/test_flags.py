@@ -27,7 +27,8 @@ enforce-eager: true
 allow-credentials: false
 seed:
 served-model-name: [a, 3.10]
-allowed-origins: ["*"]
+allowed-origins: []
+allowed-methods: [GET]
 speculative-config: {method: ngram, num_speculative_tokens: 3}
 """
 
@@ -131,7 +132,8 @@ def test_a_missing_flag_hides_no_other_problem():
 def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
     (file := tmp_path / "a.yaml").write_text(SETTINGS, encoding, newline="\r\n")
     flags = "--model from/file --port 9000 --max-model-len 4k --revision 0123 --enforce-eager"
-    flags += " --no-enable-prefix-caching --served-model-name a 3.10 --allowed-origins '[\"*\"]'"
+    flags += " --no-enable-prefix-caching --served-model-name a 3.10 --allowed-origins []"
+    flags += " --allowed-methods '[\"GET\"]'"
     flags += " -sc.method ngram -sc.num_speculative_tokens 3"
     assert vars(parse(f"serve --config {file}")) | {"config": None} == vars(parse(f"serve {flags}"))
     args = parse(f"serve --port 1 --config={file} mine --no-enforce-eager")
@@ -145,6 +147,8 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
     [
         (None, ["No such file"]),
         ("port: 1\napi-key: [secret\n", ["line 3: not valid YAML"]),
+        *((f"api-key: {sign}secret", ["line 1: not valid YAML"]) for sign in "*!"),
+        *((f"api-key: {value}", ["needs a value"]) for value in ("", "#secret", "[]")),
         ("- port", ["must hold flags"]),
         ("prot: 1\nenforce-eager: maybe\nhost: [a]\ndtype: x", ["--port?", "maybe", "host", "'x'"]),
         ("config: other.yaml", ["cannot be a key"]),

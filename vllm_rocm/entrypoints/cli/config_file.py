@@ -15,11 +15,10 @@ def read(path: str) -> dict[str, tuple[Any, Any]]:
     try:
         values, typed = (yaml.load(text, each) for each in (yaml.SafeLoader, yaml.BaseLoader))
     except (yaml.YAMLError, ValueError) as error:
-        # Its own message quotes the line, which may hold a key.
+        # Its own message quotes the line, or a word of it, which may be a key.
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise ValueError(f"{place}: not valid YAML: {problem}") from None
+        raise ValueError(f"{place}: not valid YAML. A value may need quotes") from None
     if not isinstance(values, dict | None):
         raise ValueError(f"{path} must hold flags and their values, as in `port: 8000`")
     return {str(key): (value, typed.get(key, value)) for key, value in (values or {}).items()}

@@ -154,7 +154,11 @@ class Parser(argparse.ArgumentParser):
                 flag = self._find("--" + key.removeprefix("--"))
                 if flag.action.dest in ("config", "help") or flag.keys:
                     raise ValueError(f"{key} cannot be a key of the file")
-                if flag.action.dest in overridden or value in (None, []):
+                if flag.action.dest in overridden:
+                    continue
+                if value is None or (value == [] and flag.action.nargs == "+"):
+                    if flag.action.dest == "api_key":  # the server would be open to all
+                        raise ValueError(f"{key} needs a value")
                     continue
                 if flag.action.nargs != 0:
                     found.append((flag, config_file.words(flag.action, key, value, text)))
