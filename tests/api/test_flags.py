@@ -121,6 +121,10 @@ def test_all_bad_flags_are_named_at_once():
     assert "".join(lines).count("Did you mean") == 1
 
 
+def test_a_flags_opposite_is_never_suggested():
+    assert "Did you mean" not in refusal(["serve", "m", "--no-enable-auto-tool-choice"])[1][0]
+
+
 def test_a_missing_flag_hides_no_other_problem():
     status, (_, missing, refused) = refusal(["run-batch", "m", "-i", "a", "--enable-lora"])
     assert status == 2

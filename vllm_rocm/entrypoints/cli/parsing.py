@@ -136,7 +136,8 @@ class Parser(argparse.ArgumentParser):
         if name not in flags:
             longer = [each for each in flags if each.startswith(name) and name.startswith("--")]
             if not longer:
-                raise ValueError(f"unknown flag {name}.{checks.suggestion(name, flags)}")
+                alike = [f for f in flags if f.startswith("--no-") == name.startswith("--no-")]
+                raise ValueError(f"unknown flag {name}.{checks.suggestion(name, alike)}")
             if len({(flags[each], each.startswith("--no-")) for each in longer}) > 1:
                 raise ValueError(f"{name} could be {' or '.join(longer[:4])}")
             name = longer[0]
