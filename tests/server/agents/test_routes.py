@@ -35,6 +35,8 @@ def test_routes_answer_with_and_without_the_root_path(either, root):
     info = either.http.get(f"{root}/tokenizer_info").json()
     assert (info["eos_token"], "[offer]" in info["chat_template"]) == ("</s>", True)
     assert info["tokenizer_class"]
+    (card,) = either.http.get(f"{root}/v1/models").json()["data"]
+    assert card["root"] == info["name_or_path"] == str(either.log.parent)
     body = {"messages": [{"role": "user", "content": "answer"}], "max_tokens": 99}
     assert either.post(f"{root}/v1/messages", **body)["content"][0]["text"] == SCRIPTS["answer"]
     assert either.post(f"{root}/v1/messages", stream=True, **body)[-1]["type"] == "message_stop"

@@ -39,7 +39,8 @@ def build_app(service: Service) -> FastAPI:
 
     def card(name: str) -> dict[str, Any]:
         about = {"created": service.started, "max_model_len": engine.max_model_len}
-        return {"id": name, "object": "model", "owned_by": "vllm_rocm", **about}
+        root = getattr(engine.tokenizer, "name_or_path", name)  # benchmarks load it from there
+        return {"id": name, "object": "model", "owned_by": "vllm_rocm", "root": root, **about}
 
     @app.get("/v1/models")
     async def models() -> Response:

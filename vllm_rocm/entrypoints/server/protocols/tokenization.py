@@ -40,4 +40,4 @@ def tokenizer_info(service: Service) -> str:
     info = {key: each for key, each in tokenizer.init_kwargs.items() if not key.endswith("_file")}
     template = service.options.chat_template or tokenizer.chat_template
     info |= {"tokenizer_class": type(tokenizer).__name__, "chat_template": template}
-    return dumps(info, default=str)
+    return dumps(info | {"name_or_path": tokenizer.name_or_path}, default=str)
