@@ -109,6 +109,7 @@ def test_a_stop_sequence_and_the_context_end_a_reply(server):
     message = reply(server, user("answer"), stop_sequences=["never", " STOP"])
     assert message.content[0].text == "It is sunny in Oslo."
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " STOP")
+    assert reply(server, user("answer"), stop=" STOP").content == message.content
     body = {
         "messages": [user("~" * (CONTEXT - 40) + " a")],
         "max_tokens": 32000,

@@ -18,7 +18,8 @@ _SWITCHES = ("enable_thinking", "thinking")  # templates know one or the other
 def as_chat(body: Json, template_defaults: Json | None) -> Json:
     tools = list(map(_tool, objects("tools", body.get("tools", []))))
     chat = body | {"tools": tools, **_conversation(body, tools), **_tool_choice(body)}
-    chat["stop"] = checks.items("stop_sequences", body.get("stop_sequences", []))
+    if "stop_sequences" in body:
+        chat["stop"] = checks.items("stop_sequences", body["stop_sequences"])
     config = without_nulls("output_config", body.get("output_config", {}))
     if "effort" in config:
         chat["reasoning_effort"] = text_in(config, "effort")
