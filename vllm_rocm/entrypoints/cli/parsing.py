@@ -136,7 +136,8 @@ class Parser(argparse.ArgumentParser):
         if name not in flags:
             longer = [each for each in flags if each.startswith(name) and name.startswith("--")]
             if not longer:
-                raise ValueError(f"unknown flag {name}.{checks.suggestion(name, flags)}")
+                alike = [f for f in flags if f.startswith("--no-") == name.startswith("--no-")]
+                raise ValueError(f"unknown flag {name}.{checks.suggestion(name, alike)}")
             if len({(flags[each], each.startswith("--no-")) for each in longer}) > 1:
                 raise ValueError(f"{name} could be {' or '.join(longer[:4])}")
             name = longer[0]
@@ -154,7 +155,11 @@ class Parser(argparse.ArgumentParser):
                 flag = self._find("--" + key.removeprefix("--"))
                 if flag.action.dest in ("config", "help") or flag.keys:
                     raise ValueError(f"{key} cannot be a key of the file")
-                if flag.action.dest in overridden or value in (None, []):
+                if flag.action.dest in overridden:
+                    continue
+                if value is None or (value == [] and flag.action.nargs == "+"):
+                    if flag.action.dest == "api_key":  # the server would be open to all
+                        raise ValueError(f"{key} needs a value")
                     continue
                 if flag.action.nargs != 0:
                     found.append((flag, config_file.words(flag.action, key, value, text)))
