@@ -301,6 +301,17 @@ def test_a_grammar_admits_the_models_own_way_to_call_and_no_other_arguments(pars
         assert admitted(("weather", wrong)) != strict
 
 
+def forced(parser, schema):
+    return start_of(parser, True, ReplyForm(calls=Calls(TOOL_PARSERS[parser], {"f": schema}, True)))
+
+
+@pytest.mark.parametrize("most", [128, 1000])
+def test_a_long_bounded_string_is_no_dead_end(most):
+    tokenizer, grammar = forced("qwen3_coder", object_of(["a"], a=STRING | {"maxLength": most}))
+    as_json = '<tool_call><function=f>{"a": "<b>"}</function></tool_call>'
+    assert any(admits(tokenizer, grammar, t) for t in (qwen([("f", {"a": "<b>"})]), as_json))
+
+
 SHORT = STRING | {"maxLength": 3}
 BOUNDED = {
     "plain": object_of(

@@ -12,6 +12,8 @@ from vllm_rocm.text.json_schemas import Schema
 NAME = re.compile(r"[\w./$-]*")  # of a tool or an argument, where it stands without quotes
 # Each argument's grammar has its own copy of the definitions.
 _MAX_ARGUMENTS = 64
+# To count further while it looks for a closing tag, the lexer runs out of fuel within a reply.
+_MAX_COUNTED = 128
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -136,6 +138,8 @@ def _string_form(schema: Schema) -> str:
             return one_of(map(literal, values))
     least, most = said.pop("minLength", 0), said.pop("maxLength", None)
     if said or type(least) is not int or type(most) not in (int, type(None)):
+        raise NeedsJson
+    if max(least, most or 0) > _MAX_COUNTED:
         raise NeedsJson
     return f"/(?s:.){{{least},{'' if most is None else most}}}/"
 
