@@ -312,6 +312,28 @@ def test_a_long_bounded_string_is_no_dead_end(most):
     assert any(admits(tokenizer, grammar, t) for t in (qwen([("f", {"a": "<b>"})]), as_json))
 
 
+@pytest.mark.parametrize(
+    ("parser", "schema", "value"),
+    [
+        ("qwen3_coder", {"anyOf": [INTEGER, {"type": "null"}]}, None),
+        ("qwen3_coder", {"type": ["boolean", "null"]}, True),
+        ("qwen3_coder", {"type": ["string", "null"], "enum": ["x", None]}, None),
+        ("glm47", {"type": ["string", "null"], "enum": ["x"]}, "x"),
+        ("glm47", STRING | {"example": "y", "nullable": True}, "x"),
+        ("hermes", {"type": "object", "propertyNames": STRING}, {"k": 1}),
+    ],
+)
+def test_common_schemas_keep_the_models_own_way_to_call(parser, schema, value):
+    text = WRITERS[parser][0](calls := [("f", {"a": value})])
+    assert admits(*forced(parser, object_of(a=schema)), text)
+    assert calls_in(read(parser, {"f": object_of(a=schema)}, text)) == calls
+
+
+def test_gemma_sorts_keys_whatever_their_case():
+    text = "<|tool_call>call:f{a:1,B:2}<tool_call|>"
+    assert admits(*forced("gemma4", object_of(B=INTEGER, a=INTEGER)), text)
+
+
 SHORT = STRING | {"maxLength": 3}
 BOUNDED = {
     "plain": object_of(

@@ -14,6 +14,7 @@ NAME = re.compile(r"[\w./$-]*")  # of a tool or an argument, where it stands wit
 _MAX_ARGUMENTS = 64
 # To count further while it looks for a closing tag, the lexer runs out of fuel within a reply.
 _MAX_COUNTED = 128
+_PYTHON_WORDS = (("boolean", "True"), ("boolean", "False"), ("null", "None"))
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -113,16 +114,13 @@ class Rules:
         return self.json(schema)
 
     def python_value(self, schema: Schema, root: Schema) -> str:
-        is_boolean = json_schemas.choices(schema, root) == [{"type": "boolean"}]
-        return (
-            '("True" | "False" | "true" | "false")' if is_boolean else self.json_value(schema, root)
-        )
+        choices = json_schemas.choices(schema, root)
+        words = [word for kind, word in _PYTHON_WORDS if {"type": kind} in choices]
+        return one_of([self.json_value(schema, root), *map(literal, words)])
 
-    def bare_string(
-        self, choices: list[Schema], closer: str, padding: str = "", also: str = ""
-    ) -> str:
-        """A string that fits one of these, or is `also`, within `padding`. Then `closer`."""
-        forms = [*map(_string_form, choices), *([literal(also)] if also else [])]
+    def bare_string(self, choices: list[Schema], closer: str, padding: str = "") -> str:
+        """A string that fits one of these, within `padding`. Then `closer`."""
+        forms = map(_string_form, choices)
         has_closer = f"(TEXT {literal(closer)} TEXT)"
         # A lexeme cannot hold a token's id, but ends at any.
         head = self._pieces.split(closer)[0]

@@ -13,7 +13,7 @@ _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _DECLARING = ("properties", "patternProperties")
 _SAYING_NOTHING = frozenset(
     ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly")
-) | {"$schema", "$comment", "$defs", "definitions"}
+) | {"$schema", "$comment", "$defs", "definitions", "example", "nullable", "strict"}
 
 
 def patterns(root: Any) -> Iterator[str]:
@@ -34,6 +34,8 @@ def tighten(root: Any) -> None:
     for schema, parts in every:
         if may_close and id(schema) not in shared:
             _close(schema, parts)
+        if schema.get("propertyNames") == {"type": "string"}:  # as Zod writes any record
+            del schema["propertyNames"]
         # As pydantic writes a tagged union. Its branches cannot overlap, but their $refs hide that.
         if {"discriminator", "oneOf"} <= schema.keys() and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
@@ -89,6 +91,11 @@ def choices(schema: Schema, root: Any) -> list[Schema]:
         return [constraints(each, root) for each in said["anyOf"]]
     if said.keys() == {"type"} and isinstance(said["type"], list) and said["type"]:
         return [{"type": each} for each in said["type"]]
+    # As OpenAI's strict tools write an optional choice.
+    if said.keys() == {"type", "enum"} and said["type"] == ["string", "null"]:
+        values = said["enum"] if isinstance(said["enum"], list) else []
+        if strings := [each for each in values if isinstance(each, str)]:
+            return [{"enum": strings}] + [{"type": "null"}] * (None in values)
     return [said]
 
 

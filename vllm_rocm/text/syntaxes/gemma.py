@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from vllm_rocm.text import json_schemas
@@ -13,6 +14,7 @@ from vllm_rocm.text.syntaxes.section import Section
 
 _QUOTE = '<|"|>'
 _BARE_KEY, _BARE_VALUE = re.compile(r"[^:<,\]}]*"), re.compile(r"[^<,\]}]*")
+_SORTED = partial(sorted, key=str.lower)  # as the template sorts keys
 THOUGHT = ThoughtTags("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
 
 
@@ -73,7 +75,7 @@ class Gemma4(Section):
             def member(key: str, each: Any) -> str:
                 return f"{rules.text(key + ':')} {value(each)}"
 
-            return '"{" ' + rules.members(of, schema, member, '","', sorted) + ' "}"'
+            return '"{" ' + rules.members(of, schema, member, '","', _SORTED) + ' "}"'
 
         def value(of: Any) -> str:
             return one_of(map(form, json_schemas.choices(of, schema)))

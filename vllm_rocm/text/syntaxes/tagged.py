@@ -105,7 +105,6 @@ class Tagged(Section):
             value = rules.python_value if cls.WRITES_PYTHON_WORDS else rules.json_value
             return spaced(start, value(schema, root), rules.text(closer))
         # Only null may rival a string: any other text might be read as a value that does not fit.
-        choices = json_schemas.choices(schema, root)
-        strings = [each for each in choices if each != {"type": "null"}]
-        null = "null" if strings != choices else ""
-        return f"{start} {rules.bare_string(strings, closer, cls.PADDING, null)}"
+        null = {"enum": ["null", "None"] if cls.WRITES_PYTHON_WORDS else ["null"]}
+        choices = [null if c == {"type": "null"} else c for c in json_schemas.choices(schema, root)]
+        return f"{start} {rules.bare_string(choices, closer, cls.PADDING)}"
