@@ -194,9 +194,22 @@ def test_the_schema_overrules_a_models_quotes(parser):
     assert calls_in(events) == [("f", {"a": 5, "b": "5"})]
 
 
-def test_qwen_may_leave_out_its_first_tag():
-    text = qwen([("f", {"a": "x"})]).removeprefix("<tool_call>\n")
-    assert calls_in(read("qwen3_coder", {"f": {}}, text)) == [("f", {"a": "x"})]
+@pytest.mark.parametrize(
+    ("parser", "right", "slip"),
+    [
+        ("qwen3_coder", "<tool_call>\n", ""),
+        ("qwen3_coder", "</parameter>\n", ""),
+        ("deepseek_v32", "<｜DSML｜function_calls>\n", ""),
+        ("deepseek_v4", "<｜DSML｜tool_calls>\n", ""),
+        ("gemma4", "call:", ":"),
+        ("glm47", "\\n", "\n"),
+        ("minimax_m3", "", ""),
+    ],
+)
+def test_a_models_known_slips_are_read(parser, right, slip):
+    calls = [("f", {"a": "x", "b": {"c": "1", "d": "y\nz"}})]
+    tools = {"f": object_of(a=STRING, b={"type": "object", "additionalProperties": STRING})}
+    assert calls_in(read(parser, tools, WRITERS[parser][0](calls).replace(right, slip))) == calls
 
 
 NEXT = "<|end|><|start|>assistant"

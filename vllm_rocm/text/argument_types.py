@@ -56,7 +56,7 @@ def value_of(text: str, *, python: bool = True) -> Any:
     """Of JSON, or of a Python literal that JSON can hold. Anything else is a ValueError."""
     try:
         try:
-            value = json.loads(text)
+            value = json.loads(text, strict=False)  # models break lines within strings
         except ValueError:
             if not python:
                 raise

@@ -17,7 +17,7 @@ class DeepSeekV32(Tagged):
     OPEN, CLOSE = f"<{_TOKEN}function_calls>", f"</{_TOKEN}function_calls>"
     NAME_TAGS, END = (f'<{_TOKEN}invoke name="', '">'), f"</{_TOKEN}invoke>"
     KEY_TAGS, VALUE_TAGS = (f'<{_TOKEN}parameter name="', '"'), ("", f"</{_TOKEN}parameter>")
-    STARTS = OPENERS = (OPEN,)
+    STARTS = OPENERS = (OPEN, NAME_TAGS[0])  # in a long context, the first may be left out
     MARKERS = (_TOKEN,)
 
     def _argument(self, types: Types) -> Reading[None]:
@@ -39,4 +39,4 @@ class DeepSeekV32(Tagged):
 
 class DeepSeekV4(DeepSeekV32):
     OPEN, CLOSE = f"<{_TOKEN}tool_calls>", f"</{_TOKEN}tool_calls>"
-    STARTS = OPENERS = (OPEN,)
+    STARTS = OPENERS = (OPEN, DeepSeekV32.NAME_TAGS[0])

@@ -24,7 +24,8 @@ class Gemma4(Section):
     MARKERS = (OPEN, CLOSE, _QUOTE)
 
     def _call(self, marked: bool) -> Reading[bool]:
-        name = yield from self._name_between("call:", "")
+        yield from self._take("call")  # some checkpoints leave it out
+        name = yield from self._name_between(":", "")
         if not name or not (yield from self._take_after_blanks("{")):
             return False
         self._emit("name", name)

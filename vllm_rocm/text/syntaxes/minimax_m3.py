@@ -104,4 +104,5 @@ def _within(schema: Any, key: str | None, root: Any) -> Any:
     parts = json_schemas.for_one_value(schema, root)
     if key is None:
         return {"anyOf": [part.get("items") for part in parts]}
-    return {"anyOf": [json_schemas.members(part, "properties").get(key) for part in parts]}
+    declared = (json_schemas.members(part, "properties").get(key) for part in parts)
+    return {"anyOf": [*filter(None, declared)] or [p.get("additionalProperties") for p in parts]}

@@ -8,6 +8,7 @@ class QwenXml(Tagged):
     OPEN, CLOSE, ONE_EACH = "<tool_call>", "</tool_call>", True
     NAME_TAGS, END = ("<function=", ">"), "</function>"
     KEY_TAGS, VALUE_TAGS = ("<parameter=", ">"), ("", "</parameter>")
+    FORGETS_CLOSERS = ("\n<parameter=", "\n</function>\n</tool_call>")
     PADDING, WRITES_PYTHON_WORDS = "\n", True
     STARTS = OPENERS = (OPEN, NAME_TAGS[0])  # Qwen3-Coder often leaves the first out
     MARKERS = (OPEN, CLOSE)

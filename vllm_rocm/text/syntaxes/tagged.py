@@ -18,6 +18,7 @@ class Tagged(Section):
     VALUE_TAGS: ClassVar[tuple[str, str]]
     END: ClassVar[str]  # of a call
     PADDING: ClassVar[str] = ""  # around a value
+    FORGETS_CLOSERS: ClassVar[tuple[str, ...]] = ()  # before these, which then end a value
     WRITES_PYTHON_WORDS: ClassVar[bool] = False
 
     def _call(self, marked: bool) -> Reading[bool]:
@@ -73,7 +74,11 @@ class Tagged(Section):
     def _until_the_value_ends(self, emit_as: Kind | None) -> Reading[bool]:
         """Holds its text. A closing tag is text too, unless the call goes on after it."""
         closers = (self.PADDING + self.VALUE_TAGS[1], self.VALUE_TAGS[1])
-        while closer := (yield from self._take_until(*closers, emit_as=emit_as)):
+        others = self.FORGETS_CLOSERS if self._amid_prose else ()  # a grammar forgets none
+        while closer := (yield from self._take_until(*closers, *others, emit_as=emit_as)):
+            if closer in others:
+                self._at += len(self.PADDING)
+                return True
             ahead, furthest = len(closer), len(closer) + _MAX_BLANKS
             while (letter := (yield from self._peek(ahead))).isspace() and ahead < furthest:
                 ahead += 1
