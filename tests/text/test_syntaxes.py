@@ -318,7 +318,7 @@ def forced(parser, schema):
     return start_of(parser, True, ReplyForm(calls=Calls(TOOL_PARSERS[parser], {"f": schema}, True)))
 
 
-@pytest.mark.parametrize("most", [128, 1000])
+@pytest.mark.parametrize("most", [64, 1000])
 def test_a_long_bounded_string_is_no_dead_end(most):
     tokenizer, grammar = forced("qwen3_coder", object_of(["a"], a=STRING | {"maxLength": most}))
     as_json = '<tool_call><function=f>{"a": "<b>"}</function></tool_call>'
