@@ -17,6 +17,7 @@ from tests.support.syntaxes import WRITERS, glm, minimax, qwen
 from tests.support.tiny_models import EOS, byte_level_tokenizer
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text import argument_types
 from vllm_rocm.text.argument_types import loosened
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.reasoning import ReasoningParser
@@ -345,6 +346,15 @@ def test_common_schemas_keep_the_models_own_way_to_call(parser, schema, value):
 def test_gemma_sorts_keys_whatever_their_case():
     text = "<|tool_call>call:f{a:1,B:2}<tool_call|>"
     assert admits(*forced("gemma4", object_of(B=INTEGER, a=INTEGER)), text)
+
+
+def test_only_the_arguments_that_are_written_are_typed(monkeypatch):
+    looked_up = []
+    monkeypatch.setattr(argument_types, "types_of", lambda *each: looked_up.append(each) or set())
+    schema = object_of(**{f"k{at}": INTEGER for at in range(100)})
+    loosened(schema)
+    TOOL_PARSERS["glm47"]({"f": schema}).feed(glm([("f", {"k1": 1})]), last=True)
+    assert len(looked_up) == 1
 
 
 SHORT = STRING | {"maxLength": 3}

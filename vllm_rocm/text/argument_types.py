@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from vllm_rocm.text import json_schemas
+from vllm_rocm.text.grammar_rules import MAX_ARGUMENTS
 
 Types = frozenset[str]  # JSON's. None at all means any.
 STRING: Types = frozenset(["string"])
@@ -32,17 +33,19 @@ def types_of(schema: Any, root: Any) -> Types:
     return frozenset(found & {*_NAMES.values(), "null", "array"})
 
 
-def argument_types(schema: Any) -> dict[str, Types]:
-    declared: dict[str, list[Any]] = {}
-    for part in json_schemas.for_one_value(schema, schema):
-        for key, each in json_schemas.members(part, "properties").items():
-            declared.setdefault(key, []).append(each)
-    return {key: types_of({"anyOf": some}, schema) for key, some in declared.items()}
+def argument_types(schema: Any, key: str) -> Types:
+    parts = json_schemas.for_one_value(schema, schema)
+    declared = [json_schemas.members(part, "properties").get(key) for part in parts]
+    return types_of({"anyOf": declared}, schema)
 
 
 def loosened(schema: Any) -> dict[str, Any]:
     """Only its arguments' names and types, which any grammar can hold."""
-    types = {key: each - {"integer"} for key, each in argument_types(schema).items()}
+    parts = json_schemas.for_one_value(schema, schema)
+    keys = dict.fromkeys(key for part in parts for key in json_schemas.members(part, "properties"))
+    if len(keys) > MAX_ARGUMENTS:
+        return {"type": "object"}
+    types = {key: argument_types(schema, key) - {"integer"} for key in keys}
     properties = {key: {"type": sorted(each)} if each else {} for key, each in types.items()}
     return {"type": "object", "properties": properties}
 

@@ -11,7 +11,7 @@ from vllm_rocm.text.json_schemas import Schema
 
 NAME = re.compile(r"[\w./$-]*")  # of a tool or an argument, where it stands without quotes
 # Each argument's grammar has its own copy of the definitions.
-_MAX_ARGUMENTS = 64
+MAX_ARGUMENTS = 64
 # To count further while it looks for a closing tag, the lexer runs out of fuel within a reply.
 _MAX_COUNTED = 64
 _PYTHON_WORDS = (("boolean", "True"), ("boolean", "False"), ("null", "None"))
@@ -91,7 +91,7 @@ class Rules:
             said.pop("additionalProperties", False)
             or said != {"type": "object"}
             or not (isinstance(properties, dict) and isinstance(required, list))
-            or len(properties) > _MAX_ARGUMENTS
+            or len(properties) > MAX_ARGUMENTS
             or not all(key and NAME.fullmatch(key) for key in properties)
             or not all(isinstance(key, str) and key in properties for key in required)
             or not all(isinstance(each, dict) for each in properties.values())

@@ -9,7 +9,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vllm_rocm.text.argument_types import Types, argument_types
 from vllm_rocm.text.grammar_rules import Rules
 from vllm_rocm.text.reply_parser import WHITESPACE, Kind, Reading, ReplyParser
 
@@ -34,17 +33,11 @@ class CallParser(ReplyParser):
         super().__init__()
         self._tools, self._amid_prose = tools, amid_prose
         self._after_prose = False
-        self._types: dict[str, dict[str, Types]] = {}
 
     @classmethod
     @abstractmethod
     def grammar(cls, rules: Rules, tools: Tools) -> str:
         """Of a reply that is nothing but calls."""
-
-    def _types_in(self, name: str) -> dict[str, Types]:
-        if name not in self._types:
-            self._types[name] = argument_types(self._tools.get(name))
-        return self._types[name]
 
     def _read(self) -> Reading[None]:
         yield from self._take_run(WHITESPACE)

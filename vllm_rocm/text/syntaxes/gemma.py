@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from vllm_rocm.text import json_schemas
-from vllm_rocm.text.argument_types import Types, dumps, typed
+from vllm_rocm.text.argument_types import Types, argument_types, dumps, typed
 from vllm_rocm.text.grammar_rules import NeedsJson, Rules, one_of
 from vllm_rocm.text.reasoning import ThoughtTags
 from vllm_rocm.text.reply_parser import WHITESPACE, Reading
@@ -30,16 +30,16 @@ class Gemma4(Section):
             return False
         self._emit("name", name)
         self._emit("arguments", "{")
-        yield from self._as_json(self._types_in(name))
+        yield from self._as_json(self._tools.get(name))
         return True
 
-    def _as_json(self, declared: dict[str, Types]) -> Reading[None]:
+    def _as_json(self, schema: Any) -> Reading[None]:
         """The rest of an object that has opened."""
         opened, is_key, key = ["{"], True, ""
         while opened:
             yield from self._take_run(WHITESPACE)
             self._held.clear()
-            types = declared.get(key, frozenset()) if len(opened) == 1 else frozenset()
+            types = argument_types(schema if len(opened) == 1 and not is_key else None, key)
             if sign := (yield from self._take(*"{[]},:")):
                 self._emit("arguments", sign + " " * (sign in ",:"))
                 if sign in "{[":

@@ -2,7 +2,7 @@
 
 import re
 
-from vllm_rocm.text.argument_types import dumps, typed, value_of
+from vllm_rocm.text.argument_types import argument_types, dumps, typed, value_of
 from vllm_rocm.text.grammar_rules import NAME, NeedsJson, Rules, one_of
 from vllm_rocm.text.reply_parser import WHITESPACE, Reading
 from vllm_rocm.text.syntaxes.calls import CallParser, Tools
@@ -39,7 +39,7 @@ class Pythonic(CallParser):
 
     def _keywords(self, name: str) -> Reading[str]:
         """As JSON, or empty if they are not all keywords with literals."""
-        types, members = self._types_in(name), []
+        schema, members = self._tools[name], []
         while not (yield from self._take_after_blanks(")")):
             key = (yield from self._take("**")) or (yield from self._take_run(NAME))
             if key != "**" and not (key and (yield from self._take_after_blanks("="))):
@@ -50,7 +50,7 @@ class Pythonic(CallParser):
             except ValueError:
                 return ""
             if key != "**":
-                value = typed(text, types.get(key, frozenset()), quoted=True, python=True)
+                value = typed(text, argument_types(schema, key), quoted=True, python=True)
                 members.append(f"{dumps(key)}: {value}")
             elif isinstance(value, dict):
                 members.append(dumps(value)[1:-1])

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from vllm_rocm.text import json_schemas
-from vllm_rocm.text.argument_types import STRING, Types, dumps, typed, types_of
+from vllm_rocm.text.argument_types import STRING, Types, argument_types, dumps, typed, types_of
 from vllm_rocm.text.grammar_rules import NeedsJson, Rules, spaced
 from vllm_rocm.text.reply_parser import WHITESPACE, Kind, Reading
 from vllm_rocm.text.syntaxes.section import Section
@@ -30,13 +30,13 @@ class Tagged(Section):
             yield from self._bare_call(name)
         elif (yield from self._sees(self.KEY_TAGS[0], self.END, self.CLOSE)):
             self._emit("name", name)
-            yield from self._tagged_arguments(self._types_in(name))
+            yield from self._tagged_arguments(self._tools.get(name))
         else:
             return False
         yield from self._take_after_blanks(self.END)
         return True
 
-    def _tagged_arguments(self, types: dict[str, Types]) -> Reading[None]:
+    def _tagged_arguments(self, schema: Any) -> Reading[None]:
         """They close only if the call does, so no tool runs on a part of them."""
         self._emit("arguments", "{")
         separator = ""
@@ -48,7 +48,7 @@ class Tagged(Section):
             if not (yield from self._take(self.KEY_TAGS[1])):
                 return self._pass_on("arguments")
             self._emit("arguments", f"{separator}{dumps(key)}: ")
-            yield from self._argument(types.get(key, frozenset()))
+            yield from self._argument(argument_types(schema, key))
             separator = ", "
         self._emit("arguments", "}")
 
