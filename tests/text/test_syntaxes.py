@@ -200,8 +200,8 @@ def test_the_schema_overrules_a_models_quotes(parser):
     [
         ("qwen3_coder", "<tool_call>\n", ""),
         ("qwen3_coder", "</parameter>\n", ""),
-        ("deepseek_v32", "<｜DSML｜function_calls>\n", ""),
-        ("deepseek_v4", "<｜DSML｜tool_calls>\n", ""),
+        ("deepseek_v32", "<\uff5cDSML\uff5cfunction_calls>\n", ""),
+        ("deepseek_v4", "<\uff5cDSML\uff5ctool_calls>\n", ""),
         ("gemma4", "call:", ":"),
         ("glm47", "\\n", "\n"),
         ("minimax_m3", "", ""),
@@ -319,7 +319,7 @@ def forced(parser, schema):
     return start_of(parser, True, ReplyForm(calls=Calls(TOOL_PARSERS[parser], {"f": schema}, True)))
 
 
-@pytest.mark.parametrize("most", [64, 1000])
+@pytest.mark.parametrize("most", [32, 1000])
 def test_a_long_bounded_string_is_no_dead_end(most):
     tokenizer, grammar = forced("qwen3_coder", object_of(["a"], a=STRING | {"maxLength": most}))
     as_json = '<tool_call><function=f>{"a": "<b>"}</function></tool_call>'

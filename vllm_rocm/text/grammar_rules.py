@@ -13,7 +13,7 @@ NAME = re.compile(r"[\w./$-]*")  # of a tool or an argument, where it stands wit
 # Each argument's grammar has its own copy of the definitions.
 MAX_ARGUMENTS = 64
 # To count further while it looks for a closing tag, the lexer runs out of fuel within a reply.
-_MAX_COUNTED = 64
+_MAX_COUNTED = 32
 _PYTHON_WORDS = (("boolean", "True"), ("boolean", "False"), ("null", "None"))
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
