@@ -17,6 +17,7 @@ from tests.support.syntaxes import WRITERS, glm, minimax, qwen
 from tests.support.tiny_models import EOS, byte_level_tokenizer
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.text import argument_types
 from vllm_rocm.text.argument_types import loosened
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
 from vllm_rocm.text.reasoning import ReasoningParser
@@ -194,9 +195,22 @@ def test_the_schema_overrules_a_models_quotes(parser):
     assert calls_in(events) == [("f", {"a": 5, "b": "5"})]
 
 
-def test_qwen_may_leave_out_its_first_tag():
-    text = qwen([("f", {"a": "x"})]).removeprefix("<tool_call>\n")
-    assert calls_in(read("qwen3_coder", {"f": {}}, text)) == [("f", {"a": "x"})]
+@pytest.mark.parametrize(
+    ("parser", "right", "slip"),
+    [
+        ("qwen3_coder", "<tool_call>\n", ""),
+        ("qwen3_coder", "</parameter>\n", ""),
+        ("deepseek_v32", "<\uff5cDSML\uff5cfunction_calls>\n", ""),
+        ("deepseek_v4", "<\uff5cDSML\uff5ctool_calls>\n", ""),
+        ("gemma4", "call:", ":"),
+        ("glm47", "\\n", "\n"),
+        ("minimax_m3", "", ""),
+    ],
+)
+def test_a_models_known_slips_are_read(parser, right, slip):
+    calls = [("f", {"a": "x", "b": {"c": "1", "d": "y\nz"}})]
+    tools = {"f": object_of(a=STRING, b={"type": "object", "additionalProperties": STRING})}
+    assert calls_in(read(parser, tools, WRITERS[parser][0](calls).replace(right, slip))) == calls
 
 
 NEXT = "<|end|><|start|>assistant"
@@ -299,6 +313,48 @@ def test_a_grammar_admits_the_models_own_way_to_call_and_no_other_arguments(pars
     assert not admitted(("other", {}))
     for wrong in ({}, {"city": "a", "days": 10}, {"city": "a", "unit": "K"}):
         assert admitted(("weather", wrong)) != strict
+
+
+def forced(parser, schema):
+    return start_of(parser, True, ReplyForm(calls=Calls(TOOL_PARSERS[parser], {"f": schema}, True)))
+
+
+@pytest.mark.parametrize("most", [32, 1000])
+def test_a_long_bounded_string_is_no_dead_end(most):
+    tokenizer, grammar = forced("qwen3_coder", object_of(["a"], a=STRING | {"maxLength": most}))
+    as_json = '<tool_call><function=f>{"a": "<b>"}</function></tool_call>'
+    assert any(admits(tokenizer, grammar, t) for t in (qwen([("f", {"a": "<b>"})]), as_json))
+
+
+@pytest.mark.parametrize(
+    ("parser", "schema", "value"),
+    [
+        ("qwen3_coder", {"anyOf": [INTEGER, {"type": "null"}]}, None),
+        ("qwen3_coder", {"type": ["boolean", "null"]}, True),
+        ("qwen3_coder", {"type": ["string", "null"], "enum": ["x", None]}, None),
+        ("glm47", {"type": ["string", "null"], "enum": ["x"]}, "x"),
+        ("glm47", STRING | {"example": "y", "nullable": True}, "x"),
+        ("hermes", {"type": "object", "propertyNames": STRING}, {"k": 1}),
+    ],
+)
+def test_common_schemas_keep_the_models_own_way_to_call(parser, schema, value):
+    text = WRITERS[parser][0](calls := [("f", {"a": value})])
+    assert admits(*forced(parser, object_of(a=schema)), text)
+    assert calls_in(read(parser, {"f": object_of(a=schema)}, text)) == calls
+
+
+def test_gemma_sorts_keys_whatever_their_case():
+    text = "<|tool_call>call:f{a:1,B:2}<tool_call|>"
+    assert admits(*forced("gemma4", object_of(B=INTEGER, a=INTEGER)), text)
+
+
+def test_only_the_arguments_that_are_written_are_typed(monkeypatch):
+    looked_up = []
+    monkeypatch.setattr(argument_types, "types_of", lambda *each: looked_up.append(each) or set())
+    schema = object_of(**{f"k{at}": INTEGER for at in range(100)})
+    loosened(schema)
+    TOOL_PARSERS["glm47"]({"f": schema}).feed(glm([("f", {"k1": 1})]), last=True)
+    assert len(looked_up) == 1
 
 
 SHORT = STRING | {"maxLength": 3}

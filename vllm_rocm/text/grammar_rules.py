@@ -11,7 +11,10 @@ from vllm_rocm.text.json_schemas import Schema
 
 NAME = re.compile(r"[\w./$-]*")  # of a tool or an argument, where it stands without quotes
 # Each argument's grammar has its own copy of the definitions.
-_MAX_ARGUMENTS = 64
+MAX_ARGUMENTS = 64
+# To count further while it looks for a closing tag, the lexer runs out of fuel within a reply.
+_MAX_COUNTED = 32
+_PYTHON_WORDS = (("boolean", "True"), ("boolean", "False"), ("null", "None"))
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -88,7 +91,7 @@ class Rules:
             said.pop("additionalProperties", False)
             or said != {"type": "object"}
             or not (isinstance(properties, dict) and isinstance(required, list))
-            or len(properties) > _MAX_ARGUMENTS
+            or len(properties) > MAX_ARGUMENTS
             or not all(key and NAME.fullmatch(key) for key in properties)
             or not all(isinstance(key, str) and key in properties for key in required)
             or not all(isinstance(each, dict) for each in properties.values())
@@ -111,16 +114,13 @@ class Rules:
         return self.json(schema)
 
     def python_value(self, schema: Schema, root: Schema) -> str:
-        is_boolean = json_schemas.choices(schema, root) == [{"type": "boolean"}]
-        return (
-            '("True" | "False" | "true" | "false")' if is_boolean else self.json_value(schema, root)
-        )
+        choices = json_schemas.choices(schema, root)
+        words = [word for kind, word in _PYTHON_WORDS if {"type": kind} in choices]
+        return one_of([self.json_value(schema, root), *map(literal, words)])
 
-    def bare_string(
-        self, choices: list[Schema], closer: str, padding: str = "", also: str = ""
-    ) -> str:
-        """A string that fits one of these, or is `also`, within `padding`. Then `closer`."""
-        forms = [*map(_string_form, choices), *([literal(also)] if also else [])]
+    def bare_string(self, choices: list[Schema], closer: str, padding: str = "") -> str:
+        """A string that fits one of these, within `padding`. Then `closer`."""
+        forms = map(_string_form, choices)
         has_closer = f"(TEXT {literal(closer)} TEXT)"
         # A lexeme cannot hold a token's id, but ends at any.
         head = self._pieces.split(closer)[0]
@@ -136,6 +136,8 @@ def _string_form(schema: Schema) -> str:
             return one_of(map(literal, values))
     least, most = said.pop("minLength", 0), said.pop("maxLength", None)
     if said or type(least) is not int or type(most) not in (int, type(None)):
+        raise NeedsJson
+    if max(least, most or 0) > _MAX_COUNTED:
         raise NeedsJson
     return f"/(?s:.){{{least},{'' if most is None else most}}}/"
 

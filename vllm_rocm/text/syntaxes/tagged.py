@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from vllm_rocm.text import json_schemas
-from vllm_rocm.text.argument_types import STRING, Types, dumps, typed, types_of
+from vllm_rocm.text.argument_types import STRING, Types, argument_types, dumps, typed, types_of
 from vllm_rocm.text.grammar_rules import NeedsJson, Rules, spaced
 from vllm_rocm.text.reply_parser import WHITESPACE, Kind, Reading
 from vllm_rocm.text.syntaxes.section import Section
@@ -18,6 +18,7 @@ class Tagged(Section):
     VALUE_TAGS: ClassVar[tuple[str, str]]
     END: ClassVar[str]  # of a call
     PADDING: ClassVar[str] = ""  # around a value
+    FORGETS_CLOSERS: ClassVar[tuple[str, ...]] = ()  # before these, which then end a value
     WRITES_PYTHON_WORDS: ClassVar[bool] = False
 
     def _call(self, marked: bool) -> Reading[bool]:
@@ -29,13 +30,13 @@ class Tagged(Section):
             yield from self._bare_call(name)
         elif (yield from self._sees(self.KEY_TAGS[0], self.END, self.CLOSE)):
             self._emit("name", name)
-            yield from self._tagged_arguments(self._types_in(name))
+            yield from self._tagged_arguments(self._tools.get(name))
         else:
             return False
         yield from self._take_after_blanks(self.END)
         return True
 
-    def _tagged_arguments(self, types: dict[str, Types]) -> Reading[None]:
+    def _tagged_arguments(self, schema: Any) -> Reading[None]:
         """They close only if the call does, so no tool runs on a part of them."""
         self._emit("arguments", "{")
         separator = ""
@@ -47,7 +48,7 @@ class Tagged(Section):
             if not (yield from self._take(self.KEY_TAGS[1])):
                 return self._pass_on("arguments")
             self._emit("arguments", f"{separator}{dumps(key)}: ")
-            yield from self._argument(types.get(key, frozenset()))
+            yield from self._argument(argument_types(schema, key))
             separator = ", "
         self._emit("arguments", "}")
 
@@ -73,7 +74,11 @@ class Tagged(Section):
     def _until_the_value_ends(self, emit_as: Kind | None) -> Reading[bool]:
         """Holds its text. A closing tag is text too, unless the call goes on after it."""
         closers = (self.PADDING + self.VALUE_TAGS[1], self.VALUE_TAGS[1])
-        while closer := (yield from self._take_until(*closers, emit_as=emit_as)):
+        others = self.FORGETS_CLOSERS if self._amid_prose else ()  # a grammar forgets none
+        while closer := (yield from self._take_until(*closers, *others, emit_as=emit_as)):
+            if closer in others:
+                self._at += len(self.PADDING)
+                return True
             ahead, furthest = len(closer), len(closer) + _MAX_BLANKS
             while (letter := (yield from self._peek(ahead))).isspace() and ahead < furthest:
                 ahead += 1
@@ -105,7 +110,6 @@ class Tagged(Section):
             value = rules.python_value if cls.WRITES_PYTHON_WORDS else rules.json_value
             return spaced(start, value(schema, root), rules.text(closer))
         # Only null may rival a string: any other text might be read as a value that does not fit.
-        choices = json_schemas.choices(schema, root)
-        strings = [each for each in choices if each != {"type": "null"}]
-        null = "null" if strings != choices else ""
-        return f"{start} {rules.bare_string(strings, closer, cls.PADDING, null)}"
+        null = {"enum": ["null", "None"] if cls.WRITES_PYTHON_WORDS else ["null"]}
+        choices = [null if c == {"type": "null"} else c for c in json_schemas.choices(schema, root)]
+        return f"{start} {rules.bare_string(choices, closer, cls.PADDING)}"
