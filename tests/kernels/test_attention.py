@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,21 +18,36 @@ from tests.support.kernels import (
     kernel,
     nan_cache,
 )
+from vllm_rocm import envs
+from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.kernels.arguments import Angles, RopeParams
-from vllm_rocm.kernels.cases import attention_case
+from vllm_rocm.kernels.cases import attention_case, relative_error
 from vllm_rocm.kernels.decode_split import split_decodes, table_sizes
 from vllm_rocm.kernels.tiles import Tiles
 from vllm_rocm.kernels.triton.prefill_attention import _tile_and_head, prefill_attention
+from vllm_rocm.ops.common.probe import Inputs
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
+from vllm_rocm.ops.prefill_attention import PrefillAttention
+from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.platforms.rocm import CARDS
 
 both = pytest.mark.parametrize("name", ["torch", "triton"])
+
+
+def with_images(case, run):
+    assert relative_error(exact_attention(case.two_way(run)), exact_attention(case)) > 0.2
+    return case.two_way(run)
 
 
 def check(
     name, dtype, heads, kv_heads, size, block_size, lens, query_lens, cache_dtype=None, **options
 ):
+    run = options.pop("run", 0)
     blocks = sum(-(-length // block_size) for length in lens) + 3
     cache = nan_cache(blocks, kv_heads, block_size, size, cache_dtype or dtype, gap=blocks % 3)
     case = attention_case(cache, heads, lens, query_lens, dtype=getattr(torch, dtype), **options)
+    case = with_images(case, run) if run else case
     phases = {"decode_attention" if count == 1 else "prefill_attention" for count in query_lens}
     kernels = [kernel(phase, name, dtype, heads, kv_heads, size) for phase in phases]
     assert_close(case.run(*kernels), exact_attention(case), dtype)
@@ -126,6 +142,91 @@ def test_the_keys_between_a_windows_edges_are_each_taken_once_with_no_mask(windo
     tiles = Tiles(queries, 16, warps=4, stages=1, masks_edges=True)
     out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
     assert_close(out, exact_attention(case), "float16")
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"window": 20},
+        {"window": 100, "sinks": True, "cap": 1.5},
+        {"alibi": True},
+        *({"window": 20, "cache_dtype": each} for each in FP8_CACHES),
+    ],
+    ids=str,
+)
+def test_an_images_tokens_see_each_other_and_a_window_bounds_only_the_past(name, dtype, options):
+    """Chunks begin inside an image and in text, and end with an image and with text."""
+    check(name, dtype, 6, 2, 32, 16, [30, 164, 55, 2, 70], [1, 130, 55, 2, 17], run=50, **options)
+
+
+@both
+@pytest.mark.parametrize("window", [0, 40])
+def test_an_image_crosses_tiles_and_pieces(name, window):
+    check(name, "float16", 1, 1, 16, 16, [533], [513], run=280, window=window)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("cache_dtype", [None, FP8_CACHES[0]])
+@pytest.mark.parametrize("window", [0, 24])
+@pytest.mark.parametrize("size", [128, 256, 512])
+def test_images_are_right_with_wide_heads_in_their_default_shapes(dtype, cache_dtype, window, size):
+    case = attention_case(
+        nan_cache(8, 1, 16, size, cache_dtype or dtype),
+        *(2, [100], [90]),
+        dtype=getattr(torch, dtype),
+        window=window,
+    )
+    need = CacheNeed(1, size, cache_dtype or dtype, 16)
+    prefill, case = PrefillAttention(dtype, 2, need, window, two_way=True), with_images(case, 40)
+    for tiles in prefill.launch_shapes(Site(""), detect_device(envs.read()), search=False):
+        out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
+        assert_close(out, exact_attention(case), dtype)
+
+
+@pytest.mark.parametrize("window", [0, 1, 33, 70])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"one_loop": True}, {"masks_edges": True}, {"score_dims": 16, "value_dims": 16}],
+    ids=str,
+)
+def test_images_are_right_with_every_option_of_the_tiles(window, options):
+    case = attention_case(
+        nan_cache(16, 1, 16, 32, "float16"), 2, [131, 60], [37, 60], window=window
+    )
+    case, tiles = with_images(case, 45), Tiles(32, 16, warps=4, stages=1, **options)
+    out = case.run(partial(prefill_attention, tiles=tiles, chiplets=2))
+    assert_close(out, exact_attention(case), "float16")
+
+
+@both
+def test_causal_layers_ignore_images_in_a_batch_that_they_share_with_two_way_ones(name):
+    text = attention_case(nan_cache(4, 1, 16, 16, "float16"), 2, [40], [30])
+    images, out = with_images(text, 25), text.query.new_empty(text.query.shape)
+    for case in (text, images, text):
+        kernel("prefill_attention", name, "float16")(
+            case.query, case.cache, images.batch, case.params, out
+        )
+        assert_close(out, exact_attention(case), "float16")
+
+
+def test_two_way_layers_never_get_the_fused_kernel_and_their_probe_finds_a_causal_one():
+    causal = PrefillAttention("float16", 2, CacheNeed(1, 16, "float16", 16))
+    two_way, card = replace(causal, two_way=True), Setup(CARDS["gfx942"], envs.read({}))
+    assert ["fused" in next(each.sites(card)).rivals for each in (causal, two_way)] == [True, False]
+    probe = two_way.probe(Site(""), Inputs(detect_device(envs.read()), "float16", 64))
+    right = kernel("prefill_attention", "triton", "float16")
+
+    def blind(query, cache, batch, params, out):
+        right(query, cache, replace(batch, ahead=None), params, out)
+
+    def passes(rival):
+        errors = map(relative_error, probe.outputs(rival), probe.outputs(two_way.reference))
+        return [error <= probe.tolerance for error in errors]
+
+    assert (passes(right), passes(blind)) == ([True, True], [True, False])
 
 
 @triton.jit

@@ -117,7 +117,10 @@ def exact_attention(case):
             scores = params.cap * (scores / params.cap).tanh()
         if params.alibi_slopes is not None:
             scores += params.alibi_slopes[:, None, None] * distance
-        scores[:, (distance > 0) | (distance <= -(params.window or length))] = -math.inf
+        ahead = 0
+        if params.two_way and batch.ahead is not None:
+            ahead = batch.ahead[starts[row] : starts[row + 1], None]
+        scores[:, (distance > ahead) | (distance <= -(params.window or length))] = -math.inf
         if params.sinks is not None:
             scores = torch.cat([scores, params.sinks.view(-1, 1, 1).expand(-1, len(query), 1)], 2)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(at)], value))

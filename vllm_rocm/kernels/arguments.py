@@ -59,6 +59,8 @@ class PagedBatch:
     shared: SharedPrefixes | None = None
     # On the host, for each row after the decodes: its new tokens, and a bound of its length.
     prompt_sizes: Sequence[tuple[int, int]] = ()
+    # int32 [tokens]: how many later tokens of its own chunk each one sees, in two-way layers.
+    ahead: Tensor | None = None
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
 
 
@@ -70,6 +72,7 @@ class AttentionParams:
     cache_scales: tuple[float, float] = (1.0, 1.0)  # what multiplies FP8 keys, and FP8 values
     sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is zero
     cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    two_way: bool = False  # it heeds `PagedBatch.ahead`. A window still bounds only the past.
 
     def folded_scales(self, cache: Tensor) -> tuple[float, float]:
         """Of the scores and of the result, for a kernel that reads FP8 as unscaled e4m3fn."""

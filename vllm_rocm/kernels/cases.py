@@ -51,6 +51,17 @@ class AttentionCase:
         batch = replace(batch, block_table=table, parts=parts, merges=merges, shared=shared)
         return replace(self, batch=batch)
 
+    def two_way(self, run: int) -> "AttentionCase":
+        """The same step with images of `run` tokens, and a little text after each."""
+        batch = self.batch
+        token = torch.arange(len(self.query), dtype=torch.int32, device=self.cache.device)
+        row = torch.searchsorted(batch.query_starts[1:], token, right=True)
+        left = batch.query_starts[row + 1] - 1 - token
+        position = batch.seq_lens[row] - 1 - left
+        ahead = (run - 1 - position % (run + 7)).clamp(min=0).minimum(left)
+        params = replace(self.params, two_way=True)
+        return replace(self, batch=replace(batch, ahead=ahead), params=params)
+
     def spread_over(self, cache: Tensor) -> "AttentionCase":
         """The same step in a larger cache, from its first block to its last."""
         spots = np.linspace(0, cache.shape[1] - 1, self.cache.shape[1]).round().astype(np.int32)

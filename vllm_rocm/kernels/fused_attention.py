@@ -42,7 +42,7 @@ class _Call:
 def prefill_attention(
     query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, out: Tensor
 ) -> None:
-    """With no window, ALiBi, sinks or cap."""
+    """Causal, with no window, ALiBi, sinks or cap."""
     kv_heads, size = cache.shape[2], cache.shape[4]
     if (memo_key := (__name__, cache.shape, cache.stride(), cache.dtype)) not in batch.memo:
         batch.memo[memo_key] = _plan(query, cache, batch)

@@ -29,6 +29,7 @@ class PagedAttention:
         cap: float | None = None,
         sinks: bool = False,
         alibi: bool = False,
+        two_way: bool = False,
         norm: HeadNorm | None = None,
         rotation: Rotation = "halves",
         rotated: int | None = None,
@@ -38,6 +39,7 @@ class PagedAttention:
         """The heads are those of all ranks. The last options must agree with its `Angles`.
 
         With `kv_of`, it has only queries, and reads the cache of that earlier layer.
+        If `two_way`, an image's tokens see each other both ways.
         """
         share = ctx.shard("attention heads", heads)
         kv_share = ctx.shard("KV heads", kv_heads, replicate=True)
@@ -70,7 +72,7 @@ class PagedAttention:
         self._rope = RopeParams(norm, rotation == "interleaved", scales)
         self._rotated = rotated or head_size
         self.params = AttentionParams(
-            float(scale or head_size**-0.5), window, slopes, scales, sink_scores, cap
+            float(scale or head_size**-0.5), window, slopes, scales, sink_scores, cap, two_way
         )
         self._rope_and_cache = ctx.kernel(
             RopeAndCache(
@@ -83,7 +85,7 @@ class PagedAttention:
             )
         )
         sizes = (dtype, self._heads, need, window, alibi, sinks, cap)
-        self._prefill = ctx.kernel(PrefillAttention(*sizes))
+        self._prefill = ctx.kernel(PrefillAttention(*sizes, two_way))
         self._decode = ctx.kernel(decode := DecodeAttention(*sizes))
         if not window:  # which would hide the start of a context, the part that is shared
             self._shared_prefix = ctx.kernel(SharedPrefix.before(decode))

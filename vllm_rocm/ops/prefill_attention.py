@@ -1,5 +1,6 @@
 """Attention for the rows that compute several tokens."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
@@ -22,7 +23,10 @@ _TIMED_STEPS = (
 )
 
 
+@dataclass(frozen=True)
 class PrefillAttention(Attention):
+    two_way: bool = False
+
     NAME = "prefill_attention"
     CHANGES = (4,)
 
@@ -38,7 +42,7 @@ class PrefillAttention(Attention):
             setup.device.runs_fused_attention
             and self.dtype != "float32"
             and self.cache.head_size in range(8, 257, 8)
-            and not (self.window or self.alibi or self.sinks or self.cap)
+            and not (self.window or self.alibi or self.sinks or self.cap or self.two_way)
         )
         return [
             Rival(TRITON, self.suits_triton(setup), setup.triton_prompts(has_fused=suits_fused)),
@@ -58,6 +62,7 @@ class PrefillAttention(Attention):
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
+        cases = [case, case.two_way(90)] if self.two_way else [case]
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             steps = [self.case(inputs, *lengths) for lengths in _TIMED_STEPS]
@@ -69,9 +74,7 @@ class PrefillAttention(Attention):
             ]
             return calls, sum(s.cache.nbytes + 2 * s.query.nbytes for s in steps) // len(steps)
 
-        return Probe(
-            partial(self.outputs, inputs, [case]), timed, inputs.tolerance, in_graphs=False
-        )
+        return Probe(partial(self.outputs, inputs, cases), timed, inputs.tolerance, in_graphs=False)
 
 
 def usual_prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:

@@ -53,6 +53,7 @@ def attend(
     TRANSPOSED: tl.constexpr = False,
     gap_from: tl.tensor = None,  # whole tiles of the range that are left out
     gap_len: tl.tensor = None,
+    ahead: tl.tensor = None,  # [rows], how many later keys each one sees
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     dtype: tl.constexpr = query.dtype.element_ty if SCORE_DIMS else query.dtype
     if FNUZ and is_lean():  # the callers' scales are for bytes read as e4m3fn, at twice their worth
@@ -84,7 +85,10 @@ def attend(
             distance = key_position[None, :] - position[:, None]
             if slope is not None:
                 score += (slope / scale)[:, None] * distance.to(tl.float32)
-            visible = (distance <= 0) & (key_position < end)[None, :]
+            if ahead is None:
+                visible = (distance <= 0) & (key_position < end)[None, :]
+            else:
+                visible = distance <= ahead[:, None]
             if WINDOW > 0:
                 visible &= distance > -WINDOW
             score = tl.where(visible, score, float("-inf"))

@@ -1,4 +1,4 @@
-"""Causal flash attention of prompt chunks over the paged cache.
+"""Flash attention of prompt chunks over the paged cache.
 
 A program takes consecutive (token, head) pairs of one KV head, so that any number of query heads
 a KV head fills its tile and shares one read of the keys.
@@ -40,7 +40,9 @@ def _tile_and_head(CHIPLETS: tl.constexpr, SHARES: tl.constexpr) -> tuple[tl.ten
     return (turns - 1 - turn) * SHARES + line % SHARES, line // SHARES
 
 
-@triton.jit(do_not_specialize=["num_decodes", "num_prefills"])
+@triton.jit(
+    do_not_specialize=["num_decodes", "num_prefills"], do_not_specialize_on_alignment=["ahead_ptr"]
+)
 def _prefill_attention(
     query_ptr: tl.tensor,
     cache_ptr: tl.tensor,
@@ -51,6 +53,7 @@ def _prefill_attention(
     starts_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    ahead_ptr: tl.tensor,  # None: causal
     scale: float,
     value_scale: float,
     cap: float | None,
@@ -126,11 +129,15 @@ def _prefill_attention(
             clear_from, clear_from + clear_len, scale, cap, block_stride,
             SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, False,
         )  # fmt: skip
+    ahead = None
+    if ahead_ptr is not None:
+        ahead = tl.load(ahead_ptr + batch_token)
+        end = tl.max(position + ahead) + 1
     top, total, out = attend(
         query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
         masked_from, end, scale, cap, block_stride,
         SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True,
-        gap_from=clear_from, gap_len=clear_len if has_gap else None,
+        gap_from=clear_from, gap_len=clear_len if has_gap else None, ahead=ahead,
     )  # fmt: skip
     out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
     real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
@@ -165,6 +172,7 @@ def prefill_attention(
         batch.query_starts,
         params.alibi_slopes,
         params.sinks,
+        batch.ahead if params.two_way else None,
         *params.folded_scales(cache),
         params.cap,
         query.stride(0),

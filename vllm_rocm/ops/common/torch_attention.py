@@ -40,8 +40,10 @@ def attend(
 ) -> None:
     """Fills the tokens of these rows in `out`."""
     (_, heads, size), kv_heads = query.shape, cache.shape[2]
-    if (memo_key := (rows, params.window, heads, cache.shape, cache.stride())) not in batch.memo:
-        batch.memo[memo_key] = _buckets(batch, rows, params.window, heads, cache)
+    window, ahead = params.window, batch.ahead if params.two_way else None
+    memo_key = rows, window, ahead is None, heads, cache.shape, cache.stride()
+    if memo_key not in batch.memo:
+        batch.memo[memo_key] = _buckets(batch, rows, window, ahead, heads, cache)
     table, to_values, _ = head_rows(as_bytes(cache))
     for bucket in batch.memo[memo_key]:
         pieces, length = bucket.queries.shape
@@ -97,17 +99,19 @@ def capped(x: Tensor, cap: float | None) -> Tensor:
 
 
 def _buckets(
-    batch: PagedBatch, rows: range, window: int, heads: int, cache: Tensor
+    batch: PagedBatch, rows: range, window: int, ahead: Tensor | None, heads: int, cache: Tensor
 ) -> list[_Bucket]:
     kv_heads, size = cache.shape[2], cache.shape[4]
     slots, lens, starts = batch.slots.tolist(), batch.seq_lens.tolist(), batch.query_starts.tolist()
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
+    later = [] if ahead is None else ahead.tolist()
     for row in rows:
         for token in range(starts[row], starts[row + 1], _PIECE_TOKENS):
             queries = min(_PIECE_TOKENS, starts[row + 1] - token)
             position = lens[row] - (starts[row + 1] - token)
             first_key = max(0, position - window + 1) if window else 0
-            keys = position + queries - first_key
+            ends = (at + more for at, more in enumerate(later[token : token + queries], 1))
+            keys = position + max(ends, default=queries) - first_key
             piece = (slots[row], token, queries, position, first_key, keys)
             alike[queries.bit_length(), max(keys, 64).bit_length()].append(piece)
     buckets = []
@@ -116,11 +120,13 @@ def _buckets(
             1, (_BUCKET_ELEMENTS >> key_bits) // max(kv_heads * size, heads << query_bits)
         )
         for some in torch.tensor(pieces, device=batch.slots.device).split(at_once):
-            buckets.append(_bucket(some, batch.block_table, window, cache))
+            buckets.append(_bucket(some, batch.block_table, window, ahead, cache))
     return buckets
 
 
-def _bucket(pieces: Tensor, table: Tensor, window: int, cache: Tensor) -> _Bucket:
+def _bucket(
+    pieces: Tensor, table: Tensor, window: int, ahead: Tensor | None, cache: Tensor
+) -> _Bucket:
     (kv_heads, block_size), (_, _, to_next) = cache.shape[2:4], head_rows(cache)
     slot, token, queries, position, first_key, keys = pieces[:, :, None].unbind(dim=1)
     query_index = torch.arange(int(queries.max()), device=pieces.device)
@@ -131,9 +137,11 @@ def _bucket(pieces: Tensor, table: Tensor, window: int, cache: Tensor) -> _Bucke
     head = torch.arange(kv_heads, device=pieces.device)[:, None]
     cache_rows = blocks * to_next + head * block_size + (key_position % block_size)[:, None]
     distance = (first_key + key_index).int()[:, None] - (position + query_offset).int()[:, :, None]
-    visible = (distance <= 0) & (distance > -window) if window else distance <= 0
-    real = (query_index < queries).flatten().nonzero()[:, 0]
     tokens = token + query_offset
+    visible = distance <= (0 if ahead is None else ahead[tokens][:, :, None])
+    if window:
+        visible &= distance > -window
+    real = (query_index < queries).flatten().nonzero()[:, 0]
     return _Bucket(
         tokens,
         cache_rows.flatten(),
