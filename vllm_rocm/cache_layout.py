@@ -80,9 +80,9 @@ class CacheGroup:
         return -(-seen // self.block_size)
 
 
-def pages_for(groups: Sequence[CacheGroup], length: int) -> int:
+def pages_for(groups: Sequence[CacheGroup], length: int, chunk: int = 1) -> int:
     """The fewest in which a sequence can reach this length."""
-    return sum(group.pages * group.most_blocks(length) for group in groups)
+    return sum(group.pages * group.most_blocks(length, chunk) for group in groups)
 
 
 @dataclass(frozen=True)

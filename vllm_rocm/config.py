@@ -51,6 +51,8 @@ class ModelConfig:
     rope_switches_after: int | None  # LongRoPE: past this length, all keys are turned otherwise
     weight_format: str  # for comparing: the dialect, and how its layers compute
     is_fallback: bool = False  # it runs through transformers' own code
+    vision: Any = None  # a `Vision`, if it takes images
+    why_no_images: str = ""
 
     @property
     def is_tied(self) -> bool:

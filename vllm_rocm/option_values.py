@@ -50,6 +50,12 @@ def reasoning_parser_in(structured_outputs_config: Mapping[str, Any]) -> str | N
     return checks.text(name, found.get(name) or "") or None
 
 
+def image_limit(limits: Mapping[str, Any] | None) -> int:
+    limit = (limits or {}).get("image")
+    count = limit.get("count") if isinstance(limit, Mapping) else limit
+    return 999 if count is None else int(count)  # as in vLLM
+
+
 def check_media_limits(limits: Mapping[str, Any]) -> None:
     for kind, limit in limits.items():
         name = f"limit_mm_per_prompt's {checks.text('a kind of media', kind)}"

@@ -6,7 +6,7 @@ Both are plain data. A plan carries changes only, so it grows with the batch, no
 import functools
 import struct
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,20 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives each token's score lists
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Image:
+    """One of a prompt. Between `start` and `end`, tokens are computed otherwise because of it."""
+
+    start: int
+    end: int
+    digest: bytes  # of all that its features depend on
+    places: NDArray[np.int64]  # the positions whose embeddings its features replace
+    two_way: bool = False  # its tokens see later ones, so no chunk may end among them
+    columns: int = 0  # of its tokens, if rotary positions go by them
+    lag: int = 0  # by so much more, rotary positions stay behind after it
+    pixels: Any = None  # for the tower
+
+
 @dataclass(slots=True)
 class Admission:
     """A sequence takes a slot: for the first time, or again after it was preempted."""
@@ -52,6 +66,7 @@ class Admission:
     state_pages: list[int] = field(default_factory=list)
     # A state may resume behind the KV. Until it is past these tokens, no KV is written.
     shared: int = 0
+    images: list[Image] = field(default_factory=list)  # with pixels, unless they are computed
 
 
 class Snapshot(NamedTuple):

@@ -60,7 +60,11 @@ def byte_level_tokenizer():
 def build_model(model_type="llama", **overrides):
     config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return randomized(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def randomized(model):
+    config = model.config.get_text_config()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name and hasattr(config, "linear_key_head_dim") and not weight.any():
@@ -75,7 +79,7 @@ def build_model(model_type="llama", **overrides):
                 weight.uniform_(0.5, 3)
             elif name.endswith("gate_up_proj_bias"):  # some reach the limit of gpt-oss's gate
                 weight.normal_(std=4)
-            elif name.endswith("down_proj") and model_type == "gpt_oss":
+            elif name.endswith("down_proj") and config.model_type == "gpt_oss":
                 weight.normal_(std=0.01)
             elif name.endswith("correction_bias"):
                 weight.normal_(std=0.1)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 
 from vllm_rocm.cache_layout import PoolShape
@@ -61,6 +62,8 @@ class RunningBatch:
         bisect.insort(self.running, seq, key=_SORT_KEY)
         prompt_len, rotary_len = len(seq.request.prompt), len(tokens) if seq.is_rescaled else 0
         new = Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
+        for image in seq.request.images:
+            new.images.append(image if image.end > new.computed else replace(image, pixels=None))
         self.plan.admissions.append(new)
         if self.kv.states and prefix.state:
             new.state_pages, new.shared = self.kv.states.pages_of(seq.state), prefix.length

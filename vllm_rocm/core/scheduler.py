@@ -35,6 +35,7 @@ class Scheduler:
         self.prompt_tokens_computed = 0  # neither cached nor received
         self.draft_worth = worth_of_a_draft(config.speculation) if config.speculation else 0
         self._num_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
+        self.num_elsewhere = 0  # requests that are yet to be added
         self._shape = shape
         self._unfinished: dict[str, SequenceGroup] = {}
         self._num_with_grammar = 0
@@ -71,13 +72,21 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._unfinished) - self.num_running
+        return len(self._unfinished) - self.num_running + self.num_elsewhere
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unfinished)
 
     def add(self, request: Request, received_kv: BlockData | None = None) -> None:
         group = self._unfinished[request.request_id] = SequenceGroup(request, next(self._serial))
         group.received_kv = received_kv
         self._num_with_grammar += request.grammar is not None
         self._enqueue(group)
+
+    def refuse(self, request: Request, error: str) -> None:
+        for seq in SequenceGroup(request, 0).seqs.values():
+            self.end_in_error(seq, error)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """With `index`, only that sample."""
@@ -187,7 +196,9 @@ class Scheduler:
             if length > seq.rescales_after:
                 self._start_over(seq)
                 continue
-            if seq.num_computed >= len(seq.blocks[-1]) * block_size and not self._grow(seq, seq):
+            is_full = seq.num_computed >= len(seq.blocks[-1]) * block_size
+            may_reach_an_image = request.images and seq.num_computed < len(request.prompt)
+            if (is_full or may_reach_an_image) and not self._grow(seq, seq):
                 continue
             # Only its last token is left to compute, and that is one which it generated.
             is_decoding = seq.num_computed == length - 1 and length > len(request.prompt)
@@ -251,7 +262,10 @@ class Scheduler:
             # The last one is computed beside its siblings', once they have forked.
             leaves_last_token = bool(seq.group.search) or len(seq.group.seqs) > 1
             count = self.batch.grow_windows(seq, min(count - leaves_last_token, budget))
-        self.batch.add_chunk(seq, count)
+            if image := seq.request.uncut_at(seq.num_computed + count):
+                count = max(0, image.start - seq.num_computed)
+        if count:
+            self.batch.add_chunk(seq, count)
         return count
 
     def _start_over(self, seq: Sequence) -> None:
@@ -260,8 +274,9 @@ class Scheduler:
             self.preempt(seq)
 
     def _grow(self, seq: Sequence, leader: Sequence) -> bool:
-        """Make room for its next token. The `leader` of a beam is the first one."""
-        return self._make_room(leader, partial(self.batch.grow, seq, seq.num_computed + 1))
+        """Make room for its next token, or image. The `leader` of a beam is the first one."""
+        image = seq.request.uncut_at(end := seq.num_computed + 1)
+        return self._make_room(leader, partial(self.batch.grow, seq, image.end if image else end))
 
     def _make_room(self, seq: Sequence, allocate: Callable[[], bool]) -> bool:
         """Preempt the last running sequence, which is not in this plan, until `allocate` succeeds.
@@ -301,7 +316,8 @@ class Scheduler:
             else:
                 reserved_slots += search.width - 1
                 # Placing more beams may preempt what is in this plan, so that waits for the next.
-                if len(seq.group.seqs) == 1 or seq.num_computed < len(seq.tokens) - 1:
+                is_ready = len(seq.group.seqs) == 1 or seq.num_computed < len(seq.tokens) - 1
+                if is_ready and not seq.request.uncut_at(seq.num_computed + 1):
                     budget -= self._schedule_beams(seq.group, budget)
         for entry in skipped:
             heapq.heappush(self._waiting, entry)

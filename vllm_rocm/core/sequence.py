@@ -7,7 +7,7 @@ from hashlib import blake2b
 from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
 from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.core.grammar import Grammar
-from vllm_rocm.plan import BlockData, Sampling, TokenScore
+from vllm_rocm.plan import BlockData, Image, Sampling, TokenScore
 
 NEVER = 2**31
 _HASH_BYTES = 16
@@ -34,6 +34,11 @@ class Request:
     exports_kv: bool = False  # of its prompt
     # LongRoPE turns all keys of a longer sequence otherwise, so one that gets there is recomputed.
     rescales_after: int = NEVER
+    images: tuple[Image, ...] = ()
+
+    def uncut_at(self, position: int) -> Image | None:
+        """The image that a chunk would cut by ending there, and must not."""
+        return next((i for i in self.images if i.two_way and i.start < position < i.end), None)
 
 
 @dataclass(slots=True)
@@ -161,8 +166,12 @@ class Sequence:
         tokens = array("I", self.tokens[len(hashes) * size : count * size])
         data, step = tokens.tobytes(), size * tokens.itemsize
         block_hash = hashes[-1] if hashes else blake2b(self.cache_salt).digest()
+        digests: dict[int, bytes] = {}  # by the block in which their images begin
+        for image in self.request.images:
+            digests[image.start // size] = digests.get(image.start // size, b"") + image.digest
         for at in range(0, len(data), step):
-            block_hash = blake2b(block_hash + data[at : at + step]).digest()[:_HASH_BYTES]
+            content = data[at : at + step] + digests.get(len(hashes), b"")
+            block_hash = blake2b(block_hash + content).digest()[:_HASH_BYTES]
             hashes.append(block_hash)
 
     def rescale_if_due(self) -> None:

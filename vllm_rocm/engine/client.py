@@ -20,6 +20,8 @@ from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.executor import child
 from vllm_rocm.metrics import Metric
+from vllm_rocm.option_values import image_limit
+from vllm_rocm.text.image_prompts import ImagePrompts
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.text.vocabulary import Vocabulary
 from vllm_rocm.weights.repository import pinned
@@ -54,7 +56,9 @@ class EngineClient:
         kind, *details = next(messages, ("failed", "The engine's process died while it started"))
         if kind == "failed" or tokenizer_error:
             raise ValueError(details[0] if kind == "failed" else tokenizer_error)
-        self.max_model_len, self.max_num_seqs, self.sampling_defaults = details
+        self.max_model_len, self.max_num_seqs, self.sampling_defaults, vision = details
+        limit = image_limit(args.limit_mm_per_prompt)
+        self.image_prompts = ImagePrompts(vision, self.tokenizer, self.max_model_len, limit)
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self._dispatcher, self._serial = OutputDispatcher(), itertools.count()
         self.death = self._dispatcher.death

@@ -35,8 +35,11 @@ def read_params(given: Any) -> Mapping[str, Any]:
 
 
 def can_move(request: Request) -> bool:
-    """Beams start on their own, and scoring a prompt takes the logits of every token."""
-    return not request.beams and request.prompt_logprobs is None
+    """Beams start on their own, and scoring a prompt takes the logits of every token.
+
+    The other server could not tell from the tokens which images were meant.
+    """
+    return not (request.beams or request.images) and request.prompt_logprobs is None
 
 
 def secret_of(config: EngineConfig) -> str:

@@ -52,6 +52,7 @@ class Order:
         lists = (params.allowed_token_ids, params.logit_bias, params.stop_token_ids)
         entries = sum(len(each or ()) for each in (*lists, *(params.stop or ())))
         is_long = entries > _QUICK_ENTRIES or len(self.prompts) > _QUICK_PROMPTS
+        is_long |= any("images" in prompt for prompt in self.prompts)
         return bool(is_long or params.bad_words or is_constrained(params, self.form))
 
 

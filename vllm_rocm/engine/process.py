@@ -164,9 +164,8 @@ def main(descriptor: int) -> None:
         with suppress(Exception):  # a request that needs a grammar is told what went wrong
             engine.builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
         gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
-        channel.send(
-            "ready", model.max_model_len, limits.max_num_seqs, dict(model.sampling_defaults)
-        )
+        defaults, vision = dict(model.sampling_defaults), engine.builder.image_prompts.vision
+        channel.send("ready", model.max_model_len, limits.max_num_seqs, defaults, vision)
     except (ValueError, OSError, RuntimeError) as error:
         channel.send("failed", str(error))
         return

@@ -15,10 +15,12 @@ from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.core.sequence import NEVER, Request
 from vllm_rocm.logger import warn_once
-from vllm_rocm.plan import Sampling
+from vllm_rocm.option_values import image_limit
+from vllm_rocm.plan import Image, Sampling
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import encode_within
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
+from vllm_rocm.text.image_prompts import ImagePrompts, PromptImage
 from vllm_rocm.text.output_style import OutputStyle
 from vllm_rocm.text.reasoning import Thought
 from vllm_rocm.text.reply_form import ReplyForm
@@ -28,16 +30,11 @@ from vllm_rocm.text.vocabulary import Vocabulary
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
     "lora_request": (),
     "tokenization_kwargs": ({},),
-    "mm_processor_kwargs": ({},),
     "guided_options_request": (),
 }
 _GREEDY_BELOW = 1e-5  # as in vLLM
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
-_LACKING_KEYS: dict[str, tuple[Any, ...]] = {
-    "multi_modal_data": ({},),
-    "mm_processor_kwargs": ({},),
-    "prompt_embeds": (),
-}
+_LACKING_KEYS: dict[str, tuple[Any, ...]] = {"prompt_embeds": ()}
 _MAX_BAD_WORD_TOKENS, _MAX_BAD_WORDS_TOKENS = 128, 2**15
 _MAX_BAD_WORD_CHARACTERS = 2048
 _MAX_SALT_CHARACTERS = 1024  # as in vLLM
@@ -66,6 +63,10 @@ class RequestBuilder:
         eos = {*config.model.eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self._eos_ids = {i for i in eos if i is not None and 0 <= i < self._vocab_size}
         self.grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_ids)
+        model, limit = config.model, image_limit(config.args.limit_mm_per_prompt)
+        vision = model.vision or model.why_no_images
+        self.image_prompts = ImagePrompts(vision, tokenizer, model.max_model_len, limit)
+        self._step_tokens = config.scheduler.max_num_batched_tokens
         self._max_logprobs = config.args.max_logprobs
         self._max_num_seqs, self._pool = config.scheduler.max_num_seqs, pool
 
@@ -93,11 +94,13 @@ class RequestBuilder:
 
     def build(
         self, request_id: str, prompt: Any, settings: Settings, priority: int, seed: int | None
-    ) -> tuple[Request, str | None]:
-        """Returns the request, and the prompt's text if it had any. A seed in the params wins."""
+    ) -> tuple[Request, str | None, list[PromptImage]]:
+        """Returns the request, and the prompt's text and images. A seed in the params wins."""
         if checks.integer("priority", priority) and not self._by_priority:
             warn_once("Priorities have no effect unless scheduling_policy is 'priority'")
-        params, (text, tokens, salt) = settings.style.params, self._read_prompt(prompt)
+        params, (text, tokens, salt, images) = settings.style.params, self._read_prompt(prompt)
+        for each in images:
+            self._check_fit(each.image, len(tokens))
         if (seed := seed if params.seed is None else params.seed) is None:
             seed = self._seeds.getrandbits(64)
         room, limit = self._model.max_model_len - len(tokens), self._model.rope_rescales_after
@@ -117,8 +120,17 @@ class RequestBuilder:
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=self._grammar(settings, tokens),
             rescales_after=self._model.rope_switches_after or NEVER,
+            images=tuple(each.image for each in images),
         )
-        return request, text
+        return request, text, images
+
+    def _check_fit(self, image: Image, prompt_len: int) -> None:
+        size, pool = image.end - image.start, self._pool
+        needs = f"The {size} tokens of an image must be computed in one step, but"
+        if image.two_way and size > self._step_tokens:
+            raise ValueError(f"{needs} max_num_batched_tokens is {self._step_tokens}")
+        if image.two_way and pages_for(pool.groups, prompt_len, size) > pool.num_pages:
+            raise ValueError(f"{needs} the KV cache is too small for that")
 
     def _grammar(self, settings: Settings, prompt: list[int]) -> Grammar | None:
         params, form = settings.style.params, settings.form
@@ -156,11 +168,15 @@ class RequestBuilder:
             raise ValueError(f"{name} is {asked}, but max_logprobs is {self._max_logprobs}")
         return count
 
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str]:
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str, list[PromptImage]]:
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        keys = (*_PROMPT_KEYS, "kv_transfer_params")
-        given = checks.known_options(prompt, keys, (), _LACKING_KEYS)
+        prompt = self.image_prompts.expanded(prompt, add_special_tokens=True)
+        keys = (*_PROMPT_KEYS, "kv_transfer_params", "images")
+        given = checks.known_options(prompt, keys, ("multi_modal_uuids",), _LACKING_KEYS)
+        images = given.get("images") or []
+        if not (isinstance(images, list) and all(type(each) is PromptImage for each in images)):
+            raise ValueError('A prompt takes its images as multi_modal_data={"image": ...}')
         text, ids, salt = (given.get(key) for key in _PROMPT_KEYS)
         if ids is None:
             self._need_tokenizer("text prompts")
@@ -174,7 +190,7 @@ class RequestBuilder:
                 f"The prompt has {len(tokens)} tokens, which leaves no room for output: "
                 f"max_model_len is {self._model.max_model_len}"
             )
-        return text, tokens, checked_salt(salt)
+        return text, tokens, checked_salt(salt), images
 
     def _sampling(self, params: SamplingParams, ending_ids: frozenset[int]) -> Sampling:
         bias = params.logit_bias or {}

@@ -59,6 +59,7 @@ def _draft_config(target: EngineConfig) -> EngineConfig | None:
         trust_remote_code=target.args.trust_remote_code,
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
+        language_model_only=True,
         # Drafts change no answer, so forcing transformers on them would only slow them down.
         model_impl="vllm" if target.args.model_impl == "vllm" else "auto",
         **{name: getattr(target.args, name) for name in shared},

@@ -10,6 +10,7 @@ from vllm_rocm import checks
 from vllm_rocm.core.sequence import Request, Update
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.engine import kv_exchange
+from vllm_rocm.engine.image_queue import ImageQueue
 from vllm_rocm.engine.interrupts import uninterrupted
 from vllm_rocm.engine.kv_exchange import KVExchange
 from vllm_rocm.engine.request_builder import RequestBuilder, Settings
@@ -20,6 +21,7 @@ from vllm_rocm.logger import logger
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestMetrics, RequestOutput
 from vllm_rocm.plan import BlockData
+from vllm_rocm.text.image_prompts import PromptImage
 from vllm_rocm.text.open_request import OpenRequest
 from vllm_rocm.text.tokenizer import load_tokenizer
 
@@ -31,6 +33,7 @@ class PreparedRequest(NamedTuple):
     state: OpenRequest
     kv_source: str | None  # the server that has its prompt's KV
     pull: Callable[[], BlockData | None] | None
+    images: list[PromptImage]
     received_kv: BlockData | None = None
 
     def with_kv(self) -> "PreparedRequest":
@@ -58,6 +61,7 @@ class TextEngine:
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
         self.builder = RequestBuilder(self.config, self.tokenizer, self.executor.pool)
+        self._image_queue = ImageQueue(self.builder.image_prompts, self.scheduler)
         model_name = args.served_model_name or args.model
         self.stats = Stats(self.scheduler, model_name, self.config.model.max_model_len)
         self.exchange = None
@@ -89,7 +93,7 @@ class TextEngine:
         if arrival_time is None:
             arrival_time = time.time()
         arrival_time = checks.number("arrival_time", arrival_time, 0, 1e12)
-        request, text = self.builder.build(request_id, prompt, settings, priority, seed)
+        request, text, images = self.builder.build(request_id, prompt, settings, priority, seed)
         metrics = RequestMetrics(arrival_time, queued_ts=time.monotonic())
         given = prompt.get("kv_transfer_params") if isinstance(prompt, Mapping) else None
         transfer, source, pull = kv_exchange.read_params(given), None, None
@@ -107,12 +111,15 @@ class TextEngine:
             metrics,
             self.stats.empty_draft_metrics,
         )
-        return PreparedRequest(request, state, source, pull)
+        return PreparedRequest(request, state, source, pull, images)
 
     def submit(self, prepared: PreparedRequest) -> None:
         with uninterrupted():
             self.open_requests[prepared.request.request_id] = prepared.state
-            self.scheduler.add(prepared.request, prepared.received_kv)
+            if prepared.images:
+                self._image_queue.add(prepared.request, prepared.images)
+            else:
+                self.scheduler.add(prepared.request, prepared.received_kv)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         with uninterrupted():
@@ -124,6 +131,7 @@ class TextEngine:
     def step(self) -> list[RequestOutput]:
         # A Ctrl-C surfaces as the block ends; the next call then delivers this step's outputs.
         with uninterrupted():
+            self._image_queue.feed()
             updates = self._core.step()
             with self.executor.span("detokenize"):
                 now = time.monotonic()
@@ -166,6 +174,7 @@ class TextEngine:
 
     def _close(self, request_id: str) -> OpenRequest:
         self.scheduler.abort(request_id)
+        self._image_queue.drop(request_id)
         return self.open_requests.pop(request_id)
 
     def has_unfinished_requests(self) -> bool:

@@ -31,7 +31,8 @@ class Rotary:
             self._stretch_exponents = (exponents * (-size / (size - 2))).to(device)
 
     def __call__(self, step: StepInput) -> Angles:
-        angles = step.positions[:, None] * self._frequencies_for(step)
+        own = step.rotary_positions
+        angles = (step.positions[:, None] if own is None else own) * self._frequencies_for(step)
         if self._scale == 1.0:
             return Angles(angles.cos(), angles.sin())
         return Angles(angles.cos() * self._scale, angles.sin() * self._scale)

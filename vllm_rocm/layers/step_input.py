@@ -15,6 +15,12 @@ class LayerStep(NamedTuple):
     places: Tensor  # where each token's KV goes: block * block size + offset
 
 
+class StepImages(NamedTuple):
+    tokens: Tensor  # those of the step whose embeddings the features replace
+    features: Tensor  # [tokens, width]. Any columns past an embedding's are for later layers.
+    covered: Tensor  # those tokens, and any others within their images
+
+
 @dataclass(slots=True)
 class StepInput:
     # One entry for each token.
@@ -26,6 +32,14 @@ class StepInput:
     wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
     states: StateBatch | None = None  # if any layer is recurrent
     chosen: Tensor | None = None  # by the latest indexer, as `LatentDecode` takes it
+    images: StepImages | None = None
+    # [tokens, 1 or frequencies], in a model whose images take fewer positions than tokens.
+    rotary_positions: Tensor | None = None
+
+    def with_images(self, embedded: Tensor) -> Tensor:
+        if (images := self.images) is None:
+            return embedded
+        return embedded.index_copy_(0, images.tokens, images.features[:, : embedded.shape[1]])
 
 
 def only(wanted: Tensor | None, x: Tensor) -> Tensor:

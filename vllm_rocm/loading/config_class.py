@@ -16,6 +16,7 @@ from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.logger import warn_once
 from vllm_rocm.models.registry import FAMILIES, WRAPPERS
+from vllm_rocm.models.vision.registry import VISIONS
 from vllm_rocm.weights import files
 from vllm_rocm.weights.repository import hub_options
 
@@ -32,8 +33,9 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
     overrides = {**older, **newer}
-    if text_type := WRAPPERS.get(_named(overrides)) or _wrapped_type(values):
-        values, overrides = _of_text_model(values, text_type), _flattened(overrides)
+    if wrapper := _named(overrides) if _named(overrides) in WRAPPERS else wrapper_of(values):
+        values = VISIONS[wrapper].text_values(values) if wrapper in VISIONS else values
+        values, overrides = _of_text_model(values, WRAPPERS[wrapper]), _flattened(overrides)
     layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
     if values.get("model_type") == "kimi_k2":  # which transformers lacks
@@ -71,11 +73,11 @@ def _named(values: Mapping[str, Any]) -> str:
     return checks.text("architectures[0]", names[0])
 
 
-def _wrapped_type(values: dict[str, Any]) -> str | None:
-    """None unless it is a wrapper, whose file may also name its text model, or nothing."""
+def wrapper_of(values: dict[str, Any]) -> str:
+    """Its architecture. Empty unless it is a wrapper, whose file may name its text model."""
     if (named := _named(values)) in ("", *FAMILIES):
         named = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(values.get("model_type", ""), "")
-    return WRAPPERS.get(named)
+    return named if named in WRAPPERS else ""
 
 
 def _of_text_model(values: dict[str, Any], usual_type: str) -> dict[str, Any]:
@@ -90,7 +92,8 @@ def _of_text_model(values: dict[str, Any], usual_type: str) -> dict[str, Any]:
 
 def _flattened(overrides: dict[str, Any]) -> dict[str, Any]:
     """Those for a text model may stand at either level."""
-    outer = {k: v for k, v in overrides.items() if k not in ("text_config", "architectures")}
+    of_the_wrapper = ("text_config", "vision_config", "architectures")
+    outer = {k: v for k, v in overrides.items() if k not in of_the_wrapper}
     return outer | dict(overrides.get("text_config") or {})
 
 

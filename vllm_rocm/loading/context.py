@@ -60,6 +60,7 @@ def layer_context(
         pads_plain=traits.pads_plain_weights(config.device, config.env),
         whole_experts=config.args.enable_expert_parallel,
         wants_draft_head=speculation is not None and speculation.method == "mtp",
+        vision=config.model.vision,
         num_drafts=speculation.num_speculative_tokens if speculation else 0,
     )
 

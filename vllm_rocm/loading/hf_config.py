@@ -13,6 +13,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.envs import Env
 from vllm_rocm.loading.config_class import build_config
+from vllm_rocm.loading.vision import load_vision
 from vllm_rocm.logger import warn_once
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.sampling_params import SamplingParams
@@ -84,6 +85,8 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         )
     dynamic, switches = (rope["rope_type"] == kind for kind in ("dynamic", "longrope"))
     dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
+    context, is_fallback = _max_model_len(args, hf, env), _is_fallback(args, hf)
+    vision = load_vision(args, context, is_fallback)
     return ModelConfig(
         hf_config=hf,
         architecture=hf.architectures[0],
@@ -95,13 +98,15 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
             num_heads=hf.num_attention_heads,
             cache_format=device.stored_fp8 if args.kv_cache_dtype.startswith("fp8") else None,
         ),
-        max_model_len=_max_model_len(args, hf, env),
+        max_model_len=context,
         eos_token_ids=tuple(dict.fromkeys(eos)),
         sampling_defaults=_sampling_defaults(args, generation),
         rope_rescales_after=hf.max_position_embeddings if dynamic else None,
         rope_switches_after=rope["original_max_position_embeddings"] if switches else None,
         weight_format=str(dialect),
-        is_fallback=_is_fallback(args, hf),
+        is_fallback=is_fallback,
+        vision=None if isinstance(vision, str) else vision,
+        why_no_images=vision if isinstance(vision, str) else "",
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from vllm_rocm.config import EngineConfig, ModelConfig
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.loading.context import dialect_for
+from vllm_rocm.loading.vision import TEXT_ALONE
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.weights import files
@@ -22,6 +23,10 @@ _LEFTOVERS = (
     r"|\.(position_ids|causal_mask|masked_bias|_extra_state)$"
 )
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(?P<head>lm_head\.)))?")
+_TOWER = re.compile(
+    r"^(model\.)?(?=(visual|vision_model|vision_tower|embed_vision"
+    r"|connector|multi_modal_projector|resampler_model)\.)"
+)
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
@@ -30,18 +35,27 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
         return None
     family, paths = family_of(config.model), files.weight_files(config.args)
     origin = f"{paths[0]} and {len(paths) - 1} more" if paths[1:] else str(paths[0])
-    checkpoint = Checkpoint(
-        dialect_for(config).entries(_of_text_model(TensorFiles(paths).tensors)), origin
-    )
+    dialect, tensors = dialect_for(config), TensorFiles(paths).tensors
+    checkpoint = Checkpoint(dialect.entries(_of_text_model(tensors)), origin)
     checkpoint.add_prefix(family.BASE, but=family.HEAD)
     family.rearrange(checkpoint, config.model.hf_config)
+    if vision := config.model.vision:
+        stored = {
+            _TOWER.sub("", name): each for name, each in tensors.items() if _TOWER.match(name)
+        }
+        if not stored:
+            raise ValueError(f"The checkpoint in {origin} has no tower for images. {TEXT_ALONE}")
+        vision.rearrange(tower := Checkpoint(dialect.entries(stored), origin))
+        for name in [name for name, entry in tower.entries.items() if not entry.shape]:
+            tower.replace(name, {name: lambda x: x[None]})
+        checkpoint.entries |= tower.entries
     return checkpoint
 
 
 def _of_text_model(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
     """Of a model with towers, only those, under the names that they would have on their own."""
     if not any(map(_TEXT_MODEL.match, tensors)):
-        return tensors
+        return {name: tensor for name, tensor in tensors.items() if not _TOWER.match(name)}
     return {
         _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name): tensor
         for name, tensor in tensors.items()

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.step_input import StepInput
+from vllm_rocm.layers.tower import Tower
 from vllm_rocm.layers.vocabulary import VocabularyTable
 from vllm_rocm.ops.sample import Sample
 from vllm_rocm.weights.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class Model(ABC):
         table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)
         self.embedding = table(self.EMBEDDING)
         self.head = self.embedding if tied else table(self.HEAD, may_pack=self.PACKS_HEAD)
+        self.tower = Tower(ctx, ctx.vision) if ctx.vision else None
 
     @staticmethod  # noqa: B027
     def respell(values: dict[str, Any]) -> None:

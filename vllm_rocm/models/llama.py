@@ -91,7 +91,9 @@ class Llama(Model):
         return x
 
     def forward(self, step: StepInput) -> Tensor:
-        return self._decode(self.embed(step.token_ids), self.layers, self.norm, step)
+        return self._decode(
+            step.with_images(self.embed(step.token_ids)), self.layers, self.norm, step
+        )
 
     def draft(self, step: StepInput, hidden: Tensor) -> Tensor:
         head = self.draft_head
@@ -100,6 +102,8 @@ class Llama(Model):
 
     def _decode(self, x: Tensor, layers: list[Layer], norm: RMSNorm, step: StepInput) -> Tensor:
         residual, angles = None, self.angles(step)
+        # What an image adds to the stream after each of the first layers.
+        later = list(step.images.features.split(x.shape[1], 1)[1:]) if step.images else []
         for layer in layers:
             first_norm, attention, second_norm, mlp = layer
             # Once the last layer has their keys and values, most tokens of a prompt are done.
@@ -108,4 +112,6 @@ class Llama(Model):
             x = self.branch(attention(normalized, angles, step, wanted))
             normalized, residual = second_norm.for_next_gemm(x, only(wanted, residual))
             x = self.branch(mlp(normalized))
+            if later and step.images:
+                x.index_add_(0, step.images.tokens, later.pop(0))
         return norm(x, residual)

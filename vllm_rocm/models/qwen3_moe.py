@@ -13,6 +13,13 @@ from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 class Qwen3Moe(Qwen3):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
+        # Qwen3-VL's are published with their inputs first.
+        size, inner = hf.hidden_size, hf.moe_intermediate_size
+        for down in checkpoint.matching(r"\.experts\.down_proj$"):
+            names = down.replace("down_proj", "gate_up_proj"), down
+            shapes = [each.shape[1:] for each in map(checkpoint.entries.get, names) if each]
+            for name in names if shapes == [(size, 2 * inner), (inner, size)] else ():
+                checkpoint.transpose(name)
         split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:

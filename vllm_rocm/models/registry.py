@@ -55,7 +55,7 @@ FAMILIES: dict[str, type[Model]] = {
     "Qwen3_5ForCausalLM": Qwen35,
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
 }
-# Models that hold a text model beside towers for images or sound. Only the text model is loaded.
+# Models that hold a text model beside towers for images or sound.
 # Each has the type that its `text_config` has if it names none.
 WRAPPERS = {
     "Gemma3ForConditionalGeneration": "gemma3_text",
@@ -64,6 +64,9 @@ WRAPPERS = {
     "KimiK25ForConditionalGeneration": "deepseek_v3",
     "Kimi_K25ForConditionalGeneration": "deepseek_v3",  # as transformers saves it
     "Mistral3ForConditionalGeneration": "mistral",
+    "Qwen2_5_VLForConditionalGeneration": "qwen2",
+    "Qwen3VLForConditionalGeneration": "qwen3",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_moe",
     "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
 }

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig, scheduler_config
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
+from vllm_rocm.worker.images import kept_tokens
 from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
 from vllm_rocm.worker.scoring import slices
 
 _LIBRARIES_BYTES = GIB // 2  # the code and workspaces of BLAS and of our kernels: an allowance
 _RULING_BYTES = 11  # for each logit: its float32 copy, its mask, and their sum
 _SCORING_BYTES = 10  # for each logit of the rows that are scored at once
+_TOWER_WIDTHS = 24  # a tower holds about so many times the features that it is making
 _SMALL_CARD_BYTES, _AMPLE_CACHE_BYTES = 32 * GIB, 3 * GIB
 
 
@@ -51,6 +53,12 @@ class Footprint:
         layout, allowed = self.layout, memory.allowed(config)
         scratch = _forward_bytes(config, self.model) + _sampling_bytes(config)
         working = _LIBRARIES_BYTES + self._slot_table_bytes(config, memory)
+        if vision := config.model.vision:
+            options = vision.largest()[1]
+            tokens = kept_tokens(config) + _TOWER_WIDTHS * min(
+                vision.most_tokens(options), vision.context
+            )
+            working += tokens * vision.width * DTYPE_BYTES[config.model.shape.dtype]
         working += scratch + memory.margin(scratch)
         asked, taken = asked_pages(config, layout), self.weight_bytes + working
         room = allowed - taken if asked else memory.for_cache(config, taken, layout)

@@ -10,7 +10,7 @@ from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.prefix_split import PrefixGroup, PrefixSplit, split_prefixes
 from vllm_rocm.kernels.transfer import upload
-from vllm_rocm.layers.step_input import only
+from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model
 from vllm_rocm.plan import Plan, Snapshot, TokenMasks
 from vllm_rocm.worker.beams import Beams
@@ -18,6 +18,7 @@ from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
 from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.images import Images
 from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
@@ -36,10 +37,12 @@ class ModelRunner:
         finder: PrefixFinder | None,
         group: Group,
         proposer: Proposer | None = None,
+        images: Images | None = None,
     ) -> None:
         """`layers` are the model's in the cache."""
         self.model, self.cache, self.tables, self._layers = model, cache, tables, layers
         self.graphs: DecodeGraphs[Forward] | None = None
+        self.images, self._lags = images, bool(images and images.tower.vision.axes)
         self.steps_sharing_prefixes = 0
         self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
         self.verifier = Verifier(model, proposer, tables, group) if proposer else None
@@ -66,14 +69,16 @@ class ModelRunner:
             groups = self._finder.groups(plan, rows.slots[:apart], rows.max_lens[:apart]) or None
             self.steps_sharing_prefixes += groups is not None
         size, long = None, set(rows.slots[decodes:].tolist()) if plan.snapshots else ()
-        if self.graphs and decodes == len(order):
+        add_images = self.images.for_step(plan, rows) if self.images else None
+        if self.graphs and decodes == len(order) and not add_images:
             size = self.graphs.size_for(decodes, sharing=groups is not None)
         if self.graphs and size:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
             every_token = bool(plan.prompt_spans or self.verifier)
             on_the_way = [each for each in plan.snapshots if each.slot in long]
-            output = self._run_eagerly(self._layout(rows, groups, on_the_way), every_token)
+            layout = self._layout(rows, groups, on_the_way)
+            output = self._run(layout, upload(layout.values, self._device), every_token, add_images)
         if afterwards := [each for each in plan.snapshots if each.slot not in long]:
             made = upload(np.array([[each.slot, *each.pages] for each in afterwards]), self._device)
             pairs = made[:, 1:], self.tables.state_pages[made[:, 0]]
@@ -120,7 +125,8 @@ class ModelRunner:
     @torch.inference_mode()
     def warm_up_sharing(self, max_num_seqs: int) -> None:
         for size in {1, max_num_seqs} if self._finder else ():
-            self._run_eagerly(self._padding(size, sharing=True))
+            layout = self._padding(size, sharing=True)
+            self._run(layout, upload(layout.values, self._device))
 
     def _rows(self, plan: Plan) -> tuple[Rows, list[int]]:
         """And the plan's entry for each."""
@@ -156,11 +162,17 @@ class ModelRunner:
             last = self._split = groups, len(slots), split
         return StepLayout.of(rows, self._target_parts, last[2], snapshots)
 
-    def _run_eagerly(self, layout: StepLayout, every_token: bool = False) -> Forward:
-        return self._run(layout, upload(layout.values, self._device), every_token)
-
-    def _run(self, layout: StepLayout, values: Tensor, every_token: bool = False) -> Forward:
-        step, token_slots = layout.advance(values, self.tables, self._layers, self.cache.states)
+    def _run(
+        self,
+        layout: StepLayout,
+        values: Tensor,
+        every_token: bool = False,
+        add_images: Callable[[StepInput], None] | None = None,
+    ) -> Forward:
+        arguments = values, self.tables, self._layers, self.cache.states
+        step, token_slots = layout.advance(*arguments, lags=self._lags)
+        if add_images is not None:
+            add_images(step)
         batch = step.layers[0].batch
         lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
         step.wanted = None if every_token else lasts

@@ -12,7 +12,7 @@ from vllm_rocm.plan import SCRATCH_PAGE, BeamStep, Plan
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)
-_COMPUTED, _ROTARY_LEN, _SHARED = range(_PROMPT_LEN + 1, _PROMPT_LEN + 4)
+_COMPUTED, _ROTARY_LEN, _SHARED, _ROTARY_LAG = range(_PROMPT_LEN + 1, _PROMPT_LEN + 5)
 _BLOCKS = 16
 _LONG_RUN = 2048  # a copy of its own costs less than a place for each of so many values
 
@@ -41,6 +41,7 @@ class SlotTables:
         self.computed = self._table[:, _COMPUTED]
         self.rotary_lens = self._table[:, _ROTARY_LEN]
         self.shared = self._table[:, _SHARED]
+        self.rotary_lags = self._table[:, _ROTARY_LAG]  # of the text that follows all images
         self.state_pages = self._table.narrow(1, self._state_at, state_pages).fill_(SCRATCH_PAGE)
         pages = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_PAGE)
         self.pages = pages.unflatten(1, (tables, -1)).transpose(0, 1)  # [tables, slots, blocks]
@@ -54,7 +55,7 @@ class SlotTables:
         for new in plan.admissions:
             settings = encode_settings(new.sampling).view(np.uint32).tolist()
             lengths = new.prompt_len, new.computed, new.rotary_len or new.prompt_len, new.shared
-            runs.append((new.slot, 0, [*settings, *lengths]))
+            runs.append((new.slot, 0, [*settings, *lengths, sum(each.lag for each in new.images)]))
             if new.state_pages:
                 runs.append((new.slot, self._state_at, new.state_pages))
             if len(new.tokens) < _LONG_RUN:

@@ -113,11 +113,13 @@ class StepLayout:
         layers: Sequence[LayerView],
         pool: StatePool | None = None,
         ahead: int = 0,
+        lags: bool = False,
     ) -> tuple[StepInput, Tensor]:
         """Move each slot on by its new tokens. Returns the model's input and the token slots.
 
         `values` is on the device. The host never needs to know a length or a token for this.
         With speculation the verifier moves the slots on. The ids are of the tokens `ahead`.
+        With `lags`, rotary positions stay behind after images.
         """
         arrays = [values[at] for at in self.sections]
         slots, num_new, token_slots, offsets, starts, copies, *splits = arrays
@@ -170,5 +172,6 @@ class StepLayout:
             rotary_lens=tables.rotary_lens[slot],
             layers=[LayerStep(layer.kv, *paged[layer[1:]]) for layer in layers],
             states=states,
+            rotary_positions=(positions - tables.rotary_lags[slot])[:, None] if lags else None,
         )
         return step, token_slots

@@ -1,6 +1,6 @@
 """Steps of made-up sequences that reach the peak of memory and every variant of every kernel."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.kernels.encodings.base import tensors_of
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.dispatch import Choices
-from vllm_rocm.plan import Admission, Plan, Sampling, TokenMasks
+from vllm_rocm.plan import Admission, Image, Plan, Sampling, TokenMasks
 from vllm_rocm.worker.model_runner import ModelRunner
 
 _PLAIN = Sampling(temperature=1.0, top_p=0.9)
@@ -50,6 +50,22 @@ def warm_up(
             runner.model.logits(like.new_zeros(size, dtype=head.weight.dtype))
 
 
+def warm_up_images(runner: ModelRunner, limits: SchedulerConfig, *, largest: bool) -> None:
+    """In a step that is as full as one prompt can make it."""
+    if runner.images is None:
+        return
+    from PIL.Image import new
+
+    vision = runner.images.tower.vision
+    size, options = vision.largest() if largest else ((224, 224), {})
+    pixels, tokens, grid = vision.processed(new("RGB", size), options)
+    image = Image(0, tokens, b"", np.arange(tokens), vision.two_way, grid[1], 0, pixels)
+    length = min(limits.max_num_batched_tokens, runner.tables.max_len)
+    if not (vision.two_way and tokens > length):  # such an image would be refused
+        _step(runner, [length], _PLAIN, images=[image])
+    runner.images.forget()
+
+
 def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:
     lengths, spare = [], tokens - sequences
     for _ in range(sequences):
@@ -59,10 +75,16 @@ def _lengths(tokens: int, sequences: int, longest: int) -> list[int]:
 
 
 def _step(
-    runner: ModelRunner, lengths: list[int], sampling: Sampling, *, drafting: bool = False
+    runner: ModelRunner,
+    lengths: list[int],
+    sampling: Sampling,
+    *,
+    drafting: bool = False,
+    images: Sequence[Image] = (),
 ) -> None:
     slots = list(range(len(lengths)))
     admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
+    admissions[0].images += images
     plan = Plan(slots, admissions, [], slots, slots, lengths, lengths, [True] * len(slots))
     plan.drafting = slots if drafting else []
     runner.forward(plan)

@@ -16,13 +16,14 @@ from vllm_rocm.tuning.risks import GRAPHS, MEASURING, WARM_UP, Risks
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
+from vllm_rocm.worker.images import Images, kept_tokens
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_pages, most_pages
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import finder_for
 from vllm_rocm.worker.rank_model import RankModel
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.warm_up import warm_up
+from vllm_rocm.worker.warm_up import warm_up, warm_up_images
 
 
 class Worker:
@@ -53,13 +54,23 @@ class Worker:
             limits.max_num_seqs, longest, limits.block_size, device, drafts, *columns
         )
         finder = finder_for(main.choices, tables, forced=bool(config.env.shared_prefix))
+        tower = main.model.tower
+        images = Images(tower, kept_tokens(config), device) if tower else None
 
         def runner_with(pages: int) -> ModelRunner:
             cache = KVCache(layout, pages, group, device)
             layers = cache.layers[: len(main.needs.caches)]
             proposer = _proposer(config, models[-1], tables, cache)
             return ModelRunner(
-                main.model, tables, cache, layers, main.target_parts, finder, group, proposer
+                main.model,
+                tables,
+                cache,
+                layers,
+                main.target_parts,
+                finder,
+                group,
+                proposer,
+                images,
             )
 
         operations = [operation for each in models for operation in each.needs.operations]
@@ -105,6 +116,7 @@ def _warm_up(
 ) -> None:
     with Risks(config).retrying(risk):
         warm_up(runner, config.scheduler, operations, choices)
+        warm_up_images(runner, config.scheduler, largest=risk == MEASURING)
         torch.cuda.synchronize()
 
 

@@ -1,0 +1,118 @@
+"""What a family that takes images must say. Its processor and its tower are transformers' own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_rocm import checks
+from vllm_rocm.weights.checkpoint import Checkpoint
+
+Options = Mapping[str, Any]  # of the processor
+Arrays = dict[str, NDArray[Any]]
+Spell = Callable[[int], str]  # the text of a token
+# They concern videos, or choose among implementations.
+_IGNORED_OPTIONS = ("fps", "do_sample_frames", "num_frames", "videos_kwargs", "use_fast")
+
+
+class Processed(NamedTuple):
+    pixels: Arrays  # all that `encode` needs. Colours are bytes, which the device normalizes.
+    tokens: int
+    grid: tuple[int, int] = (0, 0)  # the rows and columns of its tokens, or of its tiles
+
+
+class Vision(ABC):
+    """Only settings, which any process can hold. The weights are in a tower that it builds."""
+
+    PROCESSOR: ClassVar[str]  # its name in transformers
+    OPTIONS: ClassVar[tuple[str, ...]] = ()  # those of the processor that callers may set
+    ON_HOST: ClassVar[tuple[str, ...]] = ()  # the arrays that the tower reads as Python's numbers
+    MAX_ASPECT: ClassVar[int] = 2**31  # a narrower image is padded
+    IS_FRAMED: ClassVar[bool] = False  # the model treats the token on either side as the image's
+    two_way = False  # an image's tokens see each other both ways, in some layers
+    axes: list[int] | None = None  # for each rotary frequency: time, height or width
+
+    def __init__(self, config: Any, settings: Options, options: Options, context: int) -> None:
+        """`config` is the whole model's, and `settings` are those in its processor's files."""
+        self.config, self.settings, self.context = config, settings, context
+        self.token: int = config.image_token_id
+        self.width: int = config.text_config.hidden_size  # of what `encode` returns
+        self.options = self.checked(options)
+
+    @classmethod
+    def config_of(cls, values: dict[str, Any]) -> Any:
+        """From the values of config.json."""
+        return transformers.CONFIG_MAPPING[values["model_type"]](**values)
+
+    @classmethod
+    def text_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Those values, with a `text_config` that one of the engine's families reads."""
+        return values
+
+    @staticmethod  # noqa: B027
+    def rearrange(checkpoint: Checkpoint) -> None:
+        """Give the tower's tensors the names that they have in `parts`."""
+
+    @cached_property
+    def processor(self) -> Any:
+        return getattr(transformers, self.PROCESSOR)(**self.settings)
+
+    def checked(self, given: Options) -> dict[str, Any]:
+        given = dict(given)
+        if isinstance(given.get("images_kwargs"), Mapping):
+            given |= given.pop("images_kwargs")
+        return checks.known_options(given, self.OPTIONS, _IGNORED_OPTIONS, {})
+
+    def preprocessed(self, image: Any, **options: Any) -> Any:
+        plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
+        return self.processor(image, return_tensors="np", **plain, **options)
+
+    def normalized(self, colours: Tensor, dtype: torch.dtype) -> Tensor:
+        """What the processor would have made of bytes whose second axis is the channel."""
+        processor = self.processor
+        x = colours.float().mul_(processor.rescale_factor if processor.do_rescale else 1)
+        if processor.do_normalize:
+            means, spreads = (
+                np.resize(each, 3) for each in (processor.image_mean, processor.image_std)
+            )
+            for channel, mean, spread in zip(x.unbind(1), means, spreads, strict=True):
+                channel.sub_(mean).div_(spread)
+        return x.to(dtype)
+
+    def mark(self) -> int:
+        """The token that stands for a whole image in a prompt."""
+        return self.token
+
+    def placeholder(self, spell: Spell) -> str:
+        """What a chat template writes for an image."""
+        return spell(self.mark())
+
+    def text(self, spell: Spell, tokens: int, grid: tuple[int, int]) -> str:
+        """What takes the mark's place."""
+        return spell(self.token) * tokens
+
+    def largest(self) -> tuple[tuple[int, int], Options]:
+        """The size and the options of the image that takes the most memory. They bound requests."""
+        return (1024, 1024), self.options
+
+    @abstractmethod
+    def most_tokens(self, options: Options) -> int:
+        """Of any image. It refuses bad values, since nothing may be processed with them."""
+
+    @abstractmethod
+    def processed(self, image: Any, options: Options) -> Processed:
+        """Of a PIL image in RGB. Any thread may call it."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, torch.nn.Module]:
+        """The tower, by the first word of its tensors' names."""
+
+    @abstractmethod
+    def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        """[tokens, width]"""

@@ -1,0 +1,46 @@
+"""Finds out whether a model takes images, and reads the settings of its processor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_rocm.engine_args import EngineArgs
+from vllm_rocm.layers.vision import Vision
+from vllm_rocm.loading.config_class import wrapper_of
+from vllm_rocm.models.vision.registry import VISIONS
+from vllm_rocm.option_values import image_limit
+from vllm_rocm.text_files import read_json
+from vllm_rocm.weights import files
+
+TEXT_ALONE = "With language_model_only it serves text alone."
+
+
+def load_vision(args: EngineArgs, context: int, is_fallback: bool) -> Vision | str:
+    """Or else, why it takes none."""
+    path = files.find(args, "config.json")
+    values = read_json(path) if path else {}
+    if (family := VISIONS.get(wrapper_of(values))) is None:
+        return "This model takes only text" + " here" * ("vision_config" in values)
+    if args.language_model_only or not image_limit(args.limit_mm_per_prompt):
+        return "language_model_only or limit_mm_per_prompt has turned images off"
+    if is_fallback or args.skip_tokenizer_init:
+        return "Images need a tokenizer, and do not go with model_impl=transformers"
+    if (settings := _processor_settings(args)) is None or not values.get("vision_config"):
+        return "This checkpoint has no preprocessor_config.json or no tower, so it takes only text"
+    overrides = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
+    values["vision_config"] |= overrides.get("vision_config", {})
+    try:
+        vision = family(family.config_of(values), settings, args.mm_processor_kwargs or {}, context)
+        vision.most_tokens(vision.options)
+    except Exception as error:  # transformers has kinds of its own
+        raise ValueError(f"The model cannot take images: {error}. {TEXT_ALONE}") from error
+    return vision
+
+
+def _processor_settings(args: EngineArgs) -> dict[str, Any] | None:
+    """Newer checkpoints keep them within the file of the whole processor."""
+    whole = read_json(path) if (path := files.find(args, "processor_config.json")) else {}
+    if (own := whole.pop("image_processor", None)) is None:
+        if (path := files.find(args, "preprocessor_config.json")) is None:
+            return None
+        own = read_json(path)
+    return {name: value for name, value in own.items() if name != "auto_map"}

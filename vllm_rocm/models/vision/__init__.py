@@ -1,0 +1,1 @@
+"""How each family sees: transformers' image processors and towers."""

@@ -1,0 +1,132 @@
+"""Runs the tower, outside graphs, and gives a step what it needs of its prompts' images."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.kernels.transfer import upload
+from vllm_rocm.layers.step_input import StepImages, StepInput
+from vllm_rocm.layers.tower import Tower
+from vllm_rocm.plan import Image, Plan
+from vllm_rocm.worker.step_layout import Rows
+
+
+def kept_tokens(config: EngineConfig) -> int:
+    """The room for features: two of the largest images, and more if 1/200 of the memory allows."""
+    vision = config.model.vision
+    largest = min(vision.most_tokens(vision.largest()[1]), config.model.max_model_len)
+    affordable = config.device.memory_bytes // 200 // (2 * vision.width)
+    return int(max(2 * largest, min(affordable, 16 * config.scheduler.max_num_batched_tokens)))
+
+
+class _Prompt(NamedTuple):
+    images: list[Image]
+    # [tokens up to the last image's end, axes]: what to add to the positions that text would have.
+    moves: NDArray[np.int32] | None
+
+
+class Images:
+    def __init__(self, tower: Tower, capacity: int, device: torch.device) -> None:
+        self.tower, self._device, vision = tower, device, tower.vision
+        self.num_encoded = 0
+        # A ring, whose oldest features make room. They are made again if they are still wanted.
+        self._features = torch.empty(capacity, vision.width, dtype=tower.dtype, device=device)
+        self._kept: dict[bytes, slice] = {}  # by digest
+        self._next = 0
+        self._prompts: dict[int, _Prompt] = {}  # by slot, until the last image is computed
+        self._axes = vision.axes and torch.tensor(vision.axes, device=device)
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+    def for_step(self, plan: Plan, rows: Rows) -> Callable[[StepInput], None] | None:
+        """What completes the step's input. None if all its tokens follow their prompts' images."""
+        for slot in plan.releases if self._prompts else ():
+            self._prompts.pop(slot, None)
+        for new in plan.admissions:
+            if new.images and new.computed < new.images[-1].end:
+                moves = None if self._axes is None else _moves(new.images)
+                self._prompts[new.slot] = _Prompt(new.images, moves)
+        slots = rows.slots.tolist() if self._prompts else []
+        if not (found := [row for row, slot in enumerate(slots) if slot in self._prompts]):
+            return None
+        ends = np.cumsum(rows.num_new)
+        moves, ahead = np.zeros((ends[-1], 3), np.int32), np.zeros(ends[-1], np.int32)
+        parts: list[tuple[Image, slice, NDArray[np.int64]]] = []
+        covered = [np.arange(0)]
+        for row in found:
+            prompt, end = self._prompts[slot := slots[row]], int(rows.max_lens[row])
+            first, shift = end - int(rows.num_new[row]), int(ends[row]) - end
+            if prompt.moves is not None:
+                own = prompt.moves[first:end]
+                moves[first + shift :][: len(own)] = own
+            for image in (each for each in prompt.images if each.start < end and first < each.end):
+                some = slice(*np.searchsorted(image.places, [first, end]))
+                parts.append((image, some, image.places[some] + shift))
+                covered.append(np.arange(max(first, image.start), min(end, image.end)) + shift)
+                ahead[parts[-1][2]] = _later_in_its_run(image.places)[some]
+            if end >= prompt.images[-1].end:
+                del self._prompts[slot]
+        images = self._gathered(parts, np.concatenate(covered)) if parts else None
+
+        def complete(step: StepInput) -> None:
+            step.images = images
+            if step.rotary_positions is not None:
+                positions = step.rotary_positions + upload(moves, self._device)
+                step.rotary_positions = positions[:, self._axes]
+            if self.tower.vision.two_way and images is not None:
+                counts = upload(ahead, self._device)
+                for layer in step.layers:
+                    layer.batch.ahead = counts
+
+        return complete
+
+    def _gathered(
+        self, parts: list[tuple[Image, slice, NDArray[np.int64]]], covered: NDArray[np.int64]
+    ) -> StepImages:
+        tokens = np.concatenate([at for _, _, at in parts])
+        features = self._features.new_empty(len(tokens), self._features.shape[1])
+        targets = features.split([len(at) for _, _, at in parts])
+        for target, (image, some, _) in zip(targets, parts, strict=True):
+            target.copy_(self._features_of(image)[some])  # at once, for the next may evict it
+        return StepImages(upload(tokens, self._device), features, upload(covered, self._device))
+
+    def _features_of(self, image: Image) -> Tensor:
+        if (place := self._kept.get(image.digest)) is None:
+            made, count = self.tower(image.pixels), len(image.places)
+            assert len(made) == count, "the tower and the processor count alike"
+            start = self._next if self._next + count <= len(self._features) else 0
+            place = slice(start, start + count)
+            for digest, other in list(self._kept.items()):
+                if other.start < place.stop and start < other.stop:
+                    del self._kept[digest]
+            self._features[place] = made
+            self._kept[image.digest], self._next = place, place.stop
+            self.num_encoded += 1
+        return self._features[place]
+
+
+def _moves(images: list[Image]) -> NDArray[np.int32]:
+    """An image's tokens go by row and column, and text resumes after the largest of those."""
+    moves = np.empty((images[-1].end, 3), np.int32)
+    to_come, done = sum(image.lag for image in images), 0
+    for image in images:
+        first, index = int(image.places[0]), np.arange(len(image.places))
+        moves[done:first] = to_come
+        row, column = np.divmod(index, image.columns)
+        moves[image.places] = (
+            np.stack([0 * index, row, column], axis=1) + (to_come - index)[:, None]
+        )
+        to_come, done = to_come - image.lag, first + len(index)
+    moves[done:] = 0
+    return moves
+
+
+def _later_in_its_run(places: NDArray[np.int64]) -> NDArray[np.int64]:
+    lasts = places[np.append(np.diff(places) > 1, True)]
+    return np.asarray(lasts[np.searchsorted(lasts, places)] - places)
