@@ -24,7 +24,7 @@ _LEFTOVERS = (
 )
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(?P<head>lm_head\.)))?")
 _TOWER = re.compile(
-    r"^(model\.)?(?=(visual|vision_model|vision_tower|embed_vision"
+    r"^(model\.)?(?=(visual|vision_model|vision_tower|vision_embedder|embed_vision"
     r"|connector|multi_modal_projector|resampler_model)\.)"
 )
 
