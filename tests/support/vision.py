@@ -39,6 +39,7 @@ class Seeing(NamedTuple):
     # From the image processor, the tokenizer, a text and its images: transformers' model inputs.
     inputs: Callable
     publish: Callable | None = None  # rewrites a folder into the layout that its makers publish
+    finish: Callable | None = None  # changes transformers' model before it is saved
 
 
 def picture(seed, width=40, height=28):
@@ -142,6 +143,8 @@ def write_vision_model(folder, name="qwen3-vl"):
     with torch.no_grad():
         for weight in (each for each in model.parameters() if each.ndim > 3):  # convolutions
             weight.normal_(std=weight[0].numel() ** -0.5)
+        if seeing.finish:
+            seeing.finish(model)
     for each in (model, tokenizer, seeing.image_processor()):
         each.save_pretrained(folder)
     return model.eval()
