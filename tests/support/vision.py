@@ -10,6 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support import gemma_vision as gemma
 from tests.support.families import DELTA, DELTA_MOE, QWEN3_MOE
 from tests.support.tiny_models import (
     SIZES,
@@ -122,6 +123,7 @@ MODELS = {
     ),
     "qwen3.5": qwen("qwen3_5", DELTA, LEARNT, [2, 1, 1]),
     "qwen3.5-moe": qwen("qwen3_5_moe", DELTA_MOE, LEARNT, [2, 1, 1]),
+    **{name: Seeing(**row) for name, row in gemma.rows(TEXT).items()},
 }
 
 

@@ -40,6 +40,7 @@ class Layer(NamedTuple):
 class Gemma2(Model):
     EMBEDDING = "model.embed_tokens"
     NORM_OFFSET: ClassVar[float] = 1.0  # its norms multiply by this plus their weights
+    CAUSAL: ClassVar[tuple[str, ...]] = ()  # the types of layer that stay so within an image
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied, hf.final_logit_softcapping)
@@ -48,6 +49,8 @@ class Gemma2(Model):
         self.attentions: list[SelfAttention] = []
         for index, name in enumerate(names):
             options = self.attention_options(hf, index)
+            if ctx.vision and hf.layer_types[index] not in self.CAUSAL:
+                options["two_way"] = ctx.vision.two_way
             self.attentions.append(SelfAttention(ctx, f"{name}.self_attn", **options))
         one = torch.ones(1, dtype=getattr(torch, ctx.shape.dtype), device=ctx.device)
 
@@ -97,14 +100,14 @@ class Gemma2(Model):
         """What multiplies the stream at the end of a layer."""
         return one
 
-    def layer_inputs(self, token_ids: Tensor, embedded: Tensor) -> Tensor | None:
+    def layer_inputs(self, step: StepInput, embedded: Tensor) -> Tensor | None:
         """[tokens, layers, ...]: what each layer is told of the tokens directly."""
         return None
 
     def forward(self, step: StepInput) -> Tensor:
-        stream = self.embedding.embed(step.token_ids).mul_(self._embedding_factor)
+        stream = step.with_images(self.embedding.embed(step.token_ids).mul_(self._embedding_factor))
         angles = {rotary: rotary(step) for rotary in self.rotaries.values()}
-        x, inputs = self.first_norm(stream, None), self.layer_inputs(step.token_ids, stream)
+        x, inputs = self.first_norm(stream, None), self.layer_inputs(step, stream)
         for index, layer in enumerate(self.layers):
             # Once the last layer has their keys and values, most tokens of a prompt are done.
             wanted = step.wanted if layer is self.layers[-1] else None

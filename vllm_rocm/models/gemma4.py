@@ -14,6 +14,7 @@ from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.layers.norm import RMSNorm, SandwichNorms
 from vllm_rocm.layers.rotary import Rotary
+from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.vocabulary import Embedding
 from vllm_rocm.models.gemma import Branch, FeedForward, Gemma2, common_attention, gated_mlp, rounded
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -22,7 +23,7 @@ from vllm_rocm.weights.projection import Projection
 
 
 class Gemma4(Gemma2):
-    NORM_OFFSET = 0.0
+    NORM_OFFSET, CAUSAL = 0.0, ("full_attention",)
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         has_inputs = getattr(hf, "hidden_size_per_layer_input", 0)
@@ -67,8 +68,8 @@ class Gemma4(Gemma2):
     def layer_scalar(self, ctx: LayerContext, name: str, one: Tensor) -> Tensor:
         return ctx.replicated(f"{name}.layer_scalar", 1)
 
-    def layer_inputs(self, token_ids: Tensor, embedded: Tensor) -> Tensor | None:
-        return self._layer_inputs(token_ids, embedded) if self._layer_inputs else None
+    def layer_inputs(self, step: StepInput, embedded: Tensor) -> Tensor | None:
+        return self._layer_inputs(step, embedded) if self._layer_inputs else None
 
 
 def _num_with_kv(hf: Any) -> int:
@@ -130,14 +131,17 @@ class _LayerInputs:
         rows, total = hf.vocab_size_per_layer_input, hf.num_hidden_layers * self._width
         checks.integer("vocab_size_per_layer_input", rows, hf.vocab_size)
         self._table = Embedding(ctx, "model.embed_tokens_per_layer", rows, total)
-        self._table_factor = rounded(self._width**0.5, ctx)
+        self._table_factor, self._pad = rounded(self._width**0.5, ctx), hf.pad_token_id or 0
         self._project = Linear(
             ctx, Projection("model.per_layer_model_projection", total, hf.hidden_size)
         )
         self._weight = ctx.replicated("model.per_layer_projection_norm.weight", self._width)
         self._normalize = ctx.kernel(RmsNorm(ctx.shape.dtype, self._width))
 
-    def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
+    def __call__(self, step: StepInput, embedded: Tensor) -> Tensor:
+        token_ids = step.token_ids
+        if step.images:
+            token_ids = token_ids.index_fill(0, step.images.tokens, self._pad)
         projected = self._project(embedded).mul_(embedded.shape[1] ** -0.5).view(-1, self._width)
         mixed: Tensor = self._normalize(projected, self._weight, self._eps, 0.0, None, None)
         mixed.add_(self._table.embed(token_ids).view(-1, self._width), alpha=self._table_factor)
