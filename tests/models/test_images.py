@@ -83,9 +83,12 @@ def test_batched_cached_chunked_and_preempted(case, monkeypatch):
 
     monkeypatch.setenv("VLLM_ROCM_OVERLAP", "1")
     blocks = (len(first[2].prompt_token_ids) + 40) // 16 + 1
-    limits = {"max_num_batched_tokens": case.least_step(llm), "num_gpu_blocks_override": blocks}
-    llm = start(case.folder, **limits)
-    case.check(llm, 40)
+    step = case.least_step(llm)
+    for count in range(blocks, blocks + 8):  # in some pools, those that are admitted all fit
+        llm = start(case.folder, max_num_batched_tokens=step, num_gpu_blocks_override=count)
+        case.check(llm, 40)
+        if metric(llm, "num_preemptions"):
+            break
     assert metric(llm, "num_preemptions") > 0
 
 
