@@ -74,3 +74,13 @@ def test_fp8_and_fp4_are_widened_in_hardware_and_amds_options_reach_the_code(arc
             assert count.non_temporal == ("s1 " in count.variant), count
     rivals = [count for count in counts if count.kind == "gemm" and "s1 " in count.variant]
     assert bool(rivals) == (CARDS[arch].wave_width == 64 and triton == "image")
+
+
+@pytest.mark.parametrize(("arch", "triton"), TRITON_BUILDS)
+def test_two_way_prompt_attention_fits_the_lds_and_spills_next_to_nothing(arch, triton):
+    counts = triton_counts(arch, triton, "tests.support.two_way_counts")
+    assert len(counts) == 4
+    for count in counts:
+        assert count.lds <= CARDS[arch].lds_bytes, count
+        assert count.matrix_instructions, count
+        assert count.spills <= 16, count  # its tiles are those of text, some of which just fit

@@ -33,7 +33,7 @@ def amd_library():
 
 
 @functools.cache
-def triton_counts(arch, triton):
+def triton_counts(arch, triton, module="benchmarks.counts"):
     require_hip_toolchain()
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     options = [arch, "--only=triton", "--json"]
@@ -41,7 +41,7 @@ def triton_counts(arch, triton):
         require(IMAGE_TRITON, "`make image-triton`")
         options += ["--rivals", "llama-8b", "fp8-by-channel"]  # all would take twice as long
         env["PYTHONPATH"] = str(IMAGE_TRITON)
-    command = [sys.executable, "-m", "benchmarks.counts", *options]
+    command = [sys.executable, "-m", module, *options]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     counts = [Count(**json.loads(line)) for line in done.stdout.splitlines()]
