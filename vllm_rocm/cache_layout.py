@@ -96,8 +96,11 @@ class PoolShape:
     @property
     def longest(self) -> int:
         """The most tokens that one sequence can have."""
+        return self.longest_in_steps_of(1)
+
+    def longest_in_steps_of(self, chunk: int) -> int:
         lengths, pages = range(1, 2**31), self.num_pages - self.state_pages
-        return bisect.bisect(lengths, pages, key=lambda n: pages_for(self.groups, n))
+        return bisect.bisect(lengths, pages, key=lambda n: pages_for(self.groups, n, chunk))
 
 
 class Place(NamedTuple):

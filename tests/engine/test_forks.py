@@ -9,6 +9,7 @@ import pytest
 from tests.support.fake_executor import (
     VOCAB_SIZE,
     FakeExecutor,
+    as_seen,
     block_data,
     digests,
     expected_beams,
@@ -22,7 +23,7 @@ from vllm_rocm.core import scheduler
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.sequence import NEVER, Request, SequenceGroup
 from vllm_rocm.core.step_loop import EngineCore
-from vllm_rocm.plan import Sampling
+from vllm_rocm.plan import Image, Sampling
 from vllm_rocm.speculation import Speculation
 
 
@@ -36,11 +37,13 @@ class Harness:
 
     def add(self, name, prompt, new_tokens, received=False, **options):
         sampling = Sampling() if options.get("beams") else Sampling(temperature=1.0, seed=5)
-        capacity = self.device.pool.longest
+        uncut = [each.end - each.start for each in options.get("images", ()) if each.two_way]
+        capacity = self.device.pool.longest_in_steps_of(max(uncut, default=1))
         max_len = min(len(prompt) + new_tokens, capacity)
-        self.requests[name] = Request(name, prompt, max_len, sampling, **options)
+        request = Request(name, prompt, max_len, sampling, **options)
+        self.requests[name] = replace(request, prompt=as_seen(prompt, request.images))
         data = block_data(prompt, self.scheduler.config.block_size)
-        self.scheduler.add(self.requests[name], data if received and len(data) else None)
+        self.scheduler.add(request, data if received and len(data) else None)
 
     def step(self):
         for update in self.core.step():
@@ -173,6 +176,46 @@ def test_random_forks_over_mixed_groups_read_only_the_pages_that_they_expect(
             rescales_after=switch,
             **forks,
         )
+        for _ in range(rng.randint(0, 8)):
+            harness.step()
+        if rng.random() < 0.2:
+            harness.abort(str(rng.randint(0, index)))
+        if rng.random() < 0.03:
+            harness.scheduler.restart()
+    harness.finish()
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_random_images_are_never_confused_and_two_way_ones_never_cut(seed, monkeypatch):
+    """Prompts have the same tokens. Steps and caches may be the smallest that the door admits."""
+    rng, two_way, size = random.Random(seed), seed % 4 > 0, 7
+    block_size, seqs, windows = rng.choice([1, 2, 4]), rng.randint(1, 7), random_windows(rng)
+    windows, state = (windows, 0) if two_way else ({0: 1}, random_states(rng, monkeypatch))
+    groups = [CacheGroup(block_size, *each) for each in windows.items()]
+    harness = Harness(
+        blocks=pages_for(groups, 24, size) + state + rng.choice([0, 0, 5, 30, 300]),
+        seqs=seqs,
+        budget=rng.choice([size, size + 3, 24]),
+        windows=windows,
+        state=state,
+        speculation=Speculation("ngram", 2, 99) if seed % 3 == 0 else None,
+        block_size=block_size,
+        prefix_caching=rng.random() < 0.8,
+        overlap=rng.random() < 0.7,
+    )
+    stem = rng.choices(range(VOCAB_SIZE), k=22)
+    starts = sorted(rng.sample(range(4), 1) + rng.sample(range(10, 14), 1))
+    for index in range(10):
+        prompt = stem[: rng.randint(1, 22)]
+        images = [
+            Image(at, at + size, bytes([rng.randint(1, 2)]), None, two_way, pixels="some")
+            for at in starts
+            if at + size < len(prompt) and rng.random() < 0.9
+        ]
+        beams = BeamSettings(rng.randint(1, seqs), 1)
+        forks = rng.choice([{}, {"num_samples": rng.randint(2, 10)}, {"beams": beams}])
+        options = {"priority": rng.randint(0, 2), "images": tuple(images), **forks}
+        harness.add(str(index), prompt, rng.randint(1, 9), **options)
         for _ in range(rng.randint(0, 8)):
             harness.step()
         if rng.random() < 0.2:

@@ -28,6 +28,15 @@ def digests(tokens):
     return result
 
 
+def as_seen(tokens, images):
+    """The tokens of an image stand for other things than the same ones of another."""
+    tokens = tokens[:]
+    for image in images:
+        own = tokens[image.start : image.end]
+        tokens[image.start : image.end] = [token + 100 * image.digest[0] for token in own]
+    return tokens
+
+
 def next_token(digest, seed):
     return (hash((digest, seed)) if seed else digest) % VOCAB_SIZE
 
@@ -126,8 +135,13 @@ class FakeExecutor:
         for new in plan.admissions:
             assert new.slot not in self.slots
             self.slots[new.slot] = SimpleNamespace(
-                tokens=new.tokens[:], computed=new.computed, pages={}, seed=new.sampling.seed
+                tokens=as_seen(new.tokens, new.images),
+                computed=new.computed,
+                pages={},
+                seed=new.sampling.seed,
+                images=new.images,
             )
+            assert all(each.pixels or each.end <= new.computed for each in new.images)
             self.slots[new.slot].rotary_len = new.rotary_len or new.prompt_len
             self.slots[new.slot].state, self.slots[new.slot].shared = new.state_pages, new.shared
             assert len(new.state_pages) == self.pool.state_pages
@@ -160,6 +174,7 @@ class FakeExecutor:
             own = self._pages_read(seq)
             seq.computed += count
             assert count > 0
+            assert not any(i.two_way and i.start < seq.computed < i.end for i in seq.images)
             assert 0 <= max_len - seq.computed <= count_of(self.config)
             assert seq.computed <= len(seq.tokens)
             assert max_len + len(drafts) <= self.config.max_model_len

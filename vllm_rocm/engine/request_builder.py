@@ -16,7 +16,7 @@ from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.core.sequence import NEVER, Request
 from vllm_rocm.logger import warn_once
 from vllm_rocm.option_values import image_limit
-from vllm_rocm.plan import Image, Sampling
+from vllm_rocm.plan import Sampling
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import encode_within
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
@@ -99,11 +99,11 @@ class RequestBuilder:
         if checks.integer("priority", priority) and not self._by_priority:
             warn_once("Priorities have no effect unless scheduling_policy is 'priority'")
         params, (text, tokens, salt, images) = settings.style.params, self._read_prompt(prompt)
-        for each in images:
-            self._check_fit(each.image, len(tokens))
         if (seed := seed if params.seed is None else params.seed) is None:
             seed = self._seeds.getrandbits(64)
         room, limit = self._model.max_model_len - len(tokens), self._model.rope_rescales_after
+        if uncut := [each.image.end - each.image.start for each in images if each.image.two_way]:
+            room = min(room, self._room_beside(max(uncut), len(tokens)))
         # Past that limit, keys depend on the prompt's length, so only equally long ones may share.
         rescaled_for = len(tokens) if limit is not None and len(tokens) > limit else 0
         request = Request(
@@ -124,13 +124,14 @@ class RequestBuilder:
         )
         return request, text, images
 
-    def _check_fit(self, image: Image, prompt_len: int) -> None:
-        size, pool = image.end - image.start, self._pool
-        needs = f"The {size} tokens of an image must be computed in one step, but"
-        if image.two_way and size > self._step_tokens:
+    def _room_beside(self, uncut: int, prompt_len: int) -> int:
+        """For output. After a preemption, the cache holds that during the image's step too."""
+        needs = f"The {uncut} tokens of an image must be computed in one step, but"
+        if uncut > self._step_tokens:
             raise ValueError(f"{needs} max_num_batched_tokens is {self._step_tokens}")
-        if image.two_way and pages_for(pool.groups, prompt_len, size) > pool.num_pages:
+        if (room := self._pool.longest_in_steps_of(uncut) - prompt_len) < 1:
             raise ValueError(f"{needs} the KV cache is too small for that")
+        return room
 
     def _grammar(self, settings: Settings, prompt: list[int]) -> Grammar | None:
         params, form = settings.style.params, settings.form

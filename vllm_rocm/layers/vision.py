@@ -70,8 +70,8 @@ class Vision(ABC):
         return checks.known_options(given, self.OPTIONS, _IGNORED_OPTIONS, {})
 
     def preprocessed(self, image: Any, **options: Any) -> Any:
-        plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
-        return self.processor(image, return_tensors="np", **plain, **options)
+        plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
+        return self.processor(np.asarray(image), return_tensors="np", **plain, **options)
 
     def normalized(self, colours: Tensor, dtype: torch.dtype) -> Tensor:
         """What the processor would have made of bytes whose second axis is the channel."""
