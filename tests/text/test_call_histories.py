@@ -79,13 +79,13 @@ def refusing(condition):
 )
 def test_every_call_is_shown_and_can_be_paired_with_its_result(tokenizer, source, expected):
     given = json.dumps([HISTORY, TOOLS])
-    assert chat.render(tokenizer, HISTORY, source, {"tools": TOOLS}) == expected
+    assert chat.render(tokenizer, HISTORY, source, {"tools": TOOLS}).text == expected
     assert json.dumps([HISTORY, TOOLS]) == given
 
 
 def test_a_template_gets_the_wish_to_think_under_its_own_name(tokenizer):
     options = {"reasoning_effort": "high"}
-    assert chat.render(tokenizer, HISTORY[:1], "{{ thinking }}", options) == "True"
+    assert chat.render(tokenizer, HISTORY[:1], "{{ thinking }}", options).text == "True"
 
 
 @pytest.mark.parametrize("parser", WRITERS)
@@ -117,5 +117,5 @@ def test_the_template_for_deepseek_v32_keeps_a_thought_while_tools_run(tokenizer
     calls = dsml([("f", {"a": 1}), ("g", {"a": 1})])
     results = "<function_results>\n<result>F</result>\n<result>G</result>\n</function_results>"
     ending = f"<think>hm</think>wait\n\n{calls}</s>\n\n{results}\n\n<think>"
-    assert chat.render(tokenizer, HISTORY, source, options).endswith(ending)
+    assert chat.render(tokenizer, HISTORY, source, options).text.endswith(ending)
     assert fitting_tool_parser(traits_of(tokenizer, source, True)) == "deepseek_v32"

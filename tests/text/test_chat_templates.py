@@ -61,7 +61,7 @@ def tokenizer():
 def render(tokenizer):
     def render(template, *messages, **options):
         before = copy.deepcopy(messages)
-        prompt = chat.render(tokenizer, messages, template, options)
+        prompt = chat.render(tokenizer, messages, template, options).text
         assert messages == before
         return prompt
 
@@ -222,7 +222,7 @@ def test_a_byte_order_mark_is_no_part_of_a_template(render, tmp_path, encoding):
 
 def test_the_template_for_tools_is_the_one_that_is_examined(tokenizer, monkeypatch):
     monkeypatch.setattr(tokenizer, "chat_template", {"default": ANY_ROLE, "tool_use": ONLY_PARTS})
-    prompts = [chat.render(tokenizer, [HI], None, {"tools": tools}) for tools in (None, [{}])]
+    prompts = [chat.render(tokenizer, [HI], None, {"tools": tools}).text for tools in (None, [{}])]
     assert prompts == ["user:hi;", "<hi>"]
 
 

@@ -188,4 +188,6 @@ def test_deepseek_v32_gets_a_template(folder, thinks, end):
     messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
     options = {"add_generation_prompt": True, "enable_thinking": thinks}
     expected = f"<s>0<|User|>1<|Assistant|></think>2</s><|User|>3<|Assistant|>{end}"
-    assert chat.render(load(folder), messages, None, options) == expected.replace("|", "\uff5c")
+    assert chat.render(load(folder), messages, None, options).text == expected.replace(
+        "|", "\uff5c"
+    )

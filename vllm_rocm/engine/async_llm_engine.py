@@ -80,6 +80,7 @@ class AsyncLLMEngine:
         params = checked_copy(params)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        prompt = self._client.image_prompts.expanded(prompt, add_special_tokens=True)
         if (ids := prompt.get("prompt_token_ids")) is None:
             text, max_len = checks.text("prompt", prompt.get("prompt")), self._client.max_model_len
             ids = encode_within(self._require_tokenizer(), text, max_len, add_special_tokens=True)

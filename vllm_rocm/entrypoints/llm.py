@@ -17,8 +17,10 @@ from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS, Settings
 from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.offline.collector import no_full_collections
+from vllm_rocm.entrypoints.offline.images import with_images_read
 from vllm_rocm.entrypoints.offline.progress import Progress
 from vllm_rocm.inputs import PromptType
+from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from vllm_rocm.sampling_params import (
@@ -46,6 +48,7 @@ class LLM:
 
     def _start(self, args: EngineArgs) -> None:
         self._chat_template = chat.read_template(args.chat_template)
+        self._images = ImageSources(args)
         self.llm_engine = LLMEngine(args)
         self._request_ids = map(str, itertools.count())
         self._lock = threading.RLock()
@@ -63,6 +66,7 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         priority: Sequence[int] | None = None,
         prompt_token_ids: Sequence[list[int]] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run."""
@@ -71,7 +75,7 @@ class LLM:
             if prompts is not None:
                 raise ValueError("Give either prompts or prompt_token_ids")
             prompts = prompt_token_ids
-        batch = _as_batch(prompts)
+        batch = self._batch(prompts, mm_processor_kwargs)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         if isinstance(sampling_params, SamplingParams):
@@ -79,6 +83,15 @@ class LLM:
         all_params = _one_each("sampling_params", sampling_params, batch)
         with self._added(batch, all_params, priority) as ids:
             return self._run(ids, use_tqdm)
+
+    def _batch(self, prompts: Any, image_options: Any = None) -> list[Any]:
+        if isinstance(prompts, str | Mapping):
+            prompts = [prompts]
+        elif not isinstance(prompts, Iterator):
+            prompts = checks.items("prompts", prompts)
+        marks = self._engine.builder.image_prompts
+        batch = with_images_read(prompts, marks, self._images, image_options)
+        return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
 
     @contextmanager
     def _added(
@@ -153,6 +166,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
@@ -168,10 +182,10 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         template = chat.read_template(chat_template) or self._chat_template
-        tokenizer = self.get_tokenizer()
-        prompts = [
-            chat.to_prompt(tokenizer, each, template, template_kwargs) for each in conversations
-        ]
+        tokenizer, marks = self.get_tokenizer(), self._engine.builder.image_prompts
+        chats = [chat.render(tokenizer, c, template, template_kwargs, marks) for c in conversations]
+        prompts = [each if each.images else each.tokenized(tokenizer) for each in chats]
+        prompts = self._batch(prompts, mm_processor_kwargs)
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
     def beam_search(
@@ -188,7 +202,7 @@ class LLM:
         checks.known_options(unused, (), ("concurrency_limit",), LACKING_REQUEST_OPTIONS)
         if not isinstance(params, BeamSearchParams):
             raise checks.invalid("params", "a BeamSearchParams", params)
-        batch, sampling_params = _as_batch(prompts), params.to_sampling_params()
+        batch, sampling_params = self._batch(prompts), params.to_sampling_params()
         priorities = [priority] * len(batch) if isinstance(priority, int) else priority
         with self._added(batch, [sampling_params] * len(batch), priorities) as ids:
             prompt_ids = [self._engine.open_requests[name].prompt_token_ids for name in ids]
@@ -234,11 +248,6 @@ def _with_prompt(output: RequestOutput, text: str | None) -> BeamSearchOutput:
         )
         for beam in output.outputs
     ])  # fmt: skip
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
 
 
 def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from vllm_rocm.engine.async_llm_engine import AsyncLLMEngine, EngineDeadError
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.executor.ray_cluster import connect
 from vllm_rocm.logger import logger
+from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.platforms import host_memory, visibility
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text import chat
@@ -43,6 +44,7 @@ class LLMPredictor:
             _RowSeeds(args.seed) if args.seed is not None and params.seed is None else None
         )
         self._template = chat.read_template(args.chat_template)
+        self._images = ImageSources(args)
         # Engines with one seed would repeat each other.
         self._engine = start_replica(lambda: AsyncLLMEngine(replace(args, seed=None)))
 
@@ -71,11 +73,7 @@ class LLMPredictor:
         """No None, for a column of nothing else has no type, and files of it do not join."""
         try:
             if column == "messages":
-                tokenizer, options = (
-                    await self._engine.get_tokenizer(),
-                    {"add_generation_prompt": True},
-                )
-                prompt = chat.to_prompt(tokenizer, prompt, self._template, options)
+                prompt = await self._chat_prompt(prompt)
             async for output in self._engine.generate(prompt, params, uuid.uuid4().hex):
                 (completion,) = output.outputs
         except ValueError as error:
@@ -86,6 +84,15 @@ class LLMPredictor:
             str(completion.finish_reason),
             str(completion.stop_reason) if failed else "",
         )
+
+    async def _chat_prompt(self, messages: Any) -> Any:
+        tokenizer, options = await self._engine.get_tokenizer(), {"add_generation_prompt": True}
+        marks = self._engine._client.image_prompts  # noqa: SLF001
+        rendered = chat.render(tokenizer, messages, self._template, options, marks)
+        if not rendered.images:
+            return rendered.tokenized(tokenizer)
+        pictures = await self._images.pictures(rendered.images)
+        return await asyncio.to_thread(rendered.expanded, marks, pictures, None)
 
 
 class _RowSeeds:

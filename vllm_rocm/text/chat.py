@@ -3,11 +3,12 @@
 import reprlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_rocm import checks
 from vllm_rocm.logger import warn_once
 from vllm_rocm.text.encoding import encode
+from vllm_rocm.text.image_prompts import ImagePrompts
 from vllm_rocm.text.messages import fitted_to_template
 from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
 from vllm_rocm.text_files import read_text
@@ -35,10 +36,27 @@ def _check_syntax(template: str) -> None:
         raise ValueError(f"chat_template, line {error.lineno}: {error.message}") from None
 
 
+class Rendered(NamedTuple):
+    text: str
+    images: list[Any]  # for `ImageSources.pictures`
+
+    def tokenized(self, tokenizer: Any) -> Any:
+        """A prompt. The template writes the special tokens, so the tokenizer adds none."""
+        ids = encode(tokenizer, self.text, add_special_tokens=False)
+        return {"prompt": self.text, "prompt_token_ids": ids}
+
+    def expanded(
+        self, image_prompts: ImagePrompts, pictures: list[Any], options: Any, special: bool = False
+    ) -> Any:
+        """A prompt with images. `options` are the processor's."""
+        prompt = {"prompt": self.text, "multi_modal_data": {"image": pictures}}
+        prompt |= {} if options is None else {"mm_processor_kwargs": options}
+        return image_prompts.expanded(prompt, add_special_tokens=special) | {"prompt": self.text}
+
+
 def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> Any:
-    """The template writes the special tokens, so the tokenizer adds none."""
-    text = render(tokenizer, messages, template, options)
-    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
+    """Of a chat without images."""
+    return render(tokenizer, messages, template, options).tokenized(tokenizer)
 
 
 def template_source(tokenizer: Any, template: str | None, has_tools: bool) -> str:
@@ -52,10 +70,16 @@ def template_source(tokenizer: Any, template: str | None, has_tools: bool) -> st
     return str(source).removeprefix("\ufeff")
 
 
-def render(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> str:
+def render(
+    tokenizer: Any,
+    messages: Any,
+    template: str | None,
+    options: dict[str, Any],
+    image_prompts: ImagePrompts | None = None,
+) -> Rendered:
     source = template_source(tokenizer, template, bool(options.get("tools")))
     traits = traits_of(tokenizer, source, bool(options.get("tools")))
-    conversation = fitted_to_template(messages, traits)
+    conversation, images = fitted_to_template(messages, traits, image_prompts)
     effort = options.get("reasoning_effort")
     if effort is not None and options.get("enable_thinking") is None:
         options = options | {"enable_thinking": effort != "none"}
@@ -75,7 +99,7 @@ def render(tokenizer: Any, messages: Any, template: str | None, options: dict[st
     prompt = checks.text("messages", apply(conversation))
     _refuse_lost_roles(conversation, traits, apply)
     _warn_of_lost_tools(conversation, traits, options)
-    return prompt
+    return Rendered(prompt, images)
 
 
 def _described(tool: Any) -> Any:

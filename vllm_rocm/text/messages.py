@@ -8,6 +8,8 @@ from typing import Any
 
 from vllm_rocm import checks
 from vllm_rocm.text.call_history import with_calls_shown, with_thought_shown
+from vllm_rocm.text.image_parts import IMAGE_FIELDS, is_image_part, source_in
+from vllm_rocm.text.image_prompts import ImagePrompts
 from vllm_rocm.text.template_traits import (
     CALL_ID,
     INSTRUCTION_ROLES,
@@ -20,6 +22,7 @@ from vllm_rocm.text.template_traits import (
 MAX_PARTS = 100_000  # in one conversation
 # A field of a later system message. Moved to the start, each new one would cost the cached prefix.
 STAYS_IN_PLACE = "stays_in_place"
+_IMAGES = "images of the parts"  # a field of a message, since results may yet change places
 _TOOL_ROLES = ("tool", "ipython")
 _TEXT_FIELDS = {
     "text": "text",
@@ -31,7 +34,10 @@ _TEXT_FIELDS = {
 _MEDIA = ("image", "audio", "video", "file", "input_")  # how the types of other parts begin
 
 
-def fitted_to_template(messages: Any, traits: TemplateTraits) -> list[Message]:
+def fitted_to_template(
+    messages: Any, traits: TemplateTraits, image_prompts: ImagePrompts | None
+) -> tuple[list[Message], list[Any]]:
+    """The conversation, and the sources of its images in the order of their marks."""
     conversation, parts_left = [], MAX_PARTS
     for given in checks.items("messages", messages):
         conversation.append(message := _checked(given, parts_left))
@@ -42,8 +48,10 @@ def fitted_to_template(messages: Any, traits: TemplateTraits) -> list[Message]:
         if message["role"] == "developer" and not traits.knows_developer:
             message["role"] = "system"
     conversation = _with_instructions_shown(_with_reminders_shown(conversation, traits), traits)
-    conversation = _with_data_shown(conversation, traits)
-    return with_calls_shown([with_thought_shown(each, traits) for each in conversation], traits)
+    _mark_images(conversation, traits, image_prompts)
+    conversation = [with_thought_shown(m, traits) for m in _with_data_shown(conversation, traits)]
+    conversation = with_calls_shown(conversation, traits)
+    return conversation, [source for each in conversation for source in each.pop(_IMAGES, ())]
 
 
 def text_of(message: Any) -> str:
@@ -76,6 +84,8 @@ def _checked(given: Any, parts_left: int) -> Message:
         if len(parts := checks.items("content", content)) > parts_left:
             raise ValueError(f"messages may hold at most {MAX_PARTS:,} content parts")
         message["content"] = tuple(map(_part, parts)) or ""
+        if role not in ("user", *_TOOL_ROLES) and _images_in(message):
+            raise ValueError("Only a user's message or a tool's result can hold an image")
     return message
 
 
@@ -84,8 +94,8 @@ def _is_data(content: Any, role: str) -> bool:
         return isinstance(content, Mapping) and not _is_part(content)
     if isinstance(content, list):
         others = [item for item in content if not isinstance(item, str)]
-        return not (others and all(map(_is_part, others)))
-    return isinstance(content, Mapping | int | float)
+        return not ((others and all(map(_is_part, others))) or any(map(is_image_part, others)))
+    return isinstance(content, Mapping | int | float) and not is_image_part(content)
 
 
 def _is_part(item: Any) -> bool:
@@ -99,18 +109,46 @@ def _is_part(item: Any) -> bool:
 
 def _part(given: Any) -> dict[str, Any]:
     part = _fields(given)
-    part = {"type": "text"} | (part if isinstance(part, dict) else {"text": part})
-    checks.one_of("The type of a content part", part["type"], _TEXT_FIELDS)
+    part = part if isinstance(part, dict) else {"text": part}
+    if "type" not in part:  # vLLM then goes by the field
+        part["type"] = " and ".join(k for k in map(str, part) if k.startswith((*_MEDIA, "text")))
+    kind = part["type"]
+    checks.one_of("The type of a content part", kind, (*_TEXT_FIELDS, *IMAGE_FIELDS))
+    if kind in IMAGE_FIELDS:
+        return {"type": "image", "source": source_in(part)}
     text = checks.text("The text of a content part", part.get(_TEXT_FIELDS[part["type"]]))
     return part if part["type"] == "thinking" else part | {"type": "text", "text": text}
 
 
 def _text(content: Any) -> str:
     if isinstance(content, tuple):
-        return "\n".join(part[part["type"]] for part in content)
+        return "\n".join(part[part["type"]] for part in content if part["type"] != "image")
     if isinstance(content, str):
         return content
     return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _images_in(message: Message) -> list[Any]:
+    parts = content if isinstance(content := message.get("content"), tuple) else ()
+    return [part["source"] for part in parts if part["type"] == "image"]
+
+
+def _mark_images(
+    conversation: list[Message], traits: TemplateTraits, image_prompts: ImagePrompts | None
+) -> None:
+    """Where the template would lose an image's part, the model's own mark goes in as text."""
+    for message in conversation:
+        message[_IMAGES] = _images_in(message)
+    if not (count := sum(len(message[_IMAGES]) for message in conversation)):
+        return
+    if image_prompts is None:
+        raise ValueError("This chat takes no images")
+    image_prompts.check_count(count)
+    for message in (each for each in conversation if each[_IMAGES]):
+        forms, parts = traits.forms(message["role"]), message["content"]
+        is_shown = forms.image_parts and _shows_parts(parts, forms)
+        shown = {"type": "image"} if is_shown else _part(image_prompts.placeholder)
+        message["content"] = tuple(shown if part["type"] == "image" else part for part in parts)
 
 
 def _with_reminders_shown(conversation: list[Message], traits: TemplateTraits) -> list[Message]:
@@ -207,10 +245,14 @@ def _fitted_message(message: Message, traits: TemplateTraits) -> Message:
     }
 
 
+def _shows_parts(parts: tuple[Any, ...], forms: ContentForms) -> bool:
+    thinks = any(part["type"] == "thinking" for part in parts)
+    return forms.thinking_parts if thinks else forms.all_parts
+
+
 def _content(content: Any, forms: ContentForms) -> Any:
     if isinstance(content, tuple):
-        thinks = any(part["type"] == "thinking" for part in content)
-        if forms.thinking_parts if thinks else forms.all_parts:
+        if _shows_parts(content, forms):
             return list(content)
     elif not isinstance(content, str):
         return content

@@ -11,6 +11,7 @@ from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.parsing import check_with, flags_of
 from vllm_rocm.entrypoints.server.protocols.wire import without_nulls
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
+from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.option_values import json_object
 from vllm_rocm.text import chat
 from vllm_rocm.text.syntaxes import REASONING_PARSERS, TOOL_PARSERS
@@ -75,4 +76,5 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
 
 def start(engine_args: EngineArgs, options: ServiceOptions) -> Service:
     logger.configure(envs.read().logging_level)
-    return Service(EngineClient(engine_args), options)
+    images = ImageSources(engine_args)  # it may refuse, and the engine is slow to start
+    return Service(EngineClient(engine_args), options, images)

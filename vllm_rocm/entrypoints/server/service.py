@@ -15,10 +15,17 @@ from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.media.pictures import Picture
+from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.text.encoding import encode_within
 
 Result = TypeVar("Result")
 _SMALL_BODY_BYTES = 2**16
+_PICTURES = "loaded pictures"  # a field of a body, which `read` always sets
+
+
+class _ImagesNeeded(Exception):
+    """Ends the first reading of a body, so that no reading thread waits for its images."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,9 @@ class ServiceOptions:
 
 
 class Service:
-    def __init__(self, engine: EngineClient, options: ServiceOptions) -> None:
+    def __init__(self, engine: EngineClient, options: ServiceOptions, images: ImageSources) -> None:
         self.engine, self.options, self.started = engine, options, int(time.time())
-        self.vocabulary = engine.vocabulary
+        self.vocabulary, self._images = engine.vocabulary, images
         self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -63,12 +70,25 @@ class Service:
     async def read(self, parse: Callable[["Service", Json], Result], body: Json | bytes) -> Result:
         """On a thread, since a template or a long text would hold up the streams."""
 
-        def read() -> Result:
-            return parse(self, wire.loads(body) if isinstance(body, bytes) else body)
+        def read(pictures: list[Picture] | None) -> Result:
+            fields = wire.loads(body) if isinstance(body, bytes) else body
+            return parse(self, fields | {_PICTURES: pictures})
 
         is_large = isinstance(body, bytes) and len(body) > _SMALL_BODY_BYTES
         threads = self._large_bodies if is_large else None
-        return await asyncio.get_running_loop().run_in_executor(threads, read)
+        on_a_thread = partial(asyncio.get_running_loop().run_in_executor, threads, read)
+        try:
+            return await on_a_thread(None)
+        except _ImagesNeeded as needed:
+            sources = list(needed.args)
+        return await on_a_thread(await self._images.pictures(sources))
+
+    @staticmethod
+    def pictures(sources: list[Any], body: Json) -> list[Picture]:
+        """For a `parse` of `read`, which loads them and then calls it again."""
+        if body[_PICTURES] is None:
+            raise _ImagesNeeded(*sources)
+        return list(body[_PICTURES])
 
     async def write(self, render: Callable[[], Result]) -> Result:
         """A long part of a reply, on a thread."""

@@ -54,10 +54,15 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_li
     }
     if len(messages := checks.items("messages", body.get("messages"))) > token_limit:
         raise ValueError(f"{too_long(token_limit)} {len(messages)} messages")
-    text = chat.render(
-        service.tokenizer, messages, service.options.chat_template, options | variables
-    )
-    return service.tokenized(text, special=flag(body, "add_special_tokens"), limit=token_limit)
+    template, marks = service.options.chat_template, service.engine.image_prompts
+    rendered = chat.render(service.tokenizer, messages, template, options | variables, marks)
+    special = flag(body, "add_special_tokens")
+    if not rendered.images:
+        return service.tokenized(rendered.text, special=special, limit=token_limit)
+    if "truncate_prompt_tokens" in body:
+        raise ValueError("truncate_prompt_tokens cannot be used with images")
+    pictures = service.pictures(rendered.images, body)
+    return dict(rendered.expanded(marks, pictures, body.get("mm_processor_kwargs"), special))
 
 
 class Turn:

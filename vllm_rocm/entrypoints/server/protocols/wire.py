@@ -8,7 +8,7 @@ from typing import Any
 from vllm_rocm import checks, text_files
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
 
-MAX_BODY_BYTES = 2**24
+MAX_BODY_BYTES = 2**25  # agents keep their screenshots within Anthropic's 32 MB
 MAX_NESTING = 100
 MAX_COMMAS, MAX_BRACKETS = 1_200_000, 2**18  # nothing else runs while their values are parsed
 MAX_CHOICES = 128  # n, best_of and the beam width
