@@ -2,10 +2,11 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from vllm_rocm.text import json_schemas
-from vllm_rocm.text.argument_types import Types, dumps, typed
+from vllm_rocm.text.argument_types import Types, argument_types, dumps, typed
 from vllm_rocm.text.grammar_rules import NeedsJson, Rules, one_of
 from vllm_rocm.text.reasoning import ThoughtTags
 from vllm_rocm.text.reply_parser import WHITESPACE, Reading
@@ -13,6 +14,7 @@ from vllm_rocm.text.syntaxes.section import Section
 
 _QUOTE = '<|"|>'
 _BARE_KEY, _BARE_VALUE = re.compile(r"[^:<,\]}]*"), re.compile(r"[^<,\]}]*")
+_SORTED = partial(sorted, key=str.lower)  # as the template sorts keys
 THOUGHT = ThoughtTags("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
 
 
@@ -22,21 +24,22 @@ class Gemma4(Section):
     MARKERS = (OPEN, CLOSE, _QUOTE)
 
     def _call(self, marked: bool) -> Reading[bool]:
-        name = yield from self._name_between("call:", "")
+        yield from self._take("call")  # some checkpoints leave it out
+        name = yield from self._name_between(":", "")
         if not name or not (yield from self._take_after_blanks("{")):
             return False
         self._emit("name", name)
         self._emit("arguments", "{")
-        yield from self._as_json(self._types_in(name))
+        yield from self._as_json(self._tools.get(name))
         return True
 
-    def _as_json(self, declared: dict[str, Types]) -> Reading[None]:
+    def _as_json(self, schema: Any) -> Reading[None]:
         """The rest of an object that has opened."""
         opened, is_key, key = ["{"], True, ""
         while opened:
             yield from self._take_run(WHITESPACE)
             self._held.clear()
-            types = declared.get(key, frozenset()) if len(opened) == 1 else frozenset()
+            types = argument_types(schema if len(opened) == 1 and not is_key else None, key)
             if sign := (yield from self._take(*"{[]},:")):
                 self._emit("arguments", sign + " " * (sign in ",:"))
                 if sign in "{[":
@@ -73,7 +76,7 @@ class Gemma4(Section):
             def member(key: str, each: Any) -> str:
                 return f"{rules.text(key + ':')} {value(each)}"
 
-            return '"{" ' + rules.members(of, schema, member, '","', sorted) + ' "}"'
+            return '"{" ' + rules.members(of, schema, member, '","', _SORTED) + ' "}"'
 
         def value(of: Any) -> str:
             return one_of(map(form, json_schemas.choices(of, schema)))
