@@ -50,8 +50,8 @@ class Rendered(NamedTuple):
     ) -> Any:
         """A prompt with images. `options` are the processor's."""
         prompt = {"prompt": self.text, "multi_modal_data": {"image": pictures}}
-        prompt |= {} if options is None else {"mm_processor_kwargs": options}
-        return image_prompts.expanded(prompt, add_special_tokens=special) | {"prompt": self.text}
+        prompt["mm_processor_kwargs"] = options
+        return image_prompts.expanded(prompt, add_special_tokens=special)
 
 
 def to_prompt(tokenizer: Any, messages: Any, template: str | None, options: dict[str, Any]) -> Any:

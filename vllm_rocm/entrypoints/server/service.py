@@ -47,6 +47,7 @@ class Service:
         self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._bodies_with_images = ThreadPoolExecutor(4)  # they may run the image processor
 
     @property
     def tokenizer(self) -> Any:
@@ -76,12 +77,12 @@ class Service:
 
         is_large = isinstance(body, bytes) and len(body) > _SMALL_BODY_BYTES
         threads = self._large_bodies if is_large else None
-        on_a_thread = partial(asyncio.get_running_loop().run_in_executor, threads, read)
+        run = asyncio.get_running_loop().run_in_executor
         try:
-            return await on_a_thread(None)
+            return await run(threads, read, None)
         except _ImagesNeeded as needed:
             sources = list(needed.args)
-        return await on_a_thread(await self._images.pictures(sources))
+        return await run(self._bodies_with_images, read, await self._images.pictures(sources))
 
     @staticmethod
     def pictures(sources: list[Any], body: Json) -> list[Picture]:
