@@ -78,14 +78,17 @@ class Download:
         ) as session:
             tasks = [asyncio.ensure_future(self._get(session, url)) for url in urls]
             try:
-                files = await asyncio.wait_for(asyncio.gather(*tasks), MAX_SECONDS)
-            except asyncio.TimeoutError:
-                raise ValueError(f"The images did not arrive in {MAX_SECONDS} seconds") from None
+                done, _ = await asyncio.wait(
+                    tasks, timeout=MAX_SECONDS, return_when=asyncio.FIRST_EXCEPTION
+                )
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-        return dict(zip(urls, files, strict=True))
+        files = {url: task.result() for url, task in zip(urls, tasks, strict=True) if task in done}
+        if len(files) < len(urls):
+            raise ValueError(f"The images did not arrive in {MAX_SECONDS} seconds")
+        return files
 
     async def _get(self, session: aiohttp.ClientSession, location: str) -> bytes:
         url = URL()
