@@ -75,7 +75,7 @@ def is_idle(server):
         (TEXT, {"prompt": "a", "guided_regex": "(", "stream": True}, "unclosed"),
         (TEXT, {"prompt": "a", "use_beam_search": True, "stop": "b"}, "stop strings"),
         (CHAT, {"messages": []}, "empty"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, "cannot set chat_template"),
         (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{}"}}, "cannot set"),
         (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "--tool-call-parser"),

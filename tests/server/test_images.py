@@ -6,6 +6,7 @@ import http.client
 import io
 import json
 import os
+import shutil
 
 import anthropic
 import openai
@@ -16,9 +17,13 @@ from tests.support.batches import request, results_in
 from tests.support.engines import greedy, start
 from tests.support.image_files import data_url, image_site, noise, saved
 from tests.support.servers import SMALL, serving, wait_until
+from tests.support.tiny_models import edit_json
 from tests.support.vision import MODELS, oracle_inputs, oracle_logprobs, write_vision_model
+from vllm_rocm import EngineArgs
+from vllm_rocm.entrypoints.batch.provenance import changes, provenance_of
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.ray_data import LLMPredictor
+from vllm_rocm.entrypoints.server.service import ServiceOptions
 
 pytestmark = pytest.mark.xdist_group("images")
 CHAT, NAME, TOKENS = "/v1/chat/completions", "qwen3-vl", 6
@@ -56,7 +61,8 @@ def expected(checkpoint, llm):
     inputs = oracle_inputs(folder, NAME, PROMPT, [noise()])
     for _ in range(TOKENS):
         made.append(int(oracle_logprobs(model, inputs, made)[-1].argmax()))
-    return inputs["input_ids"][0].tolist(), tokenizer.decode(made, skip_special_tokens=True)
+    text = tokenizer.decode(made).rstrip("\ufffd")  # a reply never ends in half a character
+    return inputs["input_ids"][0].tolist(), text
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +176,12 @@ def test_a_batch_fails_only_the_line_with_a_bad_image(folder, tmp_path, expected
     results = {each["custom_id"]: each for each in results_in(tmp_path / "out.jsonl")}
     assert results["good"]["response"]["body"]["choices"][0]["message"]["content"] == expected[1]
     assert "cut short" in results["bad"]["error"]["message"]
+
+
+def test_a_batch_does_not_resume_with_another_image_processor(folder, tmp_path):
+    edit_json(shutil.copytree(folder, tmp_path / "m") / "preprocessor_config.json", **SMALLER)
+    made_with = (provenance_of(EngineArgs(m), ServiceOptions(())) for m in (folder, tmp_path / "m"))
+    assert changes(*made_with) == "preprocessor_config"
 
 
 def test_offline_chats_take_objects_and_urls(llm, folder, expected):

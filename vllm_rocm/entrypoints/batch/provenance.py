@@ -10,6 +10,7 @@ from vllm_rocm import envs
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.entrypoints.server.service import ServiceOptions
 from vllm_rocm.text.tokenizer import load_tokenizer
+from vllm_rocm.text_files import read_json
 
 Provenance = dict[str, Any]
 
@@ -49,9 +50,10 @@ HARMLESS = (
     *("triton_cache_dir", "nccl_path", "rocm_path", "cuda_home", "rocm_archs"),
     *("disable_log_stats", "logging_level", "step_timeout", "ready_timeout"),
 )
-_CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template")
+_IMAGE_FILES = ("processor_config", "preprocessor_config")
+_CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template", *_IMAGE_FILES)
 # Lines that fail for want of one of these can be run again with it.
-_MAY_BE_ADDED = ("chat_template", "tool_parser")
+_MAY_BE_ADDED = ("chat_template", "tool_parser", *_IMAGE_FILES)
 _DIGEST_LENGTH = 12
 
 
@@ -61,7 +63,7 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
     `max_model_len` is the most that an engine can have. A result records what its engine had.
     """
     from vllm_rocm.engine.startup import config_without_a_device  # imports torch
-    from vllm_rocm.weights import identity
+    from vllm_rocm.weights import files, identity
 
     model = config_without_a_device(args).model
     digests = {
@@ -69,6 +71,9 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
         "config": identity.config_digest(args),
         "generation_config": identity.digest_of([model.eos_token_ids, model.sampling_defaults]),
     }
+    for name in _IMAGE_FILES:
+        if path := files.find(args, f"{name}.json"):
+            digests[name] = identity.digest_of(read_json(path))
     if not args.skip_tokenizer_init:
         tokenizer = load_tokenizer(args)
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
