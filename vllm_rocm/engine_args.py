@@ -231,16 +231,16 @@ class EngineArgs:
     limit_mm_per_prompt: Mapping[str, int | Mapping[str, int]] | None = _option(
         None,
         json_object,
-        'The most media in a prompt, as `{"image": 2, "video": 0}` or `{"image": {"count": 2}}`. '
-        "This option and the next four have no effect, since prompts are only text.",
+        'The most images in a prompt, as `{"image": 2}` or `{"image": {"count": 2}}`. The default '
+        "is 999, and 0 loads no tower. Sizes, and the limits of other media, have no effect.",
     )
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
-        None, json_object, "Arguments for the model's image processor."
+        None, json_object, "Arguments for the model's image processor. See images.md."
     )
-    language_model_only: bool = _option(False, bool, "Take no media at all.")
-    allowed_local_media_path: str = _option("", str, "A folder whose files requests may name.")
+    language_model_only: bool = _option(False, bool, "Take no images, and load no tower.")
+    allowed_local_media_path: str = _option("", str, "A folder whose images requests may name.")
     allowed_media_domains: Sequence[str] | None = _option(
-        None, list, "The hosts that the URLs of media may name."
+        None, list, "The only hosts that the URLs of images may name. By default, any public one."
     )
 
     def __post_init__(self) -> None:

@@ -85,7 +85,7 @@ def test_an_option_for_vllms_internals_warns_once(caplog):
         ("a\ud800", {}, "surrogate"),
         (None, {}, "prompt"),
         ({"promt": "a"}, {}, "Did you mean prompt"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "takes only text"),
     ],
 )
 def test_a_bad_request_is_refused_and_the_next_works(llm, prompt, options, message):

@@ -123,7 +123,8 @@ def test_a_checkpoint_that_lacks_a_part_says_what_is_left(case, tmp_path):
     with pytest.raises(ValueError, match=r"has no tower .* language_model_only"):
         start(folder)
     (folder / "preprocessor_config.json").unlink()
-    assert tokens_of(llm := start(folder), ["text"], greedy(1))
+    llm = start(folder)
+    assert tokens_of(llm, ["text"], greedy(1))
     with pytest.raises(ValueError, match=r"no preprocessor_config\.json"):
         llm.generate(case.prompts[0])
 

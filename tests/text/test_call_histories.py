@@ -119,3 +119,15 @@ def test_the_template_for_deepseek_v32_keeps_a_thought_while_tools_run(tokenizer
     ending = f"<think>hm</think>wait\n\n{calls}</s>\n\n{results}\n\n<think>"
     assert chat.render(tokenizer, HISTORY, source, options).text.endswith(ending)
     assert fitting_tool_parser(traits_of(tokenizer, source, True)) == "deepseek_v32"
+
+
+def test_harmonys_template_gets_text_where_it_adds_to_text_and_an_effort_that_it_knows(tokenizer):
+    source = (
+        "<|channel|>{{ reasoning_effort }}{% for t in tools %}{{ t.function.description + ':' }}"
+        "{% for p in t.function.parameters.properties.values() if p.enum %}{{ '' + p.default }}"
+        "{% endfor %}{% endfor %}"
+    )
+    schema = {"properties": {"a": {"enum": [1, 2], "default": 1}}}
+    options = {"tools": [{"function": {"name": "f", "parameters": schema}}]}
+    rendered = chat.render(tokenizer, HISTORY[:1], source, options | {"reasoning_effort": "none"})
+    assert rendered.text == "<|channel|>low:1"

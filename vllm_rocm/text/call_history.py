@@ -60,10 +60,10 @@ def _new_id(call: dict[str, Any], number: int, traits: TemplateTraits) -> str | 
 
 def with_thought_shown(message: Message, traits: TemplateTraits) -> Message:
     """Templates have three names for it."""
-    thought = message.get("reasoning_content", message.get("reasoning"))
-    if thought is None:
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    if not thought:
         return message
-    message = {"reasoning": thought, "reasoning_content": thought} | message
+    message = {"reasoning": thought} | message | {"reasoning_content": thought}
     if not traits.reads_thinking or "thinking" in message:
         return message
     text = message.get("content")

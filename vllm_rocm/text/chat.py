@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt, through its chat template."""
 
+import json
 import reprlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +10,12 @@ from vllm_rocm import checks
 from vllm_rocm.logger import warn_once
 from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.image_prompts import ImagePrompts
+from vllm_rocm.text.json_schemas import members
 from vllm_rocm.text.messages import fitted_to_template
 from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
 from vllm_rocm.text_files import read_text
+
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 def read_template(template: str | None) -> str | None:
@@ -86,7 +90,9 @@ def render(
     if options.get("enable_thinking") is not None and "enable_thinking" not in traits.words:
         options = {"thinking": options["enable_thinking"]} | options  # DeepSeek's and Kimi's name
     if traits.needs_descriptions:
-        options = options | {"tools": list(map(_described, options["tools"]))}
+        options = options | {"tools": list(map(_for_harmony, options["tools"]))}
+    if "<|channel|>" in source and (nearest := _HARMONY_EFFORTS.get(str(effort))):
+        options = options | {"reasoning_effort": nearest}
 
     def apply(conversation: list[Message]) -> Any:
         try:
@@ -102,11 +108,22 @@ def render(
     return Rendered(prompt, images)
 
 
-def _described(tool: Any) -> Any:
-    function = tool.get("function") if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or function.get("description"):
+def _for_harmony(tool: Any) -> Any:
+    """Its template adds a description, and the default of a choice, to a text."""
+    if not isinstance(function := isinstance(tool, dict) and tool.get("function"), dict):
         return tool
-    return tool | {"function": function | {"description": ""}}
+    function = function | {"description": function.get("description") or ""}
+    if isinstance(schema := function.get("parameters"), dict) and members(schema, "properties"):
+        properties = {key: _with_text_default(each) for key, each in schema["properties"].items()}
+        function["parameters"] = schema | {"properties": properties}
+    return tool | {"function": function}
+
+
+def _with_text_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+    if is_choice and not isinstance(default := schema.get("default", ""), str):
+        return schema | {"default": json.dumps(default)}
+    return schema
 
 
 def _refuse_lost_roles(

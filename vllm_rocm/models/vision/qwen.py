@@ -1,7 +1,9 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5: an image's tokens have a row and a column."""
 
+import itertools
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +17,26 @@ from vllm_rocm.layers.vision import Arrays, Options, Processed, Spell, Vision
 
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # both are areas
 _SECTIONS = ("mrope_section", "mrope_interleaved")
+
+
+def attention(
+    own: Any, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+) -> Tensor:
+    """That of a tower's block, in fewer passes over memory and fewer calls than transformers'."""
+    qkv = own.qkv(x).view(len(x), 3, own.num_heads, 2, -1)
+    cos, sin = (each[:, None, None, : qkv.shape[-1]].float() for each in position_embeddings)
+    (first, second), turned = qkv[:, :2].unbind(3), torch.empty_like(qkv[:, :2])
+    torch.addcmul(first * cos, second, sin, value=-1, out=turned[:, :, :, 0])
+    torch.addcmul(second * cos, first, sin, out=turned[:, :, :, 1])
+    heads, results, start = [*turned.flatten(3).unbind(1), qkv[:, 2].flatten(2)], [], 0
+    for length, windows in itertools.groupby(cu_seqlens.diff().tolist()):  # like ones in one call
+        end = start + length * len(list(windows))
+        q, k, v = (each[start:end].unflatten(0, (-1, length)).transpose(1, 2) for each in heads)
+        result = functional.scaled_dot_product_attention(q, k, v)
+        results.append(result.transpose(1, 2).reshape(end - start, -1))
+        start = end
+    out: Tensor = own.proj(torch.cat(results) if results[1:] else results[0])
+    return out
 
 
 class GridVision(Vision):
@@ -114,6 +136,8 @@ class Qwen25Vision(GridVision):
         visual.patch_embed.forward = lambda x: functional.linear(
             x, patches.weight.flatten(1), patches.bias
         )
+        for block in visual.blocks:
+            block.attn.forward = partial(attention, block.attn)
         return {"visual": visual}
 
     def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
