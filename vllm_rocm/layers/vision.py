@@ -35,6 +35,7 @@ class Vision(ABC):
     ON_HOST: ClassVar[tuple[str, ...]] = ()  # the arrays that the tower reads as Python's numbers
     MAX_ASPECT: ClassVar[int] = 2**31  # a narrower image is padded
     IS_FRAMED: ClassVar[bool] = False  # the model treats the token on either side as the image's
+    OTHER_MARK: ClassVar[str] = ""  # a text of several tokens that prompts may have for the mark
     two_way = False  # an image's tokens see each other both ways, in some layers
     axes: list[int] | None = None  # for each rotary frequency: time, height or width
 

@@ -78,9 +78,18 @@ class ImagePrompts:
             PromptImage(self._image(own, layout, picture, options), picture, options, layout[2])
             for own, layout, picture in zip(by_image, layouts, pictures, strict=True)
         ]
-        if images[0].image.start < 0 or images[-1].image.end + self.vision.two_way > len(ids):
+        overruns = images[0].image.start < 0 or images[-1].image.end + self.vision.two_way > len(
+            ids
+        )
+        if overruns or not all(self._has_its_frame(ids, each.image) for each in images):
             raise ValueError(f"The prompt must mark each image as {self.placeholder}")
         return prompt | {"prompt_token_ids": ids, "images": images}
+
+    def _has_its_frame(self, ids: list[int], image: Image) -> bool:
+        if not self.vision.IS_FRAMED:
+            return True
+        found = [*ids[image.start : image.start + 2], *ids[image.end - 1 : image.end]]
+        return "".join(map(self._spelt, found)) == self.placeholder
 
     def with_pixels(self, each: PromptImage) -> Image:
         return replace(each.image, pixels=self._processed(each.picture, each.options).pixels)
@@ -130,6 +139,10 @@ class ImagePrompts:
             checks.integer("A token id", t, 0, 2**31)
             for t in checks.items("prompt_token_ids", given)
         ]
+        if vision.OTHER_MARK:
+            ids = _replaced(
+                ids, encode(tokenizer, vision.OTHER_MARK, add_special_tokens=False), mark
+            )
         if ids.count(vision.token) == total > len(layouts):
             return ids
         if (marks := ids.count(mark)) != len(layouts):
@@ -162,6 +175,15 @@ class ImagePrompts:
         digest = hashlib.sha256(picture.digest + options.encode()).digest()
         lag = layout.tokens - max(layout.grid) if vision.axes else 0
         return Image(start, end, digest, places, vision.two_way, layout.grid[1], lag)
+
+
+def _replaced(ids: list[int], old: list[int], new: int) -> list[int]:
+    found = []
+    for token in ids:
+        found.append(token)
+        if found[-len(old) :] == old:
+            found[-len(old) :] = [new]
+    return found
 
 
 def _images_in(data: Any) -> list[Any]:
