@@ -10,6 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support import ernie_vl, smolvlm
 from tests.support import gemma_vision as gemma
 from tests.support.families import DELTA, DELTA_MOE, QWEN3_MOE
 from tests.support.tiny_models import (
@@ -112,6 +113,7 @@ DEEP = LEARNT | {"deepstack_visual_indexes": [0, 1]}
 THREE = {"num_hidden_layers": 3}
 WINDOWS = {"window_size": 16, "fullatt_block_indexes": [1]}
 MODELS = {
+    "ernie-vl": Seeing(**ernie_vl.row(TEXT, grid_inputs)),
     "qwen2.5-vl": qwen("qwen2_5_vl", {}, WINDOWS, [2, 3, 3], flat_qwen),
     "qwen3-vl": qwen("qwen3_vl", THREE, DEEP, [4, 2, 2]),
     "qwen3-vl-moe": qwen(
@@ -124,6 +126,8 @@ MODELS = {
     "qwen3.5": qwen("qwen3_5", DELTA, LEARNT, [2, 1, 1]),
     "qwen3.5-moe": qwen("qwen3_5_moe", DELTA_MOE, LEARNT, [2, 1, 1]),
     **{name: Seeing(**row) for name, row in gemma.rows(TEXT).items()},
+    "smolvlm": Seeing(**smolvlm.row("idefics3", TEXT)),
+    "smolvlm2": Seeing(**smolvlm.row("smolvlm", TEXT)),
 }
 
 
@@ -147,6 +151,7 @@ def write_vision_model(folder, name="qwen3-vl"):
             weight.normal_(std=weight[0].numel() ** -0.5)
         if seeing.finish:
             seeing.finish(model)
+        model.lm_head.weight[config.image_token_id] = 0  # transformers refuses it in an output
     for each in (model, tokenizer, seeing.image_processor()):
         each.save_pretrained(folder)
     return model.eval()

@@ -120,3 +120,16 @@ class MixtureOfExperts:
             shared, logit = self._shared.of_this_rank(x), logits[:, count : count + 1]
             out = self._gate(shared, logit, out) if self._gate else out.add_(shared)
         return self._group.all_reduce(out)
+
+    def beside(self, other: "MixtureOfExperts", ours: Tensor, theirs: Tensor, x: Tensor) -> Tensor:
+        """Each of the two routes the tokens at its indices. This one's shared expert serves all."""
+        out = x.new_empty(x.shape)
+        for mixture, tokens in ((self, ours), (other, theirs)):
+            if len(tokens):
+                out.index_copy_(0, tokens, mixture.routed(x[tokens]))
+        if self._shared is not None:
+            out.add_(self._shared.of_this_rank(x))
+        return self._group.all_reduce(out)
+
+    def routed(self, x: Tensor) -> Tensor:
+        return self.experts(x, self._route(self._router(x), self._routing))

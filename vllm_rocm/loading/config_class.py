@@ -20,6 +20,10 @@ from vllm_rocm.models.vision.registry import VISIONS
 from vllm_rocm.weights import files
 from vllm_rocm.weights.repository import hub_options
 
+_ARCHITECTURES = {  # by model type
+    **MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "ernie4_5_vl_moe_text": "Ernie4_5_VLMoeForConditionalGeneration",
+}
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _OF_THE_WHOLE = (
     *("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
@@ -75,7 +79,7 @@ def _named(values: Mapping[str, Any]) -> str:
 
 def wrapper_of(values: dict[str, Any]) -> str:
     """Its architecture. Empty unless it is a wrapper, whose file may name its text model."""
-    if (named := _named(values)) in ("", *FAMILIES):
+    if (named := _named(values)) in ("", *FAMILIES.keys() - WRAPPERS):
         named = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(values.get("model_type", ""), "")
     return named if named in WRAPPERS else ""
 
@@ -108,9 +112,9 @@ def _is_lost(args: EngineArgs, own_class: str) -> bool:
 
 def _family(values: dict[str, Any], model_impl: str, is_forced: bool) -> tuple[str, str]:
     """Its architecture and model type. transformers goes by the type, so the name may be off."""
-    types = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
+    types = {name: kind for kind, name in _ARCHITECTURES.items()}
     kind: Any = values.get("model_type")
-    named, usual = _named(values), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    named, usual = _named(values), _ARCHITECTURES.get(kind)
     if named in FAMILIES:
         if is_forced or usual is None or FAMILIES.get(usual) is FAMILIES[named]:
             return named, types.get(named, kind)

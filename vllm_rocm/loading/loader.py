@@ -22,7 +22,7 @@ _LEFTOVERS = (
     r"rotary_emb\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)v_head\."
     r"|\.(position_ids|causal_mask|masked_bias|_extra_state)$"
 )
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.|(?=(?P<head>lm_head\.)))?")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.|(?=(?P<head>lm_head\.)))?")
 _TOWER = re.compile(
     r"^(model\.)?(?=(visual|vision_model|vision_tower|vision_embedder|embed_vision"
     r"|connector|multi_modal_projector|resampler_model)\.)"

@@ -53,21 +53,27 @@ class ErnieMoe(Ernie):
         within = hf.moe_layer_start_index <= layer <= hf.moe_layer_end_index
         if not within or (layer + 1) % hf.moe_layer_interval:
             return super().feed_forward(ctx, name, hf, layer)
-        name, count, inner = f"{name}.mlp", hf.moe_num_experts, hf.moe_intermediate_size
-        # This router was trained in float32, and picks other experts in 16 bits.
-        gate = ctx.replicated(f"{name}.gate.weight", count, hf.hidden_size, dtype="float32")
-        bias_name = f"{name}.moe_statics.e_score_correction_bias"
-        bias = ctx.replicated(bias_name, 1, count, dtype="float32")[0]
-        shared = None
-        if width := inner * (hf.moe_num_shared_experts or 0):
-            shared = GatedMLP(ctx, f"{name}.shared_experts", width, hf.hidden_act, hf.use_bias)
-        return MixtureOfExperts(
-            ctx,
-            f"{name}.experts",
-            count,
-            inner,
-            hf.hidden_act,
-            lambda x: functional.linear(x.float(), gate),
-            Routing(hf.moe_k, hf.moe_norm_min, bias),
-            shared=shared,
-        )
+        name = f"{name}.mlp"
+        return mixture(ctx, name, hf, hf.moe_intermediate_size, f"{name}.shared_experts")
+
+
+def mixture(
+    ctx: LayerContext, name: str, hf: Any, inner: int, shared_name: str = ""
+) -> MixtureOfExperts:
+    count, shared = hf.moe_num_experts, None
+    # This router was trained in float32, and picks other experts in 16 bits.
+    gate = ctx.replicated(f"{name}.gate.weight", count, hf.hidden_size, dtype="float32")
+    bias_name = f"{name}.moe_statics.e_score_correction_bias"
+    bias = ctx.replicated(bias_name, 1, count, dtype="float32")[0]
+    if shared_name and (width := inner * (hf.moe_num_shared_experts or 0)):
+        shared = GatedMLP(ctx, shared_name, width, hf.hidden_act, hf.use_bias)
+    return MixtureOfExperts(
+        ctx,
+        f"{name}.experts",
+        count,
+        inner,
+        hf.hidden_act,
+        lambda x: functional.linear(x.float(), gate),
+        Routing(hf.moe_k, hf.moe_norm_min, bias),
+        shared=shared,
+    )

@@ -4,6 +4,7 @@ from vllm_rocm.config import ModelConfig
 from vllm_rocm.models.bloom import Bloom
 from vllm_rocm.models.deepseek import DeepseekV3, DeepseekV32, Glm5
 from vllm_rocm.models.ernie import Ernie, ErnieMoe
+from vllm_rocm.models.ernie_vl import ErnieVl
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.gemma import Gemma2, Gemma3
 from vllm_rocm.models.gemma4 import Gemma4
@@ -30,6 +31,7 @@ FAMILIES: dict[str, type[Model]] = {
     "DeepseekV32ForCausalLM": DeepseekV32,
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
+    "Ernie4_5_VLMoeForConditionalGeneration": ErnieVl,  # whose text model has no name of its own
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma4ForCausalLM": Gemma4,
@@ -58,9 +60,12 @@ FAMILIES: dict[str, type[Model]] = {
 # Models that hold a text model beside towers for images or sound.
 # Each has the type that its `text_config` has if it names none.
 WRAPPERS = {
+    "Ernie4_5_VLMoeForConditionalGeneration": "ernie4_5_vl_moe_text",
+    "Ernie4_5_VL_MoeForConditionalGeneration": "ernie4_5_vl_moe_text",  # transformers' former name
     "Gemma3ForConditionalGeneration": "gemma3_text",
     "Gemma4ForConditionalGeneration": "gemma4_text",
     "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
+    "Idefics3ForConditionalGeneration": "llama",
     "KimiK25ForConditionalGeneration": "deepseek_v3",
     "Kimi_K25ForConditionalGeneration": "deepseek_v3",  # as transformers saves it
     "Mistral3ForConditionalGeneration": "mistral",
@@ -69,6 +74,7 @@ WRAPPERS = {
     "Qwen3VLMoeForConditionalGeneration": "qwen3_moe",
     "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
+    "SmolVLMForConditionalGeneration": "llama",
 }
 
 

@@ -46,7 +46,8 @@ def load_tokenizer(args: EngineArgs) -> Any:
         settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
         if not isinstance(limit := settings.get("model_max_length") or 0, int | float):
             raise checks.invalid(f"model_max_length in {path}", "a number", limit)
-        remote_code = args.trust_remote_code and "auto_map" in settings and not _is_kimis(settings)
+        is_replaced = _is_kimis(settings) or _is_ernies(settings)
+        remote_code = args.trust_remote_code and "auto_map" in settings and not is_replaced
         files |= _rule_files(repository, settings, remote_code)
         with tempfile.TemporaryDirectory() as folder:
             _copy_as_utf8(files, Path(folder))
@@ -79,6 +80,11 @@ def load_tokenizer(args: EngineArgs) -> Any:
 def _is_kimis(settings: dict[str, Any]) -> bool:
     """Its class is not backed by the tokenizers library, so it never runs."""
     return "tokenization_kimi.TikTokenTokenizer" in repr(settings.get("auto_map"))
+
+
+def _is_ernies(settings: dict[str, Any]) -> bool:
+    """Nor is that of ERNIE 4.5 VL, which is SentencePiece with no BOS and no leading space."""
+    return "Ernie4_5_VLTokenizer" in repr(settings.get("auto_map"))
 
 
 def _rule_files(
@@ -132,13 +138,16 @@ def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
 
 def _load(folder: Path, settings: dict[str, Any], remote_code: bool) -> Any:
     """A family's class rebuilds the rules of tokenizer.json in its own way, and loses some."""
-    from transformers import AutoTokenizer, TokenizersBackend  # takes seconds
+    from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend  # takes seconds
 
     if _is_kimis(settings) and (folder / _TIKTOKEN).is_file():
         from vllm_rocm.text.kimi_tokenizer import kimi_rules
 
         kimi_rules(folder / _TIKTOKEN, settings).save(str(folder / _TOKENIZER_JSON))
     has_json, special = (folder / _TOKENIZER_JSON).is_file(), {}
+    if _is_ernies(settings) and not has_json:
+        plain = {"add_bos_token": False, "add_eos_token": False, "add_prefix_space": False}
+        return _usable(LlamaTokenizer.from_pretrained(folder, **plain))
     # Files such as GPT-2's leave it to the class to name the special tokens.
     names_bos_and_eos = settings.keys() >= {"bos_token", "eos_token"}
     if remote_code or not (has_json and names_bos_and_eos):
