@@ -3,9 +3,7 @@
 import functools
 
 import pytest
-import torch
 import transformers
-import triton
 
 from tests.models.test_images import Case
 from tests.support.engines import force_triton, greedy, start, worker_of
@@ -105,19 +103,3 @@ def test_without_images_no_layer_is_two_way(case_of, name):
         operations = survey(resolve_config(args)).operations
         found = any(getattr(each, "two_way", False) for each in operations)
         assert found == (name in TWO_WAY and not is_blind)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", TWO_WAY)
-def test_serving_images_neither_compiles_nor_waits_for_the_device(case_of, name, monkeypatch):
-    llm, compiled = start(case_of(name).folder, dtype="bfloat16"), []
-    assert worker_of(llm).choices.summary()["prefill_attention"] == "triton"
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        llm.generate(case_of(name).prompts, greedy(3), use_tqdm=False)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []

@@ -2,8 +2,10 @@
 
 import functools
 import shutil
+from copy import deepcopy
 
 import pytest
+import torch
 
 from tests.support.engines import greedy, metric, start, worker_of
 from tests.support.vision import (
@@ -146,6 +148,38 @@ def test_the_published_layout_loads_with_its_tower_and_without(case, tmp_path):
     assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
     with pytest.raises(ValueError, match="language_model_only"):
         blind.generate(case.prompts[0])
+
+
+@pytest.mark.gpu
+def test_in_16_bits_nothing_compiles_or_waits_and_decoding_is_in_graphs(case, monkeypatch):
+    import triton
+
+    llm, compiled = start(case.folder, dtype="bfloat16", num_gpu_blocks_override=512), []
+    replays = worker_of(llm).runner.graphs.replays
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = llm.generate(case.prompts, greedy(5, logprobs=0), use_tqdm=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (compiled, worker_of(llm).runner.graphs.replays - replays >= 4) == ([], True)
+    narrow, errors = deepcopy(case.oracle).bfloat16(), []
+    for at, output in enumerate(each.outputs[0] for each in outputs):
+        tokens, inputs = list(output.token_ids), case.inputs(at)
+        rounded = {k: v.bfloat16() if v.is_floating_point() else v for k, v in inputs.items()}
+        exact, theirs = (
+            oracle_logprobs(*each, tokens[:-1])[range(-5, 0), tokens]
+            for each in ((case.oracle, inputs), (narrow, rounded))
+        )
+        ours = torch.tensor(
+            [each[t].logprob for t, each in zip(tokens, output.logprobs, strict=True)]
+        )
+        errors.append(torch.stack([ours - exact, theirs - exact]).abs())
+    ours, theirs = torch.cat(errors, 1).mean(1).tolist()
+    print(f"{case.name}: {ours / theirs:.2f} times transformers' own error")
+    assert ours < 2 * theirs
 
 
 @pytest.mark.slow

@@ -170,4 +170,4 @@ def oracle_logprobs(model, inputs, output=()):
     for name in (name for name in inputs if name.endswith("token_type_ids")):
         inputs[name] = torch.cat([inputs[name], torch.zeros_like(more)], 1)
     with torch.no_grad():
-        return model(**inputs, use_cache=False).logits[0].log_softmax(-1)
+        return model(**inputs, use_cache=False).logits[0].float().log_softmax(-1)

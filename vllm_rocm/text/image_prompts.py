@@ -154,18 +154,18 @@ class ImagePrompts:
         for layout in layouts:
             at, text = ids.index(mark, start), vision.text(self._spelt, layout.tokens, layout.grid)
             found, start = found + ids[start:at], at + 1
-            # Line breaks beside it merge with its own, as they would in a text.
-            if text[0] == "\n" and (before := self._line_breaks(found[-1:])):
+            # Unless a marker parts them, blanks beside it merge with it, as they would in a text.
+            if text[0] != "<" and (before := self._blanks(found[-1:])):
                 found, text = found[:-1], before + text
-            if text[-1] == "\n" and (after := self._line_breaks(ids[start : start + 1])):
+            if text[-1] != ">" and (after := self._blanks(ids[start : start + 1])):
                 start, text = start + 1, text + after
             found += encode(tokenizer, text, add_special_tokens=False)
         return found + ids[start:]
 
-    def _line_breaks(self, ids: list[int]) -> str:
+    def _blanks(self, ids: list[int]) -> str:
         """Their text, if it is nothing else."""
         text = str(self._tokenizer.decode(ids))
-        return "" if text.strip("\n") else text
+        return "" if text.strip() else text
 
     def _image(self, places: Any, layout: _Layout, picture: Picture, options: str) -> Image:
         vision, frame = self.vision, self.vision.IS_FRAMED
@@ -192,5 +192,6 @@ def _images_in(data: Any) -> list[Any]:
     for kind, given in data.items():
         if kind != "image" and given is not None and not (isinstance(given, list) and not given):
             raise ValueError(f"multi_modal_data may hold only images, and not {kind}")
-    images = data.get("image")
+    if getattr(images := data.get("image"), "ndim", 0) == 4:  # a batch
+        images = [*data["image"]]
     return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]

@@ -146,8 +146,8 @@ def _mark_images(
     image_prompts.check_count(count)
     for message in (each for each in conversation if each[_IMAGES]):
         forms, parts = traits.forms(message["role"]), message["content"]
-        is_shown = forms.image_parts and _shows_parts(parts, forms)
-        shown = {"type": "image"} if is_shown else _part(image_prompts.placeholder)
+        is_shown = forms.image_part and _shows_parts(parts, forms)
+        shown = {"type": forms.image_part} if is_shown else _part(image_prompts.placeholder)
         message["content"] = tuple(shown if part["type"] == "image" else part for part in parts)
 
 

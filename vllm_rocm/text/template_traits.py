@@ -30,7 +30,7 @@ class ContentForms:
     first_part: bool
     all_parts: bool
     thinking_parts: bool
-    image_parts: bool
+    image_part: str | None  # its type
     data: bool  # an object, as a tool may return
     data_list: bool
 
@@ -109,13 +109,14 @@ class TemplateTraits:
             return "" if _UNREAD in prompt else prompt
 
         first, second = ({"type": "text", "text": m, "_": _UNREAD} for m in (MARK, _SECOND_MARK))
-        image, unknown = (shown([first, {"type": kind}, second]) for kind in ("image", "probe"))
+        around = {k: shown([first, {"type": k}, second]) for k in ("image", "image_url", "probe")}
+        images = (k for k, text in around.items() if _shows_both(text) and text != around["probe"])
         return ContentForms(
             string=MARK in shown(MARK),
             first_part=MARK in shown([first]),
             all_parts=_shows_both(shown([first, second])),
             thinking_parts=_shows_both(shown([{"type": "thinking", "thinking": MARK}, second])),
-            image_parts=_shows_both(image) and image != unknown,
+            image_part=next(images, None),
             data=MARK in shown({"key": MARK}),
             data_list=_shows_both(shown([MARK, {"key": _SECOND_MARK}])),
         )
