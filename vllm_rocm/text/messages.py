@@ -122,7 +122,7 @@ def _part(given: Any) -> dict[str, Any]:
 
 def _text(content: Any) -> str:
     if isinstance(content, tuple):
-        return "\n".join(part[part["type"]] for part in content if part["type"] != "image")
+        return "\n".join(part[part["type"]] for part in content if "image" not in part["type"])
     if isinstance(content, str):
         return content
     return json.dumps(content, ensure_ascii=False, default=str)
