@@ -96,6 +96,19 @@ def test_features_that_made_room_for_others_are_made_again(case, monkeypatch):
     assert worker_of(llm).runner.images.num_encoded > 10
 
 
+def test_the_images_of_a_step_share_calls_that_are_no_larger_than_the_largest_image(
+    case, monkeypatch
+):
+    llm, calls = start(case.folder), []
+    tower = worker_of(llm).runner.images.tower
+    encode = tower.vision.encode
+    monkeypatch.setattr(
+        tower.vision, "encode", lambda *given: calls.append(encode(*given)) or calls[-1]
+    )
+    llm.generate(case.prompt("@" * 6, [picture(at) for at in (0, 1, 0, 2, 3, 1)]), greedy(1))
+    assert [len(each) for each in calls] == [60, 20]
+
+
 def test_decoding_after_images_stays_in_graphs(case, monkeypatch):
     if not torch.cuda.is_available():
         fake_graphs(monkeypatch)

@@ -17,6 +17,7 @@ from vllm_rocm.weights.checkpoint import Checkpoint
 Options = Mapping[str, Any]  # of the processor
 Arrays = dict[str, NDArray[Any]]
 Spell = Callable[[int], str]  # the text of a token
+Rotate = Callable[[Tensor, Tensor, Tensor], None]  # [tokens, heads, size] in place, by cos and sin
 # They concern videos, or choose among implementations.
 _IGNORED_OPTIONS = ("fps", "do_sample_frames", "num_frames", "videos_kwargs", "use_fast")
 
@@ -34,6 +35,7 @@ class Vision(ABC):
     OPTIONS: ClassVar[tuple[str, ...]] = ()  # those of the processor that callers may set
     ON_HOST: ClassVar[tuple[str, ...]] = ()  # the arrays that the tower reads as Python's numbers
     MAX_ASPECT: ClassVar[int] = 2**31  # a narrower image is padded
+    JOINS: ClassVar[bool] = False  # `encode` takes the arrays of several images, end to end
     IS_FRAMED: ClassVar[bool] = False  # the model treats the token on either side as the image's
     OTHER_MARK: ClassVar[str] = ""  # a text of several tokens that prompts may have for the mark
     two_way = False  # an image's tokens see each other both ways, in some layers
@@ -101,6 +103,13 @@ class Vision(ABC):
     def largest(self) -> tuple[tuple[int, int], Options]:
         """The size and the options of the image that takes the most memory. They bound requests."""
         return (1024, 1024), self.options
+
+    @property
+    def largest_tokens(self) -> int:
+        return min(self.most_tokens(self.largest()[1]), self.context)
+
+    def speed_up(self, tower: torch.nn.Module, rotation: Callable[[int, int], Rotate]) -> None:  # noqa: B027
+        """`rotation` gives the engine's kernel for so many heads of a size."""
 
     @abstractmethod
     def most_tokens(self, options: Options) -> int:

@@ -54,10 +54,7 @@ class Footprint:
         scratch = _forward_bytes(config, self.model) + _sampling_bytes(config)
         working = _LIBRARIES_BYTES + self._slot_table_bytes(config, memory)
         if vision := config.model.vision:
-            options = vision.largest()[1]
-            tokens = kept_tokens(config) + _TOWER_WIDTHS * min(
-                vision.most_tokens(options), vision.context
-            )
+            tokens = kept_tokens(config) + _TOWER_WIDTHS * vision.largest_tokens
             working += tokens * vision.width * DTYPE_BYTES[config.model.shape.dtype]
         working += scratch + memory.margin(scratch)
         asked, taken = asked_pages(config, layout), self.weight_bytes + working

@@ -1,6 +1,6 @@
 """Runs the tower, outside graphs, and gives a step what it needs of its prompts' images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,9 @@ from vllm_rocm.worker.step_layout import Rows
 def kept_tokens(config: EngineConfig) -> int:
     """The room for features: two of the largest images, and more if 1/200 of the memory allows."""
     vision = config.model.vision
-    largest = min(vision.most_tokens(vision.largest()[1]), config.model.max_model_len)
     affordable = config.device.memory_bytes // 200 // (2 * vision.width)
-    return int(max(2 * largest, min(affordable, 16 * config.scheduler.max_num_batched_tokens)))
+    usual = min(affordable, 16 * config.scheduler.max_num_batched_tokens)
+    return int(max(2 * vision.largest_tokens, usual))
 
 
 class _Prompt(NamedTuple):
@@ -33,7 +33,7 @@ class _Prompt(NamedTuple):
 class Images:
     def __init__(self, tower: Tower, capacity: int, device: torch.device) -> None:
         self.tower, self._device, vision = tower, device, tower.vision
-        self.num_encoded = 0
+        self.num_encoded, self._most_tokens = 0, vision.largest_tokens
         # A ring, whose oldest features make room. They are made again if they are still wanted.
         self._features = torch.empty(capacity, vision.width, dtype=tower.dtype, device=device)
         self._kept: dict[bytes, slice] = {}  # by digest
@@ -92,23 +92,46 @@ class Images:
         tokens = np.concatenate([at for _, _, at in parts])
         features = self._features.new_empty(len(tokens), self._features.shape[1])
         targets = features.split([len(at) for _, _, at in parts])
+        wanted: dict[bytes, list[tuple[Tensor, slice]]] = {}
+        new: dict[bytes, Image] = {}
         for target, (image, some, _) in zip(targets, parts, strict=True):
-            target.copy_(self._features_of(image)[some])  # at once, for the next may evict it
+            if place := self._kept.get(image.digest):
+                target.copy_(self._features[place][some])  # now, for new ones may evict it
+            else:
+                wanted.setdefault(new.setdefault(image.digest, image).digest, []).append(
+                    (target, some)
+                )
+        for batch in self._batches(new.values()):
+            made = self.tower([each.pixels for each in batch])
+            for image, own in zip(
+                batch, made.split([len(each.places) for each in batch]), strict=True
+            ):
+                for target, some in wanted[image.digest]:
+                    target.copy_(own[some])
+                self._keep(image.digest, own)
+        self.num_encoded += len(new)
         return StepImages(upload(tokens, self._device), features, upload(covered, self._device))
 
-    def _features_of(self, image: Image) -> Tensor:
-        if (place := self._kept.get(image.digest)) is None:
-            made, count = self.tower(image.pixels), len(image.places)
-            assert len(made) == count, "the tower and the processor count alike"
-            start = self._next if self._next + count <= len(self._features) else 0
-            place = slice(start, start + count)
-            for digest, other in list(self._kept.items()):
-                if other.start < place.stop and start < other.stop:
-                    del self._kept[digest]
-            self._features[place] = made
-            self._kept[image.digest], self._next = place, place.stop
-            self.num_encoded += 1
-        return self._features[place]
+    def _batches(self, images: Iterable[Image]) -> list[list[Image]]:
+        """One launch serves several. Together they take no more memory than the largest would."""
+        batches: list[list[Image]] = []
+        room = 0
+        for image in images:
+            if (room := room - len(image.places)) < 0 or not self.tower.vision.JOINS:
+                batches.append([])
+                room = self._most_tokens - len(image.places)
+            batches[-1].append(image)
+        return batches
+
+    def _keep(self, digest: bytes, features: Tensor) -> None:
+        if (count := len(features)) > len(self._features):
+            return
+        start = self._next if self._next + count <= len(self._features) else 0
+        for other, place in list(self._kept.items()):
+            if place.start < start + count and start < place.stop:
+                del self._kept[other]
+        self._kept[digest] = place = slice(start, start + count)
+        self._features[place], self._next = features, place.stop
 
 
 def _moves(images: list[Image]) -> NDArray[np.int32]:

@@ -62,7 +62,7 @@ def warm_up_images(runner: ModelRunner, limits: SchedulerConfig, *, largest: boo
     image = Image(0, tokens, b"", np.arange(tokens), vision.two_way, grid[1], 0, pixels)
     length = min(limits.max_num_batched_tokens, runner.tables.max_len)
     if vision.two_way and tokens > length:  # it would be refused, but it bounds those that fit
-        runner.images.tower(pixels)
+        runner.images.tower([pixels])
     else:
         _step(runner, [length], _PLAIN, images=[image])
     runner.images.forget()

@@ -26,7 +26,7 @@ class Gemma3Vision(Vision):
     """An image is squeezed into a square. With pan and scan, so are crops of it."""
 
     PROCESSOR, OPTIONS = "Gemma3ImageProcessorPil", tuple(_PAN_AND_SCAN)
-    two_way = True
+    JOINS, two_way = True, True
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint) -> None:

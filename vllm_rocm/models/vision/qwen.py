@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,25 +13,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm import checks
-from vllm_rocm.layers.vision import Arrays, Options, Processed, Spell, Vision
+from vllm_rocm.layers.vision import Arrays, Options, Processed, Rotate, Spell, Vision
 
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # both are areas
 _SECTIONS = ("mrope_section", "mrope_interleaved")
 
 
-def attention(
-    own: Any, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+def _attention(
+    own: Any, rotate: Rotate, x: Tensor, cu_seqlens: Tensor, position_embeddings: Any, **_: Any
 ) -> Tensor:
     """That of a tower's block, in fewer passes over memory and fewer calls than transformers'."""
-    qkv = own.qkv(x).view(len(x), 3, own.num_heads, 2, -1)
-    cos, sin = (each[:, None, None, : qkv.shape[-1]].float() for each in position_embeddings)
-    (first, second), turned = qkv[:, :2].unbind(3), torch.empty_like(qkv[:, :2])
-    torch.addcmul(first * cos, second, sin, value=-1, out=turned[:, :, :, 0])
-    torch.addcmul(second * cos, first, sin, out=turned[:, :, :, 1])
-    heads, results, start = [*turned.flatten(3).unbind(1), qkv[:, 2].flatten(2)], [], 0
+    qkv, results, start = own.qkv(x).view(len(x), 3, own.num_heads, -1), [], 0
+    rotate(qkv[:, :2].flatten(1, 2), *position_embeddings)
     for length, windows in itertools.groupby(cu_seqlens.diff().tolist()):  # like ones in one call
         end = start + length * len(list(windows))
-        q, k, v = (each[start:end].unflatten(0, (-1, length)).transpose(1, 2) for each in heads)
+        q, k, v = (
+            each[start:end].unflatten(0, (-1, length)).transpose(1, 2) for each in qkv.unbind(1)
+        )
         result = functional.scaled_dot_product_attention(q, k, v)
         results.append(result.transpose(1, 2).reshape(end - start, -1))
         start = end
@@ -43,6 +41,7 @@ class GridVision(Vision):
     """A token is a square of patches, and the image is scaled into a range of areas."""
 
     OPTIONS = (*_EDGES, "size")
+    JOINS = True
     MAX_ASPECT = 190  # the processor refuses 200
 
     def _areas(self, options: Options) -> dict[str, int]:
@@ -79,6 +78,12 @@ class GridVision(Vision):
             pixels | self._tables(torch.from_numpy(grid)), rows * columns, (rows, columns)
         )
 
+    def speed_up(self, tower: torch.nn.Module, rotation: Callable[[int, int], Rotate]) -> None:
+        modules: list[Any] = [each for each in tower.modules() if hasattr(each, "qkv")]
+        for own in modules:
+            rotate = rotation(2 * own.num_heads, own.qkv.in_features // own.num_heads)
+            own.forward = partial(_attention, own, rotate)
+
     def _tables(self, grid: Tensor) -> Arrays:
         """The tower would make them from the grid on the device, and wait for that."""
         from transformers.vision_utils import get_vision_position_ids
@@ -88,7 +93,7 @@ class GridVision(Vision):
 
 class Qwen25Vision(GridVision):
     PROCESSOR, TEXT_TYPE = "Qwen2VLImageProcessorPil", "qwen2"
-    ON_HOST = ("grid_thw", "cu_window_seqlens")
+    ON_HOST, JOINS = ("grid_thw", "cu_window_seqlens"), False
     TOWER: ClassVar[str] = "qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel"
 
     def __init__(self, config: Any, settings: Options, options: Options, context: int) -> None:
@@ -136,8 +141,6 @@ class Qwen25Vision(GridVision):
         visual.patch_embed.forward = lambda x: functional.linear(
             x, patches.weight.flatten(1), patches.bias
         )
-        for block in visual.blocks:
-            block.attn.forward = partial(attention, block.attn)
         return {"visual": visual}
 
     def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
@@ -152,6 +155,7 @@ class Qwen3Vision(Qwen25Vision):
     """Some of its tower's layers also feed the first layers of the text model."""
 
     TEXT_TYPE, TOWER = "qwen3", "qwen3_vl.Qwen3VLVisionModel"
+    JOINS = True
     SECTIONS: ClassVar[tuple[int, ...]] = (24, 20, 20)
 
     def __init__(self, config: Any, settings: Options, options: Options, context: int) -> None:

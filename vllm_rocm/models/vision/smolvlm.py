@@ -17,7 +17,7 @@ _LONGEST_EDGE = 4096  # the processor goes no further
 
 
 class SmolVision(Vision):
-    OPTIONS = ("size", "do_image_splitting")
+    OPTIONS, JOINS = ("size", "do_image_splitting"), True
 
     def __init__(self, config: Any, settings: Options, options: Options, context: int) -> None:
         super().__init__(config, settings, options, context)
