@@ -275,6 +275,22 @@ def test_zero_points_attention_groups_and_the_older_key_are_taken(tmp_path, monk
         start(narrow)
 
 
+def test_qwen3_vls_experts_are_fused_with_their_inputs_first(tmp_path, monkeypatch):
+    def fuse(tensors):
+        for name in [n for n in tensors if ".experts.0.down_proj.weight" in n]:
+            owner, ending = name.split(".0.down_proj.weight")
+            for fused in ("gate_up", "down"):
+                names = (f"{owner}.{{}}.{kind}_proj.weight{ending}" for kind in fused.split("_"))
+                stacks = [torch.stack([tensors.pop(n.format(e)) for e in range(4)]) for n in names]
+                tensors[f"{owner}.{fused}_proj{ending}"] = torch.cat(stacks, 1).mT.contiguous()
+
+    monkeypatch.setenv(ACTIVATIONS, "0")
+    sizes = EXPERTS | {"moe_intermediate_size": 256}
+    narrow, wide = write_fp8_model(tmp_path, "fp8-block", "qwen3_moe", **sizes)
+    edit_weights(narrow, fuse)
+    torch.testing.assert_close(first_logits(narrow), truth(wide), atol=1e-4, rtol=0)
+
+
 def test_a_transposed_fp8_weight_is_refused(tmp_path):
     with pytest.raises(ValueError, match="stored transposed"):
         start(write_fp8_model(tmp_path, "fp8-block", "gpt2")[0])

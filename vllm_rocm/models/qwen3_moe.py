@@ -19,7 +19,7 @@ class Qwen3Moe(Qwen3):
             names = down.replace("down_proj", "gate_up_proj"), down
             shapes = [each.shape[1:] for each in map(checkpoint.entries.get, names) if each]
             for name in names if shapes == [(size, 2 * inner), (inner, size)] else ():
-                checkpoint.transpose(name)
+                checkpoint.transpose(name, keeps_blocks=True)
         split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix, View, tensors_of, viewed, widened
 from vllm_rocm.kernels.encodings.coded import Order
+from vllm_rocm.kernels.encodings.fp8 import BLOCK, Fp8, Scaled
 from vllm_rocm.weights.dialects.base import Entry
 
 
@@ -49,13 +50,18 @@ class Checkpoint:
     def rename(self, pattern: str, replacement: str) -> None:
         self.entries = {re.sub(pattern, replacement, name): e for name, e in self.entries.items()}
 
-    def transpose(self, name: str) -> None:
-        """Its last two axes."""
-        if encoding := self.entries[name].encoding:
+    def transpose(self, name: str, *, keeps_blocks: bool = False) -> None:
+        """Its last two axes. `keeps_blocks`: its new rows will stay in order, as FP8's need to."""
+        encoding = (entry := self.entries[name]).encoding
+        if encoding and not (
+            keeps_blocks and isinstance(encoding, Fp8) and encoding.block_rows > 1
+        ):
             raise ValueError(
                 f"{name} is stored transposed, which is not supported in {encoding.label}"
             )
         self.replace(name, {name: lambda x: x.mT})
+        if encoding:
+            self.entries[name] = replace(self.entries[name], read=lambda: _turned(entry.read()))
 
     def replace(self, name: str, views: Mapping[str, View]) -> None:
         """Put views of a tensor in its place. Of an encoded one, they may only pick rows."""
@@ -108,6 +114,12 @@ def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:
                 for index, kind in enumerate(kinds)
             }
             checkpoint.replace(name, views)
+
+
+def _turned(x: Matrix) -> Scaled:
+    assert isinstance(x, Scaled)
+    by_row = x.scales[..., ::BLOCK, :].mT.repeat_interleave(BLOCK, dim=-2)
+    return replace(x, values=x.values.mT, scales=by_row[..., : x.shape[-1], :])
 
 
 def _then(read: Callable[[], Matrix], view: View) -> Callable[[], Matrix]:
