@@ -107,9 +107,13 @@ def _default_step(device: DeviceSpec, is_crowded: bool) -> tuple[int, int]:
 
 
 def scheduler_config(
-    args: EngineArgs, env: Env, device: DeviceSpec, max_model_len: int, is_crowded: bool = False
+    args: EngineArgs, env: Env, device: DeviceSpec, model: ModelConfig, is_crowded: bool = False
 ) -> SchedulerConfig:
     default_tokens, default_seqs = _default_step(device, is_crowded)
+    max_model_len, vision = model.max_model_len, model.vision
+    if vision and vision.two_way:  # a step holds a whole image, with the words among its crops
+        uncut = min(vision.most_tokens(vision.options) + 128, max_model_len)
+        default_tokens = max(default_tokens, uncut)
     budget = args.max_num_batched_tokens or default_tokens
     if not args.enable_chunked_prefill and budget < max_model_len:
         if args.max_num_batched_tokens:

@@ -84,7 +84,7 @@ def test_the_processors_options_give_more_tokens(case_of, name, options, at_star
     [
         ("gemma3", {"do_pan_and_scan": "yes"}, "do_pan_and_scan"),
         ("gemma3", PAN | {"pan_and_scan_min_crop_size": 0}, "min_crop_size"),
-        ("gemma3", PAN | {"pan_and_scan_min_ratio_to_activate": None}, "min_ratio"),
+        ("gemma3", PAN | {"pan_and_scan_min_ratio_to_activate": "2"}, "min_ratio"),
         ("gemma3", PAN | {"pan_and_scan_max_num_crops": 9}, "at its start"),
         ("gemma4", {"max_soft_tokens": 100}, "70, 140, 280, 560, 1120"),
         ("gemma4", {"max_soft_tokens": 280}, "max_num_batched_tokens is 100"),
@@ -94,6 +94,13 @@ def test_bad_options_are_refused(case_of, name, options, message):
     llm = start(case_of(name).folder, max_num_batched_tokens=100)
     with pytest.raises(ValueError, match=message):
         llm.generate(case_of(name).prompts[0] | {"mm_processor_kwargs": options})
+
+
+def test_the_default_step_holds_an_image_of_the_size_that_the_start_asks_for(case_of):
+    case, longer = case_of("gemma4"), {"max_position_embeddings": 2048}
+    llm = start(case.folder, mm_processor_kwargs={"max_soft_tokens": 560}, hf_overrides=longer)
+    (output,) = llm.generate(case.prompts[0], greedy(1), use_tqdm=False)
+    assert len(output.prompt_token_ids) > 512
 
 
 @pytest.mark.parametrize("name", [*TWO_WAY, "gemma4-small"])

@@ -43,7 +43,7 @@ def resolve_config(
     device = device or detect_device(env)
     args = pinned(args)
     model = load_model_config(args, device, env)
-    limits = scheduler_config(args, env, device, model.max_model_len)
+    limits = scheduler_config(args, env, device, model)
     config = EngineConfig(args, env, device, model, limits)
     return with_default_steps(replace(config, draft=_draft_config(config)), footprint_of)
 

@@ -100,8 +100,7 @@ def with_default_steps(
 
 
 def _with_steps(config: EngineConfig, *, is_crowded: bool) -> EngineConfig:
-    length = config.model.max_model_len
-    limits = scheduler_config(config.args, config.env, config.device, length, is_crowded)
+    limits = scheduler_config(config.args, config.env, config.device, config.model, is_crowded)
     draft = config.draft and replace(config.draft, scheduler=replace(limits, speculation=None))
     return replace(config, scheduler=limits, draft=draft, is_crowded=is_crowded)
 
