@@ -28,13 +28,15 @@ def test_options_choose_the_tiles_within_those_of_the_start(tmp_path):
     llm = start(tmp_path, mm_processor_kwargs=at_start)
     prompt = {"prompt": "a<image>b", "multi_modal_data": {"image": image}}
     parts = seeing.image_processor(), transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for options in ({}, {"size": {"longest_edge": 16}}, {"do_image_splitting": False}):
+    own_tile = {"max_image_size": {"longest_edge": 16}}  # as vLLM's examples give it
+    for options in ({}, own_tile, {"size": {"longest_edge": 16}}, {"do_image_splitting": False}):
         inputs = seeing.inputs(*parts, prompt["prompt"], [image], **at_start | options)
         assert_agrees(llm, oracle, inputs, prompt | {"mm_processor_kwargs": options}, 3)
     for options, message in (
         ({"size": {"longest_edge": 49}}, "could take 68 tokens, but memory is set aside for 40"),
         ({"size": {"height": 16, "width": 16}}, "size must be"),
         ({"size": {"longest_edge": 0}}, "longest_edge must be"),
+        ({"max_image_size": {"longest_edge": 32}}, "max_image_size must be"),
         ({"do_image_splitting": "no"}, "do_image_splitting must be"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -27,6 +27,20 @@ class Processed(NamedTuple):
     grid: tuple[int, int] = (0, 0)  # the rows and columns of its tokens, or of its tiles
 
 
+def projected(patches: Tensor, convolution: Any) -> Tensor:
+    """The convolution covers a patch at once. As a product it is faster, and compiles nothing."""
+    return torch.nn.functional.linear(patches, convolution.weight.flatten(1), convolution.bias)
+
+
+def siglip(model: Any, tiles: Tensor) -> Tensor:
+    """Tiles are whole, so they need no mask, for which the tower would wait for the device."""
+    first, size = model.embeddings, model.config.patch_size
+    patches = tiles.unfold(2, size, size).unfold(3, size, size).movedim(1, 3).flatten(3)
+    x = projected(patches.flatten(1, 2), first.patch_embedding) + first.position_embedding.weight
+    hidden: Tensor = model.post_layernorm(model.encoder(x).last_hidden_state)
+    return hidden
+
+
 class Vision(ABC):
     """Only settings, which any process can hold. The weights are in a tower that it builds."""
 
@@ -68,10 +82,12 @@ class Vision(ABC):
         given = dict(given)
         if isinstance(given.get("images_kwargs"), Mapping):
             given |= given.pop("images_kwargs")
+        given = {name: value for name, value in given.items() if value is not None}
         return checks.known_options(given, self.OPTIONS, _IGNORED_OPTIONS, {})
 
     def preprocessed(self, image: Any, **options: Any) -> Any:
         plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
+        options["do_resize"] = True  # whatever the files say, since it bounds the tokens
         return self.processor(np.asarray(image), return_tensors="np", **plain, **options)
 
     def normalized(self, colours: Tensor, dtype: torch.dtype) -> Tensor:

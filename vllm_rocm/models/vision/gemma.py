@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_rocm import checks
-from vllm_rocm.layers.vision import Options, Processed, Spell, Vision
+from vllm_rocm.layers.vision import Options, Processed, Spell, Vision, siglip
 from vllm_rocm.weights.checkpoint import Checkpoint
 
 _CROPS = "pan_and_scan_max_num_crops"
@@ -67,20 +66,13 @@ class Gemma3Vision(Vision):
         from transformers import SiglipVisionModel
         from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
-        siglip: Any = SiglipVisionModel(self.config.vision_config)
-        # As a product, the convolution compiles nothing.
-        patches, side = siglip.embeddings.patch_embedding, self.config.vision_config.patch_size
-        patches.forward = lambda x: (
-            functional.linear(
-                functional.unfold(x, side, stride=side).mT, patches.weight.flatten(1), patches.bias
-            ).mT
-        )
+        tower = SiglipVisionModel(self.config.vision_config)
         projector = Gemma3MultiModalProjector(self.config)
-        return {"vision_tower": siglip, "multi_modal_projector": projector}
+        return {"vision_tower": tower, "multi_modal_projector": projector}
 
     def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        made = tower.vision_tower(self.normalized(pixels["colours"], dtype))
-        features: Tensor = tower.multi_modal_projector(made.last_hidden_state)
+        hidden = siglip(tower.vision_tower, self.normalized(pixels["colours"], dtype))
+        features: Tensor = tower.multi_modal_projector(hidden)
         return features.flatten(0, 1)
 
 

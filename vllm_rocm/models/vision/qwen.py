@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_rocm import checks
-from vllm_rocm.layers.vision import Arrays, Options, Processed, Spell, Vision
+from vllm_rocm.layers.vision import Arrays, Options, Processed, Spell, Vision, projected
 
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # both are areas
 _SECTIONS = ("mrope_section", "mrope_interleaved")
@@ -131,11 +131,7 @@ class Qwen25Vision(GridVision):
         family, name = self.TOWER.split(".")
         module = getattr(getattr(transformers.models, family), f"modeling_{family}")
         visual = getattr(module, name)(self.config.vision_config)
-        # Its convolution covers a patch at once. As a product it is faster, and compiles nothing.
-        patches = visual.patch_embed.proj
-        visual.patch_embed.forward = lambda x: functional.linear(
-            x, patches.weight.flatten(1), patches.bias
-        )
+        visual.patch_embed.forward = partial(projected, convolution=visual.patch_embed.proj)
         for block in visual.blocks:
             block.attn.forward = partial(attention, block.attn)
         return {"visual": visual}

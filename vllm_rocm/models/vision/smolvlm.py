@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_rocm import checks
-from vllm_rocm.layers.vision import Options, Processed, Spell, Vision
+from vllm_rocm.layers.vision import Options, Processed, Spell, Vision, siglip
 
 _AROUND = "<fake_token_around_image>"
 _LONGEST_EDGE = 4096  # the processor goes no further
 
 
 class SmolVision(Vision):
-    OPTIONS = ("size", "do_image_splitting")
+    OPTIONS = ("size", "do_image_splitting", "max_image_size")
 
     def __init__(self, config: Any, settings: Options, options: Options, context: int) -> None:
         super().__init__(config, settings, options, context)
@@ -25,9 +24,6 @@ class SmolVision(Vision):
         self._tile, self._side = hf.image_size, hf.image_size // hf.patch_size
         self._per_tile: int = (self._side // config.scale_factor) ** 2
         checks.one_of("do_resize", self.processor.do_resize, (True,))
-        checks.one_of(
-            "max_image_size", self.processor.max_image_size["longest_edge"], (self._tile,)
-        )
 
     @cached_property
     def processor(self) -> Any:
@@ -40,6 +36,10 @@ class SmolVision(Vision):
 
     def _chosen(self, options: Options) -> dict[str, Any]:
         given = self.options | dict(options)
+        own = self.processor.max_image_size["longest_edge"]
+        checks.one_of("max_image_size", own, (self._tile,))
+        if (tile := given.get("max_image_size")) not in (None, only := {"longest_edge": own}):
+            raise checks.invalid("max_image_size", f"the tower's, {only}", tile)
         size = given.get("size", {"longest_edge": self.processor.size["longest_edge"]})
         if not isinstance(size, Mapping) or size.keys() != {"longest_edge"}:
             raise checks.invalid("size", "an object with only longest_edge", size)
@@ -78,12 +78,6 @@ class SmolVision(Vision):
         }
 
     def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """Tiles are whole, so they need no mask, for which the tower would wait for the device."""
-        model, x = tower.vision_model, self.normalized(pixels["colours"], dtype)
-        first, size = model.embeddings.patch_embedding, model.patch_size
-        # As a product, its convolution compiles nothing.
-        patches = x.unfold(2, size, size).unfold(3, size, size).movedim(1, 3).flatten(3)
-        x = functional.linear(patches.flatten(1, 2), first.weight.flatten(1), first.bias)
-        x = model.encoder(x + model.embeddings.position_embedding.weight).last_hidden_state
-        features: Tensor = tower.connector(model.post_layernorm(x))
+        hidden = siglip(tower.vision_model, self.normalized(pixels["colours"], dtype))
+        features: Tensor = tower.connector(hidden)
         return features.flatten(0, 1)
