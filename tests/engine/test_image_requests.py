@@ -1,6 +1,7 @@
 """Images between the door and the tower: limits, the queue, kept features, graphs and drafts."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.models.test_images import Case
 from tests.support.draft_head import add_qwen_head
 from tests.support.engines import greedy, metric, start, tokens_of, worker_of
 from tests.support.fake_graphs import fake_graphs
+from tests.support.servers import wait_until
 from tests.support.tiny_models import edit_json, edit_weights, write_model
 from tests.support.vision import TEXT, picture
 from vllm_rocm.engine import image_queue
@@ -51,7 +53,11 @@ def test_the_processors_options_change_the_tokens_and_never_hit_each_others(case
     prompt = case.prompt("@", [picture(7, 64, 64)])
     found = [
         llm.generate(prompt | {"mm_processor_kwargs": options}, greedy(1), use_tqdm=False)[0]
-        for options in ({}, {"max_pixels": 1024}, {"size": {"longest_edge": 2304}})
+        for options in (
+            {"max_pixels": None},
+            {"max_pixels": 1024},
+            {"size": {"longest_edge": 2304}},
+        )
     ]
     assert [len(each.prompt_token_ids) - 3 for each in found] == [64, 16, 36]
     assert not any(each.num_cached_tokens for each in found)
@@ -134,4 +140,24 @@ def test_the_processors_settings_may_stand_in_the_file_of_the_whole(case, tmp_pa
     edit_json(own := folder / "preprocessor_config.json", image_processor_type="Qwen2VLFast")
     (folder / "processor_config.json").write_text(f'{{"image_processor": {own.read_text()}}}')
     own.unlink()
+    case.check(start(folder, num_gpu_blocks_override=512), 2)
+
+
+def test_a_request_that_is_aborted_in_the_queue_keeps_no_pixels(case):
+    engine = (llm := start(case.folder, max_num_seqs=1)).llm_engine
+    engine.add_request("running", "a fox", greedy(400))
+    engine.add_request("aborted", case.prompts[0], greedy())
+    while llm._engine.scheduler.num_elsewhere or not llm._engine.scheduler.running:
+        engine.step()
+    ((_, waiting),) = llm._engine.scheduler._waiting
+    colours = weakref.ref(waiting.request.images[0].pixels["colours"])
+    llm._engine.builder.image_prompts._processed.cache_clear()
+    del waiting
+    engine.abort_request("aborted")
+    wait_until(lambda: colours() is None, 5)
+
+
+def test_images_are_resized_even_if_the_files_leave_that_to_the_caller(case, tmp_path):
+    folder = shutil.copytree(case.folder, tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", do_resize=False)
     case.check(start(folder, num_gpu_blocks_override=512), 2)

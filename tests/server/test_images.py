@@ -145,6 +145,11 @@ def test_a_refusal_comes_before_any_download(server, site):
         complete(server, chat(data_url(PNG[:999])))
 
 
+def test_a_completion_does_not_pass_over_an_image(server):
+    body = {"prompt": MARK, "multi_modal_data": {"image": data_url(PNG)}}
+    assert "multi_modal_data" in server.post("/v1/completions", 400, **body)["error"]["message"]
+
+
 def test_a_text_model_says_that_it_takes_no_images(tiny, site):
     blind = start(tiny, allowed_media_domains=["127.0.0.1"])
     with pytest.raises(ValueError, match="The prompt has an image"):
@@ -239,5 +244,6 @@ def test_the_async_engine_and_rows_of_ray_data_take_images(folder, expected, mon
     finally:
         engine.shutdown()
     assert (output.prompt_token_ids, output.outputs[0].text) == expected
+    assert not engine._client.image_prompts._processed.cache_info().currsize  # nor pixels here
     assert rows["generated_text"] == [expected[1], ""]
     assert "data URL" in rows["error"][1]

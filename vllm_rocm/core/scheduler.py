@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from vllm_rocm.cache_layout import PoolShape
@@ -95,9 +96,12 @@ class Scheduler:
         for each in list(group.seqs) if index is None else [index]:
             if (seq := group.seqs.pop(each, None)) and seq.ticket is not None:
                 self.batch.evict(seq)
+            if seq and seq.request.images:  # the heap may keep it, and so its group, for long
+                seq.request = replace(seq.request, images=())
+                group.request = group.request if group.seqs else seq.request
         if not group.seqs:
             del self._unfinished[request_id]
-            group.received_kv = None  # the heap may keep the group for long
+            group.received_kv = None
             self._num_with_grammar -= group.request.grammar is not None
         if not self._unfinished:
             self._waiting.clear()

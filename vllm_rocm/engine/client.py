@@ -58,7 +58,7 @@ class EngineClient:
             raise ValueError(details[0] if kind == "failed" else tokenizer_error)
         self.max_model_len, self.max_num_seqs, self.sampling_defaults, vision = details
         limit = image_limit(args.limit_mm_per_prompt)
-        self.image_prompts = ImagePrompts(vision, self.tokenizer, self.max_model_len, limit)
+        self.image_prompts = ImagePrompts(vision, self.tokenizer, self.max_model_len, limit, kept=0)
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self._dispatcher, self._serial = OutputDispatcher(), itertools.count()
         self.death = self._dispatcher.death

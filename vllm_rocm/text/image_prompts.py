@@ -33,11 +33,13 @@ class _Layout(NamedTuple):
 class ImagePrompts:
     """Any thread may call it."""
 
-    def __init__(self, vision: Any, tokenizer: Any, context: int, limit: int) -> None:
-        """`vision` is the model's, or a text that says why it takes no images."""
+    def __init__(
+        self, vision: Any, tokenizer: Any, context: int, limit: int, kept: int = _REMEMBERED_PIXELS
+    ) -> None:
+        """`vision` is the model's, or says why it takes none. `kept` images keep their pixels."""
         self.vision, self._tokenizer, self._context, self.limit = vision, tokenizer, context, limit
         self._layouts: dict[tuple[tuple[int, int], str], _Layout] = {}
-        self._processed = functools.lru_cache(_REMEMBERED_PIXELS)(self._process)
+        self._processed = functools.lru_cache(kept)(self._process)
 
     def check_count(self, count: int) -> None:
         if count and isinstance(self.vision, str):

@@ -25,7 +25,7 @@ from vllm_rocm.text.reply_form import ReplyForm
 # They would change the reply. Those that SamplingParams has, it refuses itself.
 _LACKING_FIELDS = (
     *("prompt_embeds", "return_weight_versions", "return_token_offsets"),
-    *("audio", "web_search_options"),
+    *("audio", "web_search_options", "multi_modal_data"),
 )
 _MAX_ID_CHARACTERS = 256
 QUICK_ITEMS = 4096  # tokens, scores and characters that are worded without leaving the event loop
