@@ -86,7 +86,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
     dynamic, switches = (rope["rope_type"] == kind for kind in ("dynamic", "longrope"))
     dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
     context, is_fallback = _max_model_len(args, hf, env), _is_fallback(args, hf)
-    vision = load_vision(args, context, is_fallback)
+    vision = load_vision(args, hf, context, is_fallback)
     return ModelConfig(
         hf_config=hf,
         architecture=hf.architectures[0],

@@ -14,8 +14,8 @@ from vllm_rocm.weights import files
 TEXT_ALONE = "With language_model_only it serves text alone."
 
 
-def load_vision(args: EngineArgs, context: int, is_fallback: bool) -> Vision | str:
-    """Or else, why it takes none."""
+def load_vision(args: EngineArgs, hf: Any, context: int, is_fallback: bool) -> Vision | str:
+    """Or else, why it takes none. `hf` is the text model's config, with its overrides."""
     path = files.find(args, "config.json")
     values = read_json(path) if path else {}
     if (family := VISIONS.get(wrapper_of(values))) is None:
@@ -29,7 +29,10 @@ def load_vision(args: EngineArgs, context: int, is_fallback: bool) -> Vision | s
     overrides = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
     values["vision_config"] |= overrides.get("vision_config", {})
     try:
-        vision = family(family.config_of(values), settings, args.mm_processor_kwargs or {}, context)
+        config = family.config_of(values)
+        if sections := hf.rope_parameters.get("mrope_section"):
+            config.text_config.rope_parameters["mrope_section"] = sections
+        vision = family(config, settings, args.mm_processor_kwargs or {}, context)
         vision.most_tokens(vision.options)
     except Exception as error:  # transformers has kinds of its own
         raise ValueError(f"The model cannot take images: {error}. {TEXT_ALONE}") from error
