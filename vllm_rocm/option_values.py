@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from vllm_rocm import checks
@@ -25,7 +26,7 @@ def size(value: str) -> int:
     if value == "auto":
         return -1
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-    return int(float(value[:-1]) * units[value[-1]]) if value[-1:] in units else int(value)
+    return int(Fraction(str(float(value[:-1]))) * units[value[-1]]) if value[-1:] in units else int(value)
 
 
 def json_object(value: str) -> Any:

@@ -46,6 +46,7 @@ class Client:
 
     async def models(self) -> dict[str, dict[str, Any]]:
         import aiohttp
+        from yarl import URL
 
         url = self.url.removesuffix("/completions").removesuffix("/chat") + "/models"
         try:
@@ -53,7 +54,8 @@ class Client:
                 first, *others = (await reply.json())["data"]
                 return {card["id"]: card for card in (first, *others)}
         except (aiohttp.ClientError, ValueError, KeyError, TypeError) as error:
-            raise OSError(f"The server did not list its models at {url}: {error}") from None
+            shown = URL(url).with_user(None)  # without a password
+            raise OSError(f"The server did not list its models at {shown}: {error}") from None
 
     async def warm_up(self, request: BenchRequest, fields: dict[str, Any], count: int) -> None:
         # Without a salt of its own, each would leave the prompt in the cache for the next.
