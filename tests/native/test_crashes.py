@@ -136,7 +136,7 @@ def test_an_abort_in_a_warm_up_is_told_of_until_a_start_gets_past_it(
     monkeypatch.setattr(worker, "warm_up", steps := mock.Mock(side_effect=KeyboardInterrupt))
 
     def start(_=None):
-        worker._warm_up(None, config, risk, (), ())
+        worker._warm_up(mock.Mock(images=None), config, risk, (), ())
 
     with pytest.raises(KeyboardInterrupt):
         start()

@@ -177,7 +177,7 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
         config=SimpleNamespace(env=envs.read(flags)),
         builder=SimpleNamespace(settings=lambda *_, **__: None),
         prepare=lambda name, *_: PreparedRequest(
-            SimpleNamespace(request_id=name), None, None, None
+            SimpleNamespace(request_id=name), None, None, None, []
         ),
         submit=lambda *_: taken.append(len(steps)),
         has_unfinished_requests=lambda: bool(taken),
