@@ -26,7 +26,11 @@ def size(value: str) -> int:
     if value == "auto":
         return -1
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-    return int(Fraction(str(float(value[:-1]))) * units[value[-1]]) if value[-1:] in units else int(value)
+    return (
+        int(Fraction(str(float(value[:-1]))) * units[value[-1]])
+        if value[-1:] in units
+        else int(value)
+    )
 
 
 def json_object(value: str) -> Any:
