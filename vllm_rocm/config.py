@@ -71,6 +71,7 @@ class SchedulerConfig:
     overlap: bool = False
     speculation: Speculation | None = None
     max_model_len: int = 2**31
+    max_loras: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,4 +138,5 @@ def scheduler_config(
         if (drafts := args.speculative_config) is None
         else Speculation.read(drafts),
         max_model_len=max_model_len,
+        max_loras=args.max_loras if args.enable_lora else 0,
     )

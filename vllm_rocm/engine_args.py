@@ -210,6 +210,12 @@ class EngineArgs:
         "Turns on speculative decoding, with drafts from `ngram`, `draft_model` or `mtp`. See "
         "speculation.md.",
     )
+    enable_lora: bool = _option(False, bool, "Let requests name LoRA adapters. See lora.md.")
+    max_loras: int = _option(1, int, "The most adapters in one step. Others take turns.")
+    max_lora_rank: int = _option(16, int, "The highest rank that an adapter may have.")
+    max_cpu_loras: int | None = _option(
+        None, int, "How many adapters stay in host memory after use. At least `max_loras` do."
+    )
     kv_transfer_config: Mapping[str, Any] | None = _option(
         None,
         json_object,

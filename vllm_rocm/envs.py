@@ -91,6 +91,7 @@ class Env:
         "VLLM_ROCM_TRITON_MOE",
         doc="Use Triton kernels to route tokens to experts, and for the experts' GEMMs.",
     )
+    triton_lora: Switch = _switch("VLLM_ROCM_TRITON_LORA", doc="Apply adapters in Triton kernels.")
     triton_gemm: Switch = _switch(
         "VLLM_ROCM_TRITON_GEMM", doc="Use the Triton GEMM in steps of 17 to 64 tokens."
     )

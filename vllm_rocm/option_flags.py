@@ -11,7 +11,7 @@ _SHORT_FLAGS = {
     "enable_expert_parallel": ["-ep"],
     "data_parallel_size": ["-dp"],
 }
-_LISTS = ("cudagraph_capture_sizes", "logits_processors", "lora_modules")
+_LISTS = ("cudagraph_capture_sizes", "logits_processors")
 
 
 def add_flag(

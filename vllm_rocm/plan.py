@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 # Padding rows read and write this page. The pool hands out the pages after it.
 SCRATCH_PAGE = 0
+NO_ADAPTER = -1
 NO_DRAFT = -2  # a proposer had nothing to offer
 PACKED_SCORE_BYTES = 12  # for the token, and for each alternative
 # A row for each block: layers, keys then values, all KV heads. It is the same at any split.
@@ -53,6 +54,14 @@ class Image:
     pixels: Any = None  # for the tower
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that has been read and checked."""
+
+    digest: bytes  # of all its numbers
+    factors: Any = field(repr=False)  # by projection, whole, in host memory
+
+
 @dataclass(slots=True)
 class Admission:
     """A sequence takes a slot: for the first time, or again after it was preempted."""
@@ -67,6 +76,7 @@ class Admission:
     # A state may resume behind the KV. Until it is past these tokens, no KV is written.
     shared: int = 0
     images: list[Image] = field(default_factory=list)  # with pixels, unless they are computed
+    adapter: int = NO_ADAPTER  # its place on the device
 
 
 class Snapshot(NamedTuple):
@@ -125,6 +135,7 @@ class Plan:
     block_loads: list[tuple[list[int], BlockData]] = field(default_factory=list)  # in this order
     block_reads: dict[int, list[int]] = field(default_factory=dict)  # by ticket, after the model
     snapshots: list[Snapshot] = field(default_factory=list)  # those of a slot by length
+    adapter_loads: dict[int, Adapter] = field(default_factory=dict)  # by place
 
 
 class TokenMasks(NamedTuple):

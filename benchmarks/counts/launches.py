@@ -78,6 +78,7 @@ _K3 |= {"routed_expert_hidden_size": 512, "latent_moe_use_norm": True}
 # Between them they have each kind of weight and cache, at small, odd, usual and wide heads.
 MODELS = {
     "llama-8b": _model("llama"),
+    "adapters": _model("llama", options={"enable_lora": True, "max_loras": 8}),
     "odd-sizes": _model(
         "mistral", 9, 3, 80, {"dtype": "float16"}, hidden_size=576, sliding_window=256
     ),

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from tests.engine import test_forks
-from tests.engine.test_scheduler import Harness, either_way
+from tests.engine.test_scheduler import either_way
+from tests.support.harness import Harness
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.cache import states
 from vllm_rocm.speculation import Speculation

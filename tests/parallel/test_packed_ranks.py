@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.support import packed_models as formats
-from tests.support.engines import assert_agrees, load_oracle, start
+from tests.support.adapters import adapted_tokens, write_adapter
+from tests.support.engines import PROMPT, assert_agrees, greedy, load_oracle, oracle_tokens, start
 from tests.support.families import MODELS
 from tests.support.packed_models import FORMATS, write_gpt_oss, write_packed
 from tests.support.ranks import ranks_of, start_on
@@ -42,6 +43,17 @@ def check(ranks, monkeypatch, narrow, wide, **options):
 def test_every_format_dense_and_with_experts(ranks, name, tmp_path, monkeypatch):
     models = write_packed(tmp_path, *FORMATS[name], "qwen3_moe", mlp_only_layers=[0])
     check(ranks, monkeypatch, *models)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-desc-act", "compressed-mixed"])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_adapters_over_padded_reordered_and_replicated_shares(ranks, name, kv_heads, tmp_path):
+    narrow, wide = write_packed(tmp_path, *FORMATS[name], num_key_value_heads=kv_heads)
+    pairs = [write_adapter(tmp_path, base := load_oracle(wide), n) for n in (1, 2)] + [(None, base)]
+    llm = start_on(ranks, narrow, enable_lora=True)
+    found = adapted_tokens(llm, [PROMPT] * 3, greedy(6), [request for request, _ in pairs])
+    assert found == [oracle_tokens(merged, PROMPT, 6) for _, merged in pairs]
+    assert len(set(map(tuple, found))) == 3
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-desc-act", "compressed-nvfp4"])

@@ -48,7 +48,7 @@ def run(engine, tiny, tmp_path, monkeypatch):
     client = engine._client
     monkeypatch.setattr(client, "shutdown", lambda: None)
 
-    def start(args):
+    def start(args, adapters):
         fitted = min(args.max_model_len or 256, 16 * (args.num_gpu_blocks_override or 16))
         monkeypatch.setattr(client, "max_model_len", fitted)
         return client

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import SchedulerConfig
+from vllm_rocm.core.adapter_turns import AdapterTurns
 from vllm_rocm.core.cache.manager import KVManager, Prefix
 from vllm_rocm.core.cache.states import Resumption
 from vllm_rocm.core.sequence import Sequence
@@ -19,6 +20,7 @@ class RunningBatch:
     def __init__(self, config: SchedulerConfig, shape: PoolShape, tickets: Iterator[int]) -> None:
         slots = range(config.max_num_seqs)
         self.kv = KVManager(shape, config.prefix_caching)
+        self.adapters = AdapterTurns(config.max_loras)
         self.running: list[Sequence] = []  # in the order of their sort keys
         # A result names tickets. Those of sequences that have since left are simply not here.
         self.by_ticket: dict[int, Sequence] = {}
@@ -64,6 +66,8 @@ class RunningBatch:
         new = Admission(seq.slot, tokens, prompt_len, seq.num_computed, seq.sampling, rotary_len)
         for image in seq.request.images:
             new.images.append(image if image.end > new.computed else replace(image, pixels=None))
+        if adapter := seq.request.adapter:
+            new.adapter = self.adapters.take(adapter, self.plan)
         self.plan.admissions.append(new)
         if self.kv.states and prefix.state:
             new.state_pages, new.shared = self.kv.states.pages_of(seq.state), prefix.length
@@ -172,6 +176,8 @@ class RunningBatch:
         del self.running[bisect.bisect_left(self.running, seq.sort_key, key=_SORT_KEY)]
         self._withdraw(seq)
         self.kv.release(seq)
+        if adapter := seq.request.adapter:
+            self.adapters.release(adapter)
         self.free_slots.append(seq.slot)
         self.plan.releases.append(seq.slot)
         seq.ticket, seq.num_computed, seq.num_pending = None, 0, 0

@@ -9,6 +9,7 @@ from functools import partial
 from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import SchedulerConfig
 from vllm_rocm.core import beam_forks
+from vllm_rocm.core.adapter_turns import Waiting
 from vllm_rocm.core.cache.manager import KVManager, Prefix
 from vllm_rocm.core.drafting import worth_of_a_draft
 from vllm_rocm.core.grammar import Grammar
@@ -39,7 +40,7 @@ class Scheduler:
         self.num_elsewhere = 0  # requests that are yet to be added
         self._shape = shape
         self._unfinished: dict[str, SequenceGroup] = {}
-        self._num_with_grammar = 0
+        self._num_with_grammar = self._latest_arrival = 0
         self._ran_out_of_blocks = False  # in this step
         self._serial = itertools.count()  # numbers both arrivals and tickets
         self.restart()
@@ -51,7 +52,7 @@ class Scheduler:
         """
         self.batch = RunningBatch(self.config, self._shape, self._serial)
         # A heap, in which aborted sequences linger. One beam stands for its whole search.
-        self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []
+        self._waiting: list[Waiting] = []
         for group in self._unfinished.values():
             for seq in group.seqs.values():
                 seq.ticket, seq.num_computed, seq.num_pending, seq.blocks = None, 0, 0, []
@@ -81,7 +82,7 @@ class Scheduler:
 
     def add(self, request: Request, received_kv: BlockData | None = None) -> None:
         group = self._unfinished[request.request_id] = SequenceGroup(request, next(self._serial))
-        group.received_kv = received_kv
+        group.received_kv, self._latest_arrival = received_kv, group.arrival
         self._num_with_grammar += request.grammar is not None
         self._enqueue(group)
 
@@ -105,6 +106,7 @@ class Scheduler:
             self._num_with_grammar -= group.request.grammar is not None
         if not self._unfinished:
             self._waiting.clear()
+            self.batch.adapters.set_aside.clear()
 
     def preempt(self, seq: Sequence) -> None:
         """Sampling is stateless, so a token that is still on its way can be made again."""
@@ -303,9 +305,10 @@ class Scheduler:
 
     def _schedule_waiting(self, budget: int, reserved_slots: int, now: float) -> None:
         batch, skipped = self.batch, []
-        while budget and self._waiting and len(batch.free_slots) > reserved_slots:
-            _, seq = entry = heapq.heappop(self._waiting)
-            search = seq.group.search
+        while budget and len(batch.free_slots) > reserved_slots:
+            if (entry := batch.adapters.pop(self._waiting, self._latest_arrival)) is None:
+                break
+            search = (seq := entry[1]).group.search
             if not seq.is_unfinished:
                 continue
             if (prefix := self._longest_prefix(seq)) is None:

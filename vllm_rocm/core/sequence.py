@@ -7,7 +7,7 @@ from hashlib import blake2b
 from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
 from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.core.grammar import Grammar
-from vllm_rocm.plan import BlockData, Image, Sampling, TokenScore
+from vllm_rocm.plan import Adapter, BlockData, Image, Sampling, TokenScore
 
 NEVER = 2**31
 _HASH_BYTES = 16
@@ -35,6 +35,7 @@ class Request:
     # LongRoPE turns all keys of a longer sequence otherwise, so one that gets there is recomputed.
     rescales_after: int = NEVER
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None  # the cache's salt must have its digest
 
     def uncut_at(self, position: int) -> Image | None:
         """The image that a chunk would cut by ending there, and must not."""

@@ -14,6 +14,7 @@ from vllm_rocm.engine.output_stream import joined, scores_in, unpacked
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.inputs import PromptType
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams, checked_copy
@@ -40,6 +41,7 @@ class AsyncLLMEngine:
         sampling_params: SamplingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **options: Any,
     ) -> AsyncIterator[RequestOutput]:
@@ -50,7 +52,7 @@ class AsyncLLMEngine:
         reading = asyncio.to_thread(self._order, prompt, sampling_params, time.time(), priority)
         self._unsent[request_id] = reading
         try:
-            order = await reading
+            order = replace(await reading, lora=lora_request)
         finally:
             # An abort takes the id out, and another request may then have put it in again.
             aborted = self._unsent.get(request_id) is not reading

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -19,6 +19,7 @@ from vllm_rocm.engine.messages import EngineDeadError, Order, OutputDispatcher
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.executor import child
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.option_values import image_limit
 from vllm_rocm.text.image_prompts import ImagePrompts
@@ -28,7 +29,7 @@ from vllm_rocm.weights.repository import pinned
 
 
 class EngineClient:
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs, adapters: Sequence[LoRARequest] = ()) -> None:
         """Returns once the engine is ready."""
         # Replicas and restarts of a service must not repeat each other's samples.
         seed = secrets.randbits(64) if engine_args.seed is None else engine_args.seed
@@ -41,13 +42,13 @@ class EngineClient:
         self._channel = Channel(ours)
         self._stop = weakref.finalize(self, _stop, self._channel, self._process)
         try:
+            self._channel.send(args, adapters)
             self._start(args)
         except BaseException:
             self._stop()
             raise
 
     def _start(self, args: EngineArgs) -> None:
-        self._channel.send(args)
         tokenizer_error, messages = None, self._channel.messages()
         try:
             self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)

@@ -10,6 +10,7 @@ from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.logger import logger
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.sampling_params import SamplingParams, checked_copy
@@ -33,6 +34,7 @@ class LLMEngine:
         prompt: PromptType,
         params: SamplingParams | None = None,
         arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
         *,
         priority: int = 0,
         sampling_params: SamplingParams | None = None,
@@ -41,7 +43,7 @@ class LLMEngine:
         """Queue a request, or raise ValueError and change nothing."""
         checks.known_options(options, (), ("trace_headers",), LACKING_REQUEST_OPTIONS)
         given = params or sampling_params  # the second is the older spelling
-        settings = self.text_engine.builder.settings(checked_copy(given))
+        settings = self.text_engine.builder.settings(checked_copy(given), None, lora_request)
         self.text_engine.add(request_id, prompt, settings, arrival_time, priority)
         return request_id
 
@@ -63,6 +65,18 @@ class LLMEngine:
         if self.text_engine.tokenizer is None:
             raise ValueError("With skip_tokenizer_init there is no tokenizer")
         return self.text_engine.tokenizer
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read it now, and keep it as it is until it is removed."""
+        self.text_engine.builder.adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Requests that are open keep it."""
+        return self.text_engine.builder.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.text_engine.builder.adapters.ids()
 
     def get_metrics(self) -> list[Metric]:
         return self.text_engine.get_metrics()

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine.request_builder import is_constrained
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.outputs import CompletionOutput, RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.reply_form import ReplyForm
@@ -31,6 +32,7 @@ class Order:
     priority: int
     form: ReplyForm | None = None
     seeds: list[int | None] | None = None  # one a prompt, for params that have none
+    lora: LoRARequest | None = None
 
     def for_the_engine(self) -> "Order":
         """Log-probabilities come back a step at a time: all at once they would hold up a step."""
@@ -53,7 +55,7 @@ class Order:
         entries = sum(len(each or ()) for each in (*lists, *(params.stop or ())))
         is_long = entries > _QUICK_ENTRIES or len(self.prompts) > _QUICK_PROMPTS
         is_long |= any("images" in prompt for prompt in self.prompts)
-        return bool(is_long or params.bad_words or is_constrained(params, self.form))
+        return bool(is_long or self.lora or params.bad_words or is_constrained(params, self.form))
 
 
 class OutputDispatcher:

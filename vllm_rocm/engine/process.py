@@ -78,7 +78,9 @@ class EngineLoop:
             grammar_trial.is_wanted.set(lambda: not is_slow or names[0] in self._being_checked)
             order: Order = pickle.loads(packed)[0]
             engine, seeds = self._engine, order.seeds or [None for _ in names]
-            settings = engine.builder.settings(order.params, order.form, packs_scores=True)
+            settings = engine.builder.settings(
+                order.params, order.form, order.lora, packs_scores=True
+            )
             order.prompts.reverse()  # each is let go once the engine has its own copy
             return [
                 engine.prepare(

@@ -14,9 +14,10 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.core.beam_search import BeamSettings
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.core.sequence import NEVER, Request
+from vllm_rocm.engine.adapter_store import AdapterStore
 from vllm_rocm.logger import warn_once
 from vllm_rocm.option_values import image_limit
-from vllm_rocm.plan import Sampling
+from vllm_rocm.plan import Adapter, Sampling
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import encode_within
 from vllm_rocm.text.grammar_compiler import GrammarCompiler
@@ -28,7 +29,6 @@ from vllm_rocm.text.syntaxes import REASONING_PARSERS, named
 from vllm_rocm.text.vocabulary import Vocabulary
 
 LACKING_REQUEST_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "lora_request": (),
     "tokenization_kwargs": ({},),
     "guided_options_request": (),
 }
@@ -50,6 +50,7 @@ class Settings:
     stop_token_ids: frozenset[int]
     form: ReplyForm | None  # None: a thought may come first, unless the prompt has closed it
     grammars: dict[Thought | None, Callable[[], Grammar]]  # filled on demand
+    adapter: Adapter | None = None
 
 
 class RequestBuilder:
@@ -69,9 +70,15 @@ class RequestBuilder:
         self._step_tokens = config.scheduler.max_num_batched_tokens
         self._max_logprobs = config.args.max_logprobs
         self._max_num_seqs, self._pool = config.scheduler.max_num_seqs, pool
+        self.adapters = AdapterStore(config)
 
     def settings(
-        self, params: SamplingParams, form: ReplyForm | None = None, *, packs_scores: bool = False
+        self,
+        params: SamplingParams,
+        form: ReplyForm | None = None,
+        lora_request: Any = None,
+        *,
+        packs_scores: bool = False,
     ) -> Settings:
         """`params` is a `checked_copy`."""
         if params.stop:
@@ -90,7 +97,8 @@ class RequestBuilder:
         style = OutputStyle(
             params, self._tokenizer, self._vocabulary, markers, packs_scores=packs_scores
         )
-        return Settings(style, sampling, stop_ids, form, {})
+        adapter = None if lora_request is None else self.adapters.get(lora_request)
+        return Settings(style, sampling, stop_ids, form, {}, adapter)
 
     def build(
         self, request_id: str, prompt: Any, settings: Settings, priority: int, seed: int | None
@@ -106,6 +114,7 @@ class RequestBuilder:
             room = min(room, self._room_beside(max(uncut), len(tokens)))
         # Past that limit, keys depend on the prompt's length, so only equally long ones may share.
         rescaled_for = len(tokens) if limit is not None and len(tokens) > limit else 0
+        adapted = f"+{settings.adapter.digest.hex()}" if settings.adapter else ""
         request = Request(
             request_id=request_id,
             prompt=tokens,
@@ -113,7 +122,7 @@ class RequestBuilder:
             sampling=replace(settings.sampling, seed=seed % 2**64),
             stop_token_ids=settings.stop_token_ids,
             priority=int(priority) if self._by_priority else 0,
-            cache_salt=f"{rescaled_for}:{salt}".encode(),
+            cache_salt=f"{rescaled_for}{adapted}:{salt}".encode(),
             reads_prefix_cache=not params.skip_reading_prefix_cache,
             num_samples=1 if params.use_beam_search else params.best_of or params.n,
             beams=self._beams(params, len(tokens)),
@@ -121,6 +130,7 @@ class RequestBuilder:
             grammar=self._grammar(settings, tokens),
             rescales_after=self._model.rope_switches_after or NEVER,
             images=tuple(each.image for each in images),
+            adapter=settings.adapter,
         )
         return request, text, images
 

@@ -18,6 +18,7 @@ from vllm_rocm.engine.stats import Stats
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.kv_transfer_config import KVTransfer
 from vllm_rocm.logger import logger
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestMetrics, RequestOutput
 from vllm_rocm.plan import BlockData
@@ -46,7 +47,7 @@ class PreparedRequest(NamedTuple):
 class TextEngine:
     """Not thread-safe: call it from one thread at a time."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs, adapters: Iterable[LoRARequest] = ()) -> None:
         # This imports torch and transformers, which takes seconds.
         from vllm_rocm.engine import startup
 
@@ -61,6 +62,8 @@ class TextEngine:
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
         self.builder = RequestBuilder(self.config, self.tokenizer, self.executor.pool)
+        for adapter in adapters:
+            self.builder.adapters.add(adapter)
         self._image_queue = ImageQueue(self.builder.image_prompts, self.scheduler)
         model_name = args.served_model_name or args.model
         self.stats = Stats(self.scheduler, model_name, self.config.model.max_model_len)

@@ -20,6 +20,7 @@ from vllm_rocm.entrypoints.offline.collector import no_full_collections
 from vllm_rocm.entrypoints.offline.images import with_images_read
 from vllm_rocm.entrypoints.offline.progress import Progress
 from vllm_rocm.inputs import PromptType
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
@@ -32,6 +33,7 @@ from vllm_rocm.sampling_params import (
 from vllm_rocm.text import chat
 
 Conversation = Sequence[Mapping[str, Any]]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one each
 
 
 class LLM:
@@ -64,6 +66,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         prompt_token_ids: Sequence[list[int]] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -81,7 +84,7 @@ class LLM:
         if isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params] * len(batch)
         all_params = _one_each("sampling_params", sampling_params, batch)
-        with self._added(batch, all_params, priority) as ids:
+        with self._added(batch, all_params, priority, lora_request) as ids:
             return self._run(ids, use_tqdm)
 
     def _batch(self, prompts: Any, image_options: Any = None) -> list[Any]:
@@ -95,21 +98,30 @@ class LLM:
 
     @contextmanager
     def _added(
-        self, batch: list[Any], all_params: list[Any], priority: Sequence[int] | None
+        self,
+        batch: list[Any],
+        all_params: list[Any],
+        priority: Sequence[int] | None,
+        lora_request: Adapters,
     ) -> Iterator[list[str]]:
         """Adds the requests, and gives their ids. If anything goes wrong, it aborts them."""
         priorities = (
             [0] * len(batch) if priority is None else _one_each("priority", priority, batch)
         )
+        is_shared = not isinstance(lora_request, list | tuple)
+        loras = _one_each(
+            "lora_request", [lora_request] * len(batch) if is_shared else lora_request, batch
+        )
         with self._lock, no_full_collections(), watching_for_interrupts():
             unused = (name for name in self._request_ids if name not in self._engine.open_requests)
             ids = list(itertools.islice(unused, len(batch)))
-            settings: dict[int, Settings] = {}  # made once for the prompts that share their params
+            # Made once for the prompts that share their params and their adapter.
+            settings: dict[tuple[int, int], Settings] = {}
             try:
                 for index, (name, params) in enumerate(zip(ids, all_params, strict=True)):
                     try:
-                        if (key := id(params)) not in settings:
-                            settings[key] = self._settings(params)
+                        if (key := (id(params), id(loras[index]))) not in settings:
+                            settings[key] = self._settings(params, loras[index])
                         self._engine.add(name, batch[index], settings[key], None, priorities[index])
                     except ValueError as error:
                         where = f"Prompt {index}: " if len(batch) > 1 else ""
@@ -119,10 +131,10 @@ class LLM:
                 self._engine.abort(ids)
                 raise
 
-    def _settings(self, given: Any) -> Settings:
+    def _settings(self, given: Any, lora_request: Any) -> Settings:
         params = checked_copy(given)
         params.output_kind = RequestOutputKind.FINAL_ONLY
-        return self._engine.builder.settings(params)
+        return self._engine.builder.settings(params, None, lora_request)
 
     def _run(
         self,
@@ -159,6 +171,7 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: Adapters = None,
         *,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
@@ -186,25 +199,32 @@ class LLM:
         chats = [chat.render(tokenizer, c, template, template_kwargs, marks) for c in conversations]
         prompts = [each if each.images else each.tokenized(tokenizer) for each in chats]
         prompts = self._batch(prompts, mm_processor_kwargs)
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
 
     def beam_search(
         self,
         prompts: PromptType | Sequence[PromptType],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool | Callable[..., Any] = False,
         concurrency_limit: int | None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """The best `beam_width` continuations of each prompt."""
-        unused = {"lora_request": lora_request, "concurrency_limit": concurrency_limit}
-        checks.known_options(unused, (), ("concurrency_limit",), LACKING_REQUEST_OPTIONS)
+        checks.known_options(
+            {"concurrency_limit": concurrency_limit}, (), ["concurrency_limit"], {}
+        )
         if not isinstance(params, BeamSearchParams):
             raise checks.invalid("params", "a BeamSearchParams", params)
         batch, sampling_params = self._batch(prompts), params.to_sampling_params()
         priorities = [priority] * len(batch) if isinstance(priority, int) else priority
-        with self._added(batch, [sampling_params] * len(batch), priorities) as ids:
+        with self._added(batch, [sampling_params] * len(batch), priorities, lora_request) as ids:
             prompt_ids = [self._engine.open_requests[name].prompt_token_ids for name in ids]
             unread = (self._decode(each, params.skip_special_tokens) for each in prompt_ids)
             texts: list[str | None] = []

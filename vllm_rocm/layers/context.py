@@ -15,6 +15,7 @@ from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.encodings.base import Encoding
 from vllm_rocm.kernels.encodings.coded import Order
 from vllm_rocm.kernels.encodings.plain import Plain
+from vllm_rocm.layers.adapters import Adapters
 from vllm_rocm.layers.vision import Vision
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
@@ -49,6 +50,7 @@ class LayerContext:
     whole_experts: bool  # a rank holds some of them whole, and not a slice of each
     wants_draft_head: bool
     vision: Vision | None = None  # if it takes images
+    adapters: Adapters | None = None  # if requests may name any
     num_drafts: int = 0
     in_draft_head: bool = False
     declared: Declarations = field(default_factory=Declarations)

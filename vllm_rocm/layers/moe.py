@@ -83,7 +83,7 @@ class MixtureOfExperts:
                 [ctx.encoding_of(f"{each}.{part}") for part in names]
                 for each in (shared, stacked[0])
             )
-            if whole or ours != theirs:
+            if whole or ours != theirs or ctx.adapters:
                 shared = GatedMLP(
                     ctx, shared, inner, activation, bias, after_rms_norm=False, names=names
                 )

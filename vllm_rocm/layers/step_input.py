@@ -35,6 +35,7 @@ class StepInput:
     images: StepImages | None = None
     # [tokens, 1 or frequencies], in a model whose images take fewer positions than tokens.
     rotary_positions: Tensor | None = None
+    adapters: Tensor | None = None  # the place of each token's, if any token has one
 
     def with_images(self, embedded: Tensor) -> Tensor:
         if (images := self.images) is None:

@@ -9,6 +9,7 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.kernels.encodings.base import Encoding, widened
 from vllm_rocm.kernels.encodings.plain import Widened
+from vllm_rocm.layers.adapters import Adapters
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.dispatch import Kernels
@@ -34,7 +35,7 @@ def layer_context(
     kernels: Kernels | None = None,
 ) -> LayerContext:
     """With no `kernels`, layers get the references."""
-    dialect, speculation = dialect_for(config), config.scheduler.speculation
+    args, dialect, speculation = config.args, dialect_for(config), config.scheduler.speculation
     # Stored weights know better than the config's skip list which of them are encoded.
     source = checkpoint if checkpoint and dialect.is_stored else dialect
 
@@ -58,9 +59,10 @@ def layer_context(
         stored_cache_scales=partial(_cache_scales, checkpoint, config.model.shape.cache_format),
         pads_experts=traits.pads_rows(config.device, config.env.moe_padding),
         pads_plain=traits.pads_plain_weights(config.device, config.env),
-        whole_experts=config.args.enable_expert_parallel,
+        whole_experts=args.enable_expert_parallel,
         wants_draft_head=speculation is not None and speculation.method == "mtp",
         vision=config.model.vision,
+        adapters=Adapters(args.max_loras, args.max_lora_rank) if args.enable_lora else None,
         num_drafts=speculation.num_speculative_tokens if speculation else 0,
     )
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from vllm_rocm.config import EngineConfig, ModelConfig
 from vllm_rocm.kernels.encodings.plain import Indices
@@ -15,7 +16,9 @@ from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.dialects.parts import INDEX_TYPES
 from vllm_rocm.weights.table import Target
-from vllm_rocm.weights.tensor_files import FLOAT_TYPES, Stored, TensorFiles
+from vllm_rocm.weights.tensor_files import FLOAT_TYPES, TensorFiles
+
+Held = TypeVar("Held")
 
 # Activations get their scales at run time, and the cache's are looked up apart.
 _OTHER_SCALES = r"[._]((input|input_global|output|activation|[qkv]|kv)_scale|input_zero_point)$"
@@ -38,7 +41,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
     family, paths = family_of(config.model), files.weight_files(config.args)
     origin = f"{paths[0]} and {len(paths) - 1} more" if paths[1:] else str(paths[0])
     dialect, tensors = dialect_for(config), TensorFiles(paths).tensors
-    checkpoint = Checkpoint(dialect.entries(_of_text_model(tensors)), origin)
+    checkpoint = Checkpoint(dialect.entries(of_text_model(tensors)), origin)
     checkpoint.add_prefix(family.BASE, but=family.HEAD)
     family.rearrange(checkpoint, config.model.hf_config)
     if vision := config.model.vision:
@@ -54,7 +57,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
     return checkpoint
 
 
-def _of_text_model(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
+def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
     """Of a model with towers, only those, under the names that they would have on their own."""
     if not any(map(_TEXT_MODEL.match, tensors)):
         return {name: tensor for name, tensor in tensors.items() if not _TOWER.match(name)}

@@ -26,6 +26,7 @@ class Survey:
     state: StateNeed
     weight_bytes: int
     widest_mlp: int
+    adaptable: dict[str, tuple[int, int]]  # the shapes of the projections that adapters may change
 
 
 def survey(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Survey:
@@ -75,5 +76,7 @@ def _survey(config: EngineConfig, checkpoint: Checkpoint | None) -> Survey:
     if ctx.wants_draft_head and not family.DRAFT_HEAD:
         names = ", ".join(name for name, each in FAMILIES.items() if each.DRAFT_HEAD)
         raise ValueError(f"mtp needs the draft head of one of {names}, not a {model.architecture}")
-    needs = ctx.declared
-    return Survey(needs.operations, needs.caches, needs.state, ctx.weights.nbytes, needs.widest_mlp)
+    needs, adaptable = ctx.declared, ctx.adapters.shapes if ctx.adapters else {}
+    return Survey(
+        needs.operations, needs.caches, needs.state, ctx.weights.nbytes, needs.widest_mlp, adaptable
+    )

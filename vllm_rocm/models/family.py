@@ -32,7 +32,7 @@ class Model(ABC):
         """`hf` is the config as transformers reads it. `cap` bounds the logits."""
         self.vocab_size: int = hf.vocab_size
         self.hidden_width: int = hf.hidden_size  # of what `forward` gives a draft head
-        self._declared = ctx.declared
+        self._declared, self.adapters = ctx.declared, ctx.adapters
         self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
         table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)

@@ -14,6 +14,7 @@ from vllm_rocm.kernels.transfer import staged, upload
 from vllm_rocm.worker.step_layout import StepLayout
 
 Output = TypeVar("Output")
+_Key = tuple[int, bool, bool]
 _SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
 _SHARING_SIZES = (4, 8, *range(16, 256, 16), *range(256, 513, 64))
 
@@ -38,10 +39,10 @@ class DecodeGraphs(Generic[Output]):
     ) -> None:
         self.replays = 0
         self.sizes = {  # by whether they share prefixes
-            sharing: sorted(rows for rows, shares in map(_key, layouts) if shares == sharing)
+            sharing: sorted({rows for rows, shares, _ in map(_key, layouts) if shares == sharing})
             for sharing in (False, True)
         }
-        self._graphs: dict[tuple[int, bool], tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
+        self._graphs: dict[_Key, tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
         pool = torch.cuda.graph_pool_handle()
         with capture_stream():
             # Largest first, so that the smaller graphs fit in the memory that it took.
@@ -64,5 +65,5 @@ class DecodeGraphs(Generic[Output]):
         return output
 
 
-def _key(layout: StepLayout) -> tuple[int, bool]:
-    return layout.num_decodes, layout.prefix_results > 0
+def _key(layout: StepLayout) -> _Key:
+    return layout.num_decodes, layout.prefix_results > 0, layout.adapted

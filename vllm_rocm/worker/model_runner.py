@@ -1,6 +1,8 @@
 """Turns a plan into queued device work. Nothing here waits for the device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -55,6 +57,9 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
         self.tables.apply(plan)
+        for place, adapter in plan.adapter_loads.items():
+            assert self.model.adapters is not None
+            self.model.adapters.load(place, adapter.factors)
         for blocks, data in plan.block_loads:
             self.cache.load(blocks, data)
         if copies := plan.page_copies:
@@ -100,7 +105,8 @@ class ModelRunner:
     def capture_graphs(self, limits: SchedulerConfig, *, for_drafts: bool) -> bool:
         """Returns whether their replays are right."""
         layouts = [
-            self._padding(size, sharing=sharing)
+            self._padding(size, sharing=sharing, adapted=adapted)
+            for adapted in ([False, True] if self.model.adapters else [False])
             for sharing in ([False, True] if self._finder else [False])
             for size in graph_sizes(limits, sharing=sharing)
         ]
@@ -144,23 +150,23 @@ class ModelRunner:
         token_slots = np.where(samples, slots, self.tables.spare_slot)
         return Rows(slots, num_new, max_lens + offsets, token_slots, offsets), order.tolist()
 
-    def _padding(self, size: int, *, sharing: bool) -> StepLayout:
-        return self._layout(
-            Rows.padding([1] * size, self.tables.spare_slot), [] if sharing else None
-        )
+    def _padding(self, size: int, *, sharing: bool, adapted: bool = False) -> StepLayout:
+        rows = Rows.padding([1] * size, self.tables.spare_slot)
+        return replace(self._layout(rows, [] if sharing else None), adapted=adapted)
 
     def _layout(
         self, rows: Rows, groups: list[PrefixGroup] | None, snapshots: Sequence[Snapshot] = ()
     ) -> StepLayout:
+        adapted = bool(self.model.adapters and self.tables.has_adapter[rows.slots].any())
         if groups is None or self._finder is None:
-            return StepLayout.of(rows, self._target_parts, None, snapshots)
+            return StepLayout.of(rows, self._target_parts, None, snapshots, adapted)
         last = self._split
         is_current = last is not None and last[0] is groups and last[1] == rows.num_decodes
         if last is None or not is_current:
             slots, per_read = rows.slots[: rows.num_decodes], self._finder.rows_per_read
             split = split_prefixes(groups, slots, self._target_parts[0], per_read)
             last = self._split = groups, len(slots), split
-        return StepLayout.of(rows, self._target_parts, last[2], snapshots)
+        return StepLayout.of(rows, self._target_parts, last[2], snapshots, adapted)
 
     def _run(
         self,
@@ -175,7 +181,9 @@ class ModelRunner:
             add_images(step)
         batch = step.layers[0].batch
         lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
-        step.wanted = None if every_token else lasts
-        hidden = self.model.forward(step)
+        every_token |= layout.adapted  # so that row i of every GEMM is token i
+        step.wanted, adapters = None if every_token else lasts, self.model.adapters
+        with adapters.applied(step.adapters) if adapters else nullcontext():
+            hidden = self.model.forward(step)
         last = only(lasts, hidden) if every_token else hidden
         return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots, step.states)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Setting, encode_settings
 from vllm_rocm.kernels.transfer import staged, upload
-from vllm_rocm.plan import SCRATCH_PAGE, BeamStep, Plan
+from vllm_rocm.plan import NO_ADAPTER, SCRATCH_PAGE, BeamStep, Plan
 
 # A slot is one int32 row, so that one copy and one scatter apply all of a plan's small changes.
 _PROMPT_LEN = len(Setting)
-_COMPUTED, _ROTARY_LEN, _SHARED, _ROTARY_LAG = range(_PROMPT_LEN + 1, _PROMPT_LEN + 5)
+_COMPUTED, _ROTARY_LEN, _SHARED, _ROTARY_LAG, _ADAPTER = range(_PROMPT_LEN + 1, _PROMPT_LEN + 6)
 _BLOCKS = 16
 _LONG_RUN = 2048  # a copy of its own costs less than a place for each of so many values
 
@@ -42,6 +42,8 @@ class SlotTables:
         self.rotary_lens = self._table[:, _ROTARY_LEN]
         self.shared = self._table[:, _SHARED]
         self.rotary_lags = self._table[:, _ROTARY_LAG]  # of the text that follows all images
+        # One above its place, for the table holds no negative numbers.
+        self._adapters, self.has_adapter = self._table[:, _ADAPTER], np.zeros(num_slots + 1, bool)
         self.state_pages = self._table.narrow(1, self._state_at, state_pages).fill_(SCRATCH_PAGE)
         pages = self._table[:, _BLOCKS : self._tokens_at].fill_(SCRATCH_PAGE)
         self.pages = pages.unflatten(1, (tables, -1)).transpose(0, 1)  # [tables, slots, blocks]
@@ -55,7 +57,9 @@ class SlotTables:
         for new in plan.admissions:
             settings = encode_settings(new.sampling).view(np.uint32).tolist()
             lengths = new.prompt_len, new.computed, new.rotary_len or new.prompt_len, new.shared
-            runs.append((new.slot, 0, [*settings, *lengths, sum(each.lag for each in new.images)]))
+            lag = sum(each.lag for each in new.images)
+            runs.append((new.slot, 0, [*settings, *lengths, lag, new.adapter - NO_ADAPTER]))
+            self.has_adapter[new.slot] = new.adapter != NO_ADAPTER
             if new.state_pages:
                 runs.append((new.slot, self._state_at, new.state_pages))
             if len(new.tokens) < _LONG_RUN:
@@ -68,6 +72,9 @@ class SlotTables:
             if table == 0:
                 self.first_table_on_host[slot, first : first + len(pages)] = pages
         self._write(runs)
+
+    def adapters_of(self, slots: Tensor) -> Tensor:
+        return self._adapters[slots] + NO_ADAPTER
 
     def fork(self, steps: list[BeamStep], slots: Tensor, parents: Tensor) -> None:
         """Give slots their parents' tokens and full blocks. Both are [searches, beams]."""

@@ -56,8 +56,8 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class StepLayout:
-    """For rows that all decode, everything but `values` depends on their number, and on
-    whether they share prefixes.
+    """For rows that all decode, everything but `values` depends on their number, on whether
+    they share prefixes, and on whether they are adapted.
     """
 
     values: Ints
@@ -68,6 +68,7 @@ class StepLayout:
     prefix_results: int  # the room for them; 0 if no prefix is shared
     prompt_sizes: list[tuple[int, int]]
     snapshots: list[tuple[int, int]]  # as `StateBatch` has them
+    adapted: bool  # some row may have an adapter
 
     @staticmethod
     def of(
@@ -75,6 +76,7 @@ class StepLayout:
         target_parts: TargetParts,
         shared: PrefixSplit | None = None,
         snapshots: Sequence[Snapshot] = (),
+        adapted: bool = False,
     ) -> "StepLayout":
         """The `snapshots` are of rows with several tokens."""
         decodes = rows.num_decodes
@@ -103,7 +105,7 @@ class StepLayout:
         ]
         windows, tokens = tuple(target_parts), int(starts[-1])
         return StepLayout(
-            values, tuple(sections), windows, decodes, tokens, results, prompts, stops
+            values, tuple(sections), windows, decodes, tokens, results, prompts, stops, adapted
         )
 
     def advance(
@@ -173,5 +175,6 @@ class StepLayout:
             layers=[LayerStep(layer.kv, *paged[layer[1:]]) for layer in layers],
             states=states,
             rotary_positions=(positions - tables.rotary_lags[slot])[:, None] if lags else None,
+            adapters=tables.adapters_of(slot) if self.adapted else None,
         )
         return step, token_slots

@@ -87,6 +87,8 @@ def _step(
     slots = list(range(len(lengths)))
     admissions = [Admission(slot, [0] * n, n, 0, sampling) for slot, n in enumerate(lengths)]
     admissions[0].images += images
+    if runner.model.adapters:  # such a step runs the kernels of any other too
+        admissions[0].adapter = 0
     plan = Plan(slots, admissions, [], slots, slots, lengths, lengths, [True] * len(slots))
     plan.drafting = slots if drafting else []
     runner.forward(plan)

@@ -1,5 +1,6 @@
 """What a batch's answers depend on. Each result records it, so that a resume cannot mix two."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.entrypoints.server.service import ServiceOptions
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.text_files import read_json
+from vllm_rocm.weights.adapter_files import adapter_files
 
 Provenance = dict[str, Any]
 
@@ -25,13 +27,13 @@ BY_VALUE = (
 BY_WHAT_THEY_LOAD = (
     *("model", "revision", "load_format", "tokenizer", "tokenizer_revision", "chat_template"),
     *("generation_config", "override_generation_config", "max_model_len"),
-    *("config_format", "structured_outputs_config"),
+    *("config_format", "structured_outputs_config", "lora_modules"),
 )
 HARMLESS = (
     # Which lines are admitted.
     *("max_logprobs", "served_model_name", "model_names", "max_queued_sequences"),
     *("allow_long_max_model_len", "enable_tokenizer_info_endpoint", "server_dev_mode"),
-    *("limit_mm_per_prompt", "language_model_only"),
+    *("limit_mm_per_prompt", "language_model_only", "enable_lora", "max_lora_rank"),
     *("allowed_local_media_path", "allowed_media_domains"),
     # Speed. At most they round differently, as another batch size does.
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "scheduling_policy"),
@@ -44,7 +46,7 @@ HARMLESS = (
     *("tensor_parallel_size", "enable_expert_parallel", "distributed_executor_backend"),
     *("device_ids", "target_device", "kv_transfer_config", "ray_address", "host", "host_ip"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
-    *("cpu_kv_cache_gib", "host_memory_bytes"),
+    *("cpu_kv_cache_gib", "host_memory_bytes", "max_loras", "max_cpu_loras"),
     # Housekeeping.
     *("hf_token", "api_key", "kv_transfer_secret", "download_dir", "cache_root", "profiler_dir"),
     *("triton_cache_dir", "nccl_path", "rocm_path", "cuda_home", "rocm_archs"),
@@ -54,6 +56,7 @@ _IMAGE_FILES = ("processor_config", "preprocessor_config")
 _CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template", *_IMAGE_FILES)
 # Lines that fail for want of one of these can be run again with it.
 _MAY_BE_ADDED = ("chat_template", "tool_parser", *_IMAGE_FILES)
+_ADAPTER = "adapter "  # and its name
 _DIGEST_LENGTH = 12
 
 
@@ -74,6 +77,10 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
     for name in _IMAGE_FILES:
         if path := files.find(args, f"{name}.json"):
             digests[name] = identity.digest_of(read_json(path))
+    for adapter in options.lora_modules:
+        settings, weights = adapter_files(args, adapter.path)
+        contents = [read_json(settings), hashlib.sha256(weights.read_bytes()).hexdigest()]
+        digests[_ADAPTER + adapter.name] = identity.digest_of(contents)
     if not args.skip_tokenizer_init:
         tokenizer = load_tokenizer(args)
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -95,11 +102,12 @@ def changes(before: Provenance, now: Provenance) -> str:
     for name in before | now:
         old, new = before.get(name), now.get(name)
         has_grown = name == "max_model_len" and old is not None and now[name] > old
-        is_added = name in _MAY_BE_ADDED and old is None
+        is_adapter = name.startswith(_ADAPTER)
+        is_added = (name in _MAY_BE_ADDED or is_adapter) and old is None
         if old == new or has_grown or is_added or name == "model":  # a folder may have moved
             continue
         shown = " to ".join("the default" if each is None else str(each) for each in (old, new))
-        found.append(name if name in _CONTENTS else f"{name} (from {shown})")
+        found.append(name if name in _CONTENTS or is_adapter else f"{name} (from {shown})")
     return ", ".join(found)
 
 

@@ -29,7 +29,7 @@ def words(action: argparse.Action, key: str, value: Any, typed: Any) -> list[str
     if not isinstance(value, list | dict):
         return [str(typed)]
     if isinstance(value, list) and action.nargs in ("+", "*"):
-        return [str(each) for each in typed]
+        return [json.dumps(each) if isinstance(each, dict) else str(each) for each in typed]
     if action.type in (None, str):
         raise ValueError(f"{key} takes one plain value")
     return [json.dumps(value, default=str)]

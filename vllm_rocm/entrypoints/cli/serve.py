@@ -33,7 +33,6 @@ LACKING_FLAGS: dict[str, tuple[Any, ...]] = {
     "tool_parser_plugin": ("",),
     "tool_server": (),
     "headless": (False,),
-    "lora_modules": (),
     "middleware": (),
     "uds": (),
 }

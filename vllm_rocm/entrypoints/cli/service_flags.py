@@ -2,6 +2,9 @@
 
 import argparse
 import inspect
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm_rocm import checks, envs, logger
@@ -11,10 +14,12 @@ from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.parsing import check_with, flags_of
 from vllm_rocm.entrypoints.server.protocols.wire import without_nulls
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.option_values import json_object
 from vllm_rocm.text import chat
 from vllm_rocm.text.syntaxes import REASONING_PARSERS, TOOL_PARSERS
+from vllm_rocm.weights.adapter_files import adapter_files
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +31,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--response-role", default="assistant")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
     parser.add_argument("--tool-call-parser", choices=TOOL_PARSERS)
+    adapters = "Adapters, each as NAME=FOLDER. A request names one as its model."
+    parser.add_argument("--lora-modules", nargs="+", action="extend", help=adapters)
     variables = "Variables for the chat template, as JSON. A request's own win."
     parser.add_argument("--default-chat-template-kwargs", type=json_object, help=variables)
     check_with(parser, ["default_chat_template_kwargs"], _check_template_variables)
@@ -61,9 +68,10 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
     engine_args = shared_flags.engine_args(args)
     if engine_args.reasoning_parser:  # it may come from --structured-outputs-config
         checks.one_of("reasoning_parser", engine_args.reasoning_parser, REASONING_PARSERS)
+    names = tuple(names or [engine_args.model])
     variables = without_nulls("the variables", args.default_chat_template_kwargs or {})
     return engine_args, ServiceOptions(
-        model_names=tuple(names or [engine_args.model]),
+        model_names=names,
         chat_template=chat.read_template(engine_args.chat_template),
         default_chat_template_kwargs=variables or None,
         response_role=args.response_role,
@@ -71,10 +79,33 @@ def read(args: argparse.Namespace) -> tuple[EngineArgs, ServiceOptions]:
         reasoning_parser=engine_args.reasoning_parser,
         max_queued_sequences=getattr(args, "max_queued_sequences", None),
         enable_tokenizer_info_endpoint=getattr(args, "enable_tokenizer_info_endpoint", False),
+        lora_modules=tuple(_adapters(args.lora_modules or [], engine_args, names)),
     )
+
+
+def _adapters(
+    modules: list[str], args: EngineArgs, model_names: Sequence[str]
+) -> Iterator[LoRARequest]:
+    """Each is NAME=PATH, or JSON with those keys and perhaps base_model_name."""
+    names = {*model_names}
+    for number, module in enumerate(filter(None, modules), 1):
+        if not args.enable_lora:
+            raise ValueError("--lora-modules needs --enable-lora")
+        name, _, path = module.partition("=")
+        given = json_object(module) if module.startswith("{") else {"name": name, "path": path}
+        given = checks.known_options(given, ("name", "path", "base_model_name"), (), {})
+        if not (given.get("name") and given.get("path")):
+            raise checks.invalid("Each of --lora-modules", "NAME=PATH", module)
+        adapter = LoRARequest(given["name"], number, given["path"], given.get("base_model_name"))
+        if adapter.name in names:
+            raise ValueError(f"--lora-modules: two models have the name {adapter.name!r}")
+        names.add(adapter.name)
+        adapter_files(args, adapter.path)  # the engine is slow to start
+        is_folder = os.path.isdir(adapter.path)  # a replica has another working folder
+        yield replace(adapter, lora_path=os.path.abspath(adapter.path)) if is_folder else adapter
 
 
 def start(engine_args: EngineArgs, options: ServiceOptions) -> Service:
     logger.configure(envs.read().logging_level)
     images = ImageSources(engine_args)  # it may refuse, and the engine is slow to start
-    return Service(EngineClient(engine_args), options, images)
+    return Service(EngineClient(engine_args, options.lora_modules), options, images)

@@ -38,15 +38,15 @@ def build_app(service: Service) -> FastAPI:
     post("/detokenize", Answer, tokenization.detokenize)
 
     def card(name: str) -> dict[str, Any]:
-        about = {"created": service.started, "max_model_len": engine.max_model_len}
+        about: dict[str, Any] = {"created": service.started, "max_model_len": engine.max_model_len}
+        if adapter := service.adapters.get(name):
+            about["parent"] = adapter.base_model_name or service.model_names[0]
         root = getattr(engine.tokenizer, "name_or_path", name)  # benchmarks load it from there
         return {"id": name, "object": "model", "owned_by": "vllm_rocm", "root": root, **about}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response(
-            {"object": "list", "data": list(map(card, service.options.model_names))}
-        )
+        return json_response({"object": "list", "data": list(map(card, service.model_names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

@@ -15,6 +15,7 @@ from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.pictures import Picture
 from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.text.encoding import encode_within
@@ -38,12 +39,15 @@ class ServiceOptions:
     reasoning_parser: str | None = None
     max_queued_sequences: int | None = None
     enable_tokenizer_info_endpoint: bool = False
+    lora_modules: tuple[LoRARequest, ...] = ()
 
 
 class Service:
     def __init__(self, engine: EngineClient, options: ServiceOptions, images: ImageSources) -> None:
         self.engine, self.options, self.started = engine, options, int(time.time())
         self.vocabulary, self._images = engine.vocabulary, images
+        self.adapters = {each.name: each for each in options.lora_modules}
+        self.model_names = (*options.model_names, *self.adapters)
         self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -56,7 +60,7 @@ class Service:
         return self.engine.tokenizer
 
     def check_model(self, body: Json) -> str:
-        names = self.options.model_names
+        names = self.model_names
         if (name := checks.text("model", body.get("model") or names[0])) not in names:
             message = f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}"
             raise ApiError(404, message, "model")

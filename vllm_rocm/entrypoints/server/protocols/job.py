@@ -81,7 +81,8 @@ class Job(ABC):
             prompts[0]["kv_transfer_params"] = self._kv_transfer_params
         options = options | {"max_tokens": needed or options["max_tokens"]}
         self.params = SamplingParams(**options)
-        self._order = Order(prompts, self.params, self._arrival, self._priority, form)
+        lora = self._service.adapters.get(self._model)
+        self._order = Order(prompts, self.params, self._arrival, self._priority, form, lora=lora)
 
     def running(
         self, seeds: Random | None = None
