@@ -113,7 +113,8 @@ def _work(kernel: str, arguments: dict) -> tuple[Kind, int]:
     if kernel == "_block_scores":
         numbers = 0 if arguments["OF_PROMPTS"] else arguments["KEYS"] * arguments["SIZE"]
         return "attention", numbers * arguments["cache_ptr"].itemsize
-    if kernel == "_router_tiles":  # its weights are too few to stream, and its loop may be unrolled
+    # Their weights are too few to stream, and their loops may be unrolled.
+    if kernel in ("_router_tiles", "_adapters_down", "_adapters_up"):
         return "gemm", 0
     if kernel in ("_delta_step", "_delta_keep"):  # all of a program reads and writes a matrix
         numbers = 2 * arguments["FORM"].key_size.value * arguments["FORM"].value_size.value
@@ -142,6 +143,8 @@ def _variant(kind: Kind, arguments: dict) -> str:
         return f"{shape} {str(arguments['qkv_ptr']).removeprefix('torch.')}"
     if "FORM" in arguments:
         sizes = arguments["TOKENS"], arguments["OUTPUTS"], arguments["FORM"].depth
+    elif "places_ptr" in arguments and "RUNS" in arguments:
+        return shape_name([arguments[name] for name in ("TOKENS", "COLUMNS", "RUNS")])
     elif "TILE" in arguments:
         return shape_name((arguments["TILE"], arguments["DEPTH"]))
     else:

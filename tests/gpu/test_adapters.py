@@ -23,9 +23,9 @@ def test_bf16_logits_in_graphs_are_within_twice_the_error_of_the_merged_model(
     llm = start_bf16(folder, enable_lora=True, max_loras=3, max_lora_rank=rank)
     worker, prompts = worker_of(llm), random_prompts(900, 300, 33)
     assert worker.choices.summary()["add_adapters"] == "triton"
-    steps = record_logits(worker)
+    steps, before = record_logits(worker), worker.runner.graphs.replays
     outputs = adapted_tokens(llm, prompts, greedy(24), [request for request, _ in pairs])
-    assert worker.runner.graphs.replays == 23
+    assert worker.runner.graphs.replays - before == 23
     for row, (_, merged) in enumerate(pairs):
         ids = torch.tensor([prompts[row] + outputs[row][:-1]], device="cuda")
         with torch.no_grad():

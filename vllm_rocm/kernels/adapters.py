@@ -29,9 +29,9 @@ class AdapterStacks(NamedTuple):
 
 
 class AdapterTiles(NamedTuple):
-    tokens: int
-    runs: int  # programs that share the inputs
-    depth_bytes: int
+    down_tokens: int
+    runs: int  # programs that share the inputs, at a rank of 16
+    up_tokens: int
     outputs: int
 
     def __str__(self) -> str:

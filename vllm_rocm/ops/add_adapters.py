@@ -15,9 +15,9 @@ from vllm_rocm.ops.common.site import TRITON, RowRange, Site
 from vllm_rocm.plan import NO_ADAPTER
 
 _TILES = {
-    (1, 32): AdapterTiles(16, 16, 256, 128),
-    (33, 1024): AdapterTiles(64, 8, 256, 128),
-    (1025, 0): AdapterTiles(64, 1, 128, 128),
+    (1, 32): AdapterTiles(16, 16, 16, 128),
+    (33, 1024): AdapterTiles(64, 8, 32, 128),
+    (1025, 0): AdapterTiles(64, 1, 32, 128),
 }
 
 

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from vllm_rocm.kernels.adapters import COLUMNS, AdapterStacks, AdapterTiles
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
+from vllm_rocm.kernels.triton.target import finished
+
+_DEPTH_BYTES = 256  # of each input in a turn of the loop
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -90,11 +93,13 @@ def _adapters_up(
             ups = up_ptr + (row.to(tl.int64) * WIDTH)[None, :] + column[:, None]
             up = tl.load(ups, mask=inside, other=0.0)
             at = (each * tokens + token)[:, None, None] * RUNS + run[None, :, None]
-            lows = low_ptr + at * RANK + base % RANK + own[None, None, :]
+            start = (first + turn % pieces) % (RANK // OWN) * OWN
+            lows = low_ptr + at * RANK + start + own[None, None, :]
             low = tl.sum(tl.load(lows, mask=is_adapted[:, None, None], other=0.0), 1).to(up.dtype)
             is_own = place[:, None] == (base // RANK + holder)[None, :]
             wide = tl.where(is_own[:, :, None], low[:, None, :], 0.0).to(up.dtype)
-            out = tl.dot(tl.reshape(wide, [TOKENS, COLUMNS]), up, out, input_precision="ieee")
+            wide = tl.reshape(wide, [TOKENS, COLUMNS])
+            out = finished(tl.dot(wide, up, out, input_precision="ieee"))
         tl.store(outs, out.to(out_ptr.dtype.element_ty), mask=real)
 
 
@@ -104,17 +109,18 @@ def add_adapters(
     assert x.is_contiguous()
     assert out.is_contiguous()
     (parts, count, rank, inputs), (tokens, outputs) = stacks.down.shape, out.shape
-    width, token_tiles = count * rank, -(-tokens // tiles.tokens)
+    width, token_tiles = count * rank, -(-tokens // tiles.down_tokens)
     columns = min(COLUMNS, 1 << (width - 1).bit_length())
-    low = x.new_empty(parts, tokens, tiles.runs, rank, dtype=torch.float32)
-    _adapters_down[parts * -(-width // columns), token_tiles, tiles.runs](
+    runs = max(1, tiles.runs * 16 // min(rank, COLUMNS))  # whose sums a program must hold
+    low = x.new_empty(parts, tokens, runs, rank, dtype=torch.float32)
+    _adapters_down[parts * -(-width // columns), token_tiles, runs](
         *(x, stacks.down, places, low, tokens, inputs, width, rank),
-        *(tiles.tokens, columns, tiles.depth_bytes // x.itemsize, tiles.runs),
+        *(tiles.down_tokens, columns, _DEPTH_BYTES // x.itemsize, runs),
         **EARLY,
     )
-    _adapters_up[-(-outputs // tiles.outputs), token_tiles](
+    _adapters_up[-(-outputs // tiles.outputs), -(-tokens // tiles.up_tokens)](
         *(low, stacks.up, places, stacks.projection_of, out, tokens, outputs, width, rank),
-        *(tiles.tokens, tiles.outputs, columns, tiles.runs),
+        *(tiles.up_tokens, tiles.outputs, columns, runs),
         num_stages=1,
         **EARLY,
     )
