@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_rocm.engine_args import AsyncEngineArgs, EngineArgs
 from vllm_rocm.inputs import PromptType, TextPrompt, TokensPrompt
-from vllm_rocm.outputs import CompletionOutput, RequestOutput
+from vllm_rocm.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from vllm_rocm.pooling_params import PoolingParams
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.version import __version__
 
@@ -22,12 +34,21 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

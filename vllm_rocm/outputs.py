@@ -1,9 +1,11 @@
 """What callers get back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from vllm_rocm.logprobs import PromptLogprobs, SampleLogprobs
+
+Pooled = TypeVar("Pooled")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ class CompletionOutput:
 
 
 @dataclass
+class VectorOutput(CompletionOutput):
+    """How a pooled prompt's result travels within the engine."""
+
+    vector: Any = None  # of float32, and empty if the request failed
+
+
+@dataclass
 class RequestMetrics:
     """`arrival_time` is from time.time(), and the `_ts` fields from time.monotonic()."""
 
@@ -115,3 +124,66 @@ class BeamSearchSequence:
 @dataclass
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # the best first
+
+
+def vector_of(output: RequestOutput) -> Any:
+    only = output.outputs[0]
+    assert isinstance(only, VectorOutput)
+    return only.vector
+
+
+@dataclass
+class PoolingOutput:
+    data: Any  # a tensor
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class RequestError:
+    code: str
+    message: str
+    retryable: bool = False
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+    error: RequestError | None = None  # then the outputs are empty, or NaN
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass

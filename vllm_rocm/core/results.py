@@ -22,6 +22,11 @@ def apply_result(scheduler: Scheduler, result: StepResult) -> None:
     for ticket, tokens in result.tokens.items():
         if (seq := by_ticket.get(ticket)) and not seq.group.search:
             _append(scheduler, seq, ticket, tokens, result)
+    for ticket, vector in result.vectors.items():
+        if seq := by_ticket.get(ticket):
+            name = seq.request.request_id
+            scheduler.updates.append(Update(name, 0, [], None, seq.group, "length", vector=vector))
+            scheduler.abort(name)
     for ticket, choice in result.beams.items():
         seq = by_ticket.get(ticket)
         if seq is None or (seq.grammar and _end_if_grammar_failed(scheduler, seq)):

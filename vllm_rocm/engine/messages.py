@@ -11,7 +11,7 @@ from typing import Any
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine.request_builder import is_constrained
 from vllm_rocm.lora.request import LoRARequest
-from vllm_rocm.outputs import CompletionOutput, RequestOutput
+from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.reply_form import ReplyForm
 
@@ -114,4 +114,4 @@ def _extend(stream: OutputStream, scores: Any, deltas: Any, metrics: Any, extras
     output.prompt_logprobs = scores or output.prompt_logprobs
     output.num_cached_tokens, output.kv_transfer_params = extras
     output.metrics, output.finished = metrics, metrics is not None
-    stream.take([CompletionOutput(*delta) for delta in deltas])
+    stream.take([stream.output_class(*delta) for delta in deltas])

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_rocm.outputs import CompletionOutput, RequestOutput
+from vllm_rocm.outputs import CompletionOutput, RequestOutput, VectorOutput
 from vllm_rocm.plan import PACKED_SCORE_BYTES, TokenScore
+from vllm_rocm.pooling import VectorParams
 from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -24,6 +25,7 @@ class OutputStream:
             params.n,
             params.output_kind is RequestOutputKind.FINAL_ONLY,
         )
+        self.output_class = VectorOutput if isinstance(params, VectorParams) else CompletionOutput
         self._has_news, self._done = asyncio.Event(), False
         self._unread: dict[int, list[CompletionOutput]] = {}
         self._ended: set[int] = set()

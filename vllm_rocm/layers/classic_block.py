@@ -1,4 +1,4 @@
-"""The decoder layer of the GPT-2 generation: layer norms, and no rotation."""
+"""The layer of the generation of GPT-2 and BERT: layer norms, and no rotation."""
 
 from dataclasses import dataclass
 from functools import partial

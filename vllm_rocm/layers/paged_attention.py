@@ -39,7 +39,7 @@ class PagedAttention:
         """The heads are those of all ranks. The last options must agree with its `Angles`.
 
         With `kv_of`, it has only queries, and reads the cache of that earlier layer.
-        If `two_way`, an image's tokens see each other both ways.
+        If `two_way`, tokens see as far ahead as the step says: within an image, or a prompt.
         """
         share = ctx.shard("attention heads", heads)
         kv_share = ctx.shard("KV heads", kv_heads, replicate=True)

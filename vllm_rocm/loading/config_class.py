@@ -1,4 +1,4 @@
-"""Turns the values of config.json into transformers' config of a causal LM."""
+"""Turns the values of config.json into transformers' config of a causal LM or an encoder."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -9,12 +9,14 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
 
 from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.logger import warn_once
+from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import FAMILIES, WRAPPERS
 from vllm_rocm.models.vision.registry import VISIONS
 from vllm_rocm.weights import files
@@ -24,6 +26,7 @@ _ARCHITECTURES = {  # by model type
     **MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "ernie4_5_vl_moe_text": "Ernie4_5_VLMoeForConditionalGeneration",
 }
+_ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _OF_THE_WHOLE = (
     *("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
@@ -80,6 +83,12 @@ def _named(values: Mapping[str, Any]) -> str:
     return checks.text("architectures[0]", names[0])
 
 
+def named_architecture(args: EngineArgs, values: dict[str, Any]) -> str:
+    """With the head that it was saved with, of which the family's name says nothing."""
+    overrides = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
+    return _named(overrides) or _named(values)
+
+
 def wrapper_of(values: dict[str, Any]) -> str:
     """Its architecture. Empty unless it is a wrapper, whose file may name its text model."""
     if (named := _named(values)) in ("", *FAMILIES.keys() - WRAPPERS):
@@ -120,12 +129,20 @@ def _family(values: dict[str, Any], model_impl: str, is_forced: bool) -> tuple[s
     types = {name: kind for kind, name in _ARCHITECTURES.items()}
     kind: Any = values.get("model_type")
     named, usual = _named(values), _ARCHITECTURES.get(kind)
+    bare = str(MODEL_MAPPING_NAMES.get(kind))
+    if FAMILIES.get(bare, Model).IS_ENCODER:
+        # The name may be that of a like encoder, whose tensors are named the same.
+        like = [name for name, family in FAMILIES.items() if family is FAMILIES[bare]]
+        names = [name.removesuffix("Model") + head for name in like for head in _ENCODER_HEADS]
+        if named in ("", *names):
+            return bare, kind
     if named in FAMILIES:
         if is_forced or usual is None or FAMILIES.get(usual) is FAMILIES[named]:
             return named, types.get(named, kind)
         warn_once(f"config.json names {named}, but its model_type is {kind}. It runs as {usual}.")
         named = usual
-    is_usual = named in ("", MODEL_MAPPING_NAMES.get(kind)) or named.lower() == str(usual).lower()
+    classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(kind)
+    is_usual = named in ("", bare, classifier) or named.lower() == str(usual).lower()
     if is_usual and usual in FAMILIES:
         return usual, kind
     if usual is None or (named or usual).lower() != usual.lower():

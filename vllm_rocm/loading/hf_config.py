@@ -12,7 +12,8 @@ from vllm_rocm.config import ModelConfig, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
 from vllm_rocm.envs import Env
-from vllm_rocm.loading.config_class import build_config
+from vllm_rocm.loading.config_class import build_config, named_architecture
+from vllm_rocm.loading.pooling import load_pooling
 from vllm_rocm.loading.vision import load_vision
 from vllm_rocm.logger import warn_once
 from vllm_rocm.models.family import Model
@@ -73,11 +74,13 @@ _SAMPLING_DEFAULTS = (
 
 
 def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelConfig:
-    hf = _load_hf_config(args)
+    hf, named = _load_hf_config(args)
+    is_fallback = _is_fallback(args, hf)
+    pooling, usual_length = load_pooling(args, hf, named, is_fallback)
     generation = _generation_config(args)
     # config.json's id may be stale, or only its class's default.
     eos = _as_list(generation.get("eos_token_id", getattr(hf, "eos_token_id", None)))
-    rope, dtype = _rope(hf), _dtype(args, hf, device)
+    rope, dtype = _rope(hf), _dtype(args, hf, device, pools=bool(pooling))
     if (cached := args.kv_cache_dtype).endswith("float16") and cached != dtype:
         raise ValueError(
             f"kv_cache_dtype is {cached}, but the model computes in {dtype}, and a 16-bit cache "
@@ -85,8 +88,8 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         )
     dynamic, switches = (rope["rope_type"] == kind for kind in ("dynamic", "longrope"))
     dialect = dialect_of(hf, args.quantization, Destination(dtype, device, env))
-    context, is_fallback = _max_model_len(args, hf, env), _is_fallback(args, hf)
-    vision = load_vision(args, hf, context, is_fallback)
+    context = _max_model_len(args, hf, env, usual_length)
+    vision = "Pooling takes only text" if pooling else load_vision(args, hf, context, is_fallback)
     return ModelConfig(
         hf_config=hf,
         architecture=hf.architectures[0],
@@ -108,6 +111,7 @@ def load_model_config(args: EngineArgs, device: DeviceSpec, env: Env) -> ModelCo
         vision=None if isinstance(vision, str) else vision,
         why_no_images=vision if isinstance(vision, str) else "",
         block_size=FAMILIES.get(hf.architectures[0], Model).BLOCK_SIZE,
+        pooling=pooling,
     )
 
 
@@ -138,23 +142,24 @@ def _has(hf: Any, name: str) -> bool:
     return any(real(field.name, field.name) == real(name, name) for field in fields(hf))
 
 
-def _load_hf_config(args: EngineArgs) -> Any:
+def _load_hf_config(args: EngineArgs) -> tuple[Any, str]:
+    """And the architecture that it names."""
     if (path := files.find(args, "config.json")) is None:
         raise ValueError(f"{args.model} has no config.json")
     values = files.read_config(args, path)
     with _naming(path):
-        hf = build_config(args, values)
+        named, hf = named_architecture(args, values), build_config(args, values)
     if callable(args.hf_overrides):
         hf = args.hf_overrides(hf)
     if _is_fallback(args, hf):
         from vllm_rocm.models.fallback.family import check_config  # imports transformers' models
 
         check_config(hf)
-        return hf
+        return hf, named
     with _naming(path):
         for each in hf.per_layer_config if hf.is_heterogeneous else [hf]:
             _check(each)
-    return hf
+    return hf, named
 
 
 @contextmanager
@@ -262,7 +267,7 @@ def _as_list(ids: Any) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
-def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
+def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec, *, pools: bool) -> str:
     if args.dtype != "auto":
         return DTYPE_NAMES[args.dtype]
     stored = str(hf.dtype).removeprefix("torch.")
@@ -270,22 +275,25 @@ def _dtype(args: EngineArgs, hf: Any, device: DeviceSpec) -> str:
         return "bfloat16" if device.has_bfloat16 else "float32"
     if not device.is_gpu:
         return "bfloat16" if stored == "bfloat16" and device.has_bfloat16 else "float32"
+    if pools and stored != "bfloat16":  # as in vLLM: its result shows the rounding, unlike a token
+        return "float16"
     return "bfloat16" if stored != "float16" and device.has_bfloat16 else "float16"
 
 
-def _max_model_len(args: EngineArgs, hf: Any, env: Env) -> int:
+def _max_model_len(args: EngineArgs, hf: Any, env: Env, usual_length: int | None) -> int:
+    family = FAMILIES.get(hf.architectures[0])
     # Bloom's configs name no length, or name it otherwise.
     limit = int(getattr(hf, "max_position_embeddings", None) or getattr(hf, "seq_length", 2048))
+    limit -= (family or Model).unused_positions(hf)
     rope = _rope(hf)
     factor = rope.get("factor") or 1
     if rope["rope_type"] in ("linear", "dynamic"):
         limit = int(limit * factor)
     if args.max_model_len is None:
-        return limit
+        return min(limit, usual_length or limit)
     if rope["rope_type"] == "yarn":  # often switched on without raising max_position_embeddings
         limit = max(limit, int(rope["original_max_position_embeddings"] * factor))
     message = f"max_model_len is {args.max_model_len}, but the model supports {limit} tokens."
-    family = FAMILIES.get(hf.architectures[0])
     learns_positions = family.LEARNS_POSITIONS if family else not _has(hf, "rope_parameters")
     if args.max_model_len > limit and learns_positions:
         raise ValueError(f"{message} It has no embeddings for later positions.")

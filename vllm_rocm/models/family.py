@@ -8,10 +8,12 @@ from torch import Tensor
 
 from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.pooling_head import PoolingHead
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.tower import Tower
-from vllm_rocm.layers.vocabulary import VocabularyTable
+from vllm_rocm.layers.vocabulary import Embedding, VocabularyTable
 from vllm_rocm.ops.sample import Sample
+from vllm_rocm.pooling import Dense
 from vllm_rocm.weights.checkpoint import Checkpoint
 
 
@@ -26,6 +28,7 @@ class Model(ABC):
     ROTATES_PARTLY: ClassVar[bool] = False  # it heeds partial_rotary_factor
     WAITS_FOR_DEVICE: ClassVar[bool] = False  # in a step, which no graph can then hold
     PACKS_HEAD: ClassVar[bool] = True  # if the checkpoint does
+    IS_ENCODER: ClassVar[bool] = False  # its tokens see later ones, so it can only pool
     BLOCK_SIZE: ClassVar[int] = 16  # by default
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool, cap: float | None = None) -> None:
@@ -33,11 +36,15 @@ class Model(ABC):
         self.vocab_size: int = hf.vocab_size
         self.hidden_width: int = hf.hidden_size  # of what `forward` gives a draft head
         self._declared, self.adapters = ctx.declared, ctx.adapters
-        self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
+        self.pooling_head = PoolingHead(ctx, ctx.pooling) if ctx.pooling else None
+        if self.pooling_head:  # in the place of the head and the sampler
+            self.embedding, self.tower = Embedding(ctx, self.EMBEDDING, hf.vocab_size, width), None
+            return
+        self.sample = ctx.kernel(Sample(ctx.shape.dtype, self.vocab_size))
         table = partial(VocabularyTable, ctx, vocab_size=hf.vocab_size, hidden_size=width, cap=cap)
-        self.embedding = table(self.EMBEDDING)
-        self.head = self.embedding if tied else table(self.HEAD, may_pack=self.PACKS_HEAD)
+        self.embedding = embedding = table(self.EMBEDDING)
+        self.head = embedding if tied else table(self.HEAD, may_pack=self.PACKS_HEAD)
         self.tower = Tower(ctx, ctx.vision) if ctx.vision else None
 
     @staticmethod  # noqa: B027
@@ -51,6 +58,16 @@ class Model(ABC):
     @staticmethod  # noqa: B027
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         """Cut fused tensors into the projections that layers ask for."""
+
+    @staticmethod
+    def unused_positions(hf: Any) -> int:
+        """Of those that `max_position_embeddings` counts."""
+        return 0
+
+    @classmethod
+    def classifier(cls, hf: Any, width: int) -> tuple[Dense, ...]:
+        """The head of its `...ForSequenceClassification`."""
+        return (Dense("score", width, hf.num_labels, bias=False),)
 
     @abstractmethod
     def forward(self, step: StepInput) -> Tensor:

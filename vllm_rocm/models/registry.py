@@ -1,6 +1,7 @@
 """The families, by the architecture that config.json names."""
 
 from vllm_rocm.config import ModelConfig
+from vllm_rocm.models.bert import Bert, Roberta
 from vllm_rocm.models.bloom import Bloom
 from vllm_rocm.models.deepseek import DeepseekV3, DeepseekV32, Glm5
 from vllm_rocm.models.deepseek_v4 import DeepseekV4
@@ -28,6 +29,7 @@ from vllm_rocm.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from vllm_rocm.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Model]] = {
+    "BertModel": Bert,
     "BloomForCausalLM": Bloom,
     "BloomModel": Bloom,  # what some of Bloom's own configs say
     "DeepseekV3ForCausalLM": DeepseekV3,
@@ -63,6 +65,8 @@ FAMILIES: dict[str, type[Model]] = {
     "Qwen3NextForCausalLM": Qwen3Next,
     "Qwen3_5ForCausalLM": Qwen35,
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
+    "RobertaModel": Roberta,
+    "XLMRobertaModel": Roberta,
 }
 # Models that hold a text model beside towers for images or sound.
 # Each has the type that its `text_config` has if it names none.

@@ -2,12 +2,23 @@
 
 from typing import Any
 
+import numpy as np
+
 from vllm_rocm.core.sequence import Update
 from vllm_rocm.logprobs import PromptLogprobs
-from vllm_rocm.outputs import CompletionOutput, RequestMetrics, RequestOutput, SpecDecodeMetrics
+from vllm_rocm.outputs import (
+    CompletionOutput,
+    RequestMetrics,
+    RequestOutput,
+    SpecDecodeMetrics,
+    VectorOutput,
+)
+from vllm_rocm.pooling import VectorParams
 from vllm_rocm.sampling_params import RequestOutputKind
 from vllm_rocm.text.completion import Completion
 from vllm_rocm.text.output_style import OutputStyle
+
+_NO_VECTOR = np.empty(0, np.float32)
 
 
 class OpenRequest:
@@ -29,7 +40,7 @@ class OpenRequest:
         self._prompt_logprobs: PromptLogprobs | None = None
         self._reported, self._no_drafts = False, no_drafts
         self.kv_transfer_params: dict[str, Any] | None = None
-        self._num_cached_tokens = 0
+        self._num_cached_tokens, self._vector = 0, _NO_VECTOR
 
     def take(self, update: Update) -> tuple[int, bool]:
         """Returns how many tokens it kept, and whether that output has now ended."""
@@ -46,6 +57,8 @@ class OpenRequest:
         if self._prompt_logprobs is None and group.prompt_scores is not None and update.tokens:
             scored = zip(self.prompt_token_ids[1:], group.prompt_scores, strict=True)
             self._prompt_logprobs = [None, *(self._style.logprobs_at(*s) for s in scored)]
+        if update.vector is not None and isinstance(self._params, VectorParams):
+            self._vector = self._params.finished(update.vector)
         self.metrics.num_preemptions = group.num_preemptions
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
@@ -72,6 +85,8 @@ class OpenRequest:
         is_delta = params.output_kind is RequestOutputKind.DELTA
         shown = sorted(self._with_news if is_delta else self.completions)
         outputs = [self.completions[index].report() for index in shown]
+        if isinstance(params, VectorParams):
+            outputs = [VectorOutput(**vars(outputs[0]), vector=self._vector)]
         is_first, self._reported, self._with_news = not self._reported, True, set()
         return RequestOutput(
             request_id=self.request_id,

@@ -13,12 +13,14 @@ from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
 from vllm_rocm.entrypoints.server.protocols.job import Job
+from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text.encoding import too_long
 
 _JOBS: dict[str, type[Job]] = {job.PATH: job for job in (ChatJob, CompletionJob, ResponseJob)}
+_JOBS |= POOLING_JOBS
 
 
 class Answerer:

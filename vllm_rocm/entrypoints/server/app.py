@@ -16,6 +16,7 @@ from vllm_rocm.entrypoints.server.protocols import tokenization
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
 from vllm_rocm.entrypoints.server.protocols.messages import MessageJob, count_tokens
+from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
 from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError
 from vllm_rocm.entrypoints.server.service import Service
@@ -33,6 +34,8 @@ def build_app(service: Service) -> FastAPI:
 
     for job in (CompletionJob, ChatJob, ResponseJob, MessageJob):
         post(job.PATH, Generation, job)
+    for path, pooling_job in POOLING_JOBS.items():
+        post(path, Generation, pooling_job)
     post(f"{MESSAGES}/count_tokens", Answer, count_tokens)
     post("/tokenize", Answer, tokenization.tokenize)
     post("/detokenize", Answer, tokenization.detokenize)
