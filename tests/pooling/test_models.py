@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from tests.support.engines import force_triton, metric, random_prompts, start, worker_of
 from tests.support.pooling import (
@@ -18,12 +19,14 @@ from tests.support.pooling import (
     pooled_by,
     scores,
     unit,
+    write_json,
     write_modules,
     write_pooling_model,
 )
 from tests.support.tiny_models import edit_weights
 from vllm_rocm import LLM, PoolingParams
 from vllm_rocm.entrypoints.cli.main import main
+from vllm_rocm.lora.request import LoRARequest
 
 PROMPTS = random_prompts(1, 2, 16, 33, 100, 1, 17)
 RAW = {"pooling_params": PoolingParams(use_activation=False)}
@@ -140,7 +143,7 @@ def test_classes(kind, problem, tmp_path):
     assert_close(llm.encode(prompts[3], pooling_task="classify")[0].outputs.data, expected[3])
     with pytest.raises(ValueError, match="one label, but this has 3"):
         llm.score("a", "b")
-    with pytest.raises(ValueError, match='task is classify.*convert="embed"'):
+    with pytest.raises(ValueError, match=r'task is classify.*convert="embed"'):
         llm.embed("a")
     mode = "cls" if kind in ENCODERS else "lasttoken"
     found = embeddings(start(tmp_path, convert="embed"), prompts, **RAW)
@@ -179,6 +182,19 @@ def test_a_vector_that_is_not_finite_fails_alone(tmp_path):
     assert (bad.outputs.embedding, good.error) == ([], None)
     expected = expected_vectors(model, [[5, 6, 7], [4, 3]], "mean")
     assert_close([good.outputs.embedding, other.outputs.embedding], expected)
+
+
+def test_an_adapter_of_an_encoder(tmp_path):
+    model, name = write_pooling_model(tmp_path), "encoder.layer.0.attention.self.value"
+    write_json(tmp_path / "lora/adapter_config.json", {"r": 4, "lora_alpha": 4})
+    down, up = torch.randn(4, 128) / 8, torch.randn(128, 4) / 8
+    factors = {f"base_model.model.{name}.lora_{k}.weight": x for k, x in (("A", down), ("B", up))}
+    save_file(factors, tmp_path / "lora/adapter_model.safetensors")
+    plain = expected_vectors(model, PROMPTS[:3], "cls")
+    model.get_submodule(name).weight += up @ down
+    adapters = [None] * 3 + [LoRARequest("own", 1, str(tmp_path / "lora"))] * 4
+    found = embeddings(start(tmp_path, enable_lora=True), PROMPTS, lora_request=adapters, **RAW)
+    assert_close(found, torch.cat([plain, expected_vectors(model, PROMPTS[3:], "cls")]))
 
 
 def test_two_ranks(tmp_path, monkeypatch):

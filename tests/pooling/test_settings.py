@@ -183,6 +183,8 @@ def test_which_models_pool(tiny, tmp_path):
     assert model_of(folder, hf_overrides={"architectures": ["LlamaModel"]}).pooling
     write_modules(folder, pooled_by("lasttoken"))
     assert model_of(folder).pooling.task == "embed"
+    named = {"architectures": ["LlamaForSequenceClassification"]}
+    assert model_of(folder, hf_overrides=named).pooling.task == "embed"
     assert model_of(folder, runner="generate").pooling is None
 
 

@@ -80,10 +80,10 @@ def expected_vectors(model, prompts, *modes):
 
 def pair_logits(model, tokenizer, query, documents, **options):
     options |= {"return_token_type_ids": True, "return_tensors": "pt"}
-    inputs = (dict(tokenizer([query], [each], **options)) for each in documents)
+    inputs = (tokenizer([query], [each], **options).to(model.device) for each in documents)
     if model.config.model_type not in ENCODERS:
         inputs = ({"input_ids": each["input_ids"]} for each in inputs)
-    return torch.cat([model(**each).logits for each in inputs])
+    return torch.cat([model(**each).logits for each in inputs]).float().cpu()
 
 
 def embeddings(llm, prompts, **options):

@@ -134,7 +134,8 @@ def _family(values: dict[str, Any], model_impl: str, is_forced: bool) -> tuple[s
         # The name may be that of a like encoder, whose tensors are named the same.
         like = [name for name, family in FAMILIES.items() if family is FAMILIES[bare]]
         names = [name.removesuffix("Model") + head for name in like for head in _ENCODER_HEADS]
-        if named in ("", *names):
+        may_decode = model_impl == "transformers" or values.get("is_decoder")
+        if named in names or not (named or may_decode):
             return bare, kind
     if named in FAMILIES:
         if is_forced or usual is None or FAMILIES.get(usual) is FAMILIES[named]:

@@ -47,7 +47,8 @@ def load_pooling(
     if getattr(hf, "classifier_from_token", None):
         raise ValueError("classifier_from_token is not supported. Use a checkpoint with a head.")
     found = read_sentence_files(args)
-    classifies = found.is_cross_encoder or named.endswith("ForSequenceClassification")
+    by_name = named.endswith("ForSequenceClassification") and not found.modes
+    classifies = found.is_cross_encoder or by_name
     pooling = _pooling(hf, family, found, options, task or ("classify" if classifies else "embed"))
     if pooling.dimensions:
         pooling.checked(PoolingParams(dimensions=pooling.dimensions), pooling.task)

@@ -37,7 +37,7 @@ _TRUNCATES = (True, "longest_first")
 
 
 class PoolingMethods(ABC):
-    """Each also takes `use_tqdm`, `tokenization_kwargs` and `cache_salt`."""
+    """Each also takes `use_tqdm`, `tokenization_kwargs`, `lora_request` and `cache_salt`."""
 
     llm_engine: LLMEngine
 

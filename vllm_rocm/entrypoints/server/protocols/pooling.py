@@ -56,7 +56,8 @@ class PoolingJob(Job):
             if self._prompt_tokens > MAX_TOKENS_IN_ALL and prompts:
                 raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
             prompts.append(prompt | {"cache_salt": self._salt})
-        self._order = Order(prompts, self.params, self._arrival, self._priority)
+        lora = service.adapters.get(self._model)
+        self._order = Order(prompts, self.params, self._arrival, self._priority, lora=lora)
 
     @abstractmethod
     def _read(
