@@ -7,6 +7,8 @@ from typing import Any
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.envs import Env
+from vllm_rocm.pooling import Pooling
+from vllm_rocm.pooling_params import PoolerConfig as PoolerConfig
 from vllm_rocm.speculation import Speculation
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -54,6 +56,11 @@ class ModelConfig:
     vision: Any = None  # a `Vision`, if it takes images
     why_no_images: str = ""
     block_size: int = 16  # that suits it, unless an option names another
+    pooling: Pooling | None = None  # if it does not generate
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        return self.pooling is not None and self.pooling.needs_whole_prompts
 
     @property
     def is_tied(self) -> bool:
@@ -96,7 +103,8 @@ class EngineConfig:
 
     @property
     def wants_graphs(self) -> bool:
-        return self.device.is_gpu and self.env.graphs is not False and not self.args.enforce_eager
+        is_eager = self.args.enforce_eager or self.model.pooling is not None  # it never decodes
+        return self.device.is_gpu and self.env.graphs is not False and not is_eager
 
 
 def _default_step(device: DeviceSpec, is_crowded: bool) -> tuple[int, int]:
@@ -119,11 +127,14 @@ def scheduler_config(
         uncut = min(vision.most_tokens(vision.options) + 128, max_model_len)
         default_tokens = max(default_tokens, uncut)
     budget = args.max_num_batched_tokens or default_tokens
-    if not args.enable_chunked_prefill and budget < max_model_len:
+    is_chunked = args.enable_chunked_prefill and not model.needs_whole_prompts
+    if not is_chunked and budget < max_model_len:
         if args.max_num_batched_tokens:
             raise ValueError(
                 f"Without chunked prefill, max_num_batched_tokens ({budget}) must be at least "
                 f"max_model_len ({max_model_len})"
+                + ". This model pools each prompt in one step."
+                * model.needs_whole_prompts
             )
         budget = max_model_len
     max_num_seqs = min(args.max_num_seqs or default_seqs, budget)
@@ -131,8 +142,8 @@ def scheduler_config(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=min(budget, max_num_seqs * max_model_len),
         block_size=args.block_size or model.block_size,
-        prefix_caching=args.enable_prefix_caching,
-        chunked_prefill=args.enable_chunked_prefill,
+        prefix_caching=args.enable_prefix_caching and not model.needs_whole_prompts,
+        chunked_prefill=is_chunked,
         overlap=device.is_gpu if env.overlap is None else env.overlap,
         speculation=None
         if (drafts := args.speculative_config) is None

@@ -13,6 +13,7 @@ from vllm_rocm.logger import warn_once
 from vllm_rocm.option_flags import add_flag, add_other_flags
 from vllm_rocm.option_values import integers, json_object, size
 from vllm_rocm.options import takes_vllm_options
+from vllm_rocm.pooling_params import TASKS, PoolerConfig
 from vllm_rocm.quantizations import ON_LOAD, QUANTIZATION_ALIASES, QUANTIZATIONS
 from vllm_rocm.speculation import Speculation
 from vllm_rocm.vllm_options import IGNORED_OPTIONS, IGNORED_SWITCHES, LACKING_OPTIONS, STAND_INS
@@ -34,6 +35,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "speculative_config": Speculation.read,
     "kv_transfer_config": KVTransfer.read,
     "structured_outputs_config": option_values.reasoning_parser_in,
+    "pooler_config": lambda options: PoolerConfig(**options),
     "limit_mm_per_prompt": option_values.check_media_limits,
 }
 
@@ -250,6 +252,24 @@ class EngineArgs:
     allowed_local_media_path: str = _option("", str, "A folder whose images requests may name.")
     allowed_media_domains: Sequence[str] | None = _option(
         None, list, "The only hosts that the URLs of images may name. By default, any public one."
+    )
+    runner: str = _option(
+        "auto",
+        str,
+        "Whether the model generates or pools. `auto` goes by its files. See pooling.md.",
+        *("auto", "generate", "pooling"),
+    )
+    convert: str = _option(
+        "auto", str, "A pooling model's task, if not that of its files.", "auto", "none", *TASKS
+    )
+    task: str = _option(
+        "auto",
+        str,
+        "An older way to set `runner` and `convert`.",
+        *("auto", "generate", *TASKS, "embedding", "score"),
+    )
+    pooler_config: Mapping[str, Any] | None = _option(
+        None, json_object, "Values that replace those of a pooling model's files. See pooling.md."
     )
 
     def __post_init__(self) -> None:

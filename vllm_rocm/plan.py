@@ -197,3 +197,4 @@ class StepResult:
     beams: dict[int, BeamChoice] = field(default_factory=dict)  # by the first beam's ticket
     drafted: dict[int, int] = field(default_factory=dict)  # for each that was drafting; may be 0
     blocks: dict[int, BlockData] = field(default_factory=dict)
+    vectors: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # of pooled prompts

@@ -51,7 +51,7 @@ def test_a_bad_sampling_option_is_refused_by_name(field, value):
         ("enforce_eager", "yes"),
         ("enable_lora", True),
         ("pipeline_parallel_size", 2),
-        ("runner", "pooling"),
+        ("runner", "draft"),
     ],
 )
 def test_a_bad_or_lacking_engine_option_is_refused_by_name(field, value):

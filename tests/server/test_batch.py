@@ -18,7 +18,7 @@ def test_each_bad_line_gets_its_own_error_and_the_run_succeeds(tiny, tmp_path, c
     lines = [
         request("good"),
         "",
-        request("url", "/v1/embeddings"),
+        request("url", "/v1/moderations"),
         request("streams", stream=True),
         '{"custom_id": "cut',
         request("good"),

@@ -8,6 +8,7 @@ from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
 from vllm_rocm.core.drafting import Backoff
 from vllm_rocm.core.grammar import Grammar
 from vllm_rocm.plan import Adapter, BlockData, Image, Sampling, TokenScore
+from vllm_rocm.pooling import Vector
 
 NEVER = 2**31
 _HASH_BYTES = 16
@@ -55,6 +56,7 @@ class Update:
     error: str | None = None
     drafted: int = 0
     accepted: int = 0
+    vector: Vector | None = None  # of a pooled prompt
 
 
 class SequenceGroup:

@@ -57,7 +57,9 @@ class EngineClient:
         kind, *details = next(messages, ("failed", "The engine's process died while it started"))
         if kind == "failed" or tokenizer_error:
             raise ValueError(details[0] if kind == "failed" else tokenizer_error)
-        self.max_model_len, self.max_num_seqs, self.sampling_defaults, vision = details
+        self.max_model_len, self.max_num_seqs, self.sampling_defaults, vision, self.pooling = (
+            details
+        )
         limit = image_limit(args.limit_mm_per_prompt)
         self.image_prompts = ImagePrompts(vision, self.tokenizer, self.max_model_len, limit, kept=0)
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)

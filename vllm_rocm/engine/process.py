@@ -167,7 +167,9 @@ def main(descriptor: int) -> None:
             engine.builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
         gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
         defaults, vision = dict(model.sampling_defaults), engine.builder.image_prompts.vision
-        channel.send("ready", model.max_model_len, limits.max_num_seqs, defaults, vision)
+        channel.send(
+            "ready", model.max_model_len, limits.max_num_seqs, defaults, vision, model.pooling
+        )
     except (ValueError, OSError, RuntimeError) as error:
         channel.send("failed", str(error))
         return

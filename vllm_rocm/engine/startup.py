@@ -60,6 +60,7 @@ def _draft_config(target: EngineConfig) -> EngineConfig | None:
         dtype=target.model.shape.dtype,
         max_model_len=target.model.max_model_len,
         language_model_only=True,
+        runner="generate",
         # Drafts change no answer, so forcing transformers on them would only slow them down.
         model_impl="vllm" if target.args.model_impl == "vllm" else "auto",
         **{name: getattr(target.args, name) for name in shared},

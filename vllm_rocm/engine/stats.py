@@ -52,8 +52,8 @@ class Stats:
         assert output.finish_reason is not None
         self._finished[output.finish_reason] += 1
         request, histograms = state.metrics, self._histograms
-        if length := len(output.token_ids):  # else it failed before it had any times
-            decode = output.last_token_ts - output.first_token_ts
+        if output.first_token_ts:  # else it failed before it had any times
+            length, decode = len(output.token_ids), output.last_token_ts - output.first_token_ts
             histograms.end_to_end.add(time.time() - request.arrival_time)
             histograms.queue.add(request.scheduled_ts - request.queued_ts)
             histograms.prefill.add(output.first_token_ts - request.scheduled_ts)

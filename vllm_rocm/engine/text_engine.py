@@ -13,6 +13,7 @@ from vllm_rocm.engine import kv_exchange
 from vllm_rocm.engine.image_queue import ImageQueue
 from vllm_rocm.engine.interrupts import uninterrupted
 from vllm_rocm.engine.kv_exchange import KVExchange
+from vllm_rocm.engine.pooling_builder import PoolingBuilder
 from vllm_rocm.engine.request_builder import RequestBuilder, Settings
 from vllm_rocm.engine.stats import Stats
 from vllm_rocm.engine_args import EngineArgs
@@ -61,7 +62,8 @@ class TextEngine:
         self.config = started.fitted_to(self.executor.pool.longest)
         self._core = EngineCore(self.config.scheduler, self.executor)
         self.scheduler = self._core.scheduler
-        self.builder = RequestBuilder(self.config, self.tokenizer, self.executor.pool)
+        builder = PoolingBuilder if config.model.pooling else RequestBuilder
+        self.builder = builder(self.config, self.tokenizer, self.executor.pool)
         for adapter in adapters:
             self.builder.adapters.add(adapter)
         self._image_queue = ImageQueue(self.builder.image_prompts, self.scheduler)
@@ -155,7 +157,7 @@ class TextEngine:
                 continue
             count, ended = state.take(update)
             with_news[state], output = None, state.completions[update.index]
-            if count:
+            if count or update.vector is not None:
                 self.stats.record_tokens(state, output, count, now)
             if ended:
                 self.stats.record_finish(state, output)

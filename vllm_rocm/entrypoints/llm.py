@@ -18,12 +18,14 @@ from vllm_rocm.engine.text_engine import TextEngine
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.offline.collector import no_full_collections
 from vllm_rocm.entrypoints.offline.images import with_images_read
+from vllm_rocm.entrypoints.offline.pooling import PoolingMethods
 from vllm_rocm.entrypoints.offline.progress import Progress
 from vllm_rocm.inputs import PromptType
 from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from vllm_rocm.pooling import CANNOT_GENERATE
 from vllm_rocm.sampling_params import (
     BeamSearchParams,
     RequestOutputKind,
@@ -36,7 +38,7 @@ Conversation = Sequence[Mapping[str, Any]]
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one each
 
 
-class LLM:
+class LLM(PoolingMethods):
     """A model, its tokenizer and its KV cache. The keywords are the fields of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -183,6 +185,8 @@ class LLM:
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        if self.llm_engine.model_config.pooling:
+            raise ValueError(CANNOT_GENERATE)
         lacking = LACKING_REQUEST_OPTIONS | {"chat_template_content_format": ("auto", "string")}
         checks.known_options(options, (), (), lacking)
         conversations = checks.items("messages", messages)

@@ -20,6 +20,7 @@ from vllm_rocm.layers.vision import Vision
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.dispatch import Kernels
+from vllm_rocm.pooling import Pooling
 from vllm_rocm.weights.projection import Projection, SplitError, cuts_of, row_ranges
 from vllm_rocm.weights.table import Parameter, Target, WeightTable
 
@@ -51,6 +52,7 @@ class LayerContext:
     wants_draft_head: bool
     vision: Vision | None = None  # if it takes images
     adapters: Adapters | None = None  # if requests may name any
+    pooling: Pooling | None = None
     num_drafts: int = 0
     in_draft_head: bool = False
     declared: Declarations = field(default_factory=Declarations)

@@ -63,6 +63,7 @@ def layer_context(
         wants_draft_head=speculation is not None and speculation.method == "mtp",
         vision=config.model.vision,
         adapters=Adapters(args.max_loras, args.max_lora_rank) if args.enable_lora else None,
+        pooling=config.model.pooling,
         num_drafts=speculation.num_speculative_tokens if speculation else 0,
     )
 

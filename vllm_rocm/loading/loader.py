@@ -8,6 +8,7 @@ from vllm_rocm.config import EngineConfig, ModelConfig
 from vllm_rocm.kernels.encodings.plain import Indices
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.loading.context import dialect_for
+from vllm_rocm.loading.pooling import dense_tensors
 from vllm_rocm.loading.vision import TEXT_ALONE
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import family_of
@@ -44,6 +45,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
     checkpoint = Checkpoint(dialect.entries(of_text_model(tensors)), origin)
     checkpoint.add_prefix(family.BASE, but=family.HEAD)
     family.rearrange(checkpoint, config.model.hf_config)
+    if pooling := config.model.pooling:
+        checkpoint.entries |= dialect.entries(dense_tensors(config.args, pooling))
     if vision := config.model.vision:
         stored = {
             _TOWER.sub("", name): each for name, each in tensors.items() if _TOWER.match(name)
@@ -91,6 +94,7 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     if tied and has_head and not has_embedding:
         table.targets[head] = table.targets.pop(embedding)
     spare = checkpoint.matching(f"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(head)}$")
+    spare += checkpoint.matching(r"^score\.weight$") if config.pooling else []  # if it embeds
     # These change nothing if they are zero. Some GPTQ files give every layer a bias.
     offsets = {*checkpoint.matching(r"(_zero_point|\.bias)$")} - {*table.targets, *table.foreign}
     spare += [name for name in offsets - {*spare} if checkpoint.is_zero(name)]

@@ -53,7 +53,7 @@ def cache_layout(config: EngineConfig, model: Survey, draft: Survey | None = Non
     if draft and draft.state.rows:
         raise ValueError('A draft model cannot have recurrent layers. Try the method "mtp".')
     # A state may resume from far behind the KV, where a window would be gone.
-    slides = not (transfers or model.state.rows)
+    slides = not (transfers or model.state.rows or config.model.needs_whole_prompts)
     return lay_out([*model.caches, *of_draft], model.state, slides=slides)
 
 

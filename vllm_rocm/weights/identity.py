@@ -38,7 +38,11 @@ def weights_digest(args: EngineArgs) -> str:
     """Of a sample from every tensor, so it tells fine-tunes apart, however they are sharded."""
     if args.load_format == "dummy":
         return digest_of("dummy")
-    stored = TensorFiles(paths := files.weight_files(args)).tensors
+    return files_digest(files.weight_files(args))
+
+
+def files_digest(paths: list[Path]) -> str:
+    stored = TensorFiles(paths).tensors
     piece_limit, samples = max(2, _PIECES // max(1, len(stored))), dict[str, str]()
     for path in paths:
         if path.suffix == ".safetensors":

@@ -64,7 +64,7 @@ def compare_with_references(config: EngineConfig, prompt: list[int]) -> Comparis
             for table in range(len(worker.runner.tables.pages))
         ],
     )
-    for witness.step in range(NEW_TOKENS):
+    for witness.step in range(1 if config.model.pooling else NEW_TOKENS):
         new, context = 1 if witness.step else len(prompt), len(prompt) + witness.step
         step = replace(
             plan, tickets=[0], slots=[0], num_new=[new], max_lens=[context], samples=[True]

@@ -8,7 +8,7 @@ from vllm_rocm.cache_layout import CacheLayout
 from vllm_rocm.config import DTYPE_BYTES, EngineConfig, scheduler_config
 from vllm_rocm.loading.survey import Survey, cache_layout, survey
 from vllm_rocm.worker.images import kept_tokens
-from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages
+from vllm_rocm.worker.memory import GIB, GpuMemory, asked_pages, useful_pages
 from vllm_rocm.worker.scoring import slices
 
 _LIBRARIES_BYTES = GIB // 2  # the code and workspaces of BLAS and of our kernels: an allowance
@@ -59,8 +59,8 @@ class Footprint:
         working += scratch + memory.margin(scratch)
         asked, taken = asked_pages(config, layout), self.weight_bytes + working
         room = allowed - taken if asked else memory.for_cache(config, taken, layout)
-        pages = max(0, room) // layout.page_bytes
-        pages = min(pages, asked or pages)
+        room = max(0, room)
+        pages = min(room // layout.page_bytes, asked or useful_pages(config, layout, room))
         return Fit(
             allowed_bytes=allowed,
             weight_bytes=self.weight_bytes,
@@ -114,4 +114,4 @@ def _sampling_bytes(config: EngineConfig) -> int:
     shape, rows = config.model.shape, config.scheduler.max_num_seqs
     scored = min(rows, next(slices(rows, shape.vocab_size)).stop)
     column_bytes = rows * (DTYPE_BYTES[shape.dtype] + _RULING_BYTES) + scored * _SCORING_BYTES
-    return column_bytes * shape.vocab_size
+    return 0 if config.model.pooling else column_bytes * shape.vocab_size

@@ -168,7 +168,15 @@ def _pages(
             return asked_pages(config, layout), f"raise {option}"
     if config.device.is_gpu:
         remedy = "raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
-        return measure() // layout.page_bytes, remedy
-    return int(
-        config.env.cpu_kv_cache_gib * GIB
-    ) // layout.page_bytes, "raise VLLM_CPU_KVCACHE_SPACE"
+        return useful_pages(config, layout, measure()), remedy
+    room = int(config.env.cpu_kv_cache_gib * GIB)
+    return useful_pages(config, layout, room), "raise VLLM_CPU_KVCACHE_SPACE"
+
+
+def useful_pages(config: EngineConfig, layout: CacheLayout, room: int) -> int:
+    """Of those in so many bytes. Whole prompts keep theirs only for the two steps in flight."""
+    pages, limits = room // layout.page_bytes, config.scheduler
+    if not config.model.needs_whole_prompts:
+        return pages
+    slots = limits.max_num_seqs * layout.pages_for(1)
+    return min(pages, 2 * layout.pages_for(limits.max_num_batched_tokens) + slots)

@@ -22,6 +22,7 @@ from vllm_rocm.worker.graph_check import replays_are_right
 from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
 from vllm_rocm.worker.images import Images
 from vllm_rocm.worker.kv_cache import KVCache, LayerView
+from vllm_rocm.worker.pooler import Pooler
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
@@ -49,7 +50,11 @@ class ModelRunner:
         self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
         self.verifier = Verifier(model, proposer, tables, group) if proposer else None
         beams = Beams(tables, cache, group)
-        self._sampler = StepSampler(model, tables, group, self.verifier, beams)
+        head = model.pooling_head
+        self._sampler = (
+            Pooler(head) if head else StepSampler(model, tables, group, self.verifier, beams)
+        )
+        self._every_token = bool(self.verifier or (head and head.reads_every_token))
         self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
@@ -80,7 +85,7 @@ class ModelRunner:
         if self.graphs and size:
             output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
         else:
-            every_token = bool(plan.prompt_spans or self.verifier)
+            every_token = self._every_token or bool(plan.prompt_spans)
             on_the_way = [each for each in plan.snapshots if each.slot in long]
             layout = self._layout(rows, groups, on_the_way)
             output = self._run(layout, upload(layout.values, self._device), every_token, add_images)

@@ -40,12 +40,13 @@ def warm_up(
         for sequences in {1, count} if count else ():
             _step(runner, [1] * sequences, _EVERY_RULE, drafting=True)
     runner.warm_up_sharing(limits.max_num_seqs)
-    sizes, head = {1}.union(*(each.warm_up_tokens() for each in choices)), runner.model.head
-    head_sites = [site for each in choices for site in each.of(head.gemm)]
+    sizes = {1}.union(*(each.warm_up_tokens() for each in choices))
+    head = None if runner.model.pooling_head else runner.model.head
+    head_sites = [site for each in choices for site in each.of(head.gemm)] if head else []
     most_scored = max((site.rows[1] for site in head_sites), default=0)
     for tokens in sorted(size for size in sizes if size <= budget):
         _step(runner, _lengths(tokens, min(tokens, limits.max_num_seqs), longest), _PLAIN)
-        if limits.max_num_seqs < tokens <= most_scored:  # a prompt's scores take more rows
+        if head and limits.max_num_seqs < tokens <= most_scored:  # a prompt's scores take more rows
             like, size = tensors_of(head.weight)[0], (tokens, head.weight.shape[1])
             runner.model.logits(like.new_zeros(size, dtype=head.weight.dtype))
 

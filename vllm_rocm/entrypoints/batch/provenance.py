@@ -28,6 +28,7 @@ BY_WHAT_THEY_LOAD = (
     *("model", "revision", "load_format", "tokenizer", "tokenizer_revision", "chat_template"),
     *("generation_config", "override_generation_config", "max_model_len"),
     *("config_format", "structured_outputs_config", "lora_modules"),
+    *("runner", "convert", "task", "pooler_config"),
 )
 HARMLESS = (
     # Which lines are admitted.
@@ -53,7 +54,10 @@ HARMLESS = (
     *("disable_log_stats", "logging_level", "step_timeout", "ready_timeout"),
 )
 _IMAGE_FILES = ("processor_config", "preprocessor_config")
-_CONTENTS = ("weights", "config", "generation_config", "tokenizer", "chat_template", *_IMAGE_FILES)
+_CONTENTS = (
+    *("weights", "config", "generation_config", "tokenizer", "chat_template", "pooling"),
+    *_IMAGE_FILES,
+)
 # Lines that fail for want of one of these can be run again with it.
 _MAY_BE_ADDED = ("chat_template", "tool_parser", *_IMAGE_FILES)
 _ADAPTER = "adapter "  # and its name
@@ -66,6 +70,7 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
     `max_model_len` is the most that an engine can have. A result records what its engine had.
     """
     from vllm_rocm.engine.startup import config_without_a_device  # imports torch
+    from vllm_rocm.loading.pooling import pooling_digest
     from vllm_rocm.weights import files, identity
 
     model = config_without_a_device(args).model
@@ -74,6 +79,8 @@ def provenance_of(args: EngineArgs, options: ServiceOptions) -> Provenance:
         "config": identity.config_digest(args),
         "generation_config": identity.digest_of([model.eos_token_ids, model.sampling_defaults]),
     }
+    if model.pooling:
+        digests["pooling"] = pooling_digest(args, model.pooling)
     for name in _IMAGE_FILES:
         if path := files.find(args, f"{name}.json"):
             digests[name] = identity.digest_of(read_json(path))

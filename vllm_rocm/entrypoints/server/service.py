@@ -19,6 +19,7 @@ from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.pictures import Picture
 from vllm_rocm.media.sources import ImageSources
 from vllm_rocm.text.encoding import encode_within
+from vllm_rocm.text.pooled_prompts import PooledPrompts
 
 Result = TypeVar("Result")
 _SMALL_BODY_BYTES = 2**16
@@ -48,6 +49,8 @@ class Service:
         self.vocabulary, self._images = engine.vocabulary, images
         self.adapters = {each.name: each for each in options.lora_modules}
         self.model_names = (*options.model_names, *self.adapters)
+        pooling, context = engine.pooling, engine.max_model_len
+        self.pooled_prompts = pooling and PooledPrompts(pooling, engine.tokenizer, context)
         self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)

@@ -21,6 +21,7 @@ from vllm_rocm.entrypoints.server.app import app_without_routes
 from vllm_rocm.entrypoints.server.bodies import json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
 from vllm_rocm.entrypoints.server.generation import Reply
+from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError, loads
 
 PROMPT_FIELDS = {
@@ -30,7 +31,7 @@ PROMPT_FIELDS = {
     MESSAGES: b'"messages"',  # not its `system`, whose start Claude Code changes every time
 }
 _PASSED_ON = {
-    "POST": (*PROMPT_FIELDS, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"),
+    "POST": (*PROMPT_FIELDS, *POOLING_JOBS, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"),
     "GET": ("/v1/models", "/v1/models/{name:path}", "/version", "/tokenizer_info"),
 }
 _KEPT_HEADERS = ("content-type", "cache-control")

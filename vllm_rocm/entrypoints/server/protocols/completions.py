@@ -52,7 +52,7 @@ class CompletionJob(ChoiceJob):
 
     def _prompts(self, body: Json) -> Iterator[Json]:
         limit, count = longest_prompt(self._service, body), 0
-        listed = _as_prompt_list(body.get("prompt"))
+        listed = as_prompt_list(body.get("prompt"))
         for given in listed:
             if isinstance(given, str):
                 text = checks.text("prompt", given)
@@ -134,9 +134,9 @@ class CompletionJob(ChoiceJob):
         return offsets
 
 
-def _as_prompt_list(given: Any) -> list[Any]:
+def as_prompt_list(given: Any, name: str = "prompt") -> list[Any]:
     """A text, token ids, or a list of either."""
-    prompts = [given] if isinstance(given, str) else checks.items("prompt", given)
+    prompts = [given] if isinstance(given, str) else checks.items(name, given)
     if not prompts or not isinstance(prompts[0], str | list):
         return [prompts]
     if len(prompts) > MAX_PROMPTS:

@@ -18,6 +18,7 @@ from vllm_rocm.entrypoints.server.protocols.truncation import tokens_kept, trunc
 from vllm_rocm.entrypoints.server.protocols.wire import DONE, ApiError, Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.pooling import CANNOT_GENERATE, CANNOT_POOL
 from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text.encoding import too_long
 from vllm_rocm.text.reply_form import ReplyForm
@@ -37,10 +38,13 @@ class Job(ABC):
     PATH: ClassVar[str]
     LACKING_FIELDS: ClassVar[tuple[str, ...]]
     ADDS_SPECIAL_TOKENS: ClassVar[bool] = False
+    POOLS: ClassVar[bool] = False
     params: SamplingParams
     _order: Order
 
     def __init__(self, service: Service, body: Json) -> None:
+        if bool(service.engine.pooling) != self.POOLS:
+            raise ValueError(CANNOT_POOL if self.POOLS else CANNOT_GENERATE)
         lacking = (*self.LACKING_FIELDS, *_LACKING_FIELDS)
         if refused := [name for name in lacking if body.get(name)]:
             raise ValueError(f"This route does not support {' or '.join(refused)}")
