@@ -130,11 +130,10 @@ def scheduler_config(
     is_chunked = args.enable_chunked_prefill and not model.needs_whole_prompts
     if not is_chunked and budget < max_model_len:
         if args.max_num_batched_tokens:
+            why = ". This model pools each prompt in one step." if model.needs_whole_prompts else ""
             raise ValueError(
                 f"Without chunked prefill, max_num_batched_tokens ({budget}) must be at least "
-                f"max_model_len ({max_model_len})"
-                + ". This model pools each prompt in one step."
-                * model.needs_whole_prompts
+                f"max_model_len ({max_model_len}){why}"
             )
         budget = max_model_len
     max_num_seqs = min(args.max_num_seqs or default_seqs, budget)

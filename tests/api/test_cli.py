@@ -87,7 +87,7 @@ def test_bench_latency_writes_a_profile(tiny, tmp_path, capsys, monkeypatch):
         ("generate /no/such/folder hello", "/no/such/folder does not exist"),
         ("generate model -i /no/such/file", "/no/such/file"),
         ("generate model hello --top-p 2", "top_p"),
-        ("generate model hello --enable-lora", "enable_lora"),
+        ("generate model hello --enable-mm-embeds", "enable_mm_embeds"),
         ("chat", "model is required"),
     ],
 )

@@ -109,11 +109,11 @@ def test_any_words_get_a_short_refusal_and_no_traceback(words):
 
 
 def test_all_bad_flags_are_named_at_once():
-    flags = "--max-model-length 8 --usp=secret --dtype int3 --port x --enable-lora -pp 2 --max 1"
+    flags = "--max-model-length 8 --usp=secret --dtype int3 --port x --enable-mm-embeds -pp 2 --max 1"
     flags += " --gpu-memory-utilization 2 --uds a -sc.method eagle3 --tokenizer.a b --seed"
     status, (head, *lines) = refusal(["serve", "m", *flags.split()])
     assert (status, head) == (2, "vllm-rocm: error: 12 problems:")
-    expected = ["Did you mean --max-model-len?", "--usp", "int3", "--port", "enable_lora"]
+    expected = ["Did you mean --max-model-len?", "--usp", "int3", "--port", "enable_mm_embeds"]
     expected += ["pipeline_parallel_size", "--max could be", "gpu_memory_utilization", "uds"]
     expected += ["eagle3", "--tokenizer.a", "--seed needs a value"]
     assert [sum(each in line for line in lines) for each in expected] == [1] * len(lines)
@@ -126,10 +126,10 @@ def test_a_flags_opposite_is_never_suggested():
 
 
 def test_a_missing_flag_hides_no_other_problem():
-    status, (_, missing, refused) = refusal(["run-batch", "m", "-i", "a", "--enable-lora"])
+    status, (_, missing, refused) = refusal(["run-batch", "m", "-i", "a", "--enable-mm-embeds"])
     assert status == 2
     assert "--output-file" in missing
-    assert "enable_lora" in refused
+    assert "enable_mm_embeds" in refused
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

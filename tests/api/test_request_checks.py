@@ -49,7 +49,7 @@ def test_a_bad_sampling_option_is_refused_by_name(field, value):
         ("gpu_memory_utilization", 90),
         ("dtype", "int8"),
         ("enforce_eager", "yes"),
-        ("enable_lora", True),
+        ("enable_mm_embeds", True),
         ("pipeline_parallel_size", 2),
         ("runner", "draft"),
     ],

@@ -176,7 +176,7 @@ def test_a_setting_that_nobody_classified_counts_and_is_not_shown(tiny):
 
 def test_weights_that_change_while_an_engine_starts_are_refused(run, engine, monkeypatch, capsys):
     client = engine._client
-    monkeypatch.setattr(service_flags, "EngineClient", lambda _: change_one_weight() or client)
+    monkeypatch.setattr(service_flags, "EngineClient", lambda *_: change_one_weight() or client)
     assert run(A) == 1
     assert "what the job began with: weights" in capsys.readouterr().err
     assert not OUT.read_bytes()
