@@ -45,4 +45,4 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf $(VENV) .image-triton build dist *.egg-info
+	rm -rf $(VENV) .image-triton build dist *.egg-info compat/build compat/*.egg-info

@@ -38,7 +38,8 @@ _FOR_REMOTE_CODE = ("*.py", "*.tiktoken", *_PART_FILES)
 _FROM_CONFIG = ("model_type", "tokenizer_class", "transformers_version")
 
 
-def load_tokenizer(args: EngineArgs) -> Any:
+def load_tokenizer(args: EngineArgs, **options: Any) -> Any:
+    """`options` are those of transformers' `from_pretrained`."""
     name = args.tokenizer or args.model
     revision = args.tokenizer_revision or (None if args.tokenizer else args.revision)
     try:
@@ -53,7 +54,7 @@ def load_tokenizer(args: EngineArgs) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             _copy_as_utf8(files, Path(folder))
             try:
-                tokenizer = _load(Path(folder), settings, remote_code)
+                tokenizer = _load(Path(folder), settings, remote_code, options)
             except Exception as error:  # transformers does not say which file it was reading
                 for path in files.values():
                     _refuse_if_damaged(path)
@@ -139,7 +140,9 @@ def _copy_as_utf8(files: dict[str, Path], folder: Path) -> None:
             shutil.copyfile(path, copy)
 
 
-def _load(folder: Path, settings: dict[str, Any], remote_code: bool) -> Any:
+def _load(
+    folder: Path, settings: dict[str, Any], remote_code: bool, options: dict[str, Any]
+) -> Any:
     """A family's class rebuilds the rules of tokenizer.json in its own way, and loses some."""
     from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend  # takes seconds
 
@@ -150,15 +153,15 @@ def _load(folder: Path, settings: dict[str, Any], remote_code: bool) -> Any:
     has_json, special = (folder / _TOKENIZER_JSON).is_file(), {}
     if _is_ernies(settings) and not has_json:
         plain = {"add_bos_token": False, "add_eos_token": False, "add_prefix_space": False}
-        return _usable(LlamaTokenizer.from_pretrained(folder, **plain))
+        return _usable(LlamaTokenizer.from_pretrained(folder, **plain | options))
     # Files such as GPT-2's leave it to the class to name the special tokens.
     names_bos_and_eos = settings.keys() >= {"bos_token", "eos_token"}
     if remote_code or not (has_json and names_bos_and_eos):
-        by_class = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
+        by_class = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code, **options)
         if not has_json or (remote_code and isinstance(by_class, TokenizersBackend)):
             return _usable(by_class)
         special = by_class.special_tokens_map
-    return _usable(TokenizersBackend.from_pretrained(folder, **special))
+    return _usable(TokenizersBackend.from_pretrained(folder, **special | options))
 
 
 def _usable(tokenizer: Any) -> Any:

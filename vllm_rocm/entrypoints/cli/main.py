@@ -24,9 +24,9 @@ from vllm_rocm.entrypoints.cli.parsing import Parser
 from vllm_rocm.version import __version__
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(version: str = __version__) -> argparse.ArgumentParser:
     parser = Parser(prog="vllm-rocm", description="LLM inference for AMD GPUs.")
-    parser.add_argument("-v", "--version", action="version", version=__version__)
+    parser.add_argument("-v", "--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add(commands, "generate", generate)
     _add(commands, "chat", chat)
@@ -57,11 +57,12 @@ def _add(commands: Any, name: str, module: ModuleType, *, runs_engine: bool = Tr
     parser.set_defaults(run=module.run, runs_engine=runs_engine)
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(argv: list[str] | None = None, version: str = __version__) -> int:
+    """Under the name `vllm`, the version is that of vLLM's API."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the output
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = build_parser().parse_args(argv)
+        args = build_parser(version).parse_args(argv)
         if args.runs_engine:
             envs.warn_of_unread()
         return int(args.run(args))
