@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from importlib.metadata import version
+from importlib.metadata import distributions, version
+from importlib.util import find_spec
 from pathlib import Path
 from platform import python_version
 from typing import Any
@@ -62,6 +63,7 @@ def examine(args: EngineArgs, named: bool, card: Card | None, prompt: str | None
         "format_version": 1,
         "versions": detect.versions()
         | {"transformers": version("transformers"), "python": python_version()},
+        "vllm": _installed_vllm(),
         "flags": envs.given(),
         "model": args.model if named else None,
         "simulated": card is not None,
@@ -85,6 +87,19 @@ def examine(args: EngineArgs, named: bool, card: Card | None, prompt: str | None
         report["faults"].append(str(error))
     report["faults"] += _kernel_faults(report)
     return report
+
+
+def _installed_vllm() -> Report | None:
+    """What `import vllm` would give. A real one is not imported: that is slow, and may crash."""
+    if (spec := find_spec("vllm")) is None or spec.origin is None:  # or a mere folder of that name
+        return None
+    folder = Path(spec.origin).parent
+    beside = distributions(name="vllm", path=[str(folder.parent)])
+    return {
+        "ours": (folder / "_vllm_rocm_paths.py").exists(),
+        "version": next((each.version for each in beside), None),
+        "path": str(folder),
+    }
 
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:

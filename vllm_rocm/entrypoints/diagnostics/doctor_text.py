@@ -13,6 +13,8 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if report["simulated"]:
         yield "          Not this machine's. Nothing was run: these are the defaults before tuning."
     yield "Versions  " + ", ".join(f"{name} {value}" for name, value in report["versions"].items())
+    if "vllm" in report:
+        yield f"vllm      {_vllm(report['vllm'])}"
     yield "Flags     " + (" ".join(f"{k}={v}" for k, v in report["flags"].items()) or "none set")
     if "kernels" in report:
         yield f"Model     {report['model'] or 'the shapes of Llama 3.1 8B'}, in {report['dtype']}"
@@ -41,6 +43,15 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"FAULT     {fault}" for fault in report["faults"])
     if not report["faults"]:
         yield "No faults found."
+
+
+def _vllm(found: dict[str, Any] | None) -> str:
+    if found is None:
+        return "None is installed. For tools that import it: pip install ./compat"
+    version = f" {found['version']}" if found["version"] else ""
+    if found["ours"]:
+        return f"Ours, as vllm{version}: tools that import it run vllm_rocm."
+    return f"The real vLLM{version}, in {found['path']}: tools that import it do not run vllm_rocm."
 
 
 def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
