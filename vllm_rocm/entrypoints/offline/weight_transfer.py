@@ -41,5 +41,4 @@ class InprocTrainerWeightTransferEngine:
         return cls(client, source)
 
     def send_weights(self) -> None:
-        worker = self.client.llm.llm_engine.model_executor.driver_worker
-        worker.model_runner.model.load_weights(self.source.iter_full())
+        self.client.llm.update_weights({"update_info": {"weights": self.source.iter_full()}})
