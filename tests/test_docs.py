@@ -46,6 +46,7 @@ COMMON_FLAGS = {"--config", *SHORT_FLAGS}
 OTHER_PROGRAMS = (
     "docker ",
     "kubectl ",
+    "lm_eval ",
     "pip ",
     "pytest ",
     "python -m pytest ",

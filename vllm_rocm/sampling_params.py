@@ -180,6 +180,10 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+# vLLM's is a msgspec struct, and outlines copies it by this list.
+SamplingParams.__struct_fields__ = tuple(SamplingParams.__annotations__)  # type: ignore[attr-defined]
+
+
 @takes_vllm_options((), {"watermarking": (False,)})
 @dataclass
 class BeamSearchParams:

@@ -20,6 +20,7 @@ def container(tmp_path):
     """Runs words as the image would, with a vllm-rocm that prints its arguments."""
     (stub := tmp_path / "vllm-rocm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     stub.chmod(0o755)
+    (tmp_path / "vllm").symlink_to(stub)  # compat/ installs it
     (tmp_path / "weights").mkdir()
     (program,) = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1])
     folder = re.search(r"^COPY scripts/image/ (.*)", DOCKERFILE, re.M)[1]

@@ -1,6 +1,7 @@
 """Spells a request's constraint in llguidance's terms: the answer, and any thought and calls."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,7 +93,9 @@ def _answer(fields: dict[str, Any], spacing: dict[str, Any]) -> dict[str, Any]:
         (spelt,) = json.loads(grammar_from("regex", fields["regex"]))["grammars"]
         return {"lark_grammar": spelt["lark_grammar"]}
     if fields["grammar"] is not None:
-        return {"lark_grammar": grammar_from("grammar", fields["grammar"])}
+        # llguidance would take `?start:`, as outlines writes it, for GBNF.
+        is_lark = re.search(r"(?m)^[ \t]*\?start *:", fields["grammar"])
+        return {"lark_grammar": grammar_from("lark" if is_lark else "grammar", fields["grammar"])}
     schema = {"type": "object"} if fields["json_object"] else json.loads(fields["json"])
     return json_grammar(schema, spacing)
 

@@ -155,10 +155,16 @@ def _unknown_options(module: Any, options: dict[str, Any]) -> list[str]:
     return sorted(options.keys() - known - inspect.signature(module.LLM).parameters.keys())
 
 
+def is_installed(engine: str) -> bool:
+    """Neither a mere folder of that name, nor compat/, with which we would race ourselves."""
+    if (spec := importlib.util.find_spec(engine)) is None or spec.origin is None:
+        return False
+    return not os.path.exists(os.path.join(os.path.dirname(spec.origin), "_vllm_rocm_paths.py"))
+
+
 def _time_engine(job: dict[str, Any], send: Callable[..., None]) -> None:
     engine, options, sizes = job["engine"], job["options"], job["sizes"]
-    spec = importlib.util.find_spec(engine)
-    if spec is None or spec.origin is None:  # the second is a mere folder of that name
+    if not is_installed(engine):
         send(absent=True)
         return
     send(versions=(versions := _versions(engine)))
