@@ -1,6 +1,5 @@
 """How ranks find each other: through a table that the engine's process keeps for them."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +41,7 @@ class Rendezvous:
     """A rank's side."""
 
     def __init__(self, channel: Channel, seat: Seat) -> None:
-        self.seat, self._channel, self._turns = seat, channel, itertools.count()
+        self.seat, self._channel, self.turn = seat, channel, 0
 
     def set(self, key: str, value: Any) -> None:
         self._channel.send("table", "set", key, value)
@@ -55,6 +54,6 @@ class Rendezvous:
         return reply[0]
 
     def exchange(self, value: Any) -> list[Any]:
-        turn = next(self._turns)
+        turn, self.turn = self.turn, self.turn + 1
         self.set(f"exchange/{turn}/{self.seat.rank}", value)
         return [self.get(f"exchange/{turn}/{rank}") for rank in range(self.seat.size)]

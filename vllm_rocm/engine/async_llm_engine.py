@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -122,8 +122,47 @@ class AsyncLLMEngine:
     async def get_metrics(self) -> list[Metric]:
         return await self._client.get_metrics()
 
-    async def reset_prefix_cache(self) -> bool:
-        return await self._client.reset_prefix_cache()
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        return await self._client.reset_prefix_cache(reset_running_requests)
+
+    async def reset_encoder_cache(self) -> None:
+        await self._client.call("control.call", "forget_images")
+
+    reset_mm_cache = reset_encoder_cache
+
+    async def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Each worker's result of one of its methods, or of a function that gets the worker."""
+        limit = None if timeout is None else checks.number("timeout", timeout, 0, 1e6)
+        call = self._client.call("control.collective_rpc", method, None, args, kwargs)
+        return list(await asyncio.wait_for(call, limit))
+
+    async def sleep(
+        self, level: int = 1, mode: str = "abort", reset_connector: bool = True
+    ) -> None:
+        """Requests that come meanwhile wait for `wake_up`."""
+        await self._client.sleep(level, mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        return await self._client.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return await self._client.is_sleeping()
+
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        await self.sleep(0, mode)
+        if clear_cache:
+            await self.reset_prefix_cache(reset_running_requests=True)
+
+    async def resume_generation(self) -> None:
+        await self.wake_up(["scheduling"])
 
     @property
     def errored(self) -> bool:

@@ -8,17 +8,18 @@ import socket
 import subprocess
 import threading
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel, encoded
+from vllm_rocm.engine.control import check_sleep
 from vllm_rocm.engine.messages import EngineDeadError, Order, OutputDispatcher
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.executor import child
+from vllm_rocm.executor import calls, child
 from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.option_values import image_limit
@@ -36,6 +37,9 @@ class EngineClient:
         args = pinned(replace(engine_args, seed=seed))
         if callable(args.hf_overrides):
             raise ValueError("hf_overrides must be a dict here: the engine is another process")
+        if args.is_one_of_several_engines:  # their requests would arrive at different steps
+            raise ValueError("external_launcher with several ranks needs LLM or LLMEngine")
+        self._args = args
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = child.spawn("vllm_rocm.engine.process", [theirs.fileno()])
@@ -111,24 +115,42 @@ class EngineClient:
             stream.abort()
 
     async def get_metrics(self) -> list[Metric]:
-        return list(await self._call("call", "get_metrics"))
+        return list(await self.call("get_metrics"))
 
     async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        return bool(await self._call("call", "reset_prefix_cache", reset_running_requests))
+        return bool(await self.call("reset_prefix_cache", reset_running_requests))
 
     async def profile(self, *, starts: bool) -> None:
-        if refusal := await self._call("profile", starts):
-            raise ValueError(refusal)
+        try:
+            await self.call("control.start_profile" if starts else "control.stop_profile")
+        except (RuntimeError, OSError) as error:  # a second start, say
+            self.check_health()
+            raise ValueError(str(error)) from None
 
-    async def _call(self, command: str, *arguments: Any) -> Any:
-        call, answer = next(self._serial), Future[Any]()
-        self._dispatcher.calls[call] = answer
+    async def sleep(self, level: int, mode: str) -> None:
+        check_sleep(self._args, level, mode)
+        were_open = set(self._names.values())
+        await self.call("control.sleep", level)
+        if mode == "abort":
+            self.abort({each for each, name in self._names.items() if name in were_open})
+
+    async def wake_up(self, tags: Iterable[str] | None) -> bool:
+        return bool(await self.call("control.wake_up", tags))
+
+    async def is_sleeping(self) -> bool:
+        return bool(await self.call("control.is_sleeping"))
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Of the `TextEngine`, between two steps. If it raises, so does this."""
+        call = calls.packed((method, *arguments), "The call")
+        number, answer = next(self._serial), Future[calls.Outcome]()
+        self._dispatcher.calls[number] = answer
         try:
             self.check_health()
-            self._send(command, call, *arguments)
-            return await asyncio.wrap_future(answer)
+            self._send("call", number, call)
+            return (await asyncio.wrap_future(answer)).result("In the engine's process")
         finally:
-            del self._dispatcher.calls[call]
+            del self._dispatcher.calls[number]
 
     def check_health(self) -> None:
         if self.death.done():

@@ -1,28 +1,33 @@
 """The documented engine that its caller drives a step at a time."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks, envs
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine.text_engine import TextEngine
+from vllm_rocm.engine.training import ModelExecutor, Trainable
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.inputs import PromptType
-from vllm_rocm.logger import logger
 from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.metrics import Metric
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.sampling_params import SamplingParams, checked_copy
 
 
-class LLMEngine:
+class LLMEngine(Trainable):
     """Not thread-safe: call it from one thread at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         envs.warn_of_unread()
         self.text_engine = TextEngine(engine_args)  # internal, like all that the docs do not show
-        self.model_config = self.text_engine.config.model
+        self.model_config, self.tokenizer = self.text_engine.model_info, self.text_engine.tokenizer
+        self.model_executor = ModelExecutor(self.text_engine)
+
+    def _in_turn(self) -> AbstractContextManager[TextEngine]:
+        return nullcontext(self.text_engine)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
@@ -81,7 +86,9 @@ class LLMEngine:
     def get_metrics(self) -> list[Metric]:
         return self.text_engine.get_metrics()
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         """Returns False, and does nothing, if requests are running and are not to be recomputed."""
         return self.text_engine.reset_prefix_cache(reset_running_requests)
 
@@ -90,10 +97,8 @@ class LLMEngine:
         self.text_engine.executor.check_health()
 
     def start_profile(self) -> None:
-        self.text_engine.executor.start_profile()
+        self.text_engine.control.start_profile()
 
     def stop_profile(self) -> Path:
         """Write the trace under VLLM_TORCH_PROFILER_DIR and return its file."""
-        path = self.text_engine.executor.stop_profile()
-        logger.info("Wrote the profile to %s", path)
-        return path
+        return self.text_engine.control.stop_profile()

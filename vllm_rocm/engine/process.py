@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -16,9 +17,11 @@ from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.text_engine import PreparedRequest, TextEngine
 from vllm_rocm.executor import child
+from vllm_rocm.executor.calls import Outcome
 from vllm_rocm.logger import logger
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text import grammar_trial
+from vllm_rocm.worker_state import NotReadyError
 
 _THREADS_A_POOL = 4
 _INTAKE_SECONDS = 0.02  # between two steps, so that a burst of requests stalls no stream
@@ -41,7 +44,7 @@ class EngineLoop:
     def run(self) -> None:
         engine, env, steps = self._engine, self._engine.config.env, 0
         while True:
-            busy = engine.has_unfinished_requests()
+            busy = self._has_work()
             deadline = time.monotonic() + _INTAKE_SECONDS
             is_idle = not (busy or self._held)  # then it waits for a command
             for _ in range(max(self._inbox.qsize(), 1 if is_idle else 0)):
@@ -55,8 +58,15 @@ class EngineLoop:
                     engine.submit(self._held.pop(name))
                 steps = 0
             self._send([])  # a stream's headers need not wait for a step
-            if engine.has_unfinished_requests():
-                self._send(engine.step())
+            if self._has_work():
+                try:
+                    self._send(engine.step())
+                except NotReadyError as error:  # new weights left no memory for the graphs
+                    logger.error("%s", error)
+
+    def _has_work(self) -> bool:
+        """Requests wait while the engine sleeps, and until its weights are back."""
+        return self._engine.has_unfinished_requests() and self._engine.control.can_step()
 
     def _run_command(self, command: str, *arguments: Any) -> None:
         getattr(self, f"_on_{command}")(*arguments)
@@ -89,7 +99,9 @@ class EngineLoop:
                 for name, seed in zip(names, seeds, strict=True)
             ]
 
-        if is_slow:
+        if refusal := self._engine.control.refusal():
+            self._verdicts += zip(names, itertools.repeat(ValueError(refusal)))
+        elif is_slow:
             self._hand_to(self._checkers, names, prepare)
         else:
             self._hold(names, prepare)
@@ -130,19 +142,11 @@ class EngineLoop:
             self._held.pop(name, None)
         self._engine.abort(names)
 
-    def _on_call(self, call: int, method: str, *arguments: Any) -> None:
-        self._channel.send("answer", call, getattr(self._engine, method)(*arguments))
+    def _on_call(self, number: int, call: bytes) -> None:
+        def run(method: str, *arguments: Any) -> Any:
+            return attrgetter(method)(self._engine)(*arguments)
 
-    def _on_profile(self, call: int, starts: bool) -> None:
-        refusal = None
-        try:
-            if starts:
-                self._engine.executor.start_profile()
-            else:
-                logger.info("Wrote the profile to %s", self._engine.executor.stop_profile())
-        except (RuntimeError, OSError) as error:  # a second start, say, must not end the engine
-            refusal = str(error)
-        self._channel.send("answer", call, refusal)
+        self._channel.send("answer", number, Outcome.of(run, call))
 
 
 def _with_kv(prepared: PreparedRequest) -> list[PreparedRequest]:

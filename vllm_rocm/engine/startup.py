@@ -7,6 +7,7 @@ from vllm_rocm import checks, envs, logger
 from vllm_rocm.config import EngineConfig, scheduler_config
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.engine_args import EngineArgs, with_absolute_paths
+from vllm_rocm.executor.external_launch import LaunchedExecutor, claim_local_gpu
 from vllm_rocm.executor.in_process import InProcessExecutor
 from vllm_rocm.executor.interface import Executor
 from vllm_rocm.executor.local_launch import LocalLaunch
@@ -22,6 +23,7 @@ from vllm_rocm.text.syntaxes import REASONING_PARSERS
 from vllm_rocm.weights.identity import model_digest as model_digest
 from vllm_rocm.weights.repository import pinned
 from vllm_rocm.worker.footprint import Footprint, with_default_steps
+from vllm_rocm.worker.handle import ModelInfo as ModelInfo
 
 _VOCABULARY_PADDING = 512  # sizes of one family may differ by that
 
@@ -83,11 +85,13 @@ def _draft_config(target: EngineConfig) -> EngineConfig | None:
 
 def _runs_here(args: EngineArgs) -> bool:
     elsewhere = args.distributed_executor_backend == "ray" or args.device_ids is not None
-    return args.tensor_parallel_size == 1 and not elsewhere
+    return args.is_one_of_several_engines or (args.tensor_parallel_size == 1 and not elsewhere)
 
 
 def first_config(args: EngineArgs) -> EngineConfig:
     """If the workers run here, the final one. If not, it has no device yet."""
+    if args.distributed_executor_backend == "external_launcher":
+        claim_local_gpu()
     return resolve_config(args) if _runs_here(args) else config_without_a_device(args)
 
 
@@ -112,6 +116,8 @@ def _announce_fallbacks(config: EngineConfig) -> None:
 def start_workers(first: EngineConfig) -> tuple[EngineConfig, Executor]:
     args, env = first.args, first.env
     _announce_fallbacks(first)
+    if args.is_one_of_several_engines:
+        return first, LaunchedExecutor(first)
     if _runs_here(args):
         return first, InProcessExecutor(first)
     size, backend = args.tensor_parallel_size, args.distributed_executor_backend

@@ -2,15 +2,15 @@
 
 import weakref
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import Any
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.executor.interface import PendingResult
 from vllm_rocm.plan import Plan, TokenMasks
 from vllm_rocm.worker.isolation import Isolation
-from vllm_rocm.worker.profiler import Profiler
 from vllm_rocm.worker.worker import Worker
+from vllm_rocm.worker_state import WorkerState
 
 
 class InProcessExecutor:
@@ -19,7 +19,6 @@ class InProcessExecutor:
         with self._isolated():
             self.worker = Worker(config, group or Group())
         self.pool = self.worker.pool
-        self._profiler = Profiler(config.device, config.env.profiler_dir)
         weakref.finalize(self, self.worker.close).atexit = False
 
     def forward(self, plan: Plan) -> None:
@@ -37,10 +36,12 @@ class InProcessExecutor:
         pass  # it cannot die alone
 
     def span(self, name: str) -> AbstractContextManager[object]:
-        return self._profiler.span(name)
+        return self.worker.profiler.span(name)
 
-    def start_profile(self) -> None:
-        self._profiler.start()
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
+        with self._isolated.in_order():
+            return [getattr(self.worker, method)(*arguments)]
 
-    def stop_profile(self) -> Path:
-        return self._profiler.stop()
+    @property
+    def state(self) -> WorkerState:
+        return self.worker.state

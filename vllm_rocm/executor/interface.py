@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.plan import Plan, StepResult, TokenMasks
+from vllm_rocm.worker_state import WorkerState
 
 # Calling it waits for the device.
 PendingResult = Callable[[], StepResult]
@@ -30,7 +30,11 @@ class Executor(Protocol):
     def span(self, name: str) -> AbstractContextManager[object]:
         """A named range of the profile, if one is being taken."""
 
-    def start_profile(self) -> None: ...
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
+        """A method of every `Worker`, between steps. If one raises, so does this, and all live on.
 
-    def stop_profile(self) -> Path:
-        """Write the trace and return its file."""
+        Workers in other processes may take `timeout` seconds, and by default any time.
+        """
+
+    @property
+    def state(self) -> WorkerState: ...

@@ -9,22 +9,24 @@ import marshal
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from vllm_rocm.cache_layout import PoolShape
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.engine_args import with_absolute_paths
+from vllm_rocm.executor.calls import Outcome, packed
 from vllm_rocm.executor.interface import Executor, PendingResult
 from vllm_rocm.executor.rank_process import Rank
 from vllm_rocm.executor.ranks import Ranks
 from vllm_rocm.plan import Plan, StepResult, TokenMasks
+from vllm_rocm.worker_state import WorkerState
 
 
 class MultiRankExecutor:
     def __init__(self, ranks: Ranks, pool: PoolShape) -> None:
         """Each rank's state is a `RankState`."""
         self.ranks, self.pool, self._steps = ranks, pool, itertools.count()
+        self._state = WorkerState()
         ranks.starting = False
 
     @staticmethod
@@ -58,18 +60,28 @@ class MultiRankExecutor:
     def span(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def start_profile(self) -> None:
-        self._profile("start_profile")
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
+        self._catch_up()
+        ranks, call = self.ranks, packed((method, *arguments), "The call")
+        ranks.begin(_call, call)
+        is_done = ranks.wait_for_answers(timeout, failed=lambda answer: answer[0].stack)
+        answers = sorted(ranks.answers.items())
+        if is_done:
+            self._catch_up()
+        results = [outcome.result(f"On rank {rank}") for rank, (outcome, _) in answers]
+        if not is_done:
+            raise TimeoutError(f"The call did not end on all ranks in {timeout} s. It goes on.")
+        return results
 
-    def stop_profile(self) -> Path:
-        """Each rank writes a trace. This is rank 0's."""
-        return Path(self._profile("stop_profile"))
+    @property
+    def state(self) -> WorkerState:
+        self._catch_up()
+        return self._state
 
-    def _profile(self, method: str) -> Any:
-        outcomes = self.ranks.ask_all(_attempt, method)
-        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
-            raise errors[0]
-        return outcomes[0]
+    def _catch_up(self) -> None:
+        """A call that was given up on may yet change the ranks' state."""
+        if self.ranks.owe_answers:
+            self._state = WorkerState.of_all([state for _, state in self.ranks.end()])
 
 
 # The rest runs in the ranks.
@@ -119,8 +131,6 @@ def _result(rank: Rank, step: int) -> tuple[StepResult, bytes]:
     return replace(result, tokens={}), marshal.dumps(result.tokens, 2)
 
 
-def _attempt(rank: Rank, method: str) -> Any:
-    try:
-        return getattr(rank.state.executor, method)()
-    except (RuntimeError, OSError) as error:  # no reason to end the engine
-        return error
+def _call(rank: Rank, call: bytes) -> tuple[Outcome, WorkerState]:
+    executor: Executor = rank.state.executor
+    return Outcome.of(lambda *arguments: executor.call(*arguments)[0], call), executor.state

@@ -1,5 +1,6 @@
 """The processes of all ranks, from the engine's side. Any failure ends them all."""
 
+import math
 import select
 import time
 import weakref
@@ -35,7 +36,9 @@ class Ranks:
         self._error = "The ranks have been stopped"
         self._failures: dict[int, Failure] = {}
         self._poller, self._rank_of = select.poll(), {}
-        self.starting = True
+        self.starting, self._patience = True, env.ready_timeout
+        self.answers: dict[int, Any] = {}  # by rank, to the command that is under way
+        self.owe_answers = False  # between `begin` and `end`
         self._devices: list[DeviceSpec] = []
         for rank, channel in enumerate(launch.commands):
             channel.limit_waits(self._seconds)
@@ -66,7 +69,7 @@ class Ranks:
     ) -> list[Any]:
         self._queued.append((WhoAnswers.ALL, function, *arguments))
         self._flush()
-        return self._answers(len(self._rank_of), seconds or self._seconds)
+        return self._answers(self._size, seconds or self._seconds)
 
     def ask_rank_zero(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The others pass it over. So all get the same bytes, in one message."""
@@ -74,11 +77,37 @@ class Ranks:
         self._flush()
         return self._answers(1, self._seconds)[0]
 
+    def begin(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """A command that may take any time. No other may follow before `end`."""
+        self._queued.append((WhoAnswers.ALL, function, *arguments))
+        self._flush()
+        self.owe_answers = True
+
+    def wait_for_answers(self, seconds: float | None, failed: Callable[[Any], Any]) -> bool:
+        """Whether all came in time. Once one has failed, the others get only a step's time."""
+        deadline, size = time.monotonic() + (math.inf if seconds is None else seconds), self._size
+        while len(self.answers) < size and self._receive(len(self.answers) + 1, deadline):
+            if any(map(failed, self.answers.values())):
+                deadline = min(deadline, time.monotonic() + self._seconds)
+        return len(self.answers) == size
+
+    def end(self) -> list[Any]:
+        self.owe_answers = False
+        if not self._stop.alive:
+            raise RankError(self._error)
+        return self._answers(self._size, self._patience)
+
+    @property
+    def _size(self) -> int:
+        return len(self._rank_of)
+
     def check(self) -> None:
         """Raises if a rank has died or failed. Between commands, none has anything else to say."""
         if not self._stop.alive:
             raise RankError(self._error)
-        if self._poller.poll(0):
+        if self.owe_answers:
+            self._receive(self._size + 1, time.monotonic())
+        elif self._poller.poll(0):
             self._fail()
 
     def close(self) -> None:
@@ -99,17 +128,23 @@ class Ranks:
             raise
 
     def _answers(self, count: int, seconds: float) -> list[Any]:
-        answers: dict[int, Any] = {}
-        deadline = time.monotonic() + seconds
+        if not self._receive(count, time.monotonic() + seconds):
+            self._fail(seconds)
+        answers, self.answers = self.answers, {}
+        return [answers[rank] for rank in range(count)]
+
+    def _receive(self, count: int, deadline: float) -> bool:
+        """Until there are so many answers. Returns False if the deadline came first."""
         try:
-            while len(answers) < count:
-                if not (ready := self._poller.poll(max(0, deadline - time.monotonic()) * 1000)):
-                    self._fail(seconds)
+            while len(self.answers) < count:
+                left = max(0, deadline - time.monotonic())
+                if not (ready := self._poller.poll(None if left == math.inf else left * 1000)):
+                    return False
                 for descriptor, _ in ready:
                     channel = self._launch.commands[rank := self._rank_of[descriptor]]
                     kind, *content = channel.receive() or ("gone",)
                     if kind == "answer":
-                        answers[rank] = content[0]
+                        self.answers[rank] = content[0]
                     elif kind == "table":
                         self._table.serve(channel, *content)
                     else:
@@ -119,7 +154,7 @@ class Ranks:
         except BaseException:
             self._interrupted()
             raise
-        return [answers[rank] for rank in range(count)]
+        return True
 
     def _interrupted(self) -> None:
         """Half a conversation cannot be taken up again."""

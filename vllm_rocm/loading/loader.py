@@ -1,12 +1,13 @@
 """Builds a model and fills its weights."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
 from vllm_rocm.config import EngineConfig, ModelConfig
 from vllm_rocm.kernels.encodings.plain import Indices
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.vision import Vision
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.pooling import dense_tensors
 from vllm_rocm.loading.vision import TEXT_ALONE
@@ -16,7 +17,7 @@ from vllm_rocm.weights import files
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.dialects.parts import INDEX_TYPES
-from vllm_rocm.weights.table import Target
+from vllm_rocm.weights.table import Target, WeightTable
 from vllm_rocm.weights.tensor_files import FLOAT_TYPES, TensorFiles
 
 Held = TypeVar("Held")
@@ -33,6 +34,7 @@ _TOWER = re.compile(
     r"^(model\.)?(?=(visual|vision_model|vision_tower|vision_embedder|embed_vision"
     r"|connector|multi_modal_projector|resampler_model)\.)"
 )
+OTHER_TOWERS = re.compile(r"^(model\.)?(audio_tower|embed_audio|mm_projector|patch_merge_mlp)\.")
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
@@ -48,16 +50,26 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
     if pooling := config.model.pooling:
         checkpoint.entries |= dialect.entries(dense_tensors(config.args, pooling))
     if vision := config.model.vision:
-        stored = {
-            _TOWER.sub("", name): each for name, each in tensors.items() if _TOWER.match(name)
-        }
+        stored = {own: each for name, each in tensors.items() if (own := name_in_tower(name))}
         if not stored:
             raise ValueError(f"The checkpoint in {origin} has no tower for images. {TEXT_ALONE}")
-        vision.rearrange(tower := Checkpoint(dialect.entries(stored), origin))
-        for name in [name for name, entry in tower.entries.items() if not entry.shape]:
-            tower.replace(name, {name: lambda x: x[None]})
-        checkpoint.entries |= tower.entries
+        checkpoint.entries |= tower_entries(vision, Checkpoint(dialect.entries(stored), origin))
     return checkpoint
+
+
+def tower_entries(vision: Vision, tower: Checkpoint) -> dict[str, Entry]:
+    vision.rearrange(tower)
+    for name in [name for name, entry in tower.entries.items() if not entry.shape]:
+        tower.replace(name, {name: lambda x: x[None]})
+    return tower.entries
+
+
+def name_in_tower(name: str) -> str | None:
+    return _TOWER.sub("", name) if _TOWER.match(name) else None
+
+
+def name_in_text_model(name: str) -> str:
+    return _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name)
 
 
 def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
@@ -65,7 +77,7 @@ def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
     if not any(map(_TEXT_MODEL.match, tensors)):
         return {name: tensor for name, tensor in tensors.items() if not _TOWER.match(name)}
     return {
-        _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name): tensor
+        name_in_text_model(name): tensor
         for name, tensor in tensors.items()
         if _TEXT_MODEL.match(name) or name.startswith(("lm_head.", "mtp."))
     }
@@ -79,10 +91,7 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
         model = family(ctx, hf, tied)
         table.randomize()
         return model
-    found = map(re.compile(family.DRAFT_HEAD or "(?!)").match, checkpoint.entries)
-    starts = tuple({each[0] for each in found if each})
-    of_draft_head = [name for name in checkpoint.entries if name.startswith(starts)]
-    if ctx.wants_draft_head and not of_draft_head:
+    if ctx.wants_draft_head and not of_draft_head(family, checkpoint.entries):
         raise ValueError(
             f"mtp needs a draft head, but the checkpoint in {checkpoint.origin} has none"
         )
@@ -93,14 +102,31 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     model = family(ctx, hf, tied)
     if tied and has_head and not has_embedding:
         table.targets[head] = table.targets.pop(embedding)
-    spare = checkpoint.matching(f"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(head)}$")
+    fill(config, checkpoint, table)
+    return model
+
+
+def of_draft_head(family: type[Model], names: Collection[str]) -> list[str]:
+    found = map(re.compile(family.DRAFT_HEAD or "(?!)").match, names)
+    starts = tuple({each[0] for each in found if each})
+    return [name for name in names if name.startswith(starts)]
+
+
+def spare_pattern(family: type[Model]) -> str:
+    """For the tensors that may go unused."""
+    return rf"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(family.HEAD)}\.weight$"
+
+
+def fill(config: ModelConfig, checkpoint: Checkpoint, table: WeightTable) -> None:
+    """Loads all of a checkpoint, or refuses it before anything has changed."""
+    family = family_of(config)
+    head, spare = f"{family.HEAD}.weight", checkpoint.matching(spare_pattern(family))
     spare += checkpoint.matching(r"^score\.weight$") if config.pooling else []  # if it embeds
     # These change nothing if they are zero. Some GPTQ files give every layer a bias.
     offsets = {*checkpoint.matching(r"(_zero_point|\.bias)$")} - {*table.targets, *table.foreign}
     spare += [name for name in offsets - {*spare} if checkpoint.is_zero(name)]
-    if faults := list(
-        _faults(checkpoint.entries, table.targets, {*spare, *of_draft_head, *table.foreign})
-    ):
+    spare += of_draft_head(family, checkpoint.entries)
+    if faults := list(_faults(checkpoint.entries, table.targets, {*spare, *table.foreign})):
         if table.targets.keys().isdisjoint(checkpoint.entries.keys() - {head}):
             raise ValueError(
                 f"The tensors in {checkpoint.origin} are not named as transformers names those of "
@@ -114,7 +140,6 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
     for name, entry in checkpoint.entries.items():
         if name in table.targets:
             table.load(name, entry.read())
-    return model
 
 
 def _types_for(target: Target) -> tuple[str, ...]:

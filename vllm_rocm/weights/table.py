@@ -64,15 +64,16 @@ class WeightTable:
         self.targets: dict[str, Target] = {}  # by name in the checkpoint
         self.foreign: set[str] = set()  # names that only other ranks load
         self.after_loading: list[Callable[[], object]] = []  # for what follows from the weights
+        self.discarded: set[str] = set()  # by sleep, and not loaded since
         self.nbytes = 0
         self._device = device
-        self._parameters: list[Parameter] = []
+        self.parameters: list[Parameter] = []
 
     def allocate(self, encoding: Encoding, *shape: int) -> Parameter:
         value = encoding.empty(shape, self._device)
         self.nbytes += sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(value))
-        self._parameters.append(Parameter(value, encoding))
-        return self._parameters[-1]
+        self.parameters.append(Parameter(value, encoding))
+        return self.parameters[-1]
 
     def load(self, name: str, tensor: Matrix) -> None:
         """Takes this rank's share of a whole tensor, and encodes it. `finish` must follow."""
@@ -82,6 +83,10 @@ class WeightTable:
             raise ValueError(f"{name} is unexpected")
         if tensor.shape != target.shape:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(target.shape)}")
+        self._write(name, target, tensor)
+        self.discarded.discard(name)
+
+    def _write(self, name: str, target: Target, tensor: Matrix) -> None:
         parts, encoding = tensors_of(target.view()), target.parameter.encoding
         if is_padded := target.projection and target.projection.is_padded:
             for held in parts:
@@ -101,13 +106,14 @@ class WeightTable:
         generator = torch.Generator(self._device).manual_seed(0)
         for target in self.targets.values():
             target.parameter.encoding.randomize(target.view(), generator)
+        self.discarded.clear()
 
     def finish(self) -> None:
         """On all ranks at once. Graphs hold the scales of an FP8 cache, which this fits anew."""
         vars(self).pop("_uploader", None)  # frees its pinned buffers
         for step in self.after_loading:
             step()
-        for parameter in self._parameters:  # one at a time, so each frees its memory for the next
+        for parameter in self.parameters:  # one at a time, so each frees its memory for the next
             parameter.settle()
 
     def names_by_address(self) -> dict[int, str]:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.transfer import download, upload
-from vllm_rocm.plan import Plan, TokenScore
+from vllm_rocm.plan import Plan, Sampling, TokenScore
 from vllm_rocm.worker.step_layout import Ints
 
 PendingScores = Callable[[], list[TokenScore]]
 _LOGITS_AT_ONCE = 2**24
 _RUN = 128
+_GREEDY = (1.0, 0.0, 0, 1.0)  # temperature, min-p, top-k and top-p that change nothing
 
 
 def slices(rows: int, vocab_size: int) -> Iterator[slice]:
@@ -34,7 +35,11 @@ def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def score(
-    logits_of: Callable[[slice], Tensor], tokens: Tensor, alternatives: int, vocab_size: int
+    logits_of: Callable[[slice], Tensor],
+    tokens: Tensor,
+    alternatives: int,
+    vocab_size: int,
+    as_logits: bool = False,
 ) -> PendingScores:
     """Of one token for each row. `logits_of` makes the logits of some of the rows."""
     pending = []
@@ -42,7 +47,7 @@ def score(
         logits, chosen = logits_of(rows), tokens[rows, None].long().clamp_(min=0)
         ranks = (logits > logits.gather(1, chosen)).sum(dim=1, keepdim=True, dtype=torch.int32) + 1
         top = likeliest(logits, alternatives)[1]
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        logprobs = logits.float() if as_logits else logits.log_softmax(dim=1, dtype=torch.float32)
         logprobs = logprobs.gather(1, torch.cat([chosen, top], dim=1))
         pending.append((download(logprobs), download(torch.cat([ranks, top], dim=1))))
 
@@ -53,23 +58,50 @@ def score(
     ]
 
 
+def as_sampled(logits: Tensor, tokens: Tensor, settings: list[Sampling]) -> Tensor:
+    """After each row's temperature, min-p, top-k and top-p. A greedy row stays as it is."""
+    listed = [
+        (s.temperature, s.min_p, s.top_k, s.top_p) if s.temperature else _GREEDY for s in settings
+    ]
+    values = np.array(listed, np.float32)
+    temperature, min_p, top_k, top_p = upload(values, logits.device)[:, :, None].unbind(dim=1)
+    logits = logits / temperature
+    if (values[:, 1:] == _GREEDY[1:]).all():
+        return logits
+    least = logits.amax(dim=1, keepdim=True) + min_p.log()
+    if most := int(values[:, 2].max()):
+        kth = logits.topk(most).values.gather(1, (top_k.long() - 1).clamp_(min=0))
+        least = least.maximum(kth.masked_fill_(top_k == 0, -math.inf))
+    if (values[:, 3] < 1).any():
+        for rows in slices(len(logits), 4 * logits.shape[1]):  # a sort takes much memory
+            falling = logits[rows].sort(descending=True).values
+            mass = falling.masked_fill(falling < least[rows], -math.inf).softmax(dim=1)
+            last = (mass.cumsum_(dim=1) < top_p[rows])[:, :-1].sum(dim=1, keepdim=True)
+            edge = falling.gather(1, last).masked_fill_(top_p[rows] == 1, -math.inf)
+            least[rows] = least[rows].maximum(edge)
+    # The sampler rounds otherwise, and a token that it drew must never seem impossible.
+    least = least.minimum(logits.gather(1, tokens[:, None].long().clamp(min=0)))
+    return logits.masked_fill_(logits < least, -math.inf)
+
+
 class SampleScorer:
     """For the sequences that want the scores of the tokens that they sample."""
 
-    def __init__(self) -> None:
-        self._alternatives: dict[int, int] = {}  # by slot
+    def __init__(self, mode: str = "raw_logprobs") -> None:
+        self.is_processed, self.gives_logits = mode.startswith("processed"), mode.endswith("logits")
+        self._settings: dict[int, Sampling] = {}  # by slot
 
     def update(self, plan: Plan) -> None:
         for slot in plan.releases:
-            self._alternatives.pop(slot, None)
+            self._settings.pop(slot, None)
         for new in plan.admissions:
-            self._alternatives.pop(new.slot, None)
+            self._settings.pop(new.slot, None)
             if new.sampling.logprobs is not None:
-                self._alternatives[new.slot] = new.sampling.logprobs
+                self._settings[new.slot] = new.sampling
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self._alternatives)
+        return bool(self._settings)
 
     def scores(
         self, logits: Tensor, tokens: Tensor, slots: Ints, tickets: list[int | None]
@@ -77,12 +109,20 @@ class SampleScorer:
         """By row. One without a ticket does not sample."""
         alike: dict[int, list[int]] = defaultdict(list)
         for row, (slot, ticket) in enumerate(zip(slots.tolist(), tickets, strict=True)):
-            if ticket is not None and slot in self._alternatives:
-                alike[self._alternatives[slot]].append(row)
+            if ticket is not None and slot in self._settings:
+                alike[self._settings[slot].logprobs or 0].append(row)
 
         def start(alternatives: int, rows: list[int]) -> PendingScores:
             index = upload(np.array(rows), logits.device)
-            return score(lambda at: logits[index[at]], tokens[index], alternatives, logits.shape[1])
+            drawn = tokens[index]
+
+            def logits_of(at: slice) -> Tensor:
+                if not self.is_processed:
+                    return logits[index[at]]
+                settings = [self._settings[slot] for slot in slots[rows[at]].tolist()]
+                return as_sampled(logits[index[at]], drawn[at], settings)
+
+            return score(logits_of, drawn, alternatives, logits.shape[1], self.gives_logits)
 
         pending = [(rows, start(alternatives, rows)) for alternatives, rows in alike.items()]
         return lambda: {

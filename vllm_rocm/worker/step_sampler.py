@@ -41,10 +41,14 @@ class StepSampler:
         group: Group,
         verifier: Verifier | None,
         beams: Beams,
+        logprobs_mode: str = "raw_logprobs",
     ) -> None:
         self._group, self._verifier, self._beams = group, verifier, beams
         self._model, self._sample, self._tables = model, model.sample, tables
-        self._rules, self._scorer = LogitRules(tables, model.vocab_size), SampleScorer()
+        self._rules, self._scorer = (
+            LogitRules(tables, model.vocab_size),
+            SampleScorer(logprobs_mode),
+        )
 
     def prepare(
         self,
@@ -65,7 +69,8 @@ class StepSampler:
         ]
         slots, lens = output.slots[:count], output.seq_lens[:count]
         raw, scored = self._model.logits(output.last_hidden[:count]), self._scorer.is_wanted
-        ruled = self._rules.apply(raw, rows, slots, lens, keep=scored or bool(plan.beams))
+        keep = (scored and not self._scorer.is_processed) or bool(plan.beams)
+        ruled = self._rules.apply(raw, rows, slots, lens, keep=keep)
 
         def sample(masks: TokenMasks | None) -> PendingResult:
             logits = ruled
@@ -76,7 +81,8 @@ class StepSampler:
                 tokens = self._group.all_gather(tokens)[:count]
             self._tables.tokens[output.token_slots[:count], lens] = tokens
             wait = download(tokens)
-            scores = self._scorer.scores(raw, tokens, rows.slots, sampling) if scored else dict
+            shown = logits if self._scorer.is_processed else raw
+            scores = self._scorer.scores(shown, tokens, rows.slots, sampling) if scored else dict
             verdicts: PendingVerdicts = list
             if self._verifier is not None:
                 made = output.hidden, output.states
@@ -102,9 +108,8 @@ class StepSampler:
         shift = int(rows.num_new[: row + 1].sum() - rows.max_lens[row])
         states, model = hidden[span.first + shift : span.end + shift], self._model
         following = self._tables.tokens[int(rows.slots[row]), span.first + 1 : span.end + 1]
-        return score(
-            lambda at: model.logits(states[at]), following, span.alternatives, model.vocab_size
-        )
+        how = span.alternatives, model.vocab_size, self._scorer.gives_logits
+        return score(lambda at: model.logits(states[at]), following, *how)
 
 
 def _rows_of(tickets: list[int], first_rows: Mapping[int, int]) -> list[int]:

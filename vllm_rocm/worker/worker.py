@@ -1,37 +1,49 @@
-"""Brings one rank up: kernels, weights, the KV cache, warm-up and graphs."""
+"""One rank: its start, its sleep, and its new weights."""
 
 import time
-from collections.abc import Collection
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.survey import cache_layout
+from vllm_rocm.loading.updates import WeightUpdates
 from vllm_rocm.logger import logger
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.dispatch import Choices, Wrap
 from vllm_rocm.platforms import host_memory
 from vllm_rocm.tuning.risks import GRAPHS, MEASURING, WARM_UP, Risks
+from vllm_rocm.weights.offload import Offload
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
+from vllm_rocm.worker.handle import handle_class
 from vllm_rocm.worker.images import Images, kept_tokens
+from vllm_rocm.worker.isolation import Isolation
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_pages, most_pages
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import finder_for
+from vllm_rocm.worker.profiler import Profiler
 from vllm_rocm.worker.rank_model import RankModel
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up, warm_up_images
+from vllm_rocm.worker_state import KV_CACHE, MEMORY_TAGS, WEIGHTS, NotReadyError, WorkerState
 
 
 class Worker:
     def __init__(self, config: EngineConfig, group: Group, wrap: Wrap | None = None) -> None:
         """`wrap` may put kernels of its own around the chosen ones. Weights then stay unpacked."""
         started = time.perf_counter()
-        spec, limits = config.device, config.scheduler
+        spec, handle = config.device, handle_class(config.args.worker_extension_cls)
         self._gpu = torch.cuda.current_device() if spec.is_gpu else None
+        self.isolated, self.profiler = Isolation(spec), Profiler(spec, config.env.profiler_dir)
         main, draft = RankModel(config), config.draft and RankModel(config.draft)
         models = [main, draft] if draft else [main]
         self.weight_bytes = sum(each.needs.weight_bytes for each in models)
@@ -46,12 +58,45 @@ class Worker:
         if draft:
             draft.load(group, layout, max_pages)
         self.choices, self.weights = main.choices, main.weights
-        longest = min(config.model.max_model_len, layout.pool_of(max_pages).longest)
+        self._config, self._group, self._models, self._layout = config, group, models, layout
+        self._longest = min(config.model.max_model_len, layout.pool_of(max_pages).longest)
+        runner_with = self._runner_maker()
+        operations = [operation for each in models for operation in each.needs.operations]
+
+        def measure() -> int:
+            assert budget is not None
+            return budget.left_for_cache(
+                lambda: _warm_up(runner_with(0), config, MEASURING, operations, ())
+            )
+
+        # Memory that others freed meanwhile must not take the cache past what was planned for.
+        pages = min(max_pages, *group.exchange(count_pages(config, layout, measure)))
+        self.pool, self.runner = layout.pool_of(pages), runner_with(pages)
+        self._has_graphs = main.has_graphs
+        self._capture_graphs()
+        if spec.is_gpu:
+            _warm_up(self.runner, config, WARM_UP, operations, [each.choices for each in models])
+        logger.info(
+            "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens%s",
+            time.perf_counter() - started,
+            self.weight_bytes / GIB,
+            pages * layout.page_bytes / GIB,
+            layout.tokens_in(pages),
+            f" or {pages // layout.state_pages} recurrent states" if layout.state_pages else "",
+        )
+        device = torch.device(spec.torch_device, self._gpu)
+        self.state, self._offload = WorkerState(), Offload(device)
+        self.handle = handle(self, config.fitted_to(self.pool.longest), group.rank, device)
+
+    def _runner_maker(self) -> Callable[[int], ModelRunner]:
+        """From a number of pages to a runner. Sleep frees all that is made here."""
+        config, group, layout, models = self._config, self._group, self._layout, self._models
+        main, limits = models[0], config.scheduler
         drafts = limits.speculation.num_speculative_tokens if limits.speculation else 0
-        device = torch.device(spec.torch_device)
+        device = torch.device(config.device.torch_device)
         columns = layout.num_tables, layout.state_pages
         tables = SlotTables(
-            limits.max_num_seqs, longest, limits.block_size, device, drafts, *columns
+            limits.max_num_seqs, self._longest, limits.block_size, device, drafts, *columns
         )
         finder = finder_for(main.choices, tables, forced=bool(config.env.shared_prefix))
         tower = main.model.tower
@@ -71,40 +116,167 @@ class Worker:
                 group,
                 proposer,
                 images,
+                logprobs_mode=config.args.logprobs_mode,
             )
 
-        operations = [operation for each in models for operation in each.needs.operations]
+        return runner_with
 
-        def measure() -> int:
-            assert budget is not None
-            return budget.left_for_cache(
-                lambda: _warm_up(runner_with(0), config, MEASURING, operations, ())
-            )
-
-        # Memory that others freed meanwhile must not take the cache past what was planned for.
-        pages = min(max_pages, *group.exchange(count_pages(config, layout, measure)))
-        self.pool, self.runner = layout.pool_of(pages), runner_with(pages)
-        if main.has_graphs:
-            _capture_graphs(self.runner, config, group, for_drafts=models[-1].has_graphs)
+    def _capture_graphs(self) -> None:
+        """If the runner is due to have them. It must not have served yet."""
+        if self._has_graphs and self.runner.graphs is None:
+            for_drafts = self._models[-1].has_graphs
+            _capture_graphs(self.runner, self._config, self._group, for_drafts=for_drafts)
+            self._has_graphs = self.runner.graphs is not None
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
-        if spec.is_gpu:
-            _warm_up(self.runner, config, WARM_UP, operations, [each.choices for each in models])
-        logger.info(
-            "Ready in %.1f s: weights %.2f GiB, KV cache %.2f GiB for %d tokens%s",
-            time.perf_counter() - started,
-            self.weight_bytes / GIB,
-            pages * layout.page_bytes / GIB,
-            layout.tokens_in(pages),
-            f" or {pages // layout.state_pages} recurrent states" if layout.state_pages else "",
-        )
 
     def close(self) -> None:
         """Give the memory back to the driver, not only to torch's allocator."""
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
-        del self.runner, self.weights
-        if self._gpu is not None:
+        if (gpu := self._gpu) is not None:
+            torch.cuda.synchronize(gpu)
+        vars(self).clear()
+        if gpu is not None:
             torch.cuda.empty_cache()
+
+    # What `Executor.call` and the handle call, between steps.
+
+    def run_for_user(self, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if callable(method):
+            return method(self.handle, *args, **kwargs)
+        if not callable(found := getattr(self.handle, method, None)):
+            raise ValueError(f"Workers have no method {method!r}. worker_extension_cls adds some.")
+        return found(*args, **kwargs)
+
+    def start_profile(self) -> None:
+        self.profiler.start()
+
+    def stop_profile(self) -> Path:
+        return self.profiler.stop()
+
+    def forget_images(self) -> None:
+        if KV_CACHE not in self.state.asleep and self.runner.images:
+            self.runner.images.forget()
+
+    def load_weight(self, name: str, tensor: torch.Tensor) -> None:
+        with self._changing_weights():
+            self._updates.load(name, tensor)
+
+    def load_files(self, folder: str | None) -> None:
+        with self._changing_weights():
+            self._updates.load_files(folder)
+
+    @cached_property
+    def _updates(self) -> WeightUpdates:
+        return WeightUpdates(self._config, self.weights)
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        if WEIGHTS in self.state.asleep:
+            raise NotReadyError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
+        try:
+            with self.isolated.in_order(), torch.inference_mode():
+                yield
+        finally:
+            self._note(self.state.asleep)
+
+    def _note(self, asleep: frozenset[str]) -> None:
+        lack = None
+        if names := self.weights.discarded:
+            lack = (
+                f"Sleep at level 2 discarded the weights, and {len(names)} have not been loaded "
+                f"again, such as {next(iter(names))}. Load them, or call "
+                'collective_rpc("reload_weights").'
+            )
+        self.state = WorkerState(asleep, True, lack)
+
+    @torch.inference_mode()
+    def sleep(self, level: int) -> None:
+        """Level 2 discards what trainers send. Any other parameter is kept on the host."""
+        names, asleep = self._updates.sent_by_trainers(), self.state.asleep
+        if WEIGHTS not in asleep:
+            self._note(asleep)  # saving unpacks a CPU's weights
+            targets = self.weights.targets
+            needed = {id(targets[name].parameter) for name in targets.keys() - names}
+            sent = {id(targets[name].parameter) for name in names} - needed
+            every = [each for model in self._models for each in model.weights.parameters]
+            kept, others = ([p for p in every if (id(p) in sent) == is_sent] for is_sent in (0, 1))
+            self._together(lambda: self._offload.save(kept, others, whole=level == 1))
+        if level == 2:
+            self._offload.discard_others()
+            self.weights.discarded |= names
+        self._free(MEMORY_TAGS)
+
+    def _free(self, tags: Collection[str]) -> None:
+        if self._gpu is not None:
+            torch.cuda.synchronize()
+        if KV_CACHE in tags and (runner := vars(self).pop("runner", None)):
+            runner.drop_graphs()
+            for stack in runner.cache.stacks:  # even if a traceback still holds the runner
+                stack.untyped_storage().resize_(0)
+            del runner
+        if WEIGHTS in tags:
+            self._offload.free()
+        self._note(self.state.asleep | {*tags})
+        torch.cuda.empty_cache()
+
+    def wake_up(self, tags: frozenset[str]) -> None:
+        """Those must be asleep. If memory is short, they stay so."""
+        torch.cuda.empty_cache()  # a small block in a trainer's large one would pin all of that
+        with self._or_asleep(tags):
+            if WEIGHTS in tags:
+                self._together(torch.inference_mode()(self._offload.restore))
+            if KV_CACHE in tags:
+                self._together(self._make_runner)
+            self._note(self.state.asleep - tags)
+            if not (self.state.asleep or self._group.first_of(self.state.lack)):
+                self._settle()
+        if WEIGHTS in tags:
+            self._offload.forget()
+
+    def refresh(self) -> None:
+        """Before the first step with new weights."""
+        if lack := self._group.first_of(self.state.lack):
+            raise NotReadyError(lack)
+        with self._or_asleep([KV_CACHE]):
+            if self._config.model.shape.cache_format and self.runner.graphs:  # they hold its scales
+                self._free([KV_CACHE])
+                self._together(self._make_runner)
+            self._settle()
+
+    def _make_runner(self) -> None:
+        self.runner = self._runner_maker()(self.pool.num_pages)
+
+    def _settle(self) -> None:
+        with torch.inference_mode():
+            for model in self._models:
+                model.weights.finish()
+        self._capture_graphs()
+        if self._gpu is not None:
+            torch.cuda.synchronize()
+        self.state = WorkerState()
+        self.forget_images()
+
+    def _together(self, allocate: Callable[[], object]) -> None:
+        """If one rank runs out of memory, all raise."""
+        trouble = None
+        try:
+            allocate()
+        except RuntimeError as error:
+            trouble = str(error)
+        if trouble := self._group.first_of(trouble):
+            raise NotReadyError(trouble)
+
+    @contextmanager
+    def _or_asleep(self, tags: Collection[str]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they may hold half a runner
+            self._free(tags)
+            if not isinstance(error, NotReadyError | torch.OutOfMemoryError):
+                raise
+            raise NotReadyError(
+                f"The engine stays asleep. Free some memory, and call wake_up again. {error}"
+            ) from None
 
 
 def _warm_up(

@@ -1,0 +1,165 @@
+"""New weights for a model that runs: by name, in place, and one tensor at a time."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_rocm.config import EngineConfig
+from vllm_rocm.kernels.encodings.fp8 import Fp8
+from vllm_rocm.kernels.encodings.plain import Indices, Plain
+from vllm_rocm.loading import loader
+from vllm_rocm.loading.context import dialect_for
+from vllm_rocm.models.fallback import borrowed
+from vllm_rocm.models.registry import family_of
+from vllm_rocm.weights.checkpoint import Checkpoint
+from vllm_rocm.weights.dialects.base import Entry
+from vllm_rocm.weights.table import WeightTable
+
+_Entries = dict[str, Entry]
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LAYER = re.compile(r"(?:model\.)?layers\.(\d+)\.")
+
+
+class WeightUpdates:
+    def __init__(self, config: EngineConfig, table: WeightTable) -> None:
+        self._config, self._table, self._family = config, table, family_of(config.model)
+        self._is_quantized = dialect_for(config).is_stored
+        self._spare = re.compile(loader.spare_pattern(self._family))
+
+    def sent_by_trainers(self) -> set[str]:
+        """The text model's matrices. Trainers may leave out buffers, a tower and a draft head."""
+        targets = self._table.targets
+        matrices = {n for n, each in targets.items() if each.projection and n.endswith(".weight")}
+        return matrices - {*loader.of_draft_head(self._family, targets)}
+
+    def load(self, name: Any, tensor: Any) -> None:
+        """If it is refused, nothing has changed."""
+        if not (isinstance(name, str) and isinstance(tensor, Tensor)):
+            kinds = f"{type(name).__name__} and {type(tensor).__name__}"
+            raise ValueError(f"Each weight must be a pair of a name and a tensor, not of {kinds}")
+        if tensor.is_meta or hasattr(tensor, "full_tensor"):
+            raise ValueError(f"{name} must be a whole tensor, not a DTensor or a meta tensor")
+        self._refuse_if_kv_is_exchanged()
+        entries = self._entries_of(name, tensor.detach())
+        for own in entries:
+            encoding = self._table.targets[own].parameter.encoding
+            types = (torch.int32, torch.int64) if isinstance(encoding, Indices) else _FLOATS
+            if tensor.dtype not in types:
+                raise ValueError(f"{name} has the type {tensor.dtype}, but needs one of {types}")
+            narrow = getattr(encoding, "narrow", encoding)
+            if self._is_quantized and not isinstance(narrow, Plain | Fp8):
+                raise ValueError(
+                    f"{name} is {encoding.label} in the model's files, and new weights cannot be "
+                    "quantized to that. Start from a checkpoint that is not quantized."
+                )
+        for own, entry in entries.items():
+            self._table.load(own, entry.read())
+
+    def load_files(self, folder: str | None) -> None:
+        """Those of the start, or another folder's of the same shape."""
+        config = self._config
+        if folder is not None:
+            self._refuse_if_kv_is_exchanged()
+            if self._is_quantized:
+                raise ValueError("A quantized checkpoint can only be reloaded from its own files")
+            kind = "auto" if config.args.load_format == "dummy" else config.args.load_format
+            args = replace(config.args, model=folder, revision=None, load_format=kind)
+            config = replace(config, args=args)
+        if (checkpoint := loader.open_checkpoint(config)) is None:
+            self._table.randomize()
+            return
+        names = [f"{each}.weight" for each in (self._family.EMBEDDING, self._family.HEAD)]
+        is_tied = not self._table.targets.keys() >= {*names}
+        if is_tied and checkpoint.entries.keys() >= {*names} and not checkpoint.equal(*names):
+            raise ValueError(f"The head is tied here, but not in {checkpoint.origin}")
+        checkpoint.entries = self._as_tied(checkpoint.entries)
+        loader.fill(config.model, checkpoint, self._table)
+
+    def _refuse_if_kv_is_exchanged(self) -> None:
+        if self._config.args.kv_transfer_config is not None:
+            raise ValueError("With kv_transfer_config, other servers rely on the start's weights")
+
+    def _entries_of(self, name: str, tensor: Tensor) -> _Entries:
+        """What this rank loads of it, by the table's names."""
+        table, fault, is_spare = self._table, "", False
+        if name == f"{self._family.HEAD}.weight" and name not in table.targets:
+            return {}  # it is tied
+        for entries in map(self._as_tied, self._readings(name, tensor)):
+            own = {key: entry for key, entry in entries.items() if key in table.targets}
+            others = entries.keys() - own.keys() - table.foreign
+            unknown = sorted(key for key in others if not self._is_spare(key))
+            if len(others) == len(entries):
+                is_spare |= not unknown
+                continue
+            faults = [
+                f"{key} has the shape {list(entry.shape)}, not {list(table.targets[key].shape)}"
+                for key, entry in own.items()
+                if entry.shape != table.targets[key].shape
+            ] + [f"{key} is unexpected" for key in unknown]
+            if not faults:
+                return own
+            fault = fault or faults[0]
+        if fault or not is_spare:
+            raise ValueError(fault or f"{name} is unexpected: the model has no such weight")
+        return {}
+
+    def _readings(self, name: str, tensor: Tensor) -> Iterator[_Entries]:
+        """What it may stand for. One tensor tells less about its spelling than a checkpoint."""
+        model = self._config.model
+        if (in_tower := loader.name_in_tower(name)) is not None:
+            yield (
+                loader.tower_entries(model.vision, _alone(in_tower, tensor)) if model.vision else {}
+            )
+            return
+        name = loader.name_in_text_model(name)
+        if model.is_fallback and name in self._table.targets:  # rearranging would build the model
+            yield _alone(name, tensor).entries
+        yield self._rearranged({name: tensor})
+        yield self._rearranged({f"{self._family.BASE}.{name}": tensor})
+        # Some stacks of experts are published with their inputs first. A square one hides that.
+        if ".experts." in name and tensor.ndim == 3 and tensor.shape[2] != 2 * tensor.shape[1]:
+            yield self._rearranged({name: tensor.mT})
+        if self._blank is not None:
+            from transformers.core_model_loading import revert_weight_conversion
+
+            yield self._rearranged(revert_weight_conversion(self._blank, {name: tensor}))
+
+    def _rearranged(self, tensors: dict[str, Tensor]) -> _Entries:
+        entries: _Entries = {}
+        for name, tensor in tensors.items():
+            self._family.rearrange(alone := _alone(name, tensor), self._config.model.hf_config)
+            entries |= alone.entries
+        return entries
+
+    @cached_property
+    def _blank(self) -> Any:
+        """transformers' model, which knows how its names in memory are spelt in files."""
+        with suppress(Exception):  # it has no such model, so no trainer has those names
+            return borrowed.build(self._config.model.hf_config, torch.float32)
+        return None
+
+    def _as_tied(self, entries: _Entries) -> _Entries:
+        """A tied table has the one name under which the start found it."""
+        embedding, head = f"{self._family.EMBEDDING}.weight", f"{self._family.HEAD}.weight"
+        if embedding in entries and embedding not in self._table.targets:
+            entries[head] = entries.pop(embedding)
+        return entries
+
+    def _is_spare(self, name: str) -> bool:
+        if self._spare.search(name) or loader.OTHER_TOWERS.match(name):
+            return True
+        if not (pattern := self._family.DRAFT_HEAD):
+            return False
+        layer = _LAYER.match(name)  # some draft heads are numbered after the last layer
+        is_beyond = layer is not None and int(layer[1]) >= self._config.model.shape.num_layers
+        return is_beyond or bool(re.match(pattern, name))
+
+
+def _alone(name: str, tensor: Tensor) -> Checkpoint:
+    return Checkpoint({name: Entry(tuple(tensor.shape), "", lambda: tensor)}, "the new weights")
