@@ -77,7 +77,8 @@ def test_a_tower_takes_new_weights_and_its_features_are_made_again(name, tmp_pat
     assert complete(llm, prompt, greedy(3, logprobs=0)) == expected
     llm.sleep(2)
     llm.wake_up()
-    load(llm, as_trl_sends(model))
+    # One at a time, transformers gives two of ERNIE's biases the same name.
+    load(llm, model.named_parameters() if name == "ernie-vl" else as_trl_sends(model))
     assert complete(llm, prompt, greedy(3, logprobs=0)) == expected
     inputs = vision.oracle_inputs(tmp_path / "old", name, text, images)
     truth = vision.oracle_logprobs(model, inputs)[-1, expected.token_ids[0]]
@@ -122,6 +123,7 @@ def test_a_base_that_is_quantized_on_load_quantizes_new_weights(quantization, tm
     llm.wake_up()
     load(llm, model.named_parameters())
     assert torch.equal(logits_of(llm), logits_of(start(new, quantization=quantization)))
+    torch.testing.assert_close(model.state_dict(), load_oracle(new).state_dict(), atol=0, rtol=0)
 
 
 def test_an_fp8_cache_gets_new_scales_and_new_graphs(tiny, tmp_path, monkeypatch):
@@ -149,11 +151,13 @@ def test_a_tied_table_that_was_stored_as_the_head_takes_the_embeddings_name(tmp_
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_any_float_type_loads_through_the_inproc_transfer(tiny, dtype):
-    llm, new = start(tiny), trained(load_oracle(tiny)).to(dtype)
+    llm, new = start(tiny), trained(load_oracle(tiny))
+    sent = {name: weight.to(dtype) for name, weight in new.named_parameters()}
     llm.start_weight_update()
-    llm.update_weights({"update_info": {"weights": new.named_parameters()}})
+    llm.update_weights({"update_info": {"weights": sent.items()}})
     llm.finish_weight_update()
-    assert_agrees(llm, new.float())
+    new.load_state_dict(sent)
+    assert_agrees(llm, new)
 
 
 @pytest.mark.parametrize(

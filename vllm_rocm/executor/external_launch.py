@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from vllm_rocm import envs
 from vllm_rocm.config import EngineConfig
@@ -51,9 +53,9 @@ class _StoreRendezvous(Rendezvous):
         if dist.is_initialized():
             store = dist.distributed_c10d._get_default_store()  # noqa: SLF001
         else:
-            store = next(dist.rendezvous("env://", timeout=self._limit))[0]
+            store = next(rendezvous("env://", timeout=self._limit))[0]
         engine = store.add(f"vllm_rocm/engines/{rank}", 1)
-        self._store = dist.PrefixStore(f"vllm_rocm/{engine}/{rank // size}", store)
+        self._store = PrefixStore(f"vllm_rocm/{engine}/{rank // size}", store)
         self.seat, self.turn = Seat(rank % size, size, device), 0
 
     def set(self, key: str, value: Any) -> None:

@@ -29,16 +29,16 @@ class ModelInfo:
         self.served_model_name = args.served_model_name or args.model
         self.dtype: torch.dtype = getattr(torch, model.shape.dtype)
         self.hf_text_config, self.architectures = model.hf_config, [model.architecture]
-        self.is_multimodal_model, self._shape = model.vision is not None, model.shape
+        self.is_multimodal_model, self.shape = model.vision is not None, model.shape
         self.seed, self.trust_remote_code = args.seed or 0, args.trust_remote_code
         self.max_logprobs, self.logprobs_mode = args.max_logprobs, args.logprobs_mode
         self.enable_sleep_mode = args.enable_sleep_mode
 
     def get_vocab_size(self) -> int:
-        return self._shape.vocab_size
+        return self.shape.vocab_size
 
     def get_hidden_size(self) -> int:
-        return self._shape.hidden_size
+        return self.shape.hidden_size
 
 
 class ModelHandle:

@@ -84,7 +84,7 @@ class Worker:
             layout.tokens_in(pages),
             f" or {pages // layout.state_pages} recurrent states" if layout.state_pages else "",
         )
-        device = torch.device(spec.torch_device, self._gpu)
+        device = torch.device("cpu" if self._gpu is None else f"cuda:{self._gpu}")
         self.state, self._offload = WorkerState(), Offload(device)
         self.handle = handle(self, config.fitted_to(self.pool.longest), group.rank, device)
 
@@ -208,11 +208,12 @@ class Worker:
     def _free(self, tags: Collection[str]) -> None:
         if self._gpu is not None:
             torch.cuda.synchronize()
-        if KV_CACHE in tags and (runner := vars(self).pop("runner", None)):
-            runner.drop_graphs()
-            for stack in runner.cache.stacks:  # even if a traceback still holds the runner
-                stack.untyped_storage().resize_(0)
-            del runner
+        if "runner" in vars(self):
+            self.runner.drop_graphs()  # they hold the addresses of both
+            if KV_CACHE in tags:
+                for stack in self.runner.cache.stacks:  # even if a traceback holds the runner
+                    stack.untyped_storage().resize_(0)
+                del self.runner
         if WEIGHTS in tags:
             self._offload.free()
         self._note(self.state.asleep | {*tags})
