@@ -24,7 +24,7 @@ def experts(tmp_path_factory):
 def ranks(experts):
     placement = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     if torch.cuda.is_available():
-        placement["device_ids"] = [0, 0]
+        placement |= {"device_ids": [0, 0], "disable_custom_all_reduce": True}
     return start(experts, **placement, **OPTIONS)
 
 

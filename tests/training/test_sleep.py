@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 
+from tests.support.adapters import adapted_tokens, write_adapter
 from tests.support.draft_head import write_model_with_head
 from tests.support.engines import (
     PROMPT,
@@ -19,7 +20,7 @@ from tests.support.engines import (
 )
 from tests.support.fake_graphs import fake_graphs
 from tests.support.servers import serving
-from tests.support.training import load
+from tests.support.training import load, trained
 from vllm_rocm.kernels.encodings.base import tensors_of
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.weights import offload
@@ -95,6 +96,16 @@ def test_level_2_keeps_a_parameter_that_no_name_loads(llm, expected):
     llm.collective_rpc("reload_weights")
     assert own.eq(3).all()
     assert tokens_of(llm, PROMPTS, greedy()) == expected
+
+
+def test_an_adapter_outlasts_sleep_and_applies_to_new_weights(tiny, tmp_path):
+    llm, new = start(tiny, enable_sleep_mode=True, enable_lora=True), trained(load_oracle(tiny))
+    request, merged = write_adapter(tmp_path, new)
+    adapted_tokens(llm, [PROMPT], greedy(), request)
+    llm.sleep(2)
+    llm.wake_up()
+    load(llm, new.named_parameters())
+    assert adapted_tokens(llm, [PROMPT], greedy(), request) == [oracle_tokens(merged, PROMPT, 12)]
 
 
 @pytest.mark.parametrize("method", ["draft_model", "mtp"])

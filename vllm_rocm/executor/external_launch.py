@@ -96,7 +96,9 @@ class LaunchedExecutor(InProcessExecutor):
         if trouble := self._group.trouble():
             raise CollectiveError(trouble)
         if plan.admissions:  # ranks with other prompts would add up each other's halves
-            digest = hash((*plan.num_new, *(tuple(new.tokens) for new in plan.admissions)))
+            parts = [plan.num_new, *([new.adapter, *new.tokens] for new in plan.admissions)]
+            parts += [[*each.digest] for each in plan.adapter_loads.values()]
+            digest = hash(tuple(map(tuple, parts)))  # of numbers, it is the same in every process
             if len({*self._group.exchange(digest)}) > 1:
                 raise ValueError("With external_launcher, a group's ranks need the same requests")
         super().forward(plan)

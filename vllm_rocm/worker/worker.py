@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -86,7 +87,8 @@ class Worker:
         )
         device = torch.device("cpu" if self._gpu is None else f"cuda:{self._gpu}")
         self.state, self._offload = WorkerState(), Offload(device)
-        self.handle = handle(self, config.fitted_to(self.pool.longest), group.rank, device)
+        fitted = config.fitted_to(self.pool.longest)
+        self.handle = handle(weakref.proxy(self), fitted, group.rank, device)
 
     def _runner_maker(self) -> Callable[[int], ModelRunner]:
         """From a number of pages to a runner. Sleep frees all that is made here."""
