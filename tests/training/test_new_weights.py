@@ -1,5 +1,7 @@
 """After new weights, tokens equal those of the new model in transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -22,7 +24,8 @@ from tests.support.engines import (
 )
 from tests.support.fake_graphs import fake_graphs
 from tests.support.families import MODELS
-from tests.support.tiny_models import edit_weights, write_model
+from tests.support.packed_models import FORMATS, GPTQ, fp8, gptq, write_packed
+from tests.support.tiny_models import edit_weights, wrap, write_model
 from tests.support.training import load, trained
 
 QUICK = ("llama-biased-tied", "qwen3-moe", "qwen3.5", "gpt2", "deepseek-v4", "gemma4-experts")
@@ -124,6 +127,44 @@ def test_a_base_that_is_quantized_on_load_quantizes_new_weights(quantization, tm
     load(llm, model.named_parameters())
     assert torch.equal(logits_of(llm), logits_of(start(new, quantization=quantization)))
     torch.testing.assert_close(model.state_dict(), load_oracle(new).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", marked(FORMATS, list(FORMATS)[:1]))
+def test_a_quantized_checkpoint_comes_back_from_the_host_and_its_files(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_WIDENED_GEMM", "1")  # so that a CPU holds it narrow
+    llm = start(write_packed(tmp_path, *FORMATS[name])[0], enable_sleep_mode=True)
+    expected = logits_of(llm)
+    for level in (1, 2):
+        llm.sleep(level)
+        llm.wake_up()
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        assert torch.equal(logits_of(llm), expected)
+
+
+def test_of_quantized_checkpoints_only_fp8_takes_floats(tmp_path):
+    narrow, wide = write_packed(tmp_path / "gptq", GPTQ, gptq)
+    with pytest.raises(ValueError, match="cannot be quantized to that"):
+        load(start(narrow), load_oracle(wide).named_parameters())
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    narrow, wide = write_packed(tmp_path / "fp8", config, partial(fp8, blocks=True))
+    (new := trained(load_oracle(wide))).save_pretrained(wide)
+    load(llm := start(narrow), new.named_parameters())
+    assert torch.equal(logits_of(llm), logits_of(start(wide, quantization="fp8")))
+
+
+def test_a_wrappers_other_towers_are_passed_over(tmp_path):
+    old, new = (write_model(tmp_path / name, "mistral") for name in ("old", "new"))
+    (model := trained(load_oracle(old))).save_pretrained(new)
+    for folder in (old, new):
+        wrap(
+            folder,
+            "Mistral3ForConditionalGeneration",
+            "language_model.model.",
+            tie_word_embeddings=False,
+        )
+    load(llm := start(old), load_file(new / "model.safetensors").items())
+    assert_agrees(llm, model)
 
 
 def test_an_fp8_cache_gets_new_scales_and_new_graphs(tiny, tmp_path, monkeypatch):

@@ -160,9 +160,11 @@ def test_open_requests_are_aborted_or_kept(llm, expected, level):
     assert outputs[0].outputs[0].token_ids == expected[1]
 
 
-def test_a_server_in_dev_mode_sleeps_and_reloads_its_files(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_server_in_dev_mode_sleeps_and_reloads_its_files(tiny, tmp_path, replicas, monkeypatch):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
-    with serving(tmp_path, tiny, "--enable-sleep-mode", "--dtype=float32") as server:
+    flags = "--enable-sleep-mode", f"--data-parallel-size={replicas}"
+    with serving(tmp_path, tiny, *flags) as server:
 
         def text():
             body = {"prompt": PROMPTS[1], "temperature": 0, "max_tokens": 12}
