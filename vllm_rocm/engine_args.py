@@ -194,10 +194,12 @@ class EngineArgs:
         None,
         str,
         "Where ranks run: in this process (`uni`), in processes on this host (`mp`), or on Ray. "
-        "The default is `uni` for one rank, and `mp` for more.",
+        "The default is `uni` for one rank, and `mp` for more. With `external_launcher`, each "
+        "process of torchrun is a rank: see training.md.",
         "uni",
         "mp",
         "ray",
+        "external_launcher",
     )
     device_ids: Sequence[int] | None = _option(
         None,
@@ -271,6 +273,19 @@ class EngineArgs:
     pooler_config: Mapping[str, Any] | None = _option(
         None, json_object, "Values that replace those of a pooling model's files. See pooling.md."
     )
+    enable_sleep_mode: bool = _option(
+        False, bool, "Allow `sleep`, which frees the GPU's memory. See training.md."
+    )
+    worker_extension_cls: str | None = _option(
+        None, str, "A class, as `module.Class`, whose methods `collective_rpc` can call."
+    )
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        str,
+        "What `logprobs` hold: log-probabilities or logits, from the model itself or as the "
+        "sampler sees them. See training.md.",
+        *("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
+    )
 
     def __post_init__(self) -> None:
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
@@ -287,6 +302,12 @@ class EngineArgs:
             parser = option_values.reasoning_parser_in(config)
             self.reasoning_parser = self.reasoning_parser or parser
             self.structured_outputs_config = None  # or each process would warn of its other keys
+
+    @property
+    def is_one_of_several_engines(self) -> bool:
+        """Each rank then has a scheduler of its own, and all must plan alike."""
+        is_launched = self.distributed_executor_backend == "external_launcher"
+        return is_launched and self.tensor_parallel_size > 1
 
     def _check_ranks(self) -> None:
         ranks, backend = self.tensor_parallel_size, self.distributed_executor_backend

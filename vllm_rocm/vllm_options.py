@@ -75,10 +75,11 @@ LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
     "enable_prompt_embeds": (False,),
     "cpu_offload_gb": (0,),
     "disable_sliding_window": (False,),
-    "enable_sleep_mode": (False,),
+    "weight_transfer_config": ({"backend": "inproc"},),
+    "enable_extensible_kv_cache": (False,),
     "device": ("auto", "cuda"),
     "worker_use_ray": (False,),
-    "logprobs_mode": ("raw_logprobs",),
+    "return_sampling_mask": (False,),
 }
 
 _SAFETENSORS = ("safetensors", "tunes how vLLM reads safetensors, and has no effect in vllm_rocm")

@@ -109,7 +109,9 @@ def test_any_words_get_a_short_refusal_and_no_traceback(words):
 
 
 def test_all_bad_flags_are_named_at_once():
-    flags = "--max-model-length 8 --usp=secret --dtype int3 --port x --enable-mm-embeds -pp 2 --max 1"
+    flags = (
+        "--max-model-length 8 --usp=secret --dtype int3 --port x --enable-mm-embeds -pp 2 --max 1"
+    )
     flags += " --gpu-memory-utilization 2 --uds a -sc.method eagle3 --tokenizer.a b --seed"
     status, (head, *lines) = refusal(["serve", "m", *flags.split()])
     assert (status, head) == (2, "vllm-rocm: error: 12 problems:")

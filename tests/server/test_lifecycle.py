@@ -183,6 +183,7 @@ def test_a_busy_engine_takes_requests_in_as_the_flags_say(accumulated, between_p
         has_unfinished_requests=lambda: bool(taken),
         step=step,
         exchange=None,
+        control=SimpleNamespace(refusal=lambda: None, can_step=lambda: True),
     )
     inbox.put(("add", ["first"], ORDER, False))
     with pytest.raises(ZeroDivisionError):
@@ -195,6 +196,7 @@ def test_a_request_that_is_aborted_before_its_check_begins_is_never_checked():
     engine = SimpleNamespace(
         builder=SimpleNamespace(settings=lambda *_, **__: checked.append(1) or busy.wait()),
         exchange=None,
+        control=SimpleNamespace(refusal=lambda: None, can_step=lambda: True),
         abort=lambda _: None,
     )
     loop = EngineLoop(engine, None, SimpleQueue())

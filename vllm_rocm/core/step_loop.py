@@ -40,6 +40,15 @@ class EngineCore:
             raise
         return self.scheduler.take_updates()
 
+    def collect_all(self) -> None:
+        """Waits for the queued step. The next `step` returns its updates."""
+        try:
+            self._collect(leaving=0)
+        except BaseException:
+            self._queued.clear()
+            self.scheduler.restart()
+            raise
+
     def _collect(self, leaving: int) -> None:
         while len(self._queued) > leaving:
             with self.executor.span("wait"):

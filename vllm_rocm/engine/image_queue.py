@@ -43,13 +43,16 @@ class ImageQueue:
         self._held_bytes -= self._sizes.pop(request_id, 0)
         self._scheduler.num_elsewhere = len(self._waiting) + len(self._started)
 
-    def feed(self) -> None:
-        """Hands the scheduler those that are ready. If it has no other work, it waits a while."""
+    def feed(self, *, waits: bool = False) -> None:
+        """Hands the scheduler those that are ready. If it has no other work, it waits a while.
+
+        With `waits`, it takes all that have begun, so that timing changes no plan.
+        """
         self._start_more()
         scheduler = self._scheduler
         while self._started:
             request, images = next(iter(self._started.values()))
-            if wait(images, 0 if scheduler.has_work else _IDLE_SECONDS).not_done:
+            if wait(images, None if waits else 0 if scheduler.has_work else _IDLE_SECONDS).not_done:
                 break
             del self._started[request.request_id]
             if error := next(filter(None, (each.exception() for each in images)), None):

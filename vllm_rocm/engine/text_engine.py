@@ -10,6 +10,7 @@ from vllm_rocm import checks
 from vllm_rocm.core.sequence import Request, Update
 from vllm_rocm.core.step_loop import EngineCore
 from vllm_rocm.engine import kv_exchange
+from vllm_rocm.engine.control import Control
 from vllm_rocm.engine.image_queue import ImageQueue
 from vllm_rocm.engine.interrupts import uninterrupted
 from vllm_rocm.engine.kv_exchange import KVExchange
@@ -61,7 +62,8 @@ class TextEngine:
         started, self.executor = startup.start_workers(config)
         self.config = started.fitted_to(self.executor.pool.longest)
         self._core = EngineCore(self.config.scheduler, self.executor)
-        self.scheduler = self._core.scheduler
+        self.scheduler, self.control = self._core.scheduler, Control(self._core)
+        self.model_info = startup.ModelInfo(self.config)
         builder = PoolingBuilder if config.model.pooling else RequestBuilder
         self.builder = builder(self.config, self.tokenizer, self.executor.pool)
         for adapter in adapters:
@@ -132,11 +134,14 @@ class TextEngine:
             for request_id in ids & self.open_requests.keys():
                 self.stats.record_abort(self._close(request_id))
             self._undelivered = [o for o in self._undelivered if o.request_id not in ids]
+            updates = self.scheduler.updates  # that a call to the workers has collected
+            updates[:] = [each for each in updates if each.request_id not in ids]
 
     def step(self) -> list[RequestOutput]:
         # A Ctrl-C surfaces as the block ends; the next call then delivers this step's outputs.
         with uninterrupted():
-            self._image_queue.feed()
+            self.control.prepare_step()
+            self._image_queue.feed(waits=self.config.args.is_one_of_several_engines)
             updates = self._core.step()
             with self.executor.span("detokenize"):
                 now = time.monotonic()

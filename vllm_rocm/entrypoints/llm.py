@@ -15,6 +15,7 @@ from vllm_rocm.engine.interrupts import watching_for_interrupts
 from vllm_rocm.engine.llm_engine import LLMEngine
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS, Settings
 from vllm_rocm.engine.text_engine import TextEngine
+from vllm_rocm.engine.training import Trainable
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.offline.collector import no_full_collections
 from vllm_rocm.entrypoints.offline.images import with_images_read
@@ -38,7 +39,7 @@ Conversation = Sequence[Mapping[str, Any]]
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one each
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, Trainable):
     """A model, its tokenizer and its KV cache. The keywords are the fields of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -54,6 +55,7 @@ class LLM(PoolingMethods):
         self._chat_template = chat.read_template(args.chat_template)
         self._images = ImageSources(args)
         self.llm_engine = LLMEngine(args)
+        self.model_config = self.llm_engine.model_config
         self._request_ids = map(str, itertools.count())
         self._lock = threading.RLock()
 
@@ -61,6 +63,11 @@ class LLM(PoolingMethods):
     def _engine(self) -> TextEngine:
         """No reference of its own, since vLLM's users free a model with `del llm.llm_engine`."""
         return self.llm_engine.text_engine
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[TextEngine]:
+        with self._lock:
+            yield self._engine
 
     def generate(
         self,
@@ -246,7 +253,9 @@ class LLM(PoolingMethods):
         """What `generate` uses when given none: the model's generation config."""
         return SamplingParams(**self.llm_engine.model_config.sampling_defaults)
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         with self._lock:
             return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
@@ -254,10 +263,12 @@ class LLM(PoolingMethods):
         return self.llm_engine.get_metrics()
 
     def start_profile(self) -> None:
-        self.llm_engine.start_profile()
+        with self._lock:
+            self.llm_engine.start_profile()
 
     def stop_profile(self) -> Path:
-        return self.llm_engine.stop_profile()
+        with self._lock:
+            return self.llm_engine.stop_profile()
 
 
 def _with_prompt(output: RequestOutput, text: str | None) -> BeamSearchOutput:

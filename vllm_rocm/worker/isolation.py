@@ -23,6 +23,20 @@ class Isolation:
         return nullcontext()
 
     @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """For work on the caller's tensors: after all that it has queued, and before the rest."""
+        ours = self._stream
+        theirs = None if ours is None else torch.cuda.current_stream()
+        if ours is not None and theirs is not None:
+            ours.wait_stream(theirs)
+        try:
+            with self():
+                yield
+        finally:
+            if ours is not None and theirs is not None:
+                theirs.wait_stream(ours)
+
+    @contextmanager
     def _switch(self) -> Iterator[None]:
         with torch.autocast(self._device_type, enabled=False):
             if self._stream is None:

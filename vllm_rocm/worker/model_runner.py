@@ -41,6 +41,7 @@ class ModelRunner:
         group: Group,
         proposer: Proposer | None = None,
         images: Images | None = None,
+        logprobs_mode: str = "raw_logprobs",
     ) -> None:
         """`layers` are the model's in the cache."""
         self.model, self.cache, self.tables, self._layers = model, cache, tables, layers
@@ -52,7 +53,9 @@ class ModelRunner:
         beams = Beams(tables, cache, group)
         head = model.pooling_head
         self._sampler = (
-            Pooler(head) if head else StepSampler(model, tables, group, self.verifier, beams)
+            Pooler(head)
+            if head
+            else StepSampler(model, tables, group, self.verifier, beams, logprobs_mode)
         )
         self._every_token = bool(self.verifier or (head and head.reads_every_token))
         self._drafting: list[int] = []  # tickets

@@ -21,7 +21,7 @@ Provenance = dict[str, Any]
 BY_VALUE = (
     *("dtype", "quantization", "kv_cache_dtype", "fp8_activations", "seed", "trust_remote_code"),
     *("hf_overrides", "rope_scaling", "rope_theta", "skip_tokenizer_init"),
-    *("tokenizer_mode", "mm_processor_kwargs"),
+    *("tokenizer_mode", "mm_processor_kwargs", "logprobs_mode"),
     *("response_role", "tool_parser", "reasoning_parser", "default_chat_template_kwargs"),
 )
 BY_WHAT_THEY_LOAD = (
@@ -48,6 +48,7 @@ HARMLESS = (
     *("device_ids", "target_device", "kv_transfer_config", "ray_address", "host", "host_ip"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("cpu_kv_cache_gib", "host_memory_bytes", "max_loras", "max_cpu_loras"),
+    *("enable_sleep_mode", "worker_extension_cls"),
     # Housekeeping.
     *("hf_token", "api_key", "kv_transfer_secret", "download_dir", "cache_root", "profiler_dir"),
     *("triton_cache_dir", "nccl_path", "rocm_path", "cuda_home", "rocm_archs"),

@@ -100,6 +100,28 @@ def _add_optional_routes(app: FastAPI, service: Service) -> None:
         success = await service.engine.reset_prefix_cache(given in ("true", "1"))
         return json_response({"success": success})
 
+    @app.post("/sleep")
+    async def sleep(level: str = "1", mode: str = "abort") -> Response:
+        need(is_dev_mode, "VLLM_SERVER_DEV_MODE=1")
+        checks.one_of("level", level, ("0", "1", "2"))
+        await service.engine.sleep(int(level), mode)
+        return json_response({"status": "sleeping", "level": int(level)})
+
+    @app.post("/wake_up")
+    async def wake_up(request: Request) -> Response:
+        need(is_dev_mode, "VLLM_SERVER_DEV_MODE=1")
+        is_awake = await service.engine.wake_up(
+            tags := request.query_params.getlist("tags") or None
+        )
+        if is_awake:  # after level 2, nothing else could bring a server's weights back
+            await service.engine.call("control.reload_discarded")
+        return json_response({"status": "awake" if is_awake else "sleeping", "tags": tags})
+
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        need(is_dev_mode, "VLLM_SERVER_DEV_MODE=1")
+        return json_response({"is_sleeping": await service.engine.is_sleeping()})
+
     @app.post("/start_profile")
     @app.post("/stop_profile")
     async def profile(request: Request) -> Response:

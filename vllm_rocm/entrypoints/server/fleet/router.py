@@ -120,6 +120,9 @@ def build_router(replicas: Sequence[Replica], ask: Ask, death: Future[str]) -> F
         return Response(text, media_type=prometheus.MEDIA_TYPE)
 
     @app.get("/load")
+    @app.get("/is_sleeping")
+    @app.post("/sleep")
+    @app.post("/wake_up")
     @app.post("/reset_prefix_cache")
     @app.post("/start_profile")
     @app.post("/stop_profile")
@@ -132,7 +135,12 @@ def build_router(replicas: Sequence[Replica], ask: Ask, death: Future[str]) -> F
         check_health()
         answers = await asyncio.gather(*map(answer_of, replicas))
         status, body = max(answers)  # a refusal, if there is one
-        if status != 200 or not body:
+        # Of the answers about sleep, the largest is that of a replica that sleeps.
+        if (
+            status != 200
+            or not body
+            or route_of(request.scope) in ("/is_sleeping", "/sleep", "/wake_up")
+        ):
             return Response(body, status, media_type="application/json" if body else None)
         (name,) = loads(body)
         values = [loads(each)[name] for _, each in answers]
