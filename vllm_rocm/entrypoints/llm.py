@@ -192,7 +192,7 @@ class LLM(PoolingMethods, Trainable):
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        if self.llm_engine.model_config.pooling:
+        if self._engine.config.model.pooling:
             raise ValueError(CANNOT_GENERATE)
         lacking = LACKING_REQUEST_OPTIONS | {"chat_template_content_format": ("auto", "string")}
         checks.known_options(options, (), (), lacking)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from vllm_rocm.config import EngineConfig
 from vllm_rocm.kernels.encodings.base import Matrix, widened
 from vllm_rocm.layers.adapters import Factors
 from vllm_rocm.loading.loader import of_text_model
+from vllm_rocm.loading.saved_names import SavedNames
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.plan import Adapter
 from vllm_rocm.text_files import read_json
@@ -60,7 +61,7 @@ def read_adapter(
     _check_settings(settings)
     downs, ups = _pairs(TensorFiles([weights]).tensors)
     factors, digest, read = {}, hashlib.sha256(), dict[str, Tensor]()
-    for name, up in sorted(_by_projection(config, ups).items()):
+    for name, up in sorted(_by_projection(config, ups, shapes).items()):
         module, (rank, inputs) = up.module, downs[up.module].shape
         if name not in shapes:
             _pass_over(module, up.read())
@@ -117,16 +118,28 @@ def _pairs(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, 
     return downs, ups
 
 
-def _by_projection(config: EngineConfig, ups: Mapping[str, Stored]) -> dict[str, _Up]:
+def _by_projection(
+    config: EngineConfig, ups: Mapping[str, Stored], known: Container[str]
+) -> dict[str, _Up]:
     """Under the names that layers use, with fused projections apart."""
-    family = family_of(config.model)
+    family, hf = family_of(config.model), config.model.hf_config
     entries = {f"{n}.weight": _Up(up.shape, up.dtype, up.read, module=n) for n, up in ups.items()}
     of_text = of_text_model(entries)
     for module in sorted(ups.keys() - {each.module for each in of_text.values()}):
         _pass_over(module, ups[module].read())  # a tower's
-    (checkpoint := _Ups(dict(of_text), "")).add_prefix(family.BASE, but=family.HEAD)
-    family.rearrange(checkpoint, config.model.hf_config)
-    return {n.removesuffix(".weight"): cast(_Up, each) for n, each in checkpoint.entries.items()}
+
+    def rearranged(named: dict[str, Entry]) -> dict[str, _Up]:
+        (each := _Ups(named, "")).add_prefix(family.BASE, but=family.HEAD)
+        family.rearrange(each, hf)
+        return {name.removesuffix(".weight"): cast(_Up, up) for name, up in each.entries.items()}
+
+    found, names = rearranged(dict(of_text)), SavedNames(hf)
+    if not (unknown := {up.module for name, up in found.items() if name not in known}):
+        return found
+    for name, up in list(of_text.items()):
+        if up.module in unknown and len(saved := names.as_saved(name, widened(up.read()))) == 1:
+            of_text[next(iter(saved))] = of_text.pop(name)
+    return rearranged(dict(of_text))
 
 
 def _pass_over(module: str, up: Matrix) -> None:

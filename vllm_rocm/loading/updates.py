@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.plain import Indices, Plain
 from vllm_rocm.loading import loader
 from vllm_rocm.loading.context import dialect_for
-from vllm_rocm.models.fallback import borrowed
+from vllm_rocm.loading.saved_names import SavedNames
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
@@ -30,6 +28,7 @@ class WeightUpdates:
     def __init__(self, config: EngineConfig, table: WeightTable) -> None:
         self._config, self._table, self._family = config, table, family_of(config.model)
         self._is_quantized = dialect_for(config).is_stored
+        self._saved_names = SavedNames(config.model.hf_config)
         self._spare = re.compile(loader.spare_pattern(self._family))
 
     def sent_by_trainers(self) -> set[str]:
@@ -125,10 +124,8 @@ class WeightUpdates:
         # Some stacks of experts are published with their inputs first. A square one hides that.
         if ".experts." in name and tensor.ndim == 3 and tensor.shape[2] != 2 * tensor.shape[1]:
             yield self._rearranged({name: tensor.mT})
-        if self._blank is not None:
-            from transformers.core_model_loading import revert_weight_conversion
-
-            yield self._rearranged(revert_weight_conversion(self._blank, {name: tensor}))
+        if saved := self._saved_names.as_saved(name, tensor):
+            yield self._rearranged(saved)
 
     def _rearranged(self, tensors: dict[str, Tensor]) -> _Entries:
         entries: _Entries = {}
@@ -136,13 +133,6 @@ class WeightUpdates:
             self._family.rearrange(alone := _alone(name, tensor), self._config.model.hf_config)
             entries |= alone.entries
         return entries
-
-    @cached_property
-    def _blank(self) -> Any:
-        """transformers' model, which knows how its names in memory are spelt in files."""
-        with suppress(Exception):  # it has no such model, so no trainer has those names
-            return borrowed.build(self._config.model.hf_config, torch.float32)
-        return None
 
     def _as_tied(self, entries: _Entries) -> _Entries:
         """A tied table has the one name under which the start found it."""
