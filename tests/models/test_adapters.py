@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import packed_models
+from tests.support import packed_models, pooling
 from tests.support.adapters import adapted_tokens, write_adapter
 from tests.support.engines import (
     PROMPT,
@@ -129,3 +129,15 @@ def test_beams_and_samples_keep_their_adapter(tiny, tmp_path):
         return [each.tokens for each in beams.sequences], [each.token_ids for each in samples]
 
     assert tokens(ours, request) == tokens(whole, None) != tokens(ours, None)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("qwen3", "lasttoken"), ("bert", "mean")])
+def test_pooling_models_take_adapters(kind, mode, tmp_path):
+    base = pooling.write_pooling_model(tmp_path, kind)
+    pooling.write_modules(tmp_path, pooling.pooled_by(mode))
+    request, merged = write_adapter(tmp_path, base, targets="layer")
+    llm = start(tmp_path, runner="pooling", enable_lora=True)
+    found = pooling.embeddings(llm, PROMPTS[2:], lora_request=[request, None])
+    pairs = zip((merged, base), PROMPTS[2:], strict=True)
+    expected = torch.cat([pooling.expected_vectors(model, [each], mode) for model, each in pairs])
+    pooling.assert_close(pooling.unit(found), pooling.unit(expected))

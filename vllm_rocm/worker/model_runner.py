@@ -189,9 +189,10 @@ class ModelRunner:
             add_images(step)
         batch = step.layers[0].batch
         lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
-        every_token |= layout.adapted  # so that row i of every GEMM is token i
-        step.wanted, adapters = None if every_token else lasts, self.model.adapters
+        finishes_all = every_token or layout.adapted  # so that row i of every GEMM is token i
+        step.wanted, adapters = None if finishes_all else lasts, self.model.adapters
         with adapters.applied(step.adapters) if adapters else nullcontext():
             hidden = self.model.forward(step)
-        last = only(lasts, hidden) if every_token else hidden
+        last = only(lasts, hidden) if finishes_all else hidden
+        hidden = hidden if every_token else last
         return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots, step.states)
