@@ -73,3 +73,38 @@ def test_a_large_job_loads_each_adapter_once_and_looks_at_each_request_a_few_tim
     harness.finish()
     assert harness.loads < 12
     assert len(looks) < 8000
+
+
+def test_an_urgent_request_waits_for_no_backlog_of_another_adapter():
+    harness = Adapting(max_loras=1, seqs=4)
+    for index in range(100):
+        harness.ask(str(index), 1, 4, priority=1)
+    harness.step()
+    harness.ask("urgent", 2, 2, priority=0)
+    harness.finish()
+    assert list(harness.ended).index("urgent") <= 4
+
+
+@pytest.mark.parametrize("is_aborted", [False, True], ids=["less urgent", "aborted"])
+def test_a_waiting_request_that_does_not_count_holds_up_no_other(is_aborted):
+    harness = Adapting(max_loras=1)
+    harness.ask("long", 1, 50)
+    harness.ask("waiting", 2, 2, priority=0 if is_aborted else 1)
+    harness.step()
+    if is_aborted:
+        harness.abort("waiting")
+    harness.ask("short", 1, 2)
+    harness.finish()
+    assert list(harness.ended).index("short") < list(harness.ended).index("long")
+
+
+def test_beside_a_stream_of_urgent_requests_the_others_take_turns():
+    harness = Adapting(max_loras=2, seqs=32, blocks=128)
+    for step in range(40):
+        harness.ask(f"urgent {step}", 1, 6)
+        harness.ask(f"busy {step}", 2, 6, priority=1)
+        if step == 5:
+            harness.ask("third", 3, 2, priority=1)
+        harness.step()
+    assert "third" in harness.ended
+    harness.finish()
