@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -82,6 +84,7 @@ def test_an_added_adapter_stays_as_it_was_read_until_it_is_removed(tiny, base, t
         ({"use_what_comes_next": True}, "use_what_comes_next"),
         ({"kasa_config": {"beta": 1}}, "kasa_config"),
         ({"init_lora_weights": "pissa"}, "changed base weights"),
+        ({"init_lora_weights": "lora_ga"}, "changed base weights"),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"r": 8}, "rank 4, but adapter_config.json says 8"),
         ({"lora_alpha": "two"}, "lora_alpha"),
@@ -147,10 +150,44 @@ def test_a_request_that_names_no_usable_adapter_is_refused(llm, adapting, base, 
             engine.generate([PROMPT], greedy(), lora_request=given)
 
 
-def test_the_async_engine_takes_adapters(tiny, base, tmp_path):
+def test_an_adapter_that_is_read_for_each_request_takes_room_once(adapting, base, tmp_path):
+    request = replace(write_adapter(tmp_path, base)[0], load_inplace=True)
+    store = adapting.llm_engine.text_engine.builder.adapters
+    assert store.get(request) is store.get(request)
+
+
+def test_an_added_adapter_replaces_the_one_with_its_id(tiny, base, tmp_path):
+    engine = start(tiny, enable_lora=True).llm_engine
+    old, new = (replace(write_adapter(tmp_path, base, n)[0], lora_int_id=1) for n in (1, 2))
+    engine.add_lora(old)
+    held = weakref.ref(engine.text_engine.builder.adapters.get(old))
+    engine.add_lora(new)
+    assert held() is None
+
+
+def test_pickled_tensors_are_read_in_any_strides_or_else_refused(adapting, base, tmp_path):
+    request, merged = write_adapter(tmp_path, base, rank=1)
+    tensors = load_file(path := tmp_path / "adapter1/adapter_model.safetensors")
+    path.unlink()
+
+    def tokens(change, more=()):
+        changed = {name: change(each) for name, each in tensors.items()} | dict(more)
+        torch.save(changed, path.with_suffix(".bin"))
+        return adapted_tokens(adapting, [PROMPT], greedy(8), replace(request, load_inplace=True))
+
+    by_columns = tokens(lambda x: x.T.clone(memory_format=torch.contiguous_format).T)
+    assert by_columns == [oracle_tokens(merged, PROMPT, 8)]
+    for odd in [(lambda x: x.to("meta"),), (torch.clone, {1: torch.ones(2)})]:
+        with pytest.raises(ValueError, match="cannot be used"):
+            tokens(*odd)
+
+
+def test_the_async_engine_takes_adapters(tiny, base, tmp_path, monkeypatch):
     request, merged = write_adapter(tmp_path, base)
     args = AsyncEngineArgs(tiny, dtype="float32", enable_lora=True, num_gpu_blocks_override=16)
     engine = AsyncLLMEngine(args)
+    monkeypatch.chdir(tmp_path)  # the engine's process stays where it was
+    request = replace(request, lora_path="./adapter1")
 
     async def tokens(lora):
         outputs = engine.generate(PROMPT, greedy(8), "one", lora_request=lora)

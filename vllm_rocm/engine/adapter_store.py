@@ -23,10 +23,15 @@ class AdapterStore:
         self._on_the_hub: dict[str, tuple[Path, Path]] = {}
         # By the state of their files. Open requests keep theirs alive.
         self._read = WeakValueDictionary[tuple[Any, ...], Adapter]()
+        self._by_digest = WeakValueDictionary[bytes, Adapter]()  # equal ones take room once
         self._recent = OrderedDict[LoRARequest, Adapter]()
 
     def add(self, request: LoRARequest) -> None:
-        self._added[request] = self.get(request)
+        """In the place of any that was added with its id."""
+        adapter = self.get(request)
+        with self._lock:
+            others = (old for old in self._added.items() if old[0].adapter_id != request.adapter_id)
+            self._added = dict(others) | {request: adapter}
 
     def remove(self, lora_int_id: int) -> bool:
         with self._lock:
@@ -50,7 +55,7 @@ class AdapterStore:
         with self._lock:
             try:
                 adapter = self._recent[request] = self._current(request)
-            except (ValueError, OSError) as error:
+            except (ValueError, OSError, RuntimeError) as error:  # torch's, for odd tensors
                 raise ValueError(f"The adapter {request.path} cannot be used. {error}") from None
             if request in self._added:
                 self._added[request] = adapter
@@ -72,7 +77,8 @@ class AdapterStore:
         stats = (file.stat() for file in files)
         state = tuple((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats)
         if request.load_inplace or (adapter := self._read.get(state)) is None:
-            adapter = self._read[state] = read_adapter(self._config, self._shapes, *files)
+            adapter = read_adapter(self._config, self._shapes, *files)
+            adapter = self._read[state] = self._by_digest.setdefault(adapter.digest, adapter)
         return adapter
 
     @cached_property

@@ -37,8 +37,8 @@ _LACKING = {
 }
 # PEFT names each variant use_... or ..._config. These change nothing once training has ended.
 _PLAIN_VARIANTS = re.compile(r"use_rslora|(eva|corda|astra|loftq|lora_ga|velora|runtime)_config")
-# With the others, PEFT changes the base model's weights as it loads the adapter.
-_PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora", "lora_ga")
+# With the others, PEFT changed the base model's weights before the training.
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def read_adapter(
         for each in factors[name]:
             if not each.isfinite().all():
                 raise ValueError(f"Its {module} has numbers that are not finite in {dtype}")
-            digest.update(each.view(torch.uint8).numpy().data)
+            digest.update(each.flatten().view(torch.uint8).numpy().data)
     return Adapter(digest.digest(), factors)
 
 
@@ -104,7 +104,7 @@ def _pairs(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, 
     """The first factors and the second, by module."""
     found: dict[str, dict[str, Stored]] = {"A": {}, "B": {}}
     for name, tensor in tensors.items():
-        factor = _FACTOR.fullmatch(name)
+        factor = _FACTOR.fullmatch(str(name))
         if not factor or len(tensor.shape) != 2 or tensor.dtype not in FLOAT_TYPES:
             raise ValueError(f"It holds {name}, which is not a LoRA factor of a linear layer")
         found[factor[2]][factor[1]] = tensor

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
@@ -22,7 +23,9 @@ class LoRARequest:
         path = os.fspath(path) if isinstance(path, os.PathLike) else path
         if not checks.text("lora_path", path):
             raise ValueError("lora_path is required: the adapter's folder, or its name on the hub")
-        self.lora_path = os.path.expanduser(path)
+        path = os.path.expanduser(path)
+        # The engine may be a process with another working folder.
+        self.lora_path = os.fspath(Path(path).absolute()) if os.path.isdir(path) else path
 
     @property
     def adapter_id(self) -> int:

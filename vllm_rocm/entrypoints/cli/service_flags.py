@@ -2,9 +2,7 @@
 
 import argparse
 import inspect
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from vllm_rocm import checks, envs, logger
@@ -101,8 +99,7 @@ def _adapters(
             raise ValueError(f"--lora-modules: two models have the name {adapter.name!r}")
         names.add(adapter.name)
         adapter_files(args, adapter.path)  # the engine is slow to start
-        is_folder = os.path.isdir(adapter.path)  # a replica has another working folder
-        yield replace(adapter, lora_path=os.path.abspath(adapter.path)) if is_folder else adapter
+        yield adapter
 
 
 def start(engine_args: EngineArgs, options: ServiceOptions) -> Service:
