@@ -156,6 +156,18 @@ def test_an_adapter_that_is_read_for_each_request_takes_room_once(adapting, base
     assert store.get(request) is store.get(request)
 
 
+def test_files_that_change_during_the_reading_are_refused(adapting, base, tmp_path, monkeypatch):
+    (request, _), pairs = write_adapter(tmp_path, base), adapter._pairs
+
+    def interrupted(tensors):
+        write_adapter(tmp_path, base, rank=2)
+        return pairs(tensors)
+
+    monkeypatch.setattr(adapter, "_pairs", interrupted)
+    with pytest.raises(ValueError, match="changed while"):
+        adapting.generate([PROMPT], greedy(), lora_request=request)
+
+
 def test_an_added_adapter_replaces_the_one_with_its_id(tiny, base, tmp_path):
     engine = start(tiny, enable_lora=True).llm_engine
     old, new = (replace(write_adapter(tmp_path, base, n)[0], lora_int_id=1) for n in (1, 2))

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import packed_models, pooling
 from tests.support.adapters import adapted_tokens, write_adapter
+from tests.support.draft_head import write_model_with_head
 from tests.support.engines import (
     PROMPT,
     force_triton,
@@ -141,3 +142,9 @@ def test_pooling_models_take_adapters(kind, mode, tmp_path):
     pairs = zip((merged, base), PROMPTS[2:], strict=True)
     expected = torch.cat([pooling.expected_vectors(model, [each], mode) for model, each in pairs])
     pooling.assert_close(pooling.unit(found), pooling.unit(expected))
+
+
+def test_a_draft_head_changes_no_token_of_an_adapter(tmp_path):
+    model = write_model_with_head(tmp_path, echo=True)
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    check(start(model, enable_lora=True, speculative_config=drafts), load_oracle(model), tmp_path)

@@ -74,10 +74,11 @@ class AdapterStore:
             files = adapter_files(self._config.args, request.path)
         if not is_folder:
             self._on_the_hub[request.path] = files
-        stats = (file.stat() for file in files)
-        state = tuple((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats)
+        state = _state_of(files)
         if request.load_inplace or (adapter := self._read.get(state)) is None:
             adapter = read_adapter(self._config, self._shapes, *files)
+            if _state_of(files) != state:  # it may be part old and part new
+                raise ValueError("Its files changed while they were being read")
             adapter = self._read[state] = self._by_digest.setdefault(adapter.digest, adapter)
         return adapter
 
@@ -86,3 +87,7 @@ class AdapterStore:
         from vllm_rocm.loading.survey import survey
 
         return survey(self._config).adaptable
+
+
+def _state_of(files: tuple[Path, Path]) -> tuple[Any, ...]:
+    return tuple((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files))
