@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ SPOILERS = {
     "garbage": lambda output: states_of(output).copy_(states_of(output).flip(1)),
     "one NaN": lambda output: states_of(output)[0, :1].fill_(math.nan),
     "one row of a batch": lambda output: states_of(output)[2:3].zero_(),
+    "only with prompts": lambda out: out.hidden is out.last_hidden or out.last_hidden.neg_(),
     "wrong lengths": lambda output: output.seq_lens.add_(1),
 }
 
@@ -40,14 +42,12 @@ def test_graphs_that_differ_go_off_and_the_tokens_are_right(tiny, llm, monkeypat
     expected = tokens_of(llm, PROMPTS, greedy(4))
     fake_graphs(monkeypatch, SPOILERS.get(fault, lambda output: None))
     if fault == "stale inputs":  # as they were at the capture
-        captured = {}
-        upload = graphs.upload
-        monkeypatch.setattr(
-            graphs,
-            "upload",
-            lambda a, device: captured.setdefault(len(a), upload(a, device)).clone(),
-        )
-        monkeypatch.setattr(graphs, "staged", lambda a, device: captured[len(a)])
+
+        def stale(self, layout, replay=graphs.StepGraphs.replay):
+            captured = self._graphs[graphs._Key.of(layout)][0]
+            return replay(self, replace(layout, values=captured.cpu().numpy()))
+
+        monkeypatch.setattr(graphs.StepGraphs, "replay", stale)
     checked = start(tiny)
     assert has_graphs(checked) == (fault is None)
     assert ("A replay on rank 0 differs" in caplog.text) == bool(fault)

@@ -61,6 +61,8 @@ class PagedBatch:
     prompt_sizes: Sequence[tuple[int, int]] = ()
     # int32 [tokens]: how many later tokens of its own chunk each one sees, in two-way layers.
     ahead: Tensor | None = None
+    # In a graph with prompts, any row may have no token, and `prompt_sizes` is empty.
+    has_idle_rows: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
 
 

@@ -30,14 +30,15 @@ def table_sizes(rows: int, target_parts: int) -> tuple[int, int]:
 
 
 def split_decodes(
-    max_lens: Table, slots: Table, target_parts: int, heads: Table | None = None
+    max_lens: Table, slots: Table, target_parts: int, heads: Table | None = None, room: int = 0
 ) -> tuple[Table, Table]:
     """Returns parts (row, slot, index, count, *head, 0) and merges (row, first part, count, 0).
 
     A row of one part writes its output itself; the others each have a merge. A count of 0 pads.
     A row's head is a shared prefix, which is not its to read: (length, first result, results).
+    The tables are at least as long as for `room` rows.
     """
-    rows, sizes = len(max_lens), table_sizes(len(max_lens), target_parts)
+    rows, sizes = len(max_lens), table_sizes(max(len(max_lens), room), target_parts)
     parts, merges = np.zeros((sizes[0], PART_FIELDS), np.int32), np.zeros((sizes[1], 4), np.int32)
     if heads is not None:
         max_lens = max_lens - heads[:, 0]

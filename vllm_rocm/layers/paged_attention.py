@@ -115,7 +115,7 @@ class PagedAttention:
             self._shared_prefix(query, cache, batch, params)
         if batch.num_decodes:
             self._decode(query, cache, batch, params, out)
-        if batch.num_decodes < tokens:
+        if batch.num_decodes < tokens or batch.has_idle_rows:
             self._prefill(query, cache, batch, params, out)
         return out.view(tokens, -1)
 

@@ -92,6 +92,9 @@ class BlockScores(Attention):
         rest = self.sparsity, first * heads, query.new_ones(size, dtype=torch.float32)
         return BlockScoreArguments(query, case.cache, table, rows, *rest)
 
+    def fits_prompt_graphs(self, kernel: str) -> bool:
+        return False
+
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         block, most = self.sparsity.block, self.sparsity.most_seen
         lens = [most + more for more in (9, 20 * block + 1, 0, 1, block, 2 * block + 1)]

@@ -108,6 +108,9 @@ class CompressedAttention(Attention):
         params = replace(cases[0].params, scale=size**-0.5)
         return AttendArguments(query, slots, seen, recent, compressed, chosen, params)
 
+    def fits_prompt_graphs(self, kernel: str) -> bool:
+        return False
+
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         every = self.entries.every if self.entries else 1
         lens = [self.window + every * (self.top_k + 70) + 3, self.window + 1, 1, every + 17]

@@ -54,6 +54,9 @@ class DeltaChunks(DeltaOperation):
         searched = [DeltaTiles(chunk, *each, depth, size) for chunk, each, depth in others]
         return shapes + searched if search else shapes
 
+    def fits_prompt_graphs(self, kernel: str) -> bool:
+        return False
+
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         def outputs(kernel: Kernel) -> list[Tensor]:
             """After a decode: a new prompt, a long chunk with two snapshots, and a short one."""

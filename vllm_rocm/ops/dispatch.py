@@ -106,6 +106,10 @@ class Choices:
     def allow_graphs(self) -> bool:
         return not any(operation.REFERENCE_WAITS for operation in self.on_references())
 
+    def allow_prompt_graphs(self) -> bool:
+        uses = ((each, name) for site, name in self.by_site.items() for each in self.sites[site])
+        return all(operation.fits_prompt_graphs(name) for operation, name in uses)
+
     def warm_up_tokens(self) -> set[int]:
         uses = ((site, each) for site, operations in self.sites.items() for each in operations)
         return {tokens for site, operation in uses for tokens in operation.warm_up_tokens(site)}

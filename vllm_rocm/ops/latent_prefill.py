@@ -130,6 +130,9 @@ class LatentPrefill(LatentOperation):
             out,
         )
 
+    def fits_prompt_graphs(self, kernel: str) -> bool:
+        return False
+
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.case(inputs, [9, 450, 70, 17], [1, 140, 70, 2])
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from vllm_rocm.kernels.cases import FP8_TOLERANCE, relative_error
 from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.plan import SCRATCH_PAGE
-from vllm_rocm.worker.graphs import DecodeGraphs
+from vllm_rocm.worker.graphs import StepGraphs
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
+from vllm_rocm.worker.step_layout import Room, Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward
 
 Output = TypeVar("Output", Forward, Tensor)
@@ -29,20 +29,21 @@ _TOLERANCE = 2 * FP8_TOLERANCE
 
 
 def replays_are_right(
-    graphs: DecodeGraphs[Output],
+    graphs: StepGraphs[Output],
     run: Callable[[StepLayout, Tensor], Output],
     tables: SlotTables,
     cache: KVCache,
     target_parts: TargetParts,
     vocab_size: int,
 ) -> bool:
-    """Of the smallest graph and the largest. Call it before any request, on all ranks at once."""
+    """Of the smallest and largest graphs. Call it before any request, on all ranks at once."""
     steps = min(_MOST_STEPS, tables.block_size, tables.max_len)
     first_page, num_tables, device = SCRATCH_PAGE + 1, len(tables.pages), tables.tokens.device
 
-    def outputs(size: int, *, replay: bool) -> list[Tensor]:
+    def outputs(size: int | Room, *, replay: bool) -> list[Tensor]:
         room = cache.num_pages // (num_tables + tables.state_pages.shape[1])
-        count = min(_MOST_SEQUENCES, size, tables.spare_slot, room)
+        most = size if isinstance(size, int) else size.tokens // steps
+        count = min(_MOST_SEQUENCES, most, tables.spare_slot, room)
         slots, found = np.arange(count, dtype=np.int32), []
         # Unlike the padding that was captured, so that a graph that reads stale inputs shows.
         ids = np.arange(1, 1 + count * (steps + 1), dtype=np.int32).reshape(count, -1) % vocab_size
@@ -54,11 +55,18 @@ def replays_are_right(
             free = upload(np.arange(pages.numel() + states.numel()) + first_page, device)
             pages.copy_(free[: pages.numel()].view(pages.shape))
             states.copy_(free[pages.numel() :].view(states.shape))
-            for step in range(steps):
+            for step in range(steps if isinstance(size, int) else 1):
                 computed.fill_(step)
-                ones = np.ones_like(slots)
-                rows = Rows(slots, ones, ones + step, slots, np.zeros_like(slots))
-                layout = StepLayout.of(rows.padded_to(size, tables.spare_slot), target_parts)
+                new, spare = np.ones_like(slots), tables.spare_slot
+                if isinstance(size, Room):  # decodes, and then prompts
+                    new[min(count // 2, size.decodes) :] = steps
+                rows = Rows(slots, new, new + step, slots, np.zeros_like(slots))
+                padded = (
+                    rows.padded_to(size, spare)
+                    if isinstance(size, int)
+                    else rows.spread_over(size, spare)
+                )
+                layout = StepLayout.of(padded, target_parts)
                 output = (
                     graphs.replay(layout) if replay else run(layout, upload(layout.values, device))
                 )
@@ -66,11 +74,12 @@ def replays_are_right(
         return found
 
     # No early end: the other ranks would wait in their next collective.
+    sizes: list[int | Room] = [*sorted({graphs.sizes[False][0], graphs.sizes[False][-1]})]
+    sizes += graphs.rooms[-1:] if steps > 1 else []
     verdicts = [
-        all(map(_agree, outputs(size, replay=True), outputs(size, replay=False)))
-        for size in sorted({graphs.sizes[False][0], graphs.sizes[False][-1]})
+        all(map(_agree, outputs(size, replay=True), outputs(size, replay=False))) for size in sizes
     ]
-    graphs.replays = 0
+    graphs.replays = graphs.prompt_replays = 0
     return all(verdicts)
 
 

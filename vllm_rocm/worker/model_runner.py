@@ -19,13 +19,13 @@ from vllm_rocm.worker.beams import Beams
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.drafts.verifier import Verifier
 from vllm_rocm.worker.graph_check import replays_are_right
-from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.graphs import StepGraphs, graph_sizes, prompt_rooms
 from vllm_rocm.worker.images import Images
 from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.pooler import Pooler
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 from vllm_rocm.worker.slot_tables import SlotTables
-from vllm_rocm.worker.step_layout import Rows, StepLayout, TargetParts
+from vllm_rocm.worker.step_layout import Room, Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
 
 
@@ -45,7 +45,7 @@ class ModelRunner:
     ) -> None:
         """`layers` are the model's in the cache."""
         self.model, self.cache, self.tables, self._layers = model, cache, tables, layers
-        self.graphs: DecodeGraphs[Forward] | None = None
+        self.graphs: StepGraphs[Forward] | None = None
         self.images, self._lags = images, bool(images and images.tower.vision.axes)
         self.steps_sharing_prefixes = 0
         self._target_parts, self._finder, self._device = target_parts, finder, tables.tokens.device
@@ -72,7 +72,7 @@ class ModelRunner:
             self.cache.load(blocks, data)
         if copies := plan.page_copies:
             self.cache.copy(upload(np.array([list(copies), list(copies.values())]), self._device))
-        (rows, order), spare = self._rows(plan), self.tables.spare_slot
+        rows, order = self._rows(plan)
         if self.verifier is not None:
             self._drafting = [plan.tickets[entry] for entry in order[:: self.tables.num_drafts + 1]]
             self.verifier.draft(rows, len(plan.drafting))
@@ -81,17 +81,14 @@ class ModelRunner:
             apart = 0 if plan.drafting else decodes  # it takes each row to have a slot of its own
             groups = self._finder.groups(plan, rows.slots[:apart], rows.max_lens[:apart]) or None
             self.steps_sharing_prefixes += groups is not None
-        size, long = None, set(rows.slots[decodes:].tolist()) if plan.snapshots else ()
+        long = set(rows.slots[decodes:].tolist()) if plan.snapshots else ()
         add_images = self.images.for_step(plan, rows) if self.images else None
-        if self.graphs and decodes == len(order) and not add_images:
-            size = self.graphs.size_for(decodes, sharing=groups is not None)
-        if self.graphs and size:
-            output = self.graphs.replay(self._layout(rows.padded_to(size, spare), groups))
+        if self.graphs and not add_images and (padded := self._for_a_graph(rows, groups)):
+            output = self.graphs.replay(padded)
         else:
-            every_token = self._every_token or bool(plan.prompt_spans)
             on_the_way = [each for each in plan.snapshots if each.slot in long]
-            layout = self._layout(rows, groups, on_the_way)
-            output = self._run(layout, upload(layout.values, self._device), every_token, add_images)
+            layout, scores = self._layout(rows, groups, on_the_way), bool(plan.prompt_spans)
+            output = self._run(layout, upload(layout.values, self._device), scores, add_images)
         if afterwards := [each for each in plan.snapshots if each.slot not in long]:
             made = upload(np.array([[each.slot, *each.pages] for each in afterwards]), self._device)
             pairs = made[:, 1:], self.tables.state_pages[made[:, 0]]
@@ -110,15 +107,22 @@ class ModelRunner:
         return sample(masks)
 
     @torch.inference_mode()
-    def capture_graphs(self, limits: SchedulerConfig, *, for_drafts: bool) -> bool:
+    def capture_graphs(
+        self, limits: SchedulerConfig, *, for_prompts: bool, for_drafts: bool
+    ) -> bool:
         """Returns whether their replays are right."""
         layouts = [
-            self._padding(size, sharing=sharing, adapted=adapted)
-            for adapted in ([False, True] if self.model.adapters else [False])
+            self._padding(size, sharing=sharing)
             for sharing in ([False, True] if self._finder else [False])
             for size in graph_sizes(limits, sharing=sharing)
         ]
-        self.graphs = DecodeGraphs(self._run, layouts, self._device)
+        if for_prompts:
+            prompt = Rows.padding([2], self.tables.spare_slot)
+            rooms = prompt_rooms(limits, self.tables.max_len, self.model.hidden_width)
+            layouts += [self._spread(prompt, room) for room in rooms]
+        if self.model.adapters:
+            layouts += [replace(layout, adapted=True) for layout in layouts]
+        self.graphs = StepGraphs(self._run, layouts, self._device)
         right = replays_are_right(
             self.graphs,
             self._run,
@@ -158,14 +162,30 @@ class ModelRunner:
         token_slots = np.where(samples, slots, self.tables.spare_slot)
         return Rows(slots, num_new, max_lens + offsets, token_slots, offsets), order.tolist()
 
-    def _padding(self, size: int, *, sharing: bool, adapted: bool = False) -> StepLayout:
+    def _for_a_graph(self, rows: Rows, groups: list[PrefixGroup] | None) -> StepLayout | None:
+        """None if no graph takes such a step."""
+        assert self.graphs is not None
+        if rows.num_decodes < len(rows.slots):
+            room = None if groups else self.graphs.room_for(rows)
+            return room and self._spread(rows, room)
+        size = self.graphs.size_for(len(rows.slots), sharing=groups is not None)
+        return self._layout(rows.padded_to(size, self.tables.spare_slot), groups) if size else None
+
+    def _padding(self, size: int, *, sharing: bool) -> StepLayout:
         rows = Rows.padding([1] * size, self.tables.spare_slot)
-        return replace(self._layout(rows, [] if sharing else None), adapted=adapted)
+        return self._layout(rows, [] if sharing else None)
+
+    def _spread(self, rows: Rows, room: Room) -> StepLayout:
+        spread = rows.spread_over(room, self.tables.spare_slot)
+        return StepLayout.of(spread, self._target_parts, adapted=self._is_adapted(rows))
+
+    def _is_adapted(self, rows: Rows) -> bool:
+        return bool(self.model.adapters and self.tables.has_adapter[rows.slots].any())
 
     def _layout(
         self, rows: Rows, groups: list[PrefixGroup] | None, snapshots: Sequence[Snapshot] = ()
     ) -> StepLayout:
-        adapted = bool(self.model.adapters and self.tables.has_adapter[rows.slots].any())
+        adapted = self._is_adapted(rows)
         if groups is None or self._finder is None:
             return StepLayout.of(rows, self._target_parts, None, snapshots, adapted)
         last = self._split
@@ -180,19 +200,23 @@ class ModelRunner:
         self,
         layout: StepLayout,
         values: Tensor,
-        every_token: bool = False,
+        scores_prompts: bool = False,
         add_images: Callable[[StepInput], None] | None = None,
     ) -> Forward:
         arguments = values, self.tables, self._layers, self.cache.states
-        step, token_slots = layout.advance(*arguments, lags=self._lags)
+        step, token_slots, real = layout.advance(*arguments, lags=self._lags)
         if add_images is not None:
             add_images(step)
-        batch = step.layers[0].batch
-        lasts = batch.query_starts[1:] - 1 if layout.num_tokens > layout.num_decodes else None
+        batch, every_token = step.layers[0].batch, self._every_token or scores_prompts
+        lasts = batch.query_starts[1:] - 1 if layout.has_prompts else None
+        of_rows = batch.slots, batch.seq_lens, token_slots
+        if layout.is_spread and lasts is not None:  # one graph serves steps with scores too
+            every_token, lasts = True, lasts[real]
+            of_rows = batch.slots[real], batch.seq_lens[real], token_slots[real]
         finishes_all = every_token or layout.adapted  # so that row i of every GEMM is token i
         step.wanted, adapters = None if finishes_all else lasts, self.model.adapters
         with adapters.applied(step.adapters) if adapters else nullcontext():
             hidden = self.model.forward(step)
         last = only(lasts, hidden) if finishes_all else hidden
         hidden = hidden if every_token else last
-        return Forward(hidden, last, batch.slots, batch.seq_lens, token_slots, step.states)
+        return Forward(hidden, last, *of_rows, step.states)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,15 @@ from vllm_rocm.worker.slot_tables import SlotTables
 
 Ints = NDArray[np.int32]
 TargetParts = Mapping[int, int]  # from `parts_to_fill`, for each window that layers have; 0: none
+
+PROMPT_ROWS = 8  # the most in a graph
+
+
+class Room(NamedTuple):
+    """What a graph with prompts takes at most. Its sizes never change, so it pads every step."""
+
+    tokens: int
+    decodes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +63,27 @@ class Rows:
             *(np.concatenate([getattr(self, name), getattr(more, name)]) for name in self.__slots__)
         )
 
+    def spread_over(self, room: Room, spare_slot: int) -> "SpreadRows":
+        """Idle rows fill up the decodes and the prompts. A last one takes the spare tokens."""
+        real, count = np.arange(len(self.slots)), room.decodes + PROMPT_ROWS + 1
+        real[self.num_decodes :] += room.decodes - self.num_decodes
+        columns = np.zeros((len(Rows.__slots__), count), np.int32)
+        columns[0] = columns[3] = spare_slot
+        columns[1:3, -1] = room.tokens - self.num_new.sum()
+        columns[:, real] = [getattr(self, name) for name in Rows.__slots__]
+        return SpreadRows(Rows(*columns), room.decodes, np.resize(real, count).astype(np.int32))
+
+
+class SpreadRows(NamedTuple):
+    rows: Rows
+    num_decodes: int  # with the idle ones
+    real: Ints  # where the step's own rows went, repeated to the same length
+
 
 @dataclass(frozen=True, slots=True)
 class StepLayout:
     """For rows that all decode, everything but `values` depends on their number, on whether
-    they share prefixes, and on whether they are adapted.
+    they share prefixes, and on whether they are adapted. For spread rows, it depends on the room.
     """
 
     values: Ints
@@ -69,24 +95,27 @@ class StepLayout:
     prompt_sizes: list[tuple[int, int]]
     snapshots: list[tuple[int, int]]  # as `StateBatch` has them
     adapted: bool  # some row may have an adapter
+    is_spread: bool
 
     @staticmethod
     def of(
-        rows: Rows,
+        given: Rows | SpreadRows,
         target_parts: TargetParts,
         shared: PrefixSplit | None = None,
         snapshots: Sequence[Snapshot] = (),
         adapted: bool = False,
     ) -> "StepLayout":
         """The `snapshots` are of rows with several tokens."""
-        decodes = rows.num_decodes
+        is_spread, decodes = isinstance(given, SpreadRows), given.num_decodes
+        rows, _, real = given if isinstance(given, SpreadRows) else (given, 0, given.slots[:0])
+        busy = int(np.count_nonzero(rows.num_new[:decodes])) if is_spread else decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
         copies = np.array([each.pages for each in snapshots], np.int32).ravel()
-        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts, copies]
+        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts, copies, real]
         for window, target in target_parts.items():
-            lens = np.minimum(rows.max_lens[:decodes], window or rows.max_lens[:decodes])
+            lens = np.minimum(rows.max_lens[:busy], window or rows.max_lens[:busy])
             heads = None if window or shared is None else shared.heads
-            arrays += map(np.ravel, split_decodes(lens, rows.slots[:decodes], target, heads))
+            arrays += map(np.ravel, split_decodes(lens, rows.slots[:busy], target, heads, decodes))
         arrays += [] if shared is None else [shared.pieces.ravel(), shared.members.ravel()]
         sections, end = [], 0
         for array in arrays:
@@ -97,7 +126,7 @@ class StepLayout:
             values[section] = array
         results = 0 if shared is None else shared.most_results
         new, bounds = rows.num_new[decodes:].tolist(), rows.max_lens[decodes:].tolist()
-        prompts = list(zip(new, bounds, strict=True))
+        prompts = [] if is_spread else list(zip(new, bounds, strict=True))
         row_of = {slot: row for row, slot in enumerate(rows.slots.tolist())} if snapshots else {}
         stops = [
             (row := row_of[each.slot], int(starts[row + 1] - rows.max_lens[row]) + each.length)
@@ -105,8 +134,21 @@ class StepLayout:
         ]
         windows, tokens = tuple(target_parts), int(starts[-1])
         return StepLayout(
-            values, tuple(sections), windows, decodes, tokens, results, prompts, stops, adapted
+            values,
+            tuple(sections),
+            windows,
+            decodes,
+            tokens,
+            results,
+            prompts,
+            stops,
+            adapted,
+            is_spread,
         )
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.is_spread or self.num_tokens > self.num_decodes
 
     def advance(
         self,
@@ -116,15 +158,16 @@ class StepLayout:
         pool: StatePool | None = None,
         ahead: int = 0,
         lags: bool = False,
-    ) -> tuple[StepInput, Tensor]:
-        """Move each slot on by its new tokens. Returns the model's input and the token slots.
+    ) -> tuple[StepInput, Tensor, Tensor]:
+        """Move each slot on by its new tokens. Returns the model's input, the token slots, and
+        if the rows are spread, which of them are real.
 
         `values` is on the device. The host never needs to know a length or a token for this.
         With speculation the verifier moves the slots on. The ids are of the tokens `ahead`.
         With `lags`, rotary positions stay behind after images.
         """
         arrays = [values[at] for at in self.sections]
-        slots, num_new, token_slots, offsets, starts, copies, *splits = arrays
+        slots, num_new, token_slots, offsets, starts, copies, real, *splits = arrays
         shared = None
         if self.prefix_results:
             pieces, members = arrays[-2].view(-1, PIECE_FIELDS), arrays[-1].view(-1, 2)
@@ -143,7 +186,7 @@ class StepLayout:
             cells, counts = (pages[..., None] + pool.firsts).flatten(1), self.prompt_sizes
             rows = computed, offsets[: self.num_decodes], [count for count, _ in counts]
             states = StateBatch(pool.cells, cells, *rows, self.snapshots)
-        if self.num_tokens > self.num_decodes:
+        if self.has_prompts:
             token = torch.arange(self.num_tokens, device=values.device)
             row = torch.searchsorted(starts[1:].long(), token, right=True)
             slot, positions = slot[row], token + (positions - starts[:-1])[row]
@@ -165,6 +208,7 @@ class StepLayout:
                 merges.view(-1, 4),
                 None if window else shared,
                 self.prompt_sizes,
+                has_idle_rows=self.is_spread,
             )
             paged[table, window] = batch, places[table]
         step = StepInput(
@@ -177,4 +221,4 @@ class StepLayout:
             rotary_positions=(positions - tables.rotary_lags[slot])[:, None] if lags else None,
             adapters=tables.adapters_of(slot) if self.adapted else None,
         )
-        return step, token_slots
+        return step, token_slots, real

@@ -126,8 +126,9 @@ class Worker:
     def _capture_graphs(self) -> None:
         """If the runner is due to have them. It must not have served yet."""
         if self._has_graphs and self.runner.graphs is None:
-            for_drafts = self._models[-1].has_graphs
-            _capture_graphs(self.runner, self._config, self._group, for_drafts=for_drafts)
+            kinds = {"for_prompts": self.choices.allow_prompt_graphs()}
+            kinds["for_drafts"] = self._models[-1].has_graphs
+            _capture_graphs(self.runner, self._config, self._group, **kinds)
             self._has_graphs = self.runner.graphs is not None
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
 
@@ -295,15 +296,13 @@ def _warm_up(
         torch.cuda.synchronize()
 
 
-def _capture_graphs(
-    runner: ModelRunner, config: EngineConfig, group: Group, *, for_drafts: bool
-) -> None:
+def _capture_graphs(runner: ModelRunner, config: EngineConfig, group: Group, **kinds: bool) -> None:
     """All ranks keep their graphs, or none does: a graph and an eager step pad differently."""
     risks = Risks(config)
     trouble = group.first_of(risks.crashes().get(GRAPHS))
     if trouble is None:
         with risks.taking(GRAPHS):
-            right = runner.capture_graphs(config.scheduler, for_drafts=for_drafts)
+            right = runner.capture_graphs(config.scheduler, **kinds)
         differs = f"A replay on rank {group.rank} differs from the same step run eagerly."
         trouble = group.first_of(None if right else differs)
     if trouble is None:

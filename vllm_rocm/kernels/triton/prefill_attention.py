@@ -83,15 +83,15 @@ def _prefill_attention(
     cuts: tl.constexpr = (SIZE + VALUE_DIMS - 1) // VALUE_DIMS
     tile, dim = tile // cuts, tile % cuts * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
     starts_ptr += num_decodes
-    prefill = -1
+    prefill, first_token = -1, tl.load(starts_ptr)
     for base in range(0, num_prefills, 128):
         rows = base + tl.arange(0, 128)
-        starts = tl.load(starts_ptr + rows, mask=rows < num_prefills, other=0) - num_decodes
+        starts = tl.load(starts_ptr + rows, mask=rows < num_prefills, other=0) - first_token
         begun = (rows < num_prefills) & (_first_tile(starts, rows, GROUP, QUERIES) <= tile)
         prefill += tl.sum(begun.to(tl.int32))
     query_start = tl.load(starts_ptr + prefill)
     query_len = tl.load(starts_ptr + prefill + 1) - query_start
-    first_pair = (tile - _first_tile(query_start - num_decodes, prefill, GROUP, QUERIES)) * QUERIES
+    first_pair = (tile - _first_tile(query_start - first_token, prefill, GROUP, QUERIES)) * QUERIES
     if first_pair >= query_len * GROUP:
         return
 
@@ -158,7 +158,8 @@ def prefill_attention(
     tokens, heads, size = query.shape
     kv_heads, block_size = cache.shape[2:4]
     group, num_prefills = heads // kv_heads, batch.slots.shape[0] - batch.num_decodes
-    num_tiles = (tokens - batch.num_decodes) * group // tiles.queries + num_prefills
+    most_tokens = tokens if batch.has_idle_rows else tokens - batch.num_decodes
+    num_tiles = most_tokens * group // tiles.queries + num_prefills
     shares = chiplets // math.gcd(chiplets, kv_heads)  # the fewest that fill all chiplets alike
     value_dims = tiles.value_dims or padded(size)
     programs = num_tiles * -(-size // value_dims)

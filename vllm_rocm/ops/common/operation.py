@@ -71,6 +71,10 @@ class Operation(ABC):
         """Lengths of prompts that take different routes, each with its kernels and its memory."""
         return []
 
+    def fits_prompt_graphs(self, kernel: str) -> bool:
+        """False if its layer needs the sizes of a step's prompts on the host."""
+        return True
+
     def scratch_bytes(self, tokens: int) -> int:
         """That its kernels may take besides their results."""
         return 0

@@ -13,7 +13,7 @@ from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.models.family import Model
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.graph_check import replays_are_right
-from vllm_rocm.worker.graphs import DecodeGraphs, graph_sizes
+from vllm_rocm.worker.graphs import StepGraphs, graph_sizes
 from vllm_rocm.worker.kv_cache import KVCache, LayerView
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Ints, Rows, StepLayout, TargetParts
@@ -63,7 +63,7 @@ class _NeuralProposer(Proposer):
         layouts = [
             StepLayout.of(Rows.padding([1] * size, spare), self._target_parts) for size in sizes
         ]
-        self.graphs = DecodeGraphs(self._run_layout, layouts, self._device)
+        self.graphs = StepGraphs(self._run_layout, layouts, self._device)
         return replays_are_right(
             self.graphs,
             self._run_layout,
@@ -83,7 +83,7 @@ class _NeuralProposer(Proposer):
         return self._run_layout(layout, upload(layout.values, self._device))
 
     def _run_layout(self, layout: StepLayout, values: Tensor) -> Tensor:
-        step, _ = layout.advance(values, self._tables, self._layers, ahead=self.AHEAD)
+        step, *_ = layout.advance(values, self._tables, self._layers, ahead=self.AHEAD)
         return self._forward(step)
 
 

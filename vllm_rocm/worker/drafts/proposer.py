@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from vllm_rocm.config import SchedulerConfig
-from vllm_rocm.worker.graphs import DecodeGraphs
+from vllm_rocm.worker.graphs import StepGraphs
 from vllm_rocm.worker.step_layout import Ints, Rows
 
 
 class Proposer(ABC):
     """It only queues device work. A bad draft costs time, and never changes a token."""
 
-    graphs: DecodeGraphs[Tensor] | None = None
+    graphs: StepGraphs[Tensor] | None = None
 
     @abstractmethod
     def propose(self, slots: Ints, max_lens: Ints) -> Tensor:
