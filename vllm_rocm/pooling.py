@@ -85,6 +85,7 @@ class Pooling:
     token_types: int
     text_prefix: str
     lowers_case: bool
+    ends_with_eos: bool  # a text does, even if tokenizer.json adds no token there
     trailing_pad: int | None  # a classifier reads the last token that is not this one
 
     @property

@@ -150,6 +150,15 @@ def test_classes(kind, problem, tmp_path):
     assert_close(found, expected_vectors(model, prompts, mode))
 
 
+def test_a_callers_use_of_the_tokenizer_changes_no_prompt(tmp_path):
+    write_pooling_model(tmp_path)
+    llm = start(tmp_path)
+    expected, llm.get_tokenizer().pad_token = llm.get_tokenizer()(TEXTS).input_ids, "</s>"
+    for _ in range(2):
+        llm.get_tokenizer()(TEXTS, padding="max_length", truncation=True, max_length=6)
+        assert [each.prompt_token_ids for each in llm.embed(TEXTS)] == expected
+
+
 def test_an_embedder_scores_by_cosine(tmp_path):
     write_pooling_model(tmp_path)
     write_modules(tmp_path, pooled_by("mean"))
@@ -184,17 +193,25 @@ def test_a_vector_that_is_not_finite_fails_alone(tmp_path):
     assert_close([good.outputs.embedding, other.outputs.embedding], expected)
 
 
-def test_an_adapter_of_an_encoder(tmp_path):
-    model, name = write_pooling_model(tmp_path), "encoder.layer.0.attention.self.value"
+@pytest.mark.parametrize(
+    ("kind", "name", "mode"),
+    [
+        ("bert", "encoder.layer.0.attention.self.value", "cls"),
+        ("qwen3", "layers.0.self_attn.v_proj", "lasttoken"),
+    ],
+)
+def test_an_adapter_beside_the_base(kind, name, mode, tmp_path):
+    model = write_pooling_model(tmp_path, kind)
+    outputs, inputs = model.get_submodule(name).weight.shape
     write_json(tmp_path / "lora/adapter_config.json", {"r": 4, "lora_alpha": 4})
-    down, up = torch.randn(4, 128) / 8, torch.randn(128, 4) / 8
+    down, up = torch.randn(4, inputs) / 8, torch.randn(outputs, 4) / 8
     factors = {f"base_model.model.{name}.lora_{k}.weight": x for k, x in (("A", down), ("B", up))}
     save_file(factors, tmp_path / "lora/adapter_model.safetensors")
-    plain = expected_vectors(model, PROMPTS[:3], "cls")
+    plain = expected_vectors(model, PROMPTS[:3], mode)
     model.get_submodule(name).weight += up @ down
     adapters = [None] * 3 + [LoRARequest("own", 1, str(tmp_path / "lora"))] * 4
     found = embeddings(start(tmp_path, enable_lora=True), PROMPTS, lora_request=adapters, **RAW)
-    assert_close(found, torch.cat([plain, expected_vectors(model, PROMPTS[3:], "cls")]))
+    assert_close(found, torch.cat([plain, expected_vectors(model, PROMPTS[3:], mode)]))
 
 
 def test_two_ranks(tmp_path, monkeypatch):

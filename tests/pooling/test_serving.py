@@ -52,6 +52,13 @@ def test_the_openai_client(embedder):
         assert_close(one.embedding, unit(expected[0, :8]))
 
 
+@pytest.mark.parametrize("name", ["use_activation", "normalize"])
+def test_an_embedding_that_is_not_normalized(embedder, name):
+    server, model, prompts, _ = embedder
+    data = server.post(EMBEDDINGS, input=TEXTS, **{name: False})["data"]
+    assert_close([each["embedding"] for each in data], expected_vectors(model, prompts, "mean"))
+
+
 def test_the_most_inputs_and_a_full_context(embedder):
     server, model, *_ = embedder
     prompts = random_prompts(*[2] * 2047, 128)
@@ -143,3 +150,22 @@ def test_a_batch_resumes_unless_the_pooling_has_changed(tmp_path, capsys):
     write_modules(folder, pooled_by("cls"))
     assert main(words) != 0
     assert "What changed: pooling" in capsys.readouterr().err
+
+
+def test_a_batch_that_resumes_with_a_smaller_cache_cuts_no_text_shorter(tmp_path):
+    write_pooling_model(folder := tmp_path / "model", "qwen3")
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    bodies = ({"input": [5] * length, "truncate_prompt_tokens": -1} for length in (9, 9, 100))
+    lines = (
+        {"custom_id": str(n), "url": EMBEDDINGS, "body": body} for n, body in enumerate(bodies)
+    )
+    source.write_text("\n".join(map(json.dumps, lines)))
+    words = ["run-batch", "--model", str(folder), "-i", str(source), "-o", str(output), *SMALL]
+    assert main(words) == 0
+    output.write_text(
+        next(line for line in output.read_text().splitlines(True) if '"custom_id":"0"' in line)
+    )
+    assert main([*words, "--num-gpu-blocks-override=4"]) == 0
+    _, short, long = sorted(results_in(output), key=lambda result: result["custom_id"])
+    assert short["error"] is None
+    assert "context of 64 tokens" in long["error"]["message"]

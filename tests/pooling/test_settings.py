@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from tokenizers import processors
 
 from tests.support.engines import random_prompts, start
 from tests.support.pooling import (
@@ -18,7 +19,7 @@ from tests.support.pooling import (
     write_modules,
     write_pooling_model,
 )
-from tests.support.tiny_models import edit_json
+from tests.support.tiny_models import byte_level_tokenizer, edit_json
 from vllm_rocm import EngineArgs, PoolingParams
 from vllm_rocm.config import PoolerConfig
 from vllm_rocm.engine.startup import config_without_a_device
@@ -93,6 +94,36 @@ def test_the_length_the_case_and_the_default_prompt(bert, tmp_path):
     assert llm.llm_engine.model_config.max_model_len == 40
     assert llm.embed("The FOX")[0].prompt_token_ids == llm.get_tokenizer().encode("query: the fox")
     assert llm.get_tokenizer().encode("A") != llm.get_tokenizer().encode("a")
+
+
+@pytest.mark.parametrize(
+    ("template", "flag", "expected"),
+    [
+        ("<s> $A", False, "<s>ab"),
+        ("<s> $A", True, "<s>ab</s>"),  # as e5-mistral's files have it
+        ("<s> $A </s>", True, "<s>ab</s>"),
+        ("$A <s>", False, "ab<s>"),  # Qwen3-Embedding ends with a token that is not its EOS
+    ],
+)
+def test_the_last_token_of_a_decoder(template, flag, expected, tmp_path):
+    write_pooling_model(tmp_path, "llama")
+    rules, special = byte_level_tokenizer(), [("<s>", 0), ("</s>", 1)]
+    adds = processors.TemplateProcessing(template, special_tokens=special)
+    rules.post_processor = processors.Sequence([processors.ByteLevel(), adds])
+    rules.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "tokenizer_config.json", add_eos_token=flag)
+    llm = start(tmp_path)
+    ids = llm.get_tokenizer().encode(expected, add_special_tokens=False)
+    assert llm.embed("ab")[0].prompt_token_ids == ids
+    assert llm.embed("ab123", truncate_prompt_tokens=len(ids))[0].prompt_token_ids == ids
+
+
+def test_an_encoder_with_no_modules_says_how_it_pools(bert, tmp_path, caplog):
+    """A cache that transformers has filled lacks them too."""
+    model_of(tmp_path, pooler_config={"pooling_type": "MEAN"})
+    assert "first token" not in caplog.text
+    model_of(tmp_path)
+    assert "first token" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -180,12 +211,15 @@ def test_which_models_pool(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     assert model_of(folder).pooling is None
     assert model_of(folder, task="embedding").pooling.task == "embed"
-    assert model_of(folder, hf_overrides={"architectures": ["LlamaModel"]}).pooling
+    for tied in (False, True):  # which gives it a head
+        bare = {"architectures": ["LlamaModel"], "tie_word_embeddings": tied}
+        assert (model_of(folder, hf_overrides=bare).pooling is None) == tied
     write_modules(folder, pooled_by("lasttoken"))
     assert model_of(folder).pooling.task == "embed"
     named = {"architectures": ["LlamaForSequenceClassification"]}
     assert model_of(folder, hf_overrides=named).pooling.task == "embed"
     assert model_of(folder, runner="generate").pooling is None
+    assert model_of(folder, model_impl="transformers").pooling is None
 
 
 def test_a_model_either_generates_or_pools(llm, bert, tmp_path):
@@ -207,6 +241,8 @@ def test_a_bad_prompt_is_named_and_stops_nothing(bert, tmp_path):
         ("a" * 2**20, "characters"),
         ({"prompt": 3}, "a string"),
         ({"prompt_token_ids": [3], "token_type_ids": [2]}, "type"),
+        ({"prompt_token_ids": [3, 3], "token_type_ids": [1, -1]}, "token_type_ids"),
+        ({"prompt_token_ids": [3], "token_type_ids": [[0]]}, "token_type_ids"),
         ({"prompt_token_ids": [3], "token_type_ids": [0, 0]}, "2 token_type_ids"),
     ):
         with pytest.raises(ValueError, match=f"Prompt 1: .*{message}"):

@@ -35,15 +35,8 @@ class PoolingBuilder(RequestBuilder):
         if types is not None:
             if len(types) != len(tokens):
                 raise ValueError(f"There are {len(tokens)} tokens, but {len(types)} token_type_ids")
+            types, size = self._in_vocabulary("token_type_ids", types), self._vocab_size
+            checks.integer("A token's type", max(types), 0, self._token_types - 1)
             # An encoder finds each token's type within its id.
-            last, size = self._token_types - 1, self._vocab_size
-            shifts = {n: size * checks.integer("A token's type", n, 0, last) for n in _set(types)}
-            tokens = [token + shifts[kind] for token, kind in zip(tokens, types, strict=True)]
+            tokens = [token + size * kind for token, kind in zip(tokens, types, strict=True)]
         return text, tokens, salt, images
-
-
-def _set(types: list[Any]) -> set[Any]:
-    try:
-        return set(types)
-    except TypeError:
-        raise checks.invalid("token_type_ids", "a list of integers", types) from None

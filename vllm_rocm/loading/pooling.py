@@ -12,11 +12,11 @@ from vllm_rocm.loading.sentence_files import (
     activation_named,
     read_sentence_files,
 )
+from vllm_rocm.logger import warn_once
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import FAMILIES
 from vllm_rocm.pooling import Dense, Pooling
 from vllm_rocm.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
-from vllm_rocm.text_files import read_json
 from vllm_rocm.weights import files
 from vllm_rocm.weights.identity import digest_of, files_digest
 from vllm_rocm.weights.tensor_files import Stored, TensorFiles
@@ -33,12 +33,11 @@ def load_pooling(
 
     The number is the length of prompt that its files mean it for.
     """
-    family = FAMILIES.get(hf.architectures[0], Model)
     options = PoolerConfig(**(args.pooler_config or {}))
     asked = {_OLDER_TASKS.get(args.task, args.task), args.convert, options.get("task", "auto")}
     if len(asked := asked - {"auto", "none"}) > 1:
         raise ValueError(f"task, convert and pooler_config ask for {' and '.join(sorted(asked))}")
-    if not _pools(args, task := next(iter(asked), None), named, family):
+    if not _pools(args, task := next(iter(asked), None), hf, named, is_fallback):
         return None, None
     if is_fallback:
         raise ValueError(f"Pooling is not supported for {named} through transformers' own code")
@@ -49,29 +48,39 @@ def load_pooling(
     found = read_sentence_files(args)
     by_name = named.endswith("ForSequenceClassification") and not found.modes
     classifies = found.is_cross_encoder or by_name
-    pooling = _pooling(hf, family, found, options, task or ("classify" if classifies else "embed"))
+    pooling = _pooling(hf, found, options, task or ("classify" if classifies else "embed"))
+    if pooling.is_encoder and pooling.task == "embed" and not (found.modes or args.pooler_config):
+        warn_once(
+            f"No {MODULES} of {args.model} names a pooling, so its first token is the embedding. "
+            "If it was trained for another, set pooling_type in pooler_config."
+        )
     if pooling.dimensions:
         pooling.checked(PoolingParams(dimensions=pooling.dimensions), pooling.task)
-    return pooling, found.max_seq_length or _tokenizer_length(args, family, found)
+    has_usual_length = pooling.is_encoder or found.modes or found.is_cross_encoder
+    return pooling, found.max_seq_length if has_usual_length else None
 
 
-def _pools(args: EngineArgs, task: str | None, named: str, family: type[Model]) -> bool:
+def _pools(args: EngineArgs, task: str | None, hf: Any, named: str, is_fallback: bool) -> bool:
+    is_encoder = _family(hf).IS_ENCODER
     if "generate" in (args.runner, task):
-        if family.IS_ENCODER:
+        if is_encoder:
             raise ValueError(f'{named} is an encoder, which cannot generate. Set runner="pooling".')
         if args.runner == "pooling" or task not in (None, "generate") or args.pooler_config:
             raise ValueError("runner, task, convert and pooler_config ask to generate and to pool")
         return False
-    is_headless = named.endswith("Model") and not (named in FAMILIES or "LMHead" in named)
-    by_name = family.IS_ENCODER or is_headless or named.endswith("ForSequenceClassification")
+    is_bare = named.endswith("Model") and not (named in FAMILIES or "LMHead" in named)
+    is_headless = is_bare and not getattr(hf, "tie_word_embeddings", False)
+    by_name = is_encoder or is_headless or named.endswith("ForSequenceClassification")
     by_option = args.runner == "pooling" or task or args.pooler_config
-    return bool(by_option or by_name or files.find(args, MODULES))
+    return bool(by_option or by_name or (not is_fallback and files.find(args, MODULES)))
 
 
-def _pooling(
-    hf: Any, family: type[Model], found: SentenceFiles, options: PoolerConfig, task: str
-) -> Pooling:
-    embeds = task == "embed"
+def _family(hf: Any) -> type[Model]:
+    return FAMILIES.get(hf.architectures[0], Model)
+
+
+def _pooling(hf: Any, found: SentenceFiles, options: PoolerConfig, task: str) -> Pooling:
+    family, embeds = _family(hf), task == "embed"
     # Such modules make embeddings, or else scores. They serve only the task that they are for.
     has_modules = bool(found.modes) and embeds != found.is_cross_encoder
     modes = found.modes if has_modules else ("cls" if family.IS_ENCODER else "lasttoken",)
@@ -103,6 +112,7 @@ def _pooling(
         token_types=hf.type_vocab_size if family.IS_ENCODER else 1,
         text_prefix=found.text_prefix,
         lowers_case=found.lowers_case,
+        ends_with_eos=embeds and found.ends_with_eos,
         trailing_pad=hf.pad_token_id if has_head and modes == ("lasttoken",) else None,
     )
 
@@ -112,15 +122,6 @@ def _activation(hf: Any, found: SentenceFiles, labels: int) -> str:
     if path := found.activation or newer or getattr(hf, "sbert_ce_default_activation_function", 0):
         return activation_named(path, ("identity", "sigmoid", "softmax", "tanh"))
     return _BY_PROBLEM.get(hf.problem_type, "softmax" if labels > 1 else "sigmoid")
-
-
-def _tokenizer_length(args: EngineArgs, family: type[Model], found: SentenceFiles) -> int | None:
-    """Newer releases of sentence-transformers keep max_seq_length there."""
-    if not (family.IS_ENCODER or found.modes or found.is_cross_encoder):
-        return None
-    path = files.find(args, "tokenizer_config.json")
-    length = read_json(path).get("model_max_length") if path else None
-    return length if type(length) is int and length > 0 else None
 
 
 def _files_of(args: EngineArgs, pooling: Pooling) -> dict[Dense, Path]:

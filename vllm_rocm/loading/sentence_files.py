@@ -50,12 +50,17 @@ class SentenceFiles:
     activation: str | None = None  # of a cross-encoder, as torch's path
     max_seq_length: int | None = None
     lowers_case: bool = False
+    ends_with_eos: bool = False
     text_prefix: str = ""
     dimensions: int | None = None
 
 
 def read_sentence_files(args: EngineArgs) -> SentenceFiles:
-    found = SentenceFiles()
+    found, tokenizer = SentenceFiles(), _config(args, "tokenizer_config.json")
+    if type(length := tokenizer.get("model_max_length")) is int and length > 0:
+        found.max_seq_length = length  # newer releases of sentence-transformers keep it there
+    # transformers 5 passes over this, but embedders such as e5-mistral were trained with it.
+    found.ends_with_eos = bool(tokenizer.get("add_eos_token") and tokenizer.get("eos_token"))
     if (path := files.find(args, MODULES)) is None:
         return found
     try:

@@ -120,8 +120,15 @@ class PooledPrompts:
             ids.pop()
         return prompt
 
-    @cached_property
+    @property
     def _backend(self) -> Any:
+        if self._rules.padding or self._rules.truncation:  # a call of the tokenizer leaves them set
+            self._rules.no_padding()
+            self._rules.no_truncation()
+        return self._rules
+
+    @cached_property
+    def _rules(self) -> Any:
         if self._tokenizer is None:
             raise ValueError("With skip_tokenizer_init there is no tokenizer for text prompts")
         backend = self._tokenizer.backend_tokenizer
@@ -147,6 +154,8 @@ class PooledPrompts:
                 for part, run in itertools.groupby(entries, lambda entry: entry[0])
                 for entry in itertools.islice(run, None if part is None else 1)
             ]
+        if self.pooling.ends_with_eos and (single := layouts[1, True])[-1][0] is not None:
+            single.append((None, self._tokenizer.eos_token_id, 0))
         return layouts
 
 
@@ -179,4 +188,4 @@ def _numbered(make: Callable[[Any], Any], sources: Iterable[Any], count: int) ->
         try:
             yield make(source)
         except ValueError as error:
-            raise ValueError(f"Prompt {index}: {error}" if count > 1 else error) from None
+            raise ValueError(f"Prompt {index}: " * (count > 1) + str(error)) from None

@@ -19,11 +19,11 @@ class Pooler:
         self, plan: Plan, rows: Rows, order: list[int], output: Forward, *_: object
     ) -> Callable[[TokenMasks | None], PendingResult]:
         """As `StepSampler.prepare`."""
-        starts = np.arange(len(order) + 1)
+        hidden, starts = output.last_hidden, np.arange(len(order) + 1)
         if self._head.reads_every_token:
             assert plan.num_new == plan.max_lens, "the scheduler cuts no such prompt"
-            starts[1:] = rows.num_new.cumsum()
-        pooled = self._head(output.hidden, upload(starts, output.hidden.device))
+            hidden, starts[1:] = output.hidden, rows.num_new.cumsum()
+        pooled = self._head(hidden, upload(starts, hidden.device))
         wait = download_pieces([pooled], len(order))
 
         def result() -> StepResult:

@@ -49,10 +49,13 @@ class PoolingJob(Job):
         self._pooling = service.pooled_prompts.pooling
         options = Tokenization(**{name: body[name] for name in _TOKENIZATION if name in body})
         task, made = self._read(body, service.pooled_prompts, options)
-        asked = PoolingParams(body.get("use_activation"), body.get("dimensions"))
+        activates = body.get("use_activation", body.get("normalize"))  # its older name
+        asked = PoolingParams(activates, body.get("dimensions"))
         self.params, prompts = self._pooling.checked(asked, task), list[Json]()
         for prompt in made:
-            self._prompt_tokens += len(prompt["prompt_token_ids"])
+            self._prompt_tokens += (length := len(prompt["prompt_token_ids"]))
+            is_full = length == service.engine.max_model_len
+            self.is_cut_by_context |= is_full and options.truncate_prompt_tokens == -1
             if self._prompt_tokens > MAX_TOKENS_IN_ALL and prompts:
                 raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
             prompts.append(prompt | {"cache_salt": self._salt})
