@@ -3,15 +3,13 @@
 import os
 from collections.abc import Callable, Iterable
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_rocm.config import EngineConfig
-
-if TYPE_CHECKING:
-    from vllm_rocm.worker.worker import Worker
+from vllm_rocm.worker.reloadable import Reloadable
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -42,7 +40,7 @@ class ModelInfo:
 
 
 class ModelHandle:
-    def __init__(self, worker: "Worker") -> None:
+    def __init__(self, worker: Reloadable) -> None:
         self._worker = worker
 
     def load_weights(self, weights: Weights) -> set[str]:
@@ -55,7 +53,7 @@ class ModelHandle:
 
 
 class RunnerHandle:
-    def __init__(self, worker: "Worker") -> None:
+    def __init__(self, worker: Reloadable) -> None:
         self._worker, self.model = worker, ModelHandle(worker)
 
     def get_model(self) -> ModelHandle:
@@ -79,7 +77,7 @@ class RunnerHandle:
 class WorkerHandle:
     """The `self` of a worker extension, and what a function in `collective_rpc` gets."""
 
-    def __init__(self, worker: "Worker", config: EngineConfig, rank: int, device: Any) -> None:
+    def __init__(self, worker: Reloadable, config: EngineConfig, rank: int, device: Any) -> None:
         self.model_runner, self.model_config = RunnerHandle(worker), ModelInfo(config)
         self.rank, self.device, self.local_rank = rank, device, device.index or 0
 

@@ -1,11 +1,8 @@
-"""One rank: its start, its sleep, and its new weights."""
+"""One rank, and its start."""
 
 import time
-import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +11,33 @@ import torch
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.loading.survey import cache_layout
-from vllm_rocm.loading.updates import WeightUpdates
 from vllm_rocm.logger import logger
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.dispatch import Choices, Wrap
 from vllm_rocm.platforms import host_memory
 from vllm_rocm.tuning.risks import GRAPHS, MEASURING, WARM_UP, Risks
-from vllm_rocm.weights.offload import Offload
 from vllm_rocm.worker.drafts.neural import DraftModelProposer, HeadProposer
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.drafts.proposer import Proposer
 from vllm_rocm.worker.handle import handle_class
 from vllm_rocm.worker.images import Images, kept_tokens
-from vllm_rocm.worker.isolation import Isolation
 from vllm_rocm.worker.kv_cache import KVCache
 from vllm_rocm.worker.memory import GIB, GpuBudget, count_pages, most_pages
 from vllm_rocm.worker.model_runner import ModelRunner
 from vllm_rocm.worker.prefix_finder import finder_for
 from vllm_rocm.worker.profiler import Profiler
 from vllm_rocm.worker.rank_model import RankModel
+from vllm_rocm.worker.reloadable import Reloadable
 from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.warm_up import warm_up, warm_up_images
-from vllm_rocm.worker_state import KV_CACHE, MEMORY_TAGS, WEIGHTS, NotReadyError, WorkerState
 
 
-class Worker:
+class Worker(Reloadable):
     def __init__(self, config: EngineConfig, group: Group, wrap: Wrap | None = None) -> None:
         """`wrap` may put kernels of its own around the chosen ones. Weights then stay unpacked."""
         started = time.perf_counter()
         spec, handle = config.device, handle_class(config.args.worker_extension_cls)
-        self._gpu = torch.cuda.current_device() if spec.is_gpu else None
-        self.isolated, self.profiler = Isolation(spec), Profiler(spec, config.env.profiler_dir)
+        self.profiler = Profiler(spec, config.env.profiler_dir)
         main, draft = RankModel(config), config.draft and RankModel(config.draft)
         models = [main, draft] if draft else [main]
         self.weight_bytes = sum(each.needs.weight_bytes for each in models)
@@ -58,8 +51,8 @@ class Worker:
         main.load(group, layout, max_pages, wrap)
         if draft:
             draft.load(group, layout, max_pages)
-        self.choices, self.weights = main.choices, main.weights
-        self._config, self._group, self._models, self._layout = config, group, models, layout
+        super().__init__(config, group, models)
+        self.choices, self._layout = main.choices, layout
         self._longest = min(config.model.max_model_len, layout.pool_of(max_pages).longest)
         runner_with = self._runner_maker()
         operations = [operation for each in models for operation in each.needs.operations]
@@ -85,10 +78,8 @@ class Worker:
             layout.tokens_in(pages),
             f" or {pages // layout.state_pages} recurrent states" if layout.state_pages else "",
         )
-        device = torch.device("cpu" if self._gpu is None else f"cuda:{self._gpu}")
-        self.state, self._offload = WorkerState(), Offload(device)
         fitted = config.fitted_to(self.pool.longest)
-        self.handle = handle(weakref.proxy(self), fitted, group.rank, device)
+        self.handle = handle(weakref.proxy(self), fitted, group.rank, self._device)
 
     def _runner_maker(self) -> Callable[[int], ModelRunner]:
         """From a number of pages to a runner. Sleep frees all that is made here."""
@@ -123,6 +114,9 @@ class Worker:
 
         return runner_with
 
+    def _make_runner(self) -> None:
+        self.runner = self._runner_maker()(self.pool.num_pages)
+
     def _capture_graphs(self) -> None:
         """If the runner is due to have them. It must not have served yet."""
         if self._has_graphs and self.runner.graphs is None:
@@ -134,13 +128,11 @@ class Worker:
 
     def close(self) -> None:
         """Give the memory back to the driver, not only to torch's allocator."""
-        if (gpu := self._gpu) is not None:
-            torch.cuda.synchronize(gpu)
+        self._wait_for_device()
         vars(self).clear()
-        if gpu is not None:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
-    # What `Executor.call` and the handle call, between steps.
+    # What `Executor.call` calls, between steps.
 
     def run_for_user(self, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if callable(method):
@@ -154,133 +146,6 @@ class Worker:
 
     def stop_profile(self) -> Path:
         return self.profiler.stop()
-
-    def forget_images(self) -> None:
-        if KV_CACHE not in self.state.asleep and self.runner.images:
-            self.runner.images.forget()
-
-    def load_weight(self, name: str, tensor: torch.Tensor) -> None:
-        with self._changing_weights():
-            self._updates.load(name, tensor)
-
-    def load_files(self, folder: str | None) -> None:
-        with self._changing_weights():
-            self._updates.load_files(folder)
-
-    @cached_property
-    def _updates(self) -> WeightUpdates:
-        return WeightUpdates(self._config, self.weights)
-
-    @contextmanager
-    def _changing_weights(self) -> Iterator[None]:
-        if WEIGHTS in self.state.asleep:
-            raise NotReadyError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
-        try:
-            with self.isolated.in_order(), torch.inference_mode():
-                yield
-        finally:
-            self._note(self.state.asleep)
-
-    def _note(self, asleep: frozenset[str]) -> None:
-        lack = None
-        if names := self.weights.discarded:
-            lack = (
-                f"Sleep at level 2 discarded the weights, and {len(names)} have not been loaded "
-                f"again, such as {next(iter(names))}. Load them, or call "
-                'collective_rpc("reload_weights").'
-            )
-        self.state = WorkerState(asleep, True, lack)
-
-    @torch.inference_mode()
-    def sleep(self, level: int) -> None:
-        """Level 2 discards what trainers send. Any other parameter is kept on the host."""
-        names, asleep = self._updates.sent_by_trainers(), self.state.asleep
-        if WEIGHTS not in asleep:
-            self._note(asleep)  # saving unpacks a CPU's weights
-            targets = self.weights.targets
-            needed = {id(targets[name].parameter) for name in targets.keys() - names}
-            sent = {id(targets[name].parameter) for name in names} - needed
-            every = [each for model in self._models for each in model.weights.parameters]
-            kept, others = ([p for p in every if (id(p) in sent) == is_sent] for is_sent in (0, 1))
-            self._together(lambda: self._offload.save(kept, others, whole=level == 1))
-        if level == 2:
-            self._offload.discard_others()
-            self.weights.discarded |= names
-        self._free(MEMORY_TAGS)
-
-    def _free(self, tags: Collection[str]) -> None:
-        if self._gpu is not None:
-            torch.cuda.synchronize()
-        if "runner" in vars(self):
-            self.runner.drop_graphs()  # they hold the addresses of both
-            if KV_CACHE in tags:
-                for stack in self.runner.cache.stacks:  # even if a traceback holds the runner
-                    stack.untyped_storage().resize_(0)
-                del self.runner
-        if WEIGHTS in tags:
-            self._offload.free()
-        self._note(self.state.asleep | {*tags})
-        torch.cuda.empty_cache()
-
-    def wake_up(self, tags: frozenset[str]) -> None:
-        """Those must be asleep. If memory is short, they stay so."""
-        torch.cuda.empty_cache()  # a small block in a trainer's large one would pin all of that
-        with self._or_asleep(tags):
-            if WEIGHTS in tags:
-                self._together(torch.inference_mode()(self._offload.restore))
-            if KV_CACHE in tags:
-                self._together(self._make_runner)
-            self._note(self.state.asleep - tags)
-            if not (self.state.asleep or self._group.first_of(self.state.lack)):
-                self._settle()
-        if WEIGHTS in tags:
-            self._offload.forget()
-
-    def refresh(self) -> None:
-        """Before the first step with new weights."""
-        if lack := self._group.first_of(self.state.lack):
-            raise NotReadyError(lack)
-        with self._or_asleep([KV_CACHE]):
-            if self._config.model.shape.cache_format and self.runner.graphs:  # they hold its scales
-                self._free([KV_CACHE])
-                self._together(self._make_runner)
-            self._settle()
-
-    def _make_runner(self) -> None:
-        self.runner = self._runner_maker()(self.pool.num_pages)
-
-    def _settle(self) -> None:
-        with torch.inference_mode():
-            for model in self._models:
-                model.weights.finish()
-        self._capture_graphs()
-        if self._gpu is not None:
-            torch.cuda.synchronize()
-        self.state = WorkerState()
-        self.forget_images()
-
-    def _together(self, allocate: Callable[[], object]) -> None:
-        """If one rank runs out of memory, all raise."""
-        trouble = None
-        try:
-            allocate()
-        except RuntimeError as error:
-            trouble = str(error)
-        if trouble := self._group.first_of(trouble):
-            raise NotReadyError(trouble)
-
-    @contextmanager
-    def _or_asleep(self, tags: Collection[str]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they may hold half a runner
-            self._free(tags)
-            if not isinstance(error, NotReadyError | torch.OutOfMemoryError):
-                raise
-            raise NotReadyError(
-                f"The engine stays asleep. Free some memory, and call wake_up again. {error}"
-            ) from None
 
 
 def _warm_up(
