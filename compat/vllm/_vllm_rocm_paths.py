@@ -20,6 +20,7 @@ def _from(module: str, *names: str) -> dict[str, str]:
 # By module and name. None can be imported but not used: TRL imports what its server mode needs,
 # in every mode.
 MOVED: dict[str, Mapping[str, str | None]] = {
+    "vllm.config.pooler": _from("vllm_rocm.config", "PoolerConfig"),
     "vllm.distributed": _CLEANUP,
     "vllm.distributed.parallel_state": _CLEANUP,
     "vllm.distributed.weight_transfer.base": _from(_TRANSFER, "ParamMeta", "WeightSource"),

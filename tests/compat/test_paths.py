@@ -14,6 +14,7 @@ import pytest
 import vllm_rocm
 from tests.support import docs, mock_vllm
 from tests.support.native import CHECKOUT
+from vllm_rocm.config import PoolerConfig
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.entrypoints.diagnostics.report.workloads import is_installed
 
@@ -35,6 +36,7 @@ def test_the_classes_are_the_very_same(vllm):
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    assert vllm.config.PoolerConfig is vllm.config.pooler.PoolerConfig is PoolerConfig
     assert (EngineArgs, LLM) == (vllm_rocm.EngineArgs, vllm_rocm.LLM)
     assert AsyncLLM is vllm_rocm.AsyncLLMEngine
     assert vllm.outputs.RequestOutput is vllm_rocm.RequestOutput

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from tests.support import vision
+from tests.support import pooling, vision
 from tests.support.engines import (
     PROMPT,
     assert_agrees,
@@ -190,12 +190,44 @@ def test_a_tied_table_that_was_stored_as_the_head_takes_the_embeddings_name(tmp_
     assert_agrees(llm, new)
 
 
+@pytest.mark.parametrize("order", [list, sorted])
+def test_a_head_that_the_trainer_untied_is_refused(tmp_path, order):
+    folder = write_model(tmp_path, tie_word_embeddings=True)
+    llm, new = start(folder), load_oracle(folder)
+    for pairs in (new.named_parameters(), order(new.state_dict().items())):  # the second has both
+        trained(new)
+        load(llm, pairs)
+        assert_agrees(llm, new)
+    new.lm_head.weight = torch.nn.Parameter(new.lm_head.weight * 1.1)
+    with pytest.raises(ValueError, match="tied to the embedding here, but the new ones differ"):
+        load(llm, order(new.named_parameters()))
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "qwen3", "untied generator"])
+def test_an_embedder_sleeps_and_takes_new_weights_beside_an_unused_head(kind, tmp_path):
+    if kind == "untied generator":
+        model = load_oracle(write_model(tmp_path)).requires_grad_(False)
+    else:
+        model = pooling.write_pooling_model(tmp_path, kind, labels=2)
+    llm = start(tmp_path, convert="embed", enable_sleep_mode=True)
+    mode = "cls" if kind in pooling.ENCODERS else "lasttoken"
+    for change in (
+        lambda: llm.collective_rpc("reload_weights"),
+        lambda: load(llm, trained(model).named_parameters()),
+    ):
+        llm.sleep(2)
+        llm.wake_up()
+        change()
+        expected = pooling.unit(pooling.expected_vectors(model, [PROMPT], mode))
+        pooling.assert_close(pooling.embeddings(llm, [PROMPT]), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_any_float_type_loads_through_the_inproc_transfer(tiny, dtype):
     llm, new = start(tiny), trained(load_oracle(tiny))
     sent = {name: weight.to(dtype) for name, weight in new.named_parameters()}
     llm.start_weight_update()
-    llm.update_weights({"update_info": {"weights": sent.items()}})
+    llm.update_weights({"update_info": {"weights": sent}})
     llm.finish_weight_update()
     new.load_state_dict(sent)
     assert_agrees(llm, new)

@@ -1,6 +1,8 @@
 """Sleep frees what the engine holds, and waking brings back the same tokens."""
 
+import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,20 +166,37 @@ def test_open_requests_are_aborted_or_kept(llm, expected, level):
 def test_a_server_in_dev_mode_sleeps_and_reloads_its_files(tiny, tmp_path, replicas, monkeypatch):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
     flags = "--enable-sleep-mode", f"--data-parallel-size={replicas}"
-    with serving(tmp_path, tiny, *flags) as server:
+    with serving(tmp_path, tiny, *flags) as server, ThreadPoolExecutor(8) as threads:
 
-        def text():
+        def text(_=None):
             body = {"prompt": PROMPTS[1], "temperature": 0, "max_tokens": 12}
             return server.post("/v1/completions", **body)["choices"][0]["text"]
 
         before = text()
         server.post("/sleep?level=3", 400)
-        for level in (1, 2):
+        for level in (1, 2, 2, 2):
             server.post(f"/sleep?level={level}")
             assert server.post("/wake_up?tags=weights")["status"] == "sleeping"
             assert server.http.get("/is_sleeping").json() == {"is_sleeping": True}
-            assert server.post("/wake_up")["status"] == "awake"
-            assert text() == before
+            waking = threads.submit(server.post, "/wake_up")
+            assert {*threads.map(text, range(7))} == {before}  # none is refused meanwhile
+            assert waking.result()["status"] == "awake"
+
+
+def test_deleting_it_frees_the_weights_without_a_collection(tiny):
+    llm = start(tiny, enable_sleep_mode=True)
+    weight, config = weakref.ref(worker_of(llm).weights.parameters[0]), llm.llm_engine.model_config
+    gc.disable()
+    try:
+        llm.sleep(2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights")
+        tokens_of(llm, PROMPTS, greedy(2))
+        del llm
+        assert weight() is None
+    finally:
+        gc.enable()
+    assert config.max_model_len == config.hf_config.max_position_embeddings
 
 
 def test_bad_calls_are_refused_and_change_nothing(llm, tiny, expected):

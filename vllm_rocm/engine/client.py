@@ -134,8 +134,8 @@ class EngineClient:
         if mode == "abort":
             self.abort({each for each, name in self._names.items() if name in were_open})
 
-    async def wake_up(self, tags: Iterable[str] | None) -> bool:
-        return bool(await self.call("control.wake_up", tags))
+    async def wake_up(self, tags: Iterable[str] | None, *, reloads: bool = False) -> bool:
+        return bool(await self.call("control.wake_up", tags, reloads))
 
     async def is_sleeping(self) -> bool:
         return bool(await self.call("control.is_sleeping"))

@@ -60,8 +60,8 @@ class Control:
                 self.call("sleep", level)
             self._is_paused = True
 
-    def wake_up(self, tags: Iterable[str] | None) -> bool:
-        """Returns whether it is fully awake."""
+    def wake_up(self, tags: Iterable[str] | None, reloads: bool = False) -> bool:
+        """Returns whether it is fully awake. `reloads`: what level 2 discarded, from the files."""
         known = (*MEMORY_TAGS, _SCHEDULING)
         wanted = checks.items("tags", known if tags is None else tags) or known
         for tag in wanted:
@@ -69,11 +69,9 @@ class Control:
         if asleep := self._executor.state.asleep & {*wanted}:
             self.call("wake_up", asleep)
         self._is_paused = bool(self._executor.state.asleep)
-        return not self._is_paused
-
-    def reload_discarded(self) -> None:
-        if self._executor.state.lack:
+        if reloads and self.refusal():
             self.call("load_files", None)
+        return not self._is_paused
 
     def is_sleeping(self) -> bool:
         return self._is_paused or bool(self._executor.state.asleep)

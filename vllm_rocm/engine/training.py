@@ -55,10 +55,11 @@ class Trainable(ABC):
     def update_weights(self, request: Mapping[str, Any]) -> None:
         """vLLM's `inproc` transfer: `{"update_info": {"weights": pairs of name and tensor}}`."""
         try:
-            weights = iter(request["update_info"]["weights"])
+            weights = request["update_info"]["weights"]
+            pairs = iter(weights.items() if isinstance(weights, Mapping) else weights)
         except (KeyError, TypeError):
             raise ValueError('update_weights takes {"update_info": {"weights": pairs}}') from None
-        self.collective_rpc("reload_weights", args=(weights,))
+        self.collective_rpc("reload_weights", args=(pairs,))
 
     # That transfer's other steps have nothing to do: the next step sees to what follows.
 

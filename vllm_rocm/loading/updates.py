@@ -30,6 +30,9 @@ class WeightUpdates:
         self._is_quantized = dialect_for(config).is_stored
         self._saved_names = SavedNames(config.model.hf_config)
         self._spare = re.compile(loader.spare_pattern(self._family))
+        self._pair = [f"{each}.weight" for each in (self._family.EMBEDDING, self._family.HEAD)]
+        self._is_tied = not (config.model.pooling or table.targets.keys() >= {*self._pair})
+        self.tied_samples: dict[str, Tensor] = {}  # of the one of them that has come
 
     def sent_by_trainers(self) -> set[str]:
         """The text model's matrices. Trainers may leave out buffers, a tower and a draft head."""
@@ -57,8 +60,21 @@ class WeightUpdates:
                     f"{name} is {encoding.label} in the model's files, and new weights cannot be "
                     "quantized to that. Start from a checkpoint that is not quantized."
                 )
+        if self._is_tied:
+            self._check_tie(loader.name_in_text_model(name), tensor.detach())
         for own, entry in entries.items():
             self._table.load(own, entry.read())
+
+    def _check_tie(self, name: str, tensor: Tensor) -> None:
+        """A trainer may have untied its head. Training moves every row, so a few tell."""
+        if name not in self._pair:
+            return
+        rows = torch.atleast_2d(tensor)
+        self.tied_samples[name] = rows[:: len(rows) // 64 + 1].to("cpu", torch.bfloat16, copy=True)
+        if len(self.tied_samples) == 2:
+            first, second = (self.tied_samples.pop(each).nan_to_num() for each in self._pair)
+            if not torch.equal(first, second):
+                raise ValueError("The head is tied to the embedding here, but the new ones differ")
 
     def load_files(self, folder: str | None) -> None:
         """Those of the start, or another folder's of the same shape."""
@@ -73,9 +89,8 @@ class WeightUpdates:
         if (checkpoint := loader.open_checkpoint(config)) is None:
             self._table.randomize()
             return
-        names = [f"{each}.weight" for each in (self._family.EMBEDDING, self._family.HEAD)]
-        is_tied = not self._table.targets.keys() >= {*names}
-        if is_tied and checkpoint.entries.keys() >= {*names} and not checkpoint.equal(*names):
+        has_both = checkpoint.entries.keys() >= {*self._pair}
+        if self._is_tied and has_both and not checkpoint.equal(*self._pair):
             raise ValueError(f"The head is tied here, but not in {checkpoint.origin}")
         checkpoint.entries = self._as_tied(checkpoint.entries)
         loader.fill(config.model, checkpoint, self._table)
@@ -87,8 +102,9 @@ class WeightUpdates:
     def _entries_of(self, name: str, tensor: Tensor) -> _Entries:
         """What this rank loads of it, by the table's names."""
         table, fault, is_spare = self._table, "", False
-        if name == f"{self._family.HEAD}.weight" and name not in table.targets:
-            return {}  # it is tied
+        unused = self._pair[1:] + ["score.weight"] * bool(self._config.model.pooling)
+        if name in unused and name not in table.targets:
+            return {}  # the head is tied, or the model only embeds
         for entries in map(self._as_tied, self._readings(name, tensor)):
             own = {key: entry for key, entry in entries.items() if key in table.targets}
             others = entries.keys() - own.keys() - table.foreign
@@ -136,7 +152,7 @@ class WeightUpdates:
 
     def _as_tied(self, entries: _Entries) -> _Entries:
         """A tied table has the one name under which the start found it."""
-        embedding, head = f"{self._family.EMBEDDING}.weight", f"{self._family.HEAD}.weight"
+        embedding, head = self._pair
         if embedding in entries and embedding not in self._table.targets:
             entries[head] = entries.pop(embedding)
         return entries

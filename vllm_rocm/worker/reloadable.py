@@ -138,6 +138,7 @@ class Reloadable(ABC):
         self._capture_graphs()
         self._wait_for_device()
         self.state = WorkerState()
+        self._updates.tied_samples.clear()
         self.forget_images()
 
     def _together(self, allocate: Callable[[], object]) -> None:

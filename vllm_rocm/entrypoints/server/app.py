@@ -110,11 +110,9 @@ def _add_optional_routes(app: FastAPI, service: Service) -> None:
     @app.post("/wake_up")
     async def wake_up(request: Request) -> Response:
         need(is_dev_mode, "VLLM_SERVER_DEV_MODE=1")
-        is_awake = await service.engine.wake_up(
-            tags := request.query_params.getlist("tags") or None
-        )
-        if is_awake:  # after level 2, nothing else could bring a server's weights back
-            await service.engine.call("control.reload_discarded")
+        tags = request.query_params.getlist("tags") or None
+        # After level 2, nothing else could bring a server's weights back.
+        is_awake = await service.engine.wake_up(tags, reloads=True)
         return json_response({"status": "awake" if is_awake else "sleeping", "tags": tags})
 
     @app.get("/is_sleeping")
