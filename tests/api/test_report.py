@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import runpy
 import signal
 import subprocess
@@ -82,7 +83,8 @@ def test_a_real_model_is_checked_and_timed_beside_vllm(tiny, tmp_path, monkeypat
     report, text = read(out)
     assert (report["format_version"], report["complete"], report["vocab_size"]) == (1, True, 384)
     assert report["checks"]["kernels"]
-    expected = dict.fromkeys(["startup", *WORKLOADS], "measured") | {"long": "skipped"}
+    too_long = dict.fromkeys(["long", "prompt60k"], "skipped")
+    expected = dict.fromkeys(["startup", *WORKLOADS], "measured") | too_long
     assert statuses(report, "vllm_rocm") == statuses(report, "vllm") == expected
     seen = json.loads((vllm / "seen.json").read_text())
     assert (seen["dtype"], seen["max_model_len"], seen["no_stats"]) == ("float32", 256, "1")
@@ -96,7 +98,7 @@ def test_a_real_model_is_checked_and_timed_beside_vllm(tiny, tmp_path, monkeypat
     ):
         assert words in text
     labels = {each.strip() for each in ElementTree.parse(out / "report.svg").getroot().itertext()}
-    assert labels & set(expected) == set(WORKLOADS) - {"long"}
+    assert labels & set(expected) == WORKLOADS.keys() - too_long
     assert (out / "report.svg").stat().st_size < 20_000
 
 
@@ -113,6 +115,17 @@ def test_a_lost_workload_costs_no_other(mocked):
         assert words in text
     assert status == 1  # for the checks
     assert "Memory access fault" in text
+
+
+def test_the_longest_prompt_runs_where_the_cache_holds_it(mocked):
+    chosen = ["first_token", "agents", "prompt60k"]
+    _, report, text = mocked("--workloads", *chosen, theirs={"cache_tokens": 50000})
+    fine = dict.fromkeys(["startup", *chosen], "measured")
+    assert statuses(report, "vllm_rocm") == fine
+    assert statuses(report, "vllm") == fine | {"prompt60k": "skipped"}
+    assert [each["max_model_len"] for each in report["engines"].values()] == [65536, 9288]
+    assert "60,001 tokens, but the KV cache had no room" in text
+    assert re.search(r"`first_token` \| 40 x \(40-274, 1\) \| [\d.]+ ms \| [\d.]+ ms", text)
 
 
 def test_a_crash_of_vllm_is_quoted_as_text_and_without_secrets(mocked, monkeypatch):
@@ -162,7 +175,14 @@ def test_a_wrong_interpreter_is_refused_at_once(tmp_path, capsys):
     assert "neither an interpreter nor a virtualenv" in capsys.readouterr().err
 
 
-def test_the_race_keeps_the_prompts_of_the_published_figures():
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("single batch32 mixed prefill long samples beam", "e42084ce21027b84"),
+        ("first_token agents prompt60k short", "783724b3c7dcfe9b"),
+    ],
+)
+def test_the_race_keeps_the_prompts_of_the_published_figures(names, expected):
     digest = hashlib.sha256()
 
     class Recording(mock_vllm.LLM):
@@ -178,9 +198,9 @@ def test_the_race_keeps_the_prompts_of_the_published_figures():
             return super().beam_search(prompts, params)
 
     run = runpy.run_path(BENCHMARKS / "race.py")["run"]
-    for name in WORKLOADS:
+    for name in names.split():
         run(mock_vllm.__name__, Recording(), name, 1, 1 << 30)
-    assert digest.hexdigest()[:16] == "e42084ce21027b84"
+    assert digest.hexdigest()[:16] == expected
 
 
 def test_the_race_runs_without_vllm_rocm_and_its_lines_make_a_chart(tmp_path, monkeypatch):

@@ -46,6 +46,8 @@ class LLM:
             Path(__file__).with_name("core.pid").write_text(str(core.pid))
             os.kill(os.getppid(), signal.SIGINT)
             time.sleep(60)
+        if not isinstance(settings, list):
+            settings = [settings] * len(prompts)
         made = [[0] * (each.max_tokens - (fault == "short")) for each in settings]
         return [
             SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids)] * getattr(each, "n", 1))

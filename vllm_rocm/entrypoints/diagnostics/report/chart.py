@@ -25,17 +25,18 @@ _STYLE = {
 
 class Bar(NamedTuple):
     workload: str
-    ours: float
-    theirs: float
+    ours: Figures
+    theirs: Figures
 
 
 def bars(ours: Iterable[Figures], theirs: Iterable[Figures]) -> list[Bar]:
-    """For the throughput workloads that both engines ran. Of repeats, the last counts."""
+    """For the workloads that both engines ran. Of repeats, the last counts."""
     a, b = (
-        {each["workload"]: speed(each) for each in results if "output_tok_s" in each}
+        {each["workload"]: each for each in results if each.get("workload") in WORKLOADS}
         for results in (ours, theirs)
     )
-    return [Bar(name, a[name], b[name]) for name in WORKLOADS if a.get(name) and b.get(name)]
+    both = [Bar(name, a[name], b[name]) for name in WORKLOADS if name in a and name in b]
+    return [bar for bar in both if speed(bar.ours) and speed(bar.theirs)]
 
 
 def draw(rows: list[Bar], title: str, path: Path) -> None:
@@ -56,9 +57,9 @@ def draw(rows: list[Bar], title: str, path: Path) -> None:
 
 
 def _draw_rows(axes: Any, rows: list[Bar]) -> None:
-    ratios = [row.ours / row.theirs for row in rows]
+    ratios = [speed(row.ours) / speed(row.theirs) for row in rows]
     longest = max([1.25, *(min(ratio, _LONGEST_BAR) for ratio in ratios)])
-    left, unit = 0.115, 0.52 / longest
+    left, unit = 0.125, 0.51 / longest
     _write(axes, left, -1, "Speed over vLLM's", "left")
     _write(axes, 0.87, -1, "vllm_rocm", "right")
     _write(axes, 0.99, -1, "vLLM", "right")

@@ -17,9 +17,11 @@ _STATUSES = {
     "not run": "was not run.",
 }
 _METHOD = (
-    "Speeds are output tokens a second, and for `prefill` all tokens. Prompts are random token "
-    "ids. Each workload runs once small to warm up, then twice on fresh prompts: the faster run "
-    "counts, and its tokens are counted. Each engine has a process of its own.",
+    "Speeds are output tokens a second, and for `prefill` and `prompt60k` all tokens. "
+    "`first_token` is the median wait for the first token of prompts that come one at a time. "
+    "Prompts are random token ids. Each workload runs twice on fresh prompts, and the faster run "
+    "counts. All but `first_token` and `agents` first run once small to warm up. Each engine has "
+    "a process of its own.",
     "Start-up runs from the import to the first tokens, with caches as they were found. The kernel "
     "checks had already filled vllm_rocm's, and vLLM starts after the weights were read once. In a "
     "second report, both start warm.",
@@ -92,17 +94,22 @@ def _shape(workload: Report) -> str:
     spans = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in lengths)
     words = {"n": ", {} samples", "beam_width": ", width {}", "top_p": ", top-p"}
     sampling = "".join(words.get(k, "").format(v) for k, v in workload["sampling"].items())
-    return f"{workload['requests']} x ({spans}){sampling}"
+    shape = f"{workload['requests']} x ({spans}){sampling}"
+    if (turns := workload.get("turns", 1)) > 1:  # older reports have no conversations
+        shape += f", {turns} turns after {workload['system_length']} shared tokens"
+    return shape
 
 
 def _cell(result: Report) -> str:
     if result.get("status") != "measured":
         return str(result.get("status", "not run"))
-    return f"{result['seconds']} s" if result["workload"] == "startup" else figure(speed(result))
+    return f"{result['seconds']} s" if result["workload"] == "startup" else figure(result)
 
 
-def figure(tokens_a_second: float) -> str:
-    return format(tokens_a_second, ",.0f" if tokens_a_second >= 100 else ".1f")
+def figure(result: Report) -> str:
+    if "ttft_ms" in result:
+        return f"{result['ttft_ms']:,.1f} ms"
+    return format(speed(result), ",.0f" if speed(result) >= 100 else ".1f")
 
 
 def _ratio(results: list[Report]) -> str:

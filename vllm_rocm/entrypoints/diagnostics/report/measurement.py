@@ -72,7 +72,6 @@ class Measurement:
         """The defaults that depend on the model and the device."""
         report, options = self.report, self.report["options"]
         on_cpu = (report["checks"] or {}).get("device", {}).get("platform") == "cpu"
-        options.setdefault("max_model_len", min(max_model_len, workloads.MAX_MODEL_LEN))
         if not on_cpu:  # the engines' own defaults differ
             options.setdefault("gpu_memory_utilization", workloads.MEMORY_SHARE)
         report["vocab_size"] = vocab_size
@@ -80,6 +79,8 @@ class Measurement:
         for name in self._names:
             workload = WORKLOADS[name].shrunk(report["shrink"])
             report["workloads"][name] = workload._asdict() | {"context": workload.context}
+        context = max((each["context"] for each in report["workloads"].values()), default=0)
+        options.setdefault("max_model_len", min(max_model_len, workloads.model_len_for(context)))
         self._first_max_model_len = options["max_model_len"]
 
     def _time(self, name: str, python: str | None) -> None:

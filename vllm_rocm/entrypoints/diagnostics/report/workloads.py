@@ -12,6 +12,7 @@ import json
 import os
 import random
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 Figures = dict[str, Any]
-MAX_MODEL_LEN, MEMORY_SHARE, ID_LIMIT = 32768, 0.9, 100000
+MAX_MODEL_LEN, LONG_MODEL_LEN, MEMORY_SHARE, ID_LIMIT = 32768, 65536, 0.9, 100000
 
 
 class Workload(NamedTuple):
@@ -28,16 +29,22 @@ class Workload(NamedTuple):
     prompt_lengths: tuple[int, int]
     output_lengths: tuple[int, int]
     sampling: dict[str, Any]
+    # In a conversation, all requests share a system prompt, and a reply follows each answer.
+    turns: int = 1
+    system_length: int = 0
+    reply_length: int = 0
 
     @property
     def context(self) -> int:
         """The `max_model_len` that it needs."""
-        return self.prompt_lengths[1] + self.output_lengths[1]
+        talk = self.turns * self.output_lengths[1] + (self.turns - 1) * self.reply_length
+        return self.system_length + self.prompt_lengths[1] + talk
 
     def shrunk(self, by: int) -> "Workload":
         counts = (self.requests, *self.prompt_lengths, *self.output_lengths)
         requests, a, b, c, d = (max(1, count // by) for count in counts)
-        return Workload(requests, (a, b), (c, d), self.sampling)
+        system, reply = self.system_length // by, self.reply_length // by
+        return Workload(requests, (a, b), (c, d), self.sampling, self.turns, system, reply)
 
 
 _GREEDY, _SAMPLED = {"temperature": 0.0}, {"temperature": 0.8, "top_p": 0.95}
@@ -49,7 +56,16 @@ WORKLOADS = {
     "long": Workload(4, (16384, 16384), (256, 256), _GREEDY),
     "samples": Workload(16, (4096, 4096), (256, 256), {**_SAMPLED, "n": 16}),
     "beam": Workload(16, (1024, 1024), (64, 64), {"beam_width": 8}),
+    "short": Workload(4096, (16, 64), (4, 16), _GREEDY),
+    "first_token": Workload(40, (40, 274), (1, 1), _GREEDY),
+    "agents": Workload(24, (1500, 1500), (48, 48), {"temperature": 0.7}, 6, 6000, 300),
+    "prompt60k": Workload(1, (60000, 60000), (1, 1), _GREEDY),
 }
+
+
+def model_len_for(context: int) -> int:
+    """The `max_model_len` that an engine gets, if its longest workload needs this context."""
+    return MAX_MODEL_LEN if context <= MAX_MODEL_LEN else LONG_MODEL_LEN
 
 
 def run(
@@ -63,15 +79,17 @@ def run(
     shrink: int = 1,
 ) -> Figures:
     """One timed pass. The seed changes the prompts' tokens, but not their lengths."""
-    count, prompt_range, output_range, sampling = WORKLOADS[name].shrunk(shrink)
+    workload, ids = WORKLOADS[name].shrunk(shrink), range(10, min(vocab_size, ID_LIMIT))
+    params = importlib.import_module(f"{engine}.sampling_params")
+    if script := _SCRIPTS.get(name):
+        return {"workload": name} | script(llm, params, workload, ids, seed)
+    count, prompt_range, output_range, sampling = workload[:4]
     lengths, tokens = random.Random(0), random.Random(f"{name}{seed}")
-    ids = range(10, min(vocab_size, ID_LIMIT))
     prompts = [
         {"prompt_token_ids": tokens.choices(ids, k=lengths.randint(*prompt_range))}
         for _ in range(count)
     ]
     limits = [min(lengths.randint(*output_range), output_cap) for _ in range(count)]
-    params = importlib.import_module(f"{engine}.sampling_params")
     prompt_tokens = sum(len(prompt["prompt_token_ids"]) for prompt in prompts)
     started = time.perf_counter()
     if width := sampling.get("beam_width"):
@@ -89,15 +107,54 @@ def run(
         outputs = llm.generate(prompts, settings, use_tqdm=False)
         generated = sum(len(choice.token_ids) for o in outputs for choice in o.outputs)
     seconds = time.perf_counter() - started
-    expected = sum(limits) * (width or sampling.get("n", 1))
-    if generated != expected:
-        raise SystemExit(f"{name}: {generated} tokens came back, {expected} were asked for")
+    _check_count(generated, sum(limits) * (width or sampling.get("n", 1)))
     return {
         "workload": name,
         "seconds": round(seconds, 3),
         "output_tok_s": round(generated / seconds, 1),
         "total_tok_s": round((generated + prompt_tokens) / seconds),
     }
+
+
+def _first_token(llm: Any, params: Any, workload: Workload, ids: range, seed: int) -> Figures:
+    """One prompt at a time, each longer than the last: the median wait for its first token."""
+    (shortest, longest), tokens, waits = workload.prompt_lengths, random.Random(f"first{seed}"), []
+    settings = params.SamplingParams(max_tokens=1, **workload.sampling)
+    for index in range(workload.requests):
+        length = shortest + (longest - shortest) * index // max(1, workload.requests - 1)
+        prompt = {"prompt_token_ids": tokens.choices(ids, k=length)}
+        started = time.perf_counter()
+        llm.generate([prompt], settings, use_tqdm=False)
+        waits.append(time.perf_counter() - started)
+    return {"seconds": round(sum(waits), 3), "ttft_ms": round(1e3 * statistics.median(waits), 2)}
+
+
+def _agents(llm: Any, params: Any, workload: Workload, ids: range, seed: int) -> Figures:
+    """Conversations behind one system prompt, which grow by an answer and a reply in each turn."""
+    tokens, limit = random.Random(f"agents{seed}"), workload.output_lengths[1]
+    system, opening = tokens.choices(ids, k=workload.system_length), workload.prompt_lengths[1]
+    talks = [system + tokens.choices(ids, k=opening) for _ in range(workload.requests)]
+    settings = params.SamplingParams(max_tokens=limit, ignore_eos=True, **workload.sampling)
+    generated, started = 0, time.perf_counter()
+    for _ in range(workload.turns):
+        prompts = [{"prompt_token_ids": talk} for talk in talks]
+        answers = [o.outputs[0].token_ids for o in llm.generate(prompts, settings, use_tqdm=False)]
+        generated += sum(map(len, answers))
+        talks = [
+            talk + list(answer) + tokens.choices(ids, k=workload.reply_length)
+            for talk, answer in zip(talks, answers, strict=True)
+        ]
+    seconds = time.perf_counter() - started
+    _check_count(generated, workload.requests * workload.turns * limit)
+    return {"seconds": round(seconds, 3), "output_tok_s": round(generated / seconds, 1)}
+
+
+_SCRIPTS = {"first_token": _first_token, "agents": _agents}
+
+
+def _check_count(generated: int, expected: int) -> None:
+    if generated != expected:
+        raise SystemExit(f"{generated} tokens came back, {expected} were asked for")
 
 
 def start(engine: str, load: Callable[[Any], Any], **sizes: int) -> tuple[Any, Figures]:
@@ -109,15 +166,19 @@ def start(engine: str, load: Callable[[Any], Any], **sizes: int) -> tuple[Any, F
 
 
 def measure(engine: str, llm: Any, name: str, **sizes: int) -> Figures:
-    """Once small to warm up, then twice on fresh prompts. The faster run counts."""
-    run(engine, llm, name, seed=0, output_cap=4, **sizes)
+    """Twice on fresh prompts, and the faster run counts. A batch first runs small to warm up."""
+    if name not in _SCRIPTS:
+        run(engine, llm, name, seed=0, output_cap=4, **sizes)
     runs = [run(engine, llm, name, seed, **sizes) for seed in (1, 2)]
     return min(runs, key=lambda figures: figures["seconds"])
 
 
 def speed(figures: Figures) -> float:
-    """In tokens a second. `prefill` makes next to no output, so its prompts count."""
-    return float(figures["total_tok_s" if figures["workload"] == "prefill" else "output_tok_s"])
+    """In tokens a second. Where there is next to no output, the prompts count."""
+    if "ttft_ms" in figures:
+        return float(1e3 / figures["ttft_ms"])
+    reads = figures["workload"] in ("prefill", "prompt60k")
+    return float(figures["total_tok_s" if reads else "output_tok_s"])
 
 
 def serve(work: Callable[[dict[str, Any], Callable[..., None]], None]) -> None:
