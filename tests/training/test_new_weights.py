@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_model
 from transformers.core_model_loading import revert_weight_conversion
 
 from tests.support import pooling, vision
@@ -190,6 +190,19 @@ def test_a_tied_table_that_was_stored_as_the_head_takes_the_embeddings_name(tmp_
     assert_agrees(llm, new)
 
 
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+@pytest.mark.parametrize("way", ["pairs", "folder"])
+def test_a_tied_table_that_comes_only_as_the_head_is_loaded(tmp_path, way, model_impl):
+    old, folder = (write_model(tmp_path / name, tie_word_embeddings=True) for name in "ab")
+    llm, new = start(old, model_impl=model_impl), trained(load_oracle(old))
+    save_model(new, folder / "model.safetensors")  # of two tied names, it keeps the first
+    saved = load_file(folder / "model.safetensors")
+    assert "model.embed_tokens.weight" not in saved
+    given = {"weights_iterator": saved} if way == "pairs" else {"weights_path": folder}
+    llm.collective_rpc("reload_weights", kwargs=given)
+    assert_agrees(llm, new)
+
+
 @pytest.mark.parametrize("order", [list, sorted])
 def test_a_head_that_the_trainer_untied_is_refused(tmp_path, order):
     folder = write_model(tmp_path, tie_word_embeddings=True)
@@ -250,7 +263,25 @@ def test_a_bad_weight_is_refused_and_changes_nothing(llm, tiny, name, tensor, me
     assert_agrees(llm, load_oracle(tiny))
 
 
+@pytest.mark.parametrize("weights", ["a/folder", ("name", torch.ones(2)), [torch.ones(2)], 3])
+def test_what_is_not_pairs_is_refused(llm, weights):
+    with pytest.raises(ValueError, match="pairs of a name and a tensor"):
+        llm.collective_rpc("reload_weights", args=(weights,))
+
+
 def test_files_of_another_shape_are_refused_and_change_nothing(llm, tiny, tmp_path):
     with pytest.raises(ValueError, match="does not match its config"):
         llm.collective_rpc("reload_weights", args=(None, write_model(tmp_path, hidden_size=48)))
     assert_agrees(llm, load_oracle(tiny))
+
+
+def test_reloading_reads_the_folder_that_was_last_loaded(tiny, tmp_path):
+    llm, new = start(tiny, enable_sleep_mode=True), trained(load_oracle(tiny))
+    new.save_pretrained(tmp_path / "new")
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": tmp_path / "new"})
+    with pytest.raises(ValueError, match="does not exist"):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": tmp_path / "none"})
+    llm.sleep(2)
+    llm.wake_up()
+    llm.collective_rpc("reload_weights")
+    assert_agrees(llm, new)

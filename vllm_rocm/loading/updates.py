@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,11 +39,8 @@ class WeightUpdates:
         matrices = {n for n, each in targets.items() if each.projection and n.endswith(".weight")}
         return matrices - {*loader.of_draft_head(self._family, targets)}
 
-    def load(self, name: Any, tensor: Any) -> None:
+    def load(self, name: str, tensor: Tensor) -> None:
         """If it is refused, nothing has changed."""
-        if not (isinstance(name, str) and isinstance(tensor, Tensor)):
-            kinds = f"{type(name).__name__} and {type(tensor).__name__}"
-            raise ValueError(f"Each weight must be a pair of a name and a tensor, not of {kinds}")
         if tensor.is_meta or hasattr(tensor, "full_tensor"):
             raise ValueError(f"{name} must be a whole tensor, not a DTensor or a meta tensor")
         self._refuse_if_kv_is_exchanged()
@@ -77,7 +73,7 @@ class WeightUpdates:
                 raise ValueError("The head is tied to the embedding here, but the new ones differ")
 
     def load_files(self, folder: str | None) -> None:
-        """Those of the start, or another folder's of the same shape."""
+        """Another folder's of the same shape, or by default the files that were last loaded."""
         config = self._config
         if folder is not None:
             self._refuse_if_kv_is_exchanged()
@@ -94,6 +90,7 @@ class WeightUpdates:
             raise ValueError(f"The head is tied here, but not in {checkpoint.origin}")
         checkpoint.entries = self._as_tied(checkpoint.entries)
         loader.fill(config.model, checkpoint, self._table)
+        self._config = config
 
     def _refuse_if_kv_is_exchanged(self) -> None:
         if self._config.args.kv_transfer_config is not None:
@@ -102,9 +99,9 @@ class WeightUpdates:
     def _entries_of(self, name: str, tensor: Tensor) -> _Entries:
         """What this rank loads of it, by the table's names."""
         table, fault, is_spare = self._table, "", False
-        unused = self._pair[1:] + ["score.weight"] * bool(self._config.model.pooling)
-        if name in unused and name not in table.targets:
-            return {}  # the head is tied, or the model only embeds
+        is_head = name in (self._pair[1], "score.weight")
+        if is_head and self._config.model.pooling and name not in table.targets:
+            return {}  # the model only embeds
         for entries in map(self._as_tied, self._readings(name, tensor)):
             own = {key: entry for key, entry in entries.items() if key in table.targets}
             others = entries.keys() - own.keys() - table.foreign
@@ -133,8 +130,8 @@ class WeightUpdates:
             )
             return
         name = loader.name_in_text_model(name)
-        if model.is_fallback and name in self._table.targets:  # rearranging would build the model
-            yield _alone(name, tensor).entries
+        if model.is_fallback and (name in self._table.targets or name in self._pair):
+            yield _alone(name, tensor).entries  # rearranging would build the model
         yield self._rearranged({name: tensor})
         yield self._rearranged({f"{self._family.BASE}.{name}": tensor})
         # Some stacks of experts are published with their inputs first. A square one hides that.
@@ -151,10 +148,12 @@ class WeightUpdates:
         return entries
 
     def _as_tied(self, entries: _Entries) -> _Entries:
-        """A tied table has the one name under which the start found it."""
+        """A tied table may come under either name, and has the one that the start found."""
         embedding, head = self._pair
         if embedding in entries and embedding not in self._table.targets:
             entries[head] = entries.pop(embedding)
+        elif self._is_tied and head in entries and embedding in self._table.targets:
+            entries.setdefault(embedding, entries.pop(head))
         return entries
 
     def _is_spare(self, name: str) -> bool:

@@ -1,7 +1,7 @@
 """What users' code sees of a worker, under vLLM's names. See docs/training.md."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.worker.reloadable import Reloadable
 
-Weights = Iterable[tuple[str, Tensor]]
+Weights = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
+_NOT_PAIRS = "New weights must be pairs of a name and a tensor, but found {}"
 
 
 class ModelInfo:
@@ -39,6 +40,20 @@ class ModelInfo:
         return self.shape.hidden_size
 
 
+def _pairs(weights: object) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(weights, str) or not isinstance(weights, Iterable):
+        raise ValueError(_NOT_PAIRS.format(type(weights).__name__))
+    for each in weights.items() if isinstance(weights, Mapping) else weights:
+        match each:
+            case (str(name), Tensor() as tensor):
+                yield name, tensor
+            case (first, second):
+                kinds = f"{type(first).__name__} and {type(second).__name__}"
+                raise ValueError(_NOT_PAIRS.format(kinds))
+            case _:
+                raise ValueError(_NOT_PAIRS.format(type(each).__name__))
+
+
 class ModelHandle:
     def __init__(self, worker: Reloadable) -> None:
         self._worker = worker
@@ -46,7 +61,7 @@ class ModelHandle:
     def load_weights(self, weights: Weights) -> set[str]:
         """Returns the names that it was given."""
         names = set()
-        for name, tensor in weights.items() if isinstance(weights, dict) else weights:
+        for name, tensor in _pairs(weights):
             self._worker.load_weight(name, tensor)
             names.add(name)
         return names
@@ -65,7 +80,7 @@ class RunnerHandle:
         weights_path: str | os.PathLike[str] | None = None,
         is_checkpoint_format: bool = True,
     ) -> None:
-        """From the pairs, or else from that folder, or else from the files of the start."""
+        """From the pairs, or else from that folder, or else from the files last loaded."""
         if not is_checkpoint_format:
             raise ValueError("is_checkpoint_format=False is not supported: send whole weights")
         if weights_iterator is not None:
