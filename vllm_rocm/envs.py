@@ -31,7 +31,8 @@ class Env:
     skinny_gemm: Switch = _switch(
         "VLLM_USE_ROCM_SKINNY_GEMM",
         "VLLM_ROCM_USE_SKINNY_GEMM",
-        doc="Use the native GEMMs in steps of 1 to 16 tokens, for FP8 weights too.",
+        doc="Use the native GEMMs in steps of 1 to 16 tokens, for FP8 weights too, and for the "
+        "experts of a few tokens.",
     )
     folded_gemm: Switch = _switch(
         "VLLM_ROCM_FOLDED_GEMM",

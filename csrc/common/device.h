@@ -106,6 +106,7 @@ DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // Kernels do not overlap here. See `launch_early`.
 DEVICE void wait_for_inputs() {}
+DEVICE void wait_before_the_next_starts() {}
 
 #else
 
@@ -157,6 +158,13 @@ DEVICE void settle(uint32_t& x) { asm volatile("" : "+r"(x)); }
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may then read this one's inputs at once.
+DEVICE void wait_before_the_next_starts() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

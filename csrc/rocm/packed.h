@@ -6,10 +6,10 @@
 
 #include "../common/abi.h"
 #include "../common/codes.h"
+#include "gates.h"
 
 // All mirrored in kernels/native/packed.py.
 enum Code : int32_t { kInt4, kInt8, kFp4, kFp8 };
-enum Gate : int32_t { kNoGate, kSilu, kGelu, kClamped, kSoft };
 
 // For experts, the weight's tensors and the bias are stacks, and a token is a (token, expert) pair.
 struct PackedArgs {
@@ -150,26 +150,6 @@ struct Ending {
     return fmaf(sum * P::kUnit, factor, widen(typename P::Type{}, bias));
   }
 };
-
-DEVICE float softly_within(float limit, float x) {
-  return limit * (1 - 2 / (1 + expf(2 * x / limit)));
-}
-
-// As in kernels/triton/activation.py.
-DEVICE float gated(const PackedArgs& a, float gate, float up) {
-  float exponent = gate;
-  if (a.gate == kGelu) exponent = 1.5957691216057308f * (gate + 0.044715f * gate * gate * gate);
-  if (a.gate == kClamped) {
-    gate = gate > a.limit ? a.limit : gate;
-    up = (up > a.limit ? a.limit : up < -a.limit ? -a.limit : up) + a.shift;
-    exponent = gate * a.alpha;
-  }
-  if (a.gate == kSoft) {
-    gate = softly_within(a.limit, gate);
-    if (a.up_limit) up = softly_within(a.up_limit, up);
-  }
-  return gate / (1 + expf(-exponent)) * up;
-}
 
 template <typename T>
 DEVICE void store(const PackedArgs& a, int token, int row, float y) {

@@ -31,6 +31,7 @@ KERNEL_COUNTS = {
     "skinny_stream": 6,
     "skinny_matrix": 2,
     "skinny_folded": 4,
+    "skinny_experts": 8,
     "skinny_widening": 2,
     "skinny_fp8": 2,
     "skinny_fp8_stream": 4,

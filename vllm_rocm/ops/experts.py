@@ -13,6 +13,7 @@ from vllm_rocm.kernels.arguments import PLAIN_EXPERTS, SILU, ExpertParams, Gate,
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import on_fp8_grid
 from vllm_rocm.kernels.encodings.base import Encoding, Matrix
+from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.kernels.experts import (
@@ -23,12 +24,12 @@ from vllm_rocm.kernels.experts import (
     weighted_sum_in_torch,
 )
 from vllm_rocm.kernels.gemm_tiles import GemmTiles, most_ungrouped_tokens
-from vllm_rocm.kernels.native import packed
+from vllm_rocm.kernels.native import packed, skinny_experts
 from vllm_rocm.ops.common.gemm import Gemm, gemm_shapes, gemm_size
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import NATIVE, TRITON, RowRange, Site, ranges_ending_at
+from vllm_rocm.ops.common.site import NATIVE, STREAM, TRITON, RowRange, Site, ranges_ending_at
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.ops.packed_linear import runs_natively
@@ -114,12 +115,28 @@ class Experts(Operation):
         readable &= setup.multiplies(self.down.input_form)
         in_triton = Rival(TRITON, setup.runs_triton(self.dtype) and readable, setup.env.triton_moe)
         is_needed = few or not setup.rank(in_triton)
-        return [Rival(NATIVE, native and is_needed, setup.env.packed_gemm), in_triton]
+        return [
+            Rival(NATIVE, native and is_needed, setup.env.packed_gemm),
+            Rival(STREAM, self._streams(setup, rows), setup.env.skinny_gemm),
+            in_triton,
+        ]
+
+    def _streams(self, setup: Setup, rows: RowRange) -> bool:
+        return (
+            setup.runs_native(self.dtype)
+            and 0 < rows[1] <= most_ungrouped_tokens(self.count, self.top_k)
+            and all(isinstance(each, Plain | Fp8) for each in (self.gate_up, self.down))
+            and self.hidden % 16 == self.inner % 16 == 0
+            and self.top_k <= skinny_experts.MOST_ROUTES
+            and not (self.biased or self.ordered or (self.quantizes and setup.env.fp8_activations))
+        )
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         shares = self.count // self.held
         if name == NATIVE:
             return partial(experts, steps=self._native_steps(setup), shares=shares)
+        if name == STREAM:
+            return partial(skinny_experts.experts, library=setup.library())
         from vllm_rocm.kernels.triton.experts import experts as in_triton
 
         return partial(in_triton, shares=shares)

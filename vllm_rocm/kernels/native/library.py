@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vllm_rocm.kernels.arguments import Gate
+
 DTYPE_CODES = {
     torch.float16: 0,
     torch.bfloat16: 1,
@@ -14,6 +16,7 @@ DTYPE_CODES = {
     torch.float8_e4m3fnuz: 3,
     torch.float32: 4,
 }
+_GATES = ("silu", "gelu", "clamped", "soft")  # as in csrc/rocm/gates.h, where 0 is none
 
 
 class NativeError(RuntimeError):
@@ -40,6 +43,13 @@ class Library:
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def gate_fields(gate: Gate | None) -> dict[str, float]:
+    if gate is None:
+        return {}
+    fields = gate._asdict()
+    return {"gate": 1 + _GATES.index(fields.pop("kind")), **fields}
 
 
 def struct_fields(**names_by_type: str) -> list[tuple[str, type]]:

@@ -9,12 +9,12 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import SILU, FoldedNorm, Gate
 from vllm_rocm.kernels.encodings.coded import Code
 from vllm_rocm.kernels.encodings.packed import STEP, Packed
-from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
+from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, gate_fields, struct_fields
 
 MOST_TOKENS = 16  # that share a reading of the weight
 MOST_STREAMED, MOST_NORMALIZED = 28672, 8192  # inputs of packed_stream, and of its norm
 WIDENED_BYTES = 2**28  # of scratch memory. A larger weight goes through in pieces.
-_CODES, _GATES = get_args(Code), (None, "silu", "gelu", "clamped", "soft")
+_CODES = get_args(Code)
 
 
 class _PackedArgs(ctypes.Structure):
@@ -104,9 +104,7 @@ def _multiply(
     assert x.shape[1] == weight.columns
     assert x.stride(1) == 1
     out = x.new_empty(tokens, n // 2 if gate else n)
-    if gate:
-        more |= gate._asdict()
-        more["gate"] = _GATES.index(more.pop("kind"))
+    more |= gate_fields(gate)
     sizes = {"x_stride": x.stride(0), "tokens": tokens, "pairs_per_row": tokens // len(x)}
     arguments = _arguments(weight, out, x=x.data_ptr(), bias=address(bias), **sizes, **more)
     library.launch(entry_point, arguments, x.device)
