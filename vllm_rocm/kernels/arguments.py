@@ -6,7 +6,7 @@ Other layers may lie between its blocks, so its first two strides are any number
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -64,6 +64,16 @@ class PagedBatch:
     # In a graph with prompts, any row may have no token, and `prompt_sizes` is empty.
     has_idle_rows: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
+
+    def of_last_tokens(self, lasts: Tensor) -> "PagedBatch":
+        """For queries that are each row's last alone, which were at these indices."""
+        return replace(
+            self,
+            query_starts=torch.arange(len(lasts) + 1, dtype=torch.int32, device=lasts.device),
+            prompt_sizes=[(1, length) for _, length in self.prompt_sizes],
+            ahead=None if self.ahead is None else self.ahead[lasts],
+            memo={},
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,8 +103,8 @@ class SelfAttention:
             normalize, norm = self._joint_norm
             normalize(qkv, norm, self._group.size, self._group.all_reduce)
         if self._gate is None:
-            heads = self.paged(qkv, angles, step)
+            heads = self.paged(qkv, angles, step, wanted)
         else:
-            logits, qkv = qkv[:, : self._width], qkv[:, self._width :]
-            heads = self._gate(self.paged(qkv, angles, step), logits, None)
-        return self._group.all_reduce(self.out(only(wanted, heads)))
+            logits, qkv = only(wanted, qkv[:, : self._width]), qkv[:, self._width :]
+            heads = self._gate(self.paged(qkv, angles, step, wanted), logits, None)
+        return self._group.all_reduce(self.out(heads))

@@ -17,7 +17,7 @@ from vllm_rocm.kernels.decode_split import parts_to_fill, split_evenly
 from vllm_rocm.kernels.token_rows import MOST_QUERIES, slots_and_lens
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.paged_attention import PagedAttention
-from vllm_rocm.layers.step_input import LayerStep, StepInput
+from vllm_rocm.layers.step_input import LayerStep, StepInput, only
 from vllm_rocm.ops.block_scores import LEAST_DENSE_CHUNK, BlockScores
 from vllm_rocm.ops.chosen_runs import ChosenRuns
 from vllm_rocm.ops.decode_attention import DecodeAttention
@@ -73,7 +73,9 @@ class BlockSparseAttention(PagedAttention):
     def _width_for(self, length: int) -> int:
         return -(-max(length // self._sparsity.block, self._sparsity.best) // 16) * 16
 
-    def __call__(self, qkv: Tensor, angles: Angles | None, step: StepInput) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, angles: Angles | None, step: StepInput, wanted: Tensor | None = None
+    ) -> Tensor:
         """The index's queries and key come before the others."""
         (cache, batch, _), keys = step.layers[self.cache_index], step.layers[self._keys_index]
         tokens, heads = len(qkv), self.need.kv_heads
@@ -92,7 +94,7 @@ class BlockSparseAttention(PagedAttention):
         for first in range(0, count, at_once):
             at = slice(first, min(count, first + at_once))
             self._attend(query[at], cache, batch, rows, chosen, first * heads, out[at])
-        return out.view(tokens, -1)
+        return only(wanted, out.flatten(1))
 
     def _choose(
         self, query: Tensor, keys: LayerStep, rows: Rows, count: int, longest: int

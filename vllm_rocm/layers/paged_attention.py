@@ -106,18 +106,25 @@ class PagedAttention:
         self._rope_and_cache(qkv, angles, cache if self._writes else None, places, self._rope)
         return qkv[:, : self._heads]
 
-    def __call__(self, qkv: Tensor, angles: Angles | None, step: StepInput) -> Tensor:
-        """From [tokens, this rank's queries, keys and values], which it changes, to its heads."""
-        (cache, batch, _), tokens, params = step.layers[self.cache_index], len(qkv), self.params
+    def __call__(
+        self, qkv: Tensor, angles: Angles | None, step: StepInput, wanted: Tensor | None = None
+    ) -> Tensor:
+        """From [tokens, this rank's queries, keys and values], which it changes, to its heads.
+
+        With `wanted`, all keys and values are cached, but only those tokens attend.
+        """
+        (cache, batch, _), params = step.layers[self.cache_index], self.params
         query = self._cached(qkv, angles, step)
+        if wanted is not None:
+            query, batch = query[wanted], batch.of_last_tokens(wanted)
         out = query.new_empty(query.shape)
         if batch.shared is not None:
             self._shared_prefix(query, cache, batch, params)
         if batch.num_decodes:
             self._decode(query, cache, batch, params, out)
-        if batch.num_decodes < tokens or batch.has_idle_rows:
+        if batch.num_decodes < len(query) or batch.has_idle_rows:
             self._prefill(query, cache, batch, params, out)
-        return out.view(tokens, -1)
+        return out.flatten(1)
 
 
 def _alibi_slopes(heads: int) -> list[float]:

@@ -29,7 +29,7 @@ class StepInput:
     rotary_lens: Tensor  # of its prompt, or more if LongRoPE has since switched
 
     layers: list[LayerStep]  # by the index that each got when it declared its cache
-    wanted: Tensor | None = None  # the tokens whose final states are of use; None: all
+    wanted: Tensor | None = None  # each row's last token, if only their final states are of use
     states: StateBatch | None = None  # if any layer is recurrent
     chosen: Tensor | None = None  # by the latest indexer, as `LatentDecode` takes it
     images: StepImages | None = None
