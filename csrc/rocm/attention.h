@@ -37,7 +37,7 @@ constexpr float kLowest = -1e30f;  // finite, so that the difference of two is n
 
 // A full grid that starts early piles up on the units that come free first. And many rows have few
 // parts each.
-inline bool has_few_rows(const AttentionArgs& a) { return a.num_merges <= 8; }
+__host__ __device__ inline bool has_few_rows(const AttentionArgs& a) { return a.num_merges <= 8; }
 
 bool attention_takes(const AttentionArgs& a);
 int merge_heads_of_512(const AttentionArgs& a, const Card& card, cudaStream_t stream);

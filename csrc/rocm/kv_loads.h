@@ -52,6 +52,15 @@ struct Turn {
   __device__ __forceinline__ const Number* token(int run, int nth, int dimension) const {
     return past(runs[run], min(max(nth, lowest[run]), highest[run]) * SIZE + dimension);
   }
+
+  __device__ __forceinline__ void prefetch_all(int64_t values_offset) const {
+    constexpr int kLine = 128 / sizeof(Number);
+    UNROLL for (const Number* run : runs) {
+      for (int at = lane_id() * kLine; at < 16 * SIZE; at += kWave * kLine) {
+        prefetch(run + at), prefetch(run + values_offset + at);
+      }
+    }
+  }
 };
 
 // A row is a token, and k counts dimensions. A load of FP8 serves two steps along k.

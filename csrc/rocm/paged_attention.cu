@@ -103,6 +103,9 @@ __global__ void __launch_bounds__(kWaves * kWave, (Occupancy<Number, SIZE, ROWS>
                                    end};
   int start = begin + uniform(team) * tile::kDepth;
   Blocks blocks = cache.blocks_at(start);
+  if (kSlices == 1 && has_few_rows(a)) {  // the newest token is not there yet, so none is loaded
+    Turn<Number, SIZE>(cache, start, blocks).prefetch_all(a.values_offset);
+  }
   wait_for_inputs();
 
   // The queries wait in LDS, because the keys and values take the registers.

@@ -36,11 +36,8 @@ struct Input {
   Chunk x, residual, weights;
 };
 
-DEVICE Input load_input(const FoldedArgs& a, int k) {
-  const auto load = [&](const uint16_t* from) {
-    return from && k < a.k ? load_chunk(from + k) : Chunk{};
-  };
-  return {load(a.x), load(a.residual), load(a.norm_weight)};
+DEVICE Chunk load_input(const FoldedArgs& a, const uint16_t* from, int k) {
+  return from && k < a.k ? load_chunk(from + k) : Chunk{};
 }
 
 // That input, but for the norm's divisor. Returns the sum of squares.
@@ -87,9 +84,16 @@ __global__ void __launch_bounds__(FoldedThreads::kMost, kResident)
         }
       }
     }
+    Input inputs[2];  // the norm's weights come from memory, and the rest from a cache
+    UNROLL for (int half = 0; half < 2; ++half) {
+      inputs[half].weights = load_input(a, a.norm_weight, column(start, half));
+    }
     if (start == 0) wait_for_inputs();
 
-    const Input inputs[] = {load_input(a, column(start, 0)), load_input(a, column(start, 1))};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      inputs[half].x = load_input(a, a.x, column(start, half));
+      inputs[half].residual = load_input(a, a.residual, column(start, half));
+    }
     float x[kColumns];
     UNROLL for (int half = 0; half < 2; ++half) {
       squares[0] += prepare<T>(a, column(start, half), inputs[half], x + half * kChunk);

@@ -44,7 +44,6 @@ def _rope_and_cache(
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     all_heads: tl.constexpr = HEADS + (1 if KEY_ALONE else 2 * KV_HEADS)
     per_token: tl.constexpr = (all_heads + TILE_HEADS - 1) // TILE_HEADS
     token = (tl.program_id(0) // per_token).to(tl.int64)
@@ -60,6 +59,10 @@ def _rope_and_cache(
     else:  # the dimensions that do not turn are paired too, at an angle of 0
         first_at = dim + tl.where(dim < ANGLES, 0, ANGLES)
         second_at = dim + tl.where(dim < ANGLES, ANGLES, HALF)
+    if query_weight_ptr is not None:
+        first_gain = _weight(query_weight_ptr, key_weight_ptr, is_query, first_at, dim < HALF)
+        second_gain = _weight(query_weight_ptr, key_weight_ptr, is_query, second_at, dim < HALF)
+    wait_for_inputs()
     source = qkv_ptr + (token * token_stride + head * (2 * HALF))
     raw_first = tl.load(source + first_at, mask=inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + second_at, mask=inside, other=0.0).to(tl.float32)
@@ -81,10 +84,8 @@ def _rope_and_cache(
         scale = _inverse_rms(first, second, 2 * HALF, eps)
         if NORMS_VALUES:
             raw_first, raw_second = first * scale, second * scale
-        gain = _weight(query_weight_ptr, key_weight_ptr, is_query, first_at, dim < HALF)
-        first *= scale * (gain + weight_offset)
-        gain = _weight(query_weight_ptr, key_weight_ptr, is_query, second_at, dim < HALF)
-        second *= scale * (gain + weight_offset)
+        first *= scale * (first_gain + weight_offset)
+        second *= scale * (second_gain + weight_offset)
     if cos_ptr is not None:
         first, second = first * cos - second * sin, second * cos + first * sin
     first, second = tl.where(is_value, raw_first, first), tl.where(is_value, raw_second, second)
