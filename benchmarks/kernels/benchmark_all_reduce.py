@@ -2,7 +2,6 @@
 """Check the custom all-reduce against RCCL, and time both, on the GPUs of this machine."""
 
 import argparse
-import csv
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +50,8 @@ def main() -> None:
     if len(devices) < 2 or not torch.cuda.is_available():
         parser.error("This needs at least two GPUs")
     ranks = Ranks(LocalLaunch(devices), replace(envs.read(), custom_all_reduce=True))
-    print(f"{len(devices)} ranks on {ranks.join().name}, {args.dtype}")
+    device = ranks.join()
+    print(f"{len(devices)} ranks on {device.name}, {args.dtype}")
     if reason := ranks.ask_all(connect, args.dtype)[0]:
         sys.exit(f"The custom all-reduce is unusable: {reason}")
     rows = [("kib", *WAYS)]
@@ -61,8 +61,7 @@ def main() -> None:
         rows.append((kib, *(round(each, 1) for each in times)))
         print(*(f"{cell:>13}" for cell in rows[-1]), flush=True)
     if args.csv:
-        with args.csv.open("w", newline="") as file:
-            csv.writer(file).writerows([(*rows[0], "format_version"), *((*r, 1) for r in rows[1:])])
+        sweep.write_csv(args.csv, [dict(zip(rows[0], r, strict=True)) for r in rows[1:]], device)
 
 
 if __name__ == "__main__":

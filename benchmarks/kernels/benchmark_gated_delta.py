@@ -55,7 +55,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     name, count, tokens, *heads, size, decay_by, dtype = case.values()
     by_channel = decay_by == "channel"
     if heads[1] % heads[0] or (by_channel and heads[0] != heads[1]):
-        yield "", sweep.UNAVAILABLE
+        yield "", sweep.skip("key heads must divide value heads, and by channel equal them")
         return
     shape = DeltaShape(*heads, size, size, 4, tokens - 1 if name == "keep" else 0, by_channel)
     operation = KINDS[name](DTYPE_NAMES[dtype], shape)
@@ -73,6 +73,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         calls = [partial(kernel, *each) for each in copies]
         found, graph = probe.outputs(kernel), kernel_name != "torch"
         yield kernel_name, bench.measure(found[0], expected[0], calls, moved, graph=graph)
+    yield from bench.skipped(operation, 1)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
 def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
     name, tokens, length, heads, k, dtype = case.values()
     if length <= k or (name == "prompts" and length < tokens):
-        yield "", sweep.UNAVAILABLE
+        yield "", sweep.skip("seq_len must exceed top_k, and hold a prompt's tokens")
         return
     inputs = Inputs(bench.device, dtype := DTYPE_NAMES[dtype], 1)
     sizes, lens = (dtype, heads, CacheNeed(1, 64, dtype, 16)), [length] * tokens
@@ -74,6 +74,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         figures = bench.measure(probe.outputs(kernel)[0], expected, *timed(kernel), **options)
         products = 2 * 128 * heads * sum(lens) if operation is scores else 0
         yield kernel_name, sweep.with_tflops(figures, products)
+    yield from bench.skipped(operation, tokens)
 
 
 if __name__ == "__main__":

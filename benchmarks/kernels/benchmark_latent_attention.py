@@ -51,7 +51,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     heads, batch, length, top_k = (case[name] for name in SIZES)
     dtype, block_size = DTYPE_NAMES[case["dtype"]], case["block_size"]
     if block_size & (block_size - 1):
-        yield "", {"status": "blocks must be a power of two"}
+        yield "", sweep.skip("blocks must be a power of two")
         return
     cache_dtype = f"float8_{bench.device.stored_fp8}" if case["kv_cache_dtype"] == "fp8" else dtype
     need, lens = CacheNeed(1, 288, cache_dtype, block_size), [length] * batch
@@ -66,6 +66,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         timed = operation.timed(inputs, lens, kernel)
         # The reference reads lengths on the host, so it cannot be timed in a graph.
         yield name, bench.measure(found.out, expected.out, *timed, graph=name != "torch")
+    yield from bench.skipped(operation, batch)
 
 
 if __name__ == "__main__":

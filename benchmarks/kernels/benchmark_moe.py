@@ -56,7 +56,7 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
 def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
     tokens, count, top_k, hidden, inner = (case[name] for name in ("tokens", *SIZES))
     if top_k > count:
-        yield "", {"status": "a token cannot have more experts than there are"}
+        yield "", sweep.skip("a token cannot have more experts than there are")
         return
     dtype = DTYPE_NAMES[case["dtype"]]
     if (kind := case["weights"]) in FP8_SCALES:
@@ -83,6 +83,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
             result, expected, calls, moved, graph=name != "torch", tolerance=tolerance
         )
         yield name, sweep.with_tflops(figures, 6 * tokens * top_k * hidden * inner)
+    yield from bench.skipped(operation, tokens)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
         case["sliding_window"],
     )
     if heads % kv_heads or block_size & (block_size - 1):
-        yield "", {"status": "KV heads must divide query heads, and blocks be a power of two"}
+        yield "", sweep.skip("KV heads must divide query heads, and blocks be a power of two")
         return
     blocks = batch * -(-length // block_size)
     cache_dtype = f"float8_{bench.device.stored_fp8}" if case["kv_cache_dtype"] == "fp8" else dtype
@@ -86,14 +86,15 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     )
     caches = [cache, *(cache.clone() for _ in range(copies - 1))]
     out = inputs.query.new_empty(inputs.query.shape)
-    kernels = bench.kernels(DecodeAttention(dtype, heads, need), batch)
+    operation = DecodeAttention(dtype, heads, need)
+    kernels, skipped = bench.kernels(operation, batch), dict(bench.skipped(operation, batch))
     expected, moved = (
         inputs.run(kernels["torch"]),
         batch * min(window or length, length) * token_bytes,
     )
     for name in ["native"] if args.custom_paged_attn else ["native", "triton", "torch"]:
         if name not in kernels:
-            yield name, sweep.UNAVAILABLE
+            yield name, skipped[name]
             continue
         calls: sweep.Calls = [
             partial(kernels[name], inputs.query, each, inputs.batch, inputs.params, out)

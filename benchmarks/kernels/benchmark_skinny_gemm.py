@@ -53,12 +53,11 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     weights = [random(rows, k + 8 * case["padding"])[:, :k] for _ in range(bench.copies(moved))]
     x, bias = random(tokens, k), random(rows) if case["bias"] else None
     expected = exact_linear(x, weights[0], bias)
-    kernels = bench.kernels(PlainLinear(dtype, (rows, k), Plain(dtype)), tokens)
-    if not any(name.startswith("native") for name in kernels):
-        yield "native", sweep.UNAVAILABLE
-    for name, kernel in kernels.items():
+    gemm = PlainLinear(dtype, (rows, k), Plain(dtype))
+    for name, kernel in bench.kernels(gemm, tokens).items():
         calls: sweep.Calls = [partial(kernel, x, weight, bias) for weight in weights]
         yield name, bench.measure(kernel(x, weights[0], bias), expected, calls, moved)
+    yield from bench.skipped(gemm, tokens)
 
 
 if __name__ == "__main__":

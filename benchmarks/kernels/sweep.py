@@ -14,23 +14,24 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import curves
 import torch
 from torch import Tensor
 
 from vllm_rocm import envs
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.device_spec import DeviceSpec
+from vllm_rocm.entrypoints.diagnostics.report.specimens import PACKED_FORMATS
 from vllm_rocm.kernels.capture import microseconds
 from vllm_rocm.kernels.cases import TOLERANCE, copy_of, relative_error
-from vllm_rocm.kernels.encodings.coded import Code
 from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.packed import Grouped
 from vllm_rocm.kernels.native.builder import BuildError
 from vllm_rocm.ops.common.gemm import Gemm
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
-from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.common.site import site_for
+from vllm_rocm.ops.common.setup import Rival, Setup
+from vllm_rocm.ops.common.site import NATIVE, TRITON, site_for
 from vllm_rocm.ops.dispatch import bind, sites_of
 from vllm_rocm.ops.quantize import quantized
 from vllm_rocm.platforms import native
@@ -41,17 +42,7 @@ from vllm_rocm.worker.profiler import Profiler
 Row = dict[str, Any]
 Calls = list[Callable[[], object]]
 Shapes = list[tuple[int, int]]
-UNAVAILABLE = {"status": "not for this device, shape or flags"}
 LLAMA_8B_LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
-# The code, the group, and whether groups have zeros of their own.
-PACKED_FORMATS: dict[str, tuple[Code, int, bool]] = {
-    "int4": ("int4", 32, False),
-    "awq": ("int4", 128, True),
-    "int8": ("int8", 0, False),
-    "mxfp4": ("fp4", 32, False),
-    "nvfp4": ("fp4", 16, False),
-    "mxfp8": ("fp8", 32, False),
-}
 _FIGURES = {"microseconds": ".1f", "gb_per_s": ".0f", "bandwidth_share": ".0%", "error": ".1e"}
 
 
@@ -127,6 +118,35 @@ class Bench:
         site = site_for(rows, list(sites_of([operation], setup)))
         return {name: bind(operation, site, name, setup) for name in (*site.rivals, "torch")}
 
+    def skipped(self, operation: Operation, rows: int) -> Iterator[tuple[str, Row]]:
+        """The operation's other kernels, each with the reason why it does not run."""
+        setup = Setup(self.device, self.env)
+        sites = list(sites_of([operation], setup))
+        site = site_for(rows, sites)
+        for rival in operation.rivals(setup, site.rows):
+            if rival.name not in (*site.rivals, "torch"):
+                serves = [each.rows for each in sites if rival.name in each.rivals]
+                yield rival.name, skip(self._why_not(rival, operation.dtype, serves))
+
+    def _why_not(self, rival: Rival, dtype: str, serves: list[tuple[int, int]]) -> str:
+        """`serves` has the ranges of tokens in which it does run."""
+        device, is_native = self.device, rival.name.startswith(NATIVE)
+        if self.env.reference_kernels or rival.flag is False:
+            return "a VLLM_ variable switches it off"
+        if is_native and not device.runs_native:
+            return f"no native kernels are built for {device.arch}"
+        if is_native and dtype == "float32":
+            return "native kernels take no float32"
+        if rival.name == TRITON and not device.is_gpu and not (rival.flag and rival.fits):
+            return "Triton needs a GPU"
+        if rival.fits:
+            return "a VLLM_ variable forces another kernel"
+        if not serves:
+            return f"it does not take this shape and type on {device.arch}"
+        fewest, most = serves[0][0], serves[-1][1]
+        span = f"{fewest} to {most}" if most else f"{fewest} or more"
+        return f"it takes only {'1 token' if most == 1 else f'{span} tokens'}"
+
     def measure(
         self,
         result: Tensor,
@@ -166,6 +186,11 @@ class Bench:
             result = kernel(x, weight, None)
             figures = self.measure(result, expected, calls, weight.nbytes, tolerance=tolerance)
             yield name, with_tflops(figures, 2 * tokens * rows * k)
+        yield from self.skipped(gemm, tokens)
+
+
+def skip(reason: str) -> Row:
+    return {"status": f"skipped: {reason}"}
 
 
 def fast_ones(kernels: dict[str, Kernel]) -> list[tuple[str, Kernel]]:
@@ -240,7 +265,7 @@ def _guarded(results: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
     try:
         yield from results
     except (torch.OutOfMemoryError, MemoryError):
-        yield "", {"status": "does not fit in memory"}
+        yield "", skip("it does not fit in memory")
 
 
 def _print(row: Row, header: bool) -> None:
@@ -251,41 +276,32 @@ def _print(row: Row, header: bool) -> None:
     print(" ".join(cell.rjust(widths[name]) for name, cell in cells.items()), flush=True)
 
 
+def provenance(device: DeviceSpec) -> dict[str, str]:
+    """What a file must say for its figures to be compared with others."""
+    return {
+        "device": f"{device.name} ({device.arch})",
+        "versions": ", ".join(f"{name} {value}" for name, value in versions().items()),
+        "flags": " ".join(f"{name}={value}" for name, value in envs.given().items()),
+    }
+
+
+def write_csv(path: Path, rows: list[Row], device: DeviceSpec) -> None:
+    about = {"format_version": 1} | provenance(device)
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*rows[0], *about])
+        writer.writeheader()
+        writer.writerows(row | about for row in rows)
+
+
 def _write(args: argparse.Namespace, bench: Bench, rows: list[Row], axes: list[str]) -> None:
     if args.csv:
-        with args.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, [*rows[0], "format_version"])
-            writer.writeheader()
-            writer.writerows(row | {"format_version": 1} for row in rows)
+        write_csv(args.csv, rows, bench.device)
     if args.json:
         about = {"format_version": 1, "device": asdict(bench.device), "versions": versions()}
-        content = about | {"measured_gb_per_s": bench.gb_per_s, "results": rows}
-        args.json.write_text(json.dumps(content, indent=1) + "\n")
+        about |= {"flags": envs.given(), "measured_gb_per_s": bench.gb_per_s}
+        args.json.write_text(json.dumps(about | {"results": rows}, indent=1) + "\n")
     if args.plot:
-        _plot(args.plot, bench, [row for row in rows if row["status"] == "ok"], axes)
-
-
-def _plot(path: Path, bench: Bench, rows: list[Row], axes: list[str]) -> None:
-    from matplotlib.figure import Figure
-
-    varied = [name for name in axes if len({row[name] for row in rows}) > 1] or axes
-    labels = [", ".join(str(row[name]) for name in varied) for row in rows]
-    cases, kernels = list(dict.fromkeys(labels)), list(dict.fromkeys(r["kernel"] for r in rows))
-    figure = Figure(
-        figsize=(9, min(100, 2 + 0.2 * len(cases) * len(kernels))), layout="constrained"
-    )
-    chart, height = figure.subplots(), 0.8 / max(1, len(kernels))
-    for index, kernel in enumerate(kernels):
-        own = [
-            (cases.index(at), r)
-            for at, r in zip(labels, rows, strict=True)
-            if r["kernel"] == kernel
-        ]
-        places = [case - 0.4 + (index + 0.5) * height for case, _ in own]
-        chart.barh(places, [row["gb_per_s"] for _, row in own], height, label=kernel)
-    chart.axvline(bench.gb_per_s, color="gray", linestyle="--", label="measured bandwidth")
-    chart.set_yticks(range(len(cases)), cases)
-    chart.invert_yaxis()
-    chart.set(xlabel="GB/s", title=f"{bench.device.name}, by {', '.join(varied)}")
-    figure.legend(loc="outside lower center", ncols=len(kernels) + 1)
-    figure.savefig(path)
+        subject = Path(sys.argv[0]).stem.removeprefix("benchmark_")
+        device, *notes = provenance(bench.device).values()
+        title = f"{subject} on {device}, measured bandwidth {bench.gb_per_s:,.0f} GB/s"
+        curves.draw(args.plot, rows, axes, title, notes)

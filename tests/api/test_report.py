@@ -16,7 +16,7 @@ import pytest
 from tests.support import mock_vllm
 from tests.support.engines import start
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.diagnostics.report import failures, processes
+from vllm_rocm.entrypoints.diagnostics.report import failures, markdown, processes
 from vllm_rocm.entrypoints.diagnostics.report.workloads import WORKLOADS
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -33,6 +33,19 @@ def bare_venv(folder):
     """It has neither vllm_rocm nor torch. Returns its site-packages."""
     venv.create(folder, symlinks=True)
     return next(folder.glob("lib/*/site-packages"))
+
+
+def check_all_kernels(job, handle):
+    """As its child would, if one group always took it down."""
+    verdict = {"status": "ok", "error": 0.001, "microseconds": 12.5, "gb_per_s": 900}
+    row = {"site": "top_k", "chosen": "triton", "verdicts": {"triton": verdict}}
+    for name in (each for each in ("First", "Deadly", "Last") if each not in job["finished"]):
+        handle({"begins": name})
+        if name == "Deadly":
+            return processes.Ending(-signal.SIGABRT, "Queue error")
+        handle({"found": {name: {"kernels": [row], "faults": []}}})
+    handle({"is_through": True})
+    return processes.Ending(0, "")
 
 
 def read(folder):
@@ -57,6 +70,8 @@ def mocked(tmp_path, monkeypatch):
     def run(python, arguments, job, handle):
         if "engine" in job:
             return real_run(python, arguments, job, handle)
+        if "finished" in job:
+            return check_all_kernels(job, handle)
         handle({"limits": {"vocab_size": 500, "max_model_len": 131072}})
         return processes.Ending(-signal.SIGSEGV, "Memory access fault")
 
@@ -139,6 +154,25 @@ def test_a_crash_of_vllm_is_quoted_as_text_and_without_secrets(mocked, monkeypat
     assert "49\nThe process ended with signal 9" in text
     assert "`` `<i> # | ``" in text
     assert "from-a-" not in text + json.dumps(report)
+
+
+def test_a_crash_among_all_kernels_costs_only_its_group(mocked):
+    _, report, text = mocked("--workloads", "single")
+    counts = {name: len(group["kernels"]) for name, group in report["all_kernels"].items()}
+    assert counts == {"First": 1, "Deadly": 0, "Last": 1}
+    for words in ("(#all-kernels) found a fault", "Deadly: FAULT", "Queue error", "12.5"):
+        assert words in text
+
+
+def test_a_report_of_the_first_release_still_makes_its_page():
+    report = json.loads(Path(__file__).with_name("report_version_1.json").read_text())
+    report["checks"]["fit"] = {  # that a GPU's had
+        **{"allowed_bytes": 2**34, "weight_bytes": 2**30, "working_bytes": 2**30, "fits": True},
+        **{"kv_cache_tokens": 9000, "max_model_len": 256, "smallest_tensor_parallel_size": 1},
+    }
+    text = markdown.page(report, None)
+    assert "| `beam` | 1 x (16, 1), width 8 | " in text
+    assert "9,000 tokens of KV cache (context: 256)" in text
 
 
 def test_without_vllm_the_rest_is_kept(mocked):

@@ -29,6 +29,7 @@ from vllm_rocm.platforms.cards import Card
 from vllm_rocm.text.encoding import encode
 from vllm_rocm.text.tokenizer import load_tokenizer
 from vllm_rocm.tuning.risks import Risks
+from vllm_rocm.tuning.selector import Selector
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.worker.divergence import compare_with_references
 from vllm_rocm.worker.footprint import Footprint
@@ -103,10 +104,24 @@ def _installed_vllm() -> Report | None:
 
 
 def kernels(config: EngineConfig, *, search: bool) -> Report:
-    config = replace(config, env=replace(config.env, strict_kernels=False))
+    config = lenient(config)
     selector = selector_for(config, survey(config, _packed_files(config) if search else None))
     choices = selector.choose(search=search)
-    rows = [
+    return {
+        "kernels": kernel_rows(selector, choices),
+        "slow_paths": choices.warnings() if config.device.is_gpu else [],
+        "tuning_file": selector.file and str(selector.file.path),
+        "native_trouble": selector.native_trouble,
+    }
+
+
+def lenient(config: EngineConfig) -> EngineConfig:
+    """A wrong kernel then gets its verdict, and does not end the check."""
+    return replace(config, env=replace(config.env, strict_kernels=False))
+
+
+def kernel_rows(selector: Selector, choices: Choices) -> list[Report]:
+    return [
         {
             "site": str(site),
             "chosen": name,
@@ -114,12 +129,14 @@ def kernels(config: EngineConfig, *, search: bool) -> Report:
         }
         for site, name in choices.by_site.items()
     ]
-    return {
-        "kernels": rows,
-        "slow_paths": choices.warnings() if config.device.is_gpu else [],
-        "tuning_file": selector.file and str(selector.file.path),
-        "native_trouble": selector.native_trouble,
-    }
+
+
+def dropped(rows: list[Report]) -> Iterator[str]:
+    """A launch shape that merely does not fit is no fault."""
+    for row in rows:
+        for kernel, verdict in row.get("verdicts", {}).items():
+            if verdict["status"] != "ok" and not (verdict["status"] == "failed" and "/" in kernel):
+                yield f"The {kernel} kernel for {row['site']} is dropped: {verdict['detail']}"
 
 
 def _packed_files(config: EngineConfig) -> Checkpoint | None:
@@ -170,10 +187,7 @@ def _compare(config: EngineConfig, prompt: str) -> Report:
 def _kernel_faults(report: Report) -> Iterator[str]:
     if trouble := report.get("native_trouble"):
         yield f"The native kernels are missing: {trouble}"
-    for row in report.get("kernels", []):
-        for kernel, verdict in row.get("verdicts", {}).items():
-            if verdict["status"] != "ok" and not (verdict["status"] == "failed" and "/" in kernel):
-                yield f"The {kernel} kernel for {row['site']} is dropped: {verdict['detail']}"
+    yield from dropped(report.get("kernels", []))
     if not report.get("fit", {}).get("fits", True):
         hopeless = " No format, context or split does." * (not report["fit"]["remedies"])
         yield f"The model does not fit this card.{hopeless}"

@@ -18,7 +18,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Flags     " + (" ".join(f"{k}={v}" for k, v in report["flags"].items()) or "none set")
     if "kernels" in report:
         yield f"Model     {report['model'] or 'the shapes of Llama 3.1 8B'}, in {report['dtype']}"
-        if report["model_impl"] == "transformers":
+        if report.get("model_impl") == "transformers":  # older reports lack such keys
             yield "          It runs through transformers' modeling code."
         if fp8 := report["fp8"]:
             scales = "each 128 x 128 block" if fp8["blockwise"] else "each output"
@@ -55,7 +55,8 @@ def _vllm(found: dict[str, Any] | None) -> str:
 
 
 def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
-    context = min(fit["max_model_len"], fit["longest_sequence"])
+    longest = fit.get("longest_sequence", fit["kv_cache_tokens"])
+    context = min(fit["max_model_len"], longest)
     yield (
         f"Memory    {'Fits' if fit['fits'] else 'Does not fit'}: "
         f"{fit['weight_bytes'] / _GIB:.1f} GiB of weights and about "
@@ -64,7 +65,7 @@ def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
     )
     if context > fit["kv_cache_tokens"]:
         yield "          The context is the longer, because some layers keep only a window of it."
-    if (tokens := fit["kv_cache_tokens"] - fit["longest_sequence"]) > 0:
+    if (tokens := fit["kv_cache_tokens"] - longest) > 0:
         yield f"          Each sequence takes up to {tokens:,} of those for its windows."
     if tokens := fit.get("state_tokens"):
         yield f"          Each further sequence takes {tokens:,} of those for its recurrent state."

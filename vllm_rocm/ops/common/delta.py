@@ -69,7 +69,7 @@ class DeltaOperation(Operation):
 
     @property
     def reference_warning(self) -> str:
-        return "Recurrent layers run in plain torch, a token at a time, which is very slow."
+        return "Recurrent layers run in plain torch, a token at a time, which is very slow"
 
     def moved_bytes(self, sequences: int) -> int:
         """Their matrices, read and written."""

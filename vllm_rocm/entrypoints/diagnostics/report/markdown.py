@@ -42,6 +42,9 @@ def _paragraphs(report: Report, chart: str | None) -> Iterator[str]:
         yield "**This run did not finish.** These are its findings so far."
     if report["checks_error"] or (checks and checks["faults"]):
         yield "**The [kernel checks](#kernel-checks) found a fault.**"
+    groups = report.get("all_kernels", {})  # older reports have none
+    if any(group["faults"] for group in groups.values()):
+        yield "**The [check of all kernels](#all-kernels) found a fault.**"
     if report["workloads"]:
         yield from _speed(report, chart)
     yield "## Kernel checks"
@@ -50,6 +53,8 @@ def _paragraphs(report: Report, chart: str | None) -> Iterator[str]:
     else:
         yield "They crashed:"
         yield _block(report["checks_error"])
+    if groups:
+        yield from _all_kernels(groups)
     yield "## Settings"
     yield "\n".join(_settings(report))
     if errors := list(_errors(report)):
@@ -73,6 +78,25 @@ def _speed(report: Report, chart: str | None) -> Iterator[str]:
     if reasons := list(_reasons(report)):
         yield "\n".join(reasons)
     yield from _METHOD
+
+
+def _all_kernels(groups: Report) -> Iterator[str]:
+    yield "## All kernels"
+    yield (
+        "These are the kernels of every kind of model, on made-up inputs. For each size, this page "
+        "has the kernel that would run. The JSON file also has the times of its rivals."
+    )
+    for name, group in groups.items():
+        rows = [
+            row | {"verdicts": {k: v for k, v in row["verdicts"].items() if k == row["chosen"]}}
+            for row in group["kernels"]
+        ]
+        lines = [*doctor_text.kernel_lines(rows)] if rows else []
+        lines += [f"FAULT     {fault}" for fault in group["faults"]]
+        verdict = "FAULT" if group["faults"] else "no faults"
+        yield f"<details{' open' * bool(group['faults'])}><summary>{name}: {verdict}</summary>"
+        yield _block("\n".join(lines))
+        yield "</details>"
 
 
 def _table(report: Report) -> Iterator[list[str]]:

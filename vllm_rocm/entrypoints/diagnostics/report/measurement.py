@@ -1,4 +1,4 @@
-"""Runs the checks and then each engine, and keeps what they find as plain data."""
+"""Runs the checks and each engine, and keeps what they find as plain data."""
 
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -10,6 +10,7 @@ from vllm_rocm.entrypoints.diagnostics.report.workloads import WORKLOADS
 
 Report = dict[str, Any]
 CPU_SHRINK = 16
+_TRIES = 2  # after a crash, the check knows which kernel to leave out
 
 
 class Measurement:
@@ -36,6 +37,7 @@ class Measurement:
             "workloads": {},
             "checks": None,
             "checks_error": None,
+            "all_kernels": {},
             "engines": {name: _blank_engine() for name in ("vllm_rocm", "vllm")},
         }
 
@@ -46,7 +48,36 @@ class Measurement:
         if "startup" in ours["results"]:  # vLLM gets the length that we could start with
             self.report["options"]["max_model_len"] = ours["max_model_len"]
         self._time("vllm", vllm_python)
+        if not self._is_on_cpu():  # last, since a kernel that hangs the card would cost the rest
+            self._check_all_kernels()
         self.report["complete"] = True
+
+    def _is_on_cpu(self) -> bool:
+        return bool((self.report["checks"] or {}).get("device", {}).get("platform") == "cpu")
+
+    def _check_all_kernels(self) -> None:
+        """A child that dies in one group is started again, and goes on."""
+        groups, events = self.report["all_kernels"], list[Event]()
+
+        def handle(event: Event) -> None:
+            events.append(event)
+            if "begins" in event:
+                print(f"Checking all kernels: {event['begins']}", flush=True)
+            groups.update(event.get("found", {}))
+            self._save(self.report)
+
+        while True:
+            child, before = ["-m", f"{__package__}.all_kernels"], len(events)
+            ending = processes.run(None, child, {"finished": list(groups)}, handle)
+            last = events[-1] if len(events) > before else {}
+            if "is_through" in last:
+                return
+            crash = {"kernels": [], "faults": [_error(ending)]}
+            if "begins" not in last:
+                groups["The check itself"] = crash
+                return
+            if events.count(last) == _TRIES:
+                groups[last["begins"]] = crash
 
     def _examine(self) -> None:
         report, found = self.report, dict[str, Any]()
@@ -71,7 +102,7 @@ class Measurement:
     def _fill_in_defaults(self, vocab_size: int, max_model_len: int) -> None:
         """The defaults that depend on the model and the device."""
         report, options = self.report, self.report["options"]
-        on_cpu = (report["checks"] or {}).get("device", {}).get("platform") == "cpu"
+        on_cpu = self._is_on_cpu()
         if not on_cpu:  # the engines' own defaults differ
             options.setdefault("gpu_memory_utilization", workloads.MEMORY_SHARE)
         report["vocab_size"] = vocab_size
@@ -163,6 +194,7 @@ def succeeded(report: Report) -> bool:
     """For vllm_rocm. The user's vLLM is only there to compare with."""
     ours = report["engines"]["vllm_rocm"]
     failed = any(each["status"] == "failed" for each in (ours, *ours["results"].values()))
+    failed |= any(group["faults"] for group in report["all_kernels"].values())
     return not (failed or report["checks"] is None or report["checks"]["faults"])
 
 
