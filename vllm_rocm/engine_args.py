@@ -59,7 +59,9 @@ class EngineArgs:
     tokenizer_revision: str | None = _option(None, str, "A branch, tag or commit of the tokenizer.")
     download_dir: str | None = _option(None, str, "Where hub files are cached.")
     hf_token: str | bool | None = _option(None, str, "A hub token, for gated models.")
-    served_model_name: str | None = _option(None, str, "The `model_name` label of the metrics.")
+    served_model_name: str | None = _option(
+        None, str, "The model's name in the server's API, and the metrics' `model_name` label."
+    )
     dtype: str = _option(
         "auto",
         str,
@@ -71,7 +73,7 @@ class EngineArgs:
         "auto",
         str,
         "The kind of weight files to read. `pt` reads `.bin` files, and `dummy` makes random "
-        "weights. The names after it read safetensors too.",
+        "weights. `fastsafetensors`, `instanttensor` and `mistral` all mean `safetensors`.",
         *("auto", "safetensors", "pt", "dummy", *STAND_INS["load_format"]),
     )
     model_impl: str = _option(
@@ -130,7 +132,10 @@ class EngineArgs:
         "smaller one, 2048 on a nearly full one, and 512 on a CPU, or more if an image needs it.",
     )
     block_size: int | None = _option(
-        None, int, "Tokens in a KV block. 16, or 64 for DeepSeek V4.", *(2**n for n in range(9))
+        None,
+        int,
+        "The tokens in a KV block. The default is 16, or 64 for DeepSeek V4.",
+        *(2**n for n in range(9)),
     )
     gpu_memory_utilization: float | None = _option(
         None,
@@ -143,7 +148,10 @@ class EngineArgs:
         None, size, "The exact size of the KV cache, in bytes."
     )
     num_gpu_blocks_override: int | None = _option(
-        None, size, "An exact number of KV blocks for each layer, beside one recurrent state."
+        None,
+        size,
+        "The exact number of KV blocks for each layer. A model with recurrent layers also gets "
+        "room for one state.",
     )
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV of tokens seen before.")
     enable_chunked_prefill: bool = _option(True, bool, "Split prompts over several steps.")
@@ -178,7 +186,7 @@ class EngineArgs:
         "auto",
         str,
         "The type of the KV cache. `auto` is the model's type, and FP8 holds twice as many tokens."
-        " A 16-bit type must be the model's.",
+        " If you name a 16-bit type, it must be the model's.",
         *("auto", "fp8", "fp8_e4m3", "bfloat16", "float16"),
     )
     tensor_parallel_size: int = _option(
@@ -218,7 +226,9 @@ class EngineArgs:
     max_loras: int = _option(1, int, "The most adapters in one step. Others take turns.")
     max_lora_rank: int = _option(16, int, "The highest rank that an adapter may have.")
     max_cpu_loras: int | None = _option(
-        None, int, "How many adapters stay in host memory after use. At least `max_loras` do."
+        None,
+        int,
+        "How many adapters stay in host memory after use. It is never fewer than `max_loras`.",
     )
     kv_transfer_config: Mapping[str, Any] | None = _option(
         None,
@@ -232,37 +242,48 @@ class EngineArgs:
         "the reasoning, and chat replies give the reasoning separately.",
     )
     structured_outputs_config: Mapping[str, Any] | None = _option(
-        None, json_object, "Its key `reasoning_parser` is the default of that option."
+        None, json_object, "Another way to set `reasoning_parser`, as a key of this dict."
     )
     tokenizer_mode: str = _option(
         "auto",
         str,
-        "A family's name picks our chat template for it. For `mistral`, see differences.md.",
+        "`deepseek_v32`, `deepseek_v4` and `kimi_k3` select the engine's own chat template for "
+        "that family. For `mistral`, see differences.md.",
         *("auto", "hf", "mistral", "deepseek_v32", "deepseek_v4", "kimi_k3"),
     )
-    config_format: str = _option("auto", str, "All read config.json.", "auto", "hf", "mistral")
+    config_format: str = _option(
+        "auto", str, "The engine reads config.json with every value.", "auto", "hf", "mistral"
+    )
     limit_mm_per_prompt: Mapping[str, int | Mapping[str, int]] | None = _option(
         None,
         json_object,
         'The most images in a prompt, as `{"image": 2}` or `{"image": {"count": 2}}`. The default '
-        "is 999, and 0 loads no tower. Sizes, and the limits of other media, have no effect.",
+        "is 999. With 0, the vision encoder is not loaded. Image sizes in the dict, and limits for "
+        "other media, have no effect.",
     )
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
         None, json_object, "Arguments for the model's image processor. See images.md."
     )
-    language_model_only: bool = _option(False, bool, "Take no images, and load no tower.")
-    allowed_local_media_path: str = _option("", str, "A folder whose images requests may name.")
+    language_model_only: bool = _option(False, bool, "Take no images, and load no vision encoder.")
+    allowed_local_media_path: str = _option(
+        "", str, "Requests may use `file:` URLs for the images inside this folder."
+    )
     allowed_media_domains: Sequence[str] | None = _option(
-        None, list, "The only hosts that the URLs of images may name. By default, any public one."
+        None, list, "Fetch images only from these hosts. By default, any public host is allowed."
     )
     runner: str = _option(
         "auto",
         str,
-        "Whether the model generates or pools. `auto` goes by its files. See pooling.md.",
+        "Whether the model generates or pools. `auto` decides from its files. See pooling.md.",
         *("auto", "generate", "pooling"),
     )
     convert: str = _option(
-        "auto", str, "A pooling model's task, if not that of its files.", "auto", "none", *TASKS
+        "auto",
+        str,
+        "A pooling model's task. By default, the model's files decide it.",
+        "auto",
+        "none",
+        *TASKS,
     )
     task: str = _option(
         "auto",

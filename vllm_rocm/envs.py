@@ -42,13 +42,14 @@ class Env:
     )
     triton_prefill_attention: Switch = _switch(
         "VLLM_USE_TRITON_FLASH_ATTN",
-        doc="Compute prompts with Triton's paged flash attention. With 0, it still runs the layers "
-        "that the next path cannot, unless that flag is 0 too.",
+        doc="Compute prompts with Triton's paged flash attention. With 0, the vendor's attention "
+        "runs instead. Triton's then still runs the layers that the vendor's cannot, unless "
+        "`VLLM_ROCM_FUSED_ATTN` is 0 too.",
     )
     fused_attention: Switch = _switch(
         "VLLM_ROCM_FUSED_ATTN",
         doc="Compute prompts with the GPU vendor's flash attention, which comes with torch. It "
-        "takes no sliding window, ALiBi, sinks or score cap.",
+        "takes no sliding window, ALiBi, sinks or score cap. With it, prompts never run in graphs.",
     )
     triton_decode_attention: Switch = _switch(
         "VLLM_ROCM_TRITON_DECODE_ATTN",
@@ -62,7 +63,7 @@ class Env:
     )
     triton_norm: Switch = _switch(
         "VLLM_ROCM_TRITON_NORM",
-        doc="Apply RMS norm in Triton, with the residual add or mixture before it.",
+        doc="Apply RMS norm in Triton, fused with the adding or mixing of residuals before it.",
     )
     triton_rope: Switch = _switch(
         "VLLM_ROCM_TRITON_ROPE",
@@ -70,7 +71,8 @@ class Env:
     )
     triton_delta_step: Switch = _switch(
         "VLLM_ROCM_TRITON_DELTA_STEP",
-        doc="Decode a recurrent layer in one Triton kernel. Keep accepted drafts in another.",
+        doc="Decode a recurrent layer in one Triton kernel, and apply accepted drafts to its state "
+        "in another.",
     )
     triton_delta_chunks: Switch = _switch(
         "VLLM_ROCM_TRITON_DELTA_CHUNKS",
@@ -119,11 +121,13 @@ class Env:
         "tokens, and for experts while each gets 8 tokens or fewer on average.",
     )
     triton_packed_gemm: Switch = _switch(
-        "VLLM_ROCM_TRITON_PACKED_GEMM", doc="Use the Triton GEMM for such dense weights."
+        "VLLM_ROCM_TRITON_PACKED_GEMM",
+        doc="Use the Triton GEMM for integer, FP4 and MXFP8 weights, other than those of experts.",
     )
     widened_gemm: Switch = _switch(
         "VLLM_ROCM_WIDENED_GEMM",
-        doc="From 17 tokens on, widen such a weight into scratch memory for the vendor's GEMM.",
+        doc="In steps of 17 tokens or more, convert an integer, FP4 or MXFP8 weight to the "
+        "model's type in scratch memory, and use the vendor's GEMM.",
     )
     moe_padding: Switch = _switch(
         "VLLM_MOE_PADDING",
@@ -155,7 +159,8 @@ class Env:
         "The setting applies to all engines of a process.",
     )
     graphs: Switch = _switch(
-        "VLLM_ROCM_GRAPHS", doc="Replay captured graphs in the steps that only decode."
+        "VLLM_ROCM_GRAPHS",
+        doc="Replay captured graphs in steps that only decode, and in steps with short prompts.",
     )
     overlap: Switch = _switch(
         "VLLM_ROCM_OVERLAP",
