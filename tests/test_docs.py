@@ -180,8 +180,8 @@ def test_every_variable_that_a_page_names_exists(page):
     assert ours - source_words() - {"MODEL_FOLDER", "ENABLE_TOOL_SEARCH"} == set()
 
 
-def test_every_name_on_the_architecture_page_is_in_the_code():
-    spans = docs.snippets(docs.read("architecture.md"))
+def test_every_name_on_the_pages_for_developers_is_in_the_code():
+    spans = docs.snippets(docs.read("architecture.md", "extending.md"))
     names = (each.split(".") for each in spans if re.fullmatch(r"\w[\w.]*(?<!\.py)", each))
     assert {part for parts in names for part in parts} - source_words() == set()
 
@@ -212,7 +212,7 @@ def test_the_readme_links_every_page():
 
 
 def test_the_example_of_a_new_family_matches_transformers(tmp_path, monkeypatch):
-    (code,) = docs.blocks(docs.read("architecture.md#adding-a-model-family"), "python")
+    (code,) = docs.blocks(docs.read("extending.md#adding-a-model-family"), "python")
     exec(textwrap.dedent(code), defined := {})
     monkeypatch.setitem(FAMILIES, "SeedOssForCausalLM", defined["SeedOss"])
     model = write_model(tmp_path, "seed_oss")

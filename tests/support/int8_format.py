@@ -1,4 +1,4 @@
-"""A weight format that the engine lacks, written as docs/architecture.md says: int8 by row."""
+"""A weight format that the engine lacks, written as docs/extending.md says: int8 by row."""
 
 from dataclasses import dataclass
 
