@@ -26,8 +26,9 @@ constexpr int kMostRoutes = 64;
 template <bool DOWN>
 using ExpertThreads = Threads<DOWN ? 512 : 256, 512>;
 
-DEVICE int first_row(const ExpertArgs& a, int r) {
-  return blockIdx.x % (a.n / kRows) * kRun + (r < kRun ? 0 : a.n / 2);
+DEVICE int row_at(const ExpertArgs& a, int nth) {
+  const uint32_t half = (uint32_t)a.n / 2;
+  return blockIdx.x * kRun % half + nth % kRun + nth / kRun * half;
 }
 
 // Adds one load of each row, times x and a share. `arrive` comes between the weights and x.
@@ -41,31 +42,33 @@ DEVICE void add_turn(const ExpertArgs& a, int expert, int k, const uint16_t* fro
   Chunk weights[kRows];
   float scales[kRows];
   UNROLL for (int r = 0; r < kRows; ++r) {
-    const int row = first_row(a, r) + r % kRun, block = a.block_rows == 1 ? row : row / kBlock;
+    const int row = row_at(a, r), block = a.block_rows == 1 ? row : row / kBlock;
     weights[r] = load_once<4>(matrix + row * a.weight_stride);
-    scales[r] = kFp8 ? *past(a.weight_scales, first_scale + block * a.groups) : 1;
+    if (kFp8) scales[r] = *past(a.weight_scales, first_scale + block * a.groups);
   }
   arrive();
-  const Chunk x[] = {load_chunk(from), kFp8 ? load_chunk(from + kChunk) : Chunk{}};
-  float wide[2 * kChunk];
-  UNROLL for (int e = 0; e < 2 * kChunk; ++e) {
-    wide[e] = widen(T{}, element(x[e / kChunk], e % kChunk));
-  }
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    float sum = 0;
-    if constexpr (kFp8) {
-      sum = fp8_dot(weights[r], wide) * scales[r];
-    } else {
-      UNROLL for (int w = 0; w < 4; ++w) sum = dot(T{}, weights[r].at[w], x[0].at[w], sum);
+  if constexpr (kFp8) {
+    const Chunk x[] = {load_chunk(from), load_chunk(from + kChunk)};
+    float wide[2 * kChunk];
+    UNROLL for (int e = 0; e < 2 * kChunk; ++e) {
+      wide[e] = widen(T{}, element(x[e / kChunk], e % kChunk));
     }
-    sums[r] = fmaf(sum, share, sums[r]);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      sums[r] += fp8_dot(weights[r], wide) * (scales[r] * share * kFp8Unit);
+    }
+  } else {
+    const Chunk x = load_chunk(from);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      float sum = 0;
+      UNROLL for (int w = 0; w < 4; ++w) sum = dot(T{}, weights[r].at[w], x.at[w], sum);
+      sums[r] += sum * share;
+    }
   }
 }
 
 template <typename T, typename Number, bool DOWN>
 __global__ void __launch_bounds__(ExpertThreads<DOWN>::kMost) skinny_experts(const ExpertArgs a) {
   constexpr int kColumns = sizeof(Chunk) / sizeof(Number), kLanesPerSum = kWave / kRows;
-  constexpr float kUnit = sizeof(Number) == 1 ? kFp8Unit : 1;
   const int line = blockIdx.x / (a.n / kRows), stride = blockDim.x * kColumns;  // of `out`
   float sums[kRows] = {};
   if constexpr (DOWN) {
@@ -74,7 +77,7 @@ __global__ void __launch_bounds__(ExpertThreads<DOWN>::kMost) skinny_experts(con
     if (const int route = line * a.top_k + threadIdx.x; threadIdx.x < a.top_k) {
       // The first launch has waited for these, but this unit's cache may be older.
       experts[threadIdx.x] = ((const volatile int32_t*)a.routes)[route];
-      shares[threadIdx.x] = ((const volatile float*)a.shares)[route] * kUnit;
+      shares[threadIdx.x] = ((const volatile float*)a.shares)[route];
     }
     __syncthreads();
     const uint16_t* x = a.x + (int64_t)line * a.top_k * a.k;
@@ -91,7 +94,7 @@ __global__ void __launch_bounds__(ExpertThreads<DOWN>::kMost) skinny_experts(con
     if (expert >= a.experts) return;
     const uint16_t* x = a.x + (int64_t)(line / a.top_k) * a.k;
     for (int k = threadIdx.x * kColumns; k < a.k; k += stride) {
-      add_turn<T, Number>(a, expert, k, x + k, kUnit, sums, [] {});
+      add_turn<T, Number>(a, expert, k, x + k, 1, sums, [] {});
     }
   }
 
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(ExpertThreads<DOWN>::kMost) skinny_experts(con
   const int r = threadIdx.x;
   if (r >= (DOWN ? kRows : kRun)) return;
   const float sum = sum_over_waves(by_wave, r);
-  a.out[(int64_t)line * (DOWN ? a.n : a.n / 2) + first_row(a, r) + r % kRun] =
+  a.out[(int64_t)line * (DOWN ? a.n : a.n / 2) + row_at(a, r)] =
       narrow(T{}, DOWN ? sum : gated(a, sum, sum_over_waves(by_wave, r + kRun)));
 }
 

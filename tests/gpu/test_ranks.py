@@ -70,6 +70,8 @@ def test_two_processes_give_one_ranks_tokens_through_the_custom_kernel(tmp_path,
     before = ranks.ask_all(commands.custom_launches)
     expected = tokens_of(start(dense, **options), prompts, greedy())
     assert tokens_of(llm, prompts, greedy()) == expected
-    assert min(ranks.ask_all(commands.custom_launches)) > max(before) > 0
     assert all(ranks.ask_all(commands.replayed_graphs))
+    ranks.ask_all(commands.drop_graphs)  # only eager launches are counted
+    assert tokens_of(llm, prompts, greedy()) == expected
+    assert min(ranks.ask_all(commands.custom_launches)) > max(before) > 0
     ranks.close()

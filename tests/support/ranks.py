@@ -46,6 +46,10 @@ def replayed_graphs(rank):
     return rank.state.executor.worker.runner.graphs.replays > 0
 
 
+def drop_graphs(rank):
+    rank.state.executor.worker.runner.drop_graphs()
+
+
 def break_rank(rank, which, how):
     """From its next step on."""
 

@@ -111,6 +111,9 @@ inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t sele
   return result;
 }
 
+// The hint changes no result, and clang 22 crashes on some such loads for x86.
+#define __builtin_nontemporal_load(from) (*(from))
+
 inline float __builtin_amdgcn_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline emulator::Vector<_Float16, 2> __builtin_amdgcn_cvt_pkrtz(float first, float second) {
