@@ -134,6 +134,20 @@ def test_the_widest_heads_are_right_in_their_default_shapes(dtype, size, cache_d
     check("triton", dtype, 16, 1, size, 16, [150, 17, 70], [1, 1, 9], cache_dtype, sinks=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("options", [{}, {"sinks": True}, {"window": 100}], ids=str)
+@pytest.mark.parametrize("lead", [0, 30, 200])
+def test_an_early_key_may_score_far_above_the_top_that_is_kept(dtype, options, lead):
+    """At 200, its weight overflows, and the tile must be done again."""
+    case = attention_case(nan_cache(9, 1, 16, 32, dtype), 2, [131], [37], **options)
+    case.query[:, :, 0] = 4
+    case.cache[0, case.batch.block_table[0, 4], 0, 3, 0] += lead / 4 / case.params.scale
+    tiles = Tiles(32, 16, warps=4, stages=1, masks_edges=True)
+    out = case.run(partial(prefill_attention, tiles=tiles, chiplets=1))
+    assert_close(out, exact_attention(case), dtype)
+
+
 @pytest.mark.parametrize("window", [1, 16, 33, 70])
 @pytest.mark.parametrize("queries", [16, 64])
 def test_the_keys_between_a_windows_edges_are_each_taken_once_with_no_mask(window, queries):

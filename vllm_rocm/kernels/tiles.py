@@ -23,16 +23,18 @@ class Tiles:
     # Both cut the registers of a wide head; 0: the whole head.
     score_dims: int = 0  # of each product that adds to the scores. Queries are reloaded for it.
     value_dims: int = 0  # of a program's results. Each such program works out all the scores.
+    registers: int = 0  # the most of a thread, on NVIDIA, where `waves` means nothing; 0: no bound
 
     def __str__(self) -> str:
         sizes = self.queries, self.keys, self.warps, self.stages
         loops = {"l": self.one_loop, "e": self.masks_edges}
         dims = {"d": self.score_dims, "v": self.value_dims}
-        return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **dims)
+        return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **dims, r=self.registers)
 
     @property
     def launch_options(self) -> dict[str, int]:
-        return triton_options(self.warps, self.stages, self.matrix_size, self.waves)
+        options = triton_options(self.warps, self.stages, self.matrix_size, self.waves)
+        return options | ({"maxnreg": self.registers} if self.registers else {})
 
 
 def shape_name(sizes: Sequence[int], **options: int) -> str:

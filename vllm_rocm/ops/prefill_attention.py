@@ -99,8 +99,15 @@ def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
         return _for_mfma(attention)
     if device.matrix_instructions == "wmma":
         return _for_wmma(attention, device)
-    if attention.row_bytes > 256 and attention.dtype != "float32" and has_hoppers_lds(device):
-        return _for_wide_heads_on_hopper(attention)
+    if attention.dtype != "float32" and has_hoppers_lds(device):
+        if attention.row_bytes > 256:
+            return _for_wide_heads_on_hopper(attention)
+        # Sixteen warps on a unit, so that some multiply while others work out their weights.
+        tiles = partial(Tiles, 128, warps=8, stages=3, registers=128)
+        if attention.row_bytes == 256:
+            return [tiles(64, masks_edges=attention.window > 0)]
+        if attention.dtype == "bfloat16" and not attention.window:
+            return [tiles(64 if attention.cache.is_scaled else 128)]
     return [usual_prompt_tiles(attention, device)]
 
 

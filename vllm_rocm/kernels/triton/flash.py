@@ -54,6 +54,8 @@ def attend(
     gap_from: tl.tensor = None,  # whole tiles of the range that are left out
     gap_len: tl.tensor = None,
     ahead: tl.tensor = None,  # [rows], how many later keys each one sees
+    IS_RARE: tl.constexpr = False,  # and so not worth the code that fetches ahead
+    KEEPS_TOP: tl.constexpr = False,  # weights may then exceed 1, and the caller sees to overflow
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     dtype: tl.constexpr = query.dtype.element_ty if SCORE_DIMS else query.dtype
     if FNUZ and is_lean():  # the callers' scales are for bytes read as e4m3fn, at twice their worth
@@ -66,7 +68,8 @@ def attend(
         out *= _LIFT
     widens: tl.constexpr = is_lean() and keys_ptr.dtype.element_ty == tl.int8
     stop = end if gap_len is None else end - gap_len
-    for tile in tl.range(start, stop, KEYS, num_stages=1 if widens else None):  # see `widened_once`
+    stages: tl.constexpr = 1 if widens or IS_RARE else None  # see `widened_once`
+    for tile in tl.range(start, stop, KEYS, num_stages=stages):
         key_position = tile + tl.arange(0, KEYS)
         if gap_len is not None:
             key_position += tl.where(tile < gap_from, 0, gap_len)
@@ -81,21 +84,21 @@ def attend(
         factor = scale * LOG2_E
         if cap is not None:
             score = tanh(score * (scale / cap)) * (cap / scale)
-        if MASKED or slope is not None:
+        if slope is not None:
             distance = key_position[None, :] - position[:, None]
-            if slope is not None:
-                score += (slope / scale)[:, None] * distance.to(tl.float32)
-            if ahead is None:
-                visible = (distance <= 0) & (key_position < end)[None, :]
-            else:
-                visible = distance <= ahead[:, None]
+            score += (slope / scale)[:, None] * distance.to(tl.float32)
+        if MASKED:
+            last = tl.minimum(position, end - 1) if ahead is None else position + ahead
+            visible = key_position[None, :] <= last[:, None]
             if WINDOW > 0:
-                visible &= distance > -WINDOW
+                visible &= key_position[None, :] > (position - WINDOW)[:, None]
             score = tl.where(visible, score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1) * factor)
-        weight = tl.exp2(score * factor - new_top[:, None])
-        fade = tl.exp2(top - new_top)
-        total = total * fade[:, None] + weight if TRANSPOSED else total * fade + tl.sum(weight, 1)
+        if not KEEPS_TOP:
+            new_top = tl.maximum(top, tl.max(score, 1) * factor)
+            fade, top = tl.exp2(top - new_top), new_top
+            total *= fade[:, None] if TRANSPOSED else fade
+        weight = tl.exp2(score * factor - top[:, None])
+        total += weight if TRANSPOSED else tl.sum(weight, 1)
         value = load_dims(values_ptr + (at + dim), dim, SIZE)
         if widens:
             value = widened_once(unscaled(value, dtype, FNUZ))
@@ -103,8 +106,9 @@ def attend(
             value = widen(value, 1.0).to(dtype)
         if lifts:
             weight *= _LIFT
-        out = _dot(weight.to(value.dtype), value, out * fade[:, None], TRANSPOSED)
-        top = new_top
+        if not KEEPS_TOP:
+            out *= fade[:, None]
+        out = _dot(weight.to(value.dtype), value, out, TRANSPOSED)
     if TRANSPOSED:
         total = tl.sum(total, 1)
     if lifts:

@@ -2,6 +2,11 @@
 
 A program takes consecutive (token, head) pairs of one KV head, so that any number of query heads
 a KV head fills its tile and shares one read of the keys.
+
+It begins with the keys nearest to its tokens, and keeps their largest score as the softmax's
+reference for all earlier keys. Those then need no maximum and no rescaling, which is over a
+third of the vector instructions. bfloat16 holds weights far above 1 as exactly as any others. If
+they near its limit all the same, the program starts again with a running maximum.
 """
 
 import math
@@ -16,6 +21,8 @@ from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.chiplets import renumbered
 from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, attend, queries_at
 from vllm_rocm.kernels.triton.pointers import of_any_size
+
+_LARGEST_TOTAL = tl.constexpr(2.0**64)  # of weights, which leaves as much room for the values
 
 
 @triton.jit
@@ -111,34 +118,41 @@ def _prefill_attention(
     keys_ptr = cache_ptr + kv_head * (BLOCK_SIZE * SIZE)
     values_ptr = keys_ptr + values_offset
 
-    top = tl.full([QUERIES], LOWEST, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
+    first_top = tl.full([QUERIES], LOWEST, tl.float32)
+    first_total = tl.zeros([QUERIES], tl.float32)
     if sinks_ptr is not None:
-        top, total = tl.load(sinks_ptr + head) * LOG2_E, total + 1
-    out = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
-    masked_from = tl.maximum(lowest - WINDOW + 1, 0) if WINDOW > 0 else 0
-    clear_from, clear_len = 0, (lowest + 1) // KEYS * KEYS  # the whole tiles that every row sees
+        first_top, first_total = tl.load(sinks_ptr + head) * LOG2_E, first_total + 1
+    zeros = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
+    start = tl.maximum(lowest - WINDOW + 1, 0) if WINDOW > 0 else 0
+    clear_from, clear_len = 0, lowest // KEYS * KEYS  # whole tiles that precede every row
     has_gap: tl.constexpr = WINDOW > 0 and MASKS_EDGES
+    has_clear: tl.constexpr = has_gap or (WINDOW == 0 and not ONE_LOOP)
     if has_gap:
-        clear_from = masked_from + tl.cdiv(tl.maximum(end - WINDOW, 0) - masked_from, KEYS) * KEYS
-        clear_len = tl.maximum(lowest + 1 - clear_from, 0) // KEYS * KEYS
-    if has_gap or (WINDOW == 0 and not ONE_LOOP):
-        masked_from = masked_from if has_gap else clear_len
-        top, total, out = attend(
-            query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
-            clear_from, clear_from + clear_len, scale, cap, block_stride,
-            SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, False,
-        )  # fmt: skip
+        clear_from = start + tl.cdiv(tl.maximum(end - WINDOW, 0) - start, KEYS) * KEYS
+        clear_len = tl.maximum(lowest - clear_from, 0) // KEYS * KEYS
     ahead = None
     if ahead_ptr is not None:
         ahead = tl.load(ahead_ptr + batch_token)
         end = tl.max(position + ahead) + 1
     top, total, out = attend(
-        query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
-        masked_from, end, scale, cap, block_stride,
-        SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True,
+        query, position, slope, first_top, first_total, zeros, dim, keys_ptr, values_ptr,
+        blocks_ptr, clear_len if has_clear and not has_gap else start, end, scale, cap,
+        block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True,
         gap_from=clear_from, gap_len=clear_len if has_gap else None, ahead=ahead,
     )  # fmt: skip
+    keeps_top: tl.constexpr = has_clear and out_ptr.dtype.element_ty != tl.float16
+    if has_clear:
+        top, total, out = attend(
+            query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
+            clear_from, clear_from + clear_len, scale, cap, block_stride,
+            SIZE, BLOCK_SIZE, 0, KEYS, SCORE_DIMS, FNUZ, False, KEEPS_TOP=keeps_top,
+        )  # fmt: skip
+    if keeps_top and tl.max(total) > _LARGEST_TOTAL:
+        top, total, out = attend(
+            query, position, slope, first_top, first_total, zeros, dim, keys_ptr, values_ptr,
+            blocks_ptr, start, end, scale, cap, block_stride,
+            SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True, ahead=ahead, IS_RARE=True,
+        )  # fmt: skip
     out_at = ((batch_token * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + dim
     real = (pair < query_len * GROUP)[:, None] & (dim < SIZE)
     out *= (value_scale / total)[:, None]
