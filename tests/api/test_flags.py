@@ -1,6 +1,7 @@
 """vLLM's spellings of flags, and what its recipes ask of the options."""
 
 import contextlib
+import copy
 import io
 import json
 import shlex
@@ -14,6 +15,7 @@ from vllm_rocm import EngineArgs, envs
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.main import build_parser, main
+from vllm_rocm.entrypoints.cli.parsing import flags_of
 from vllm_rocm.logger import warn_once
 
 PARSER = build_parser()
@@ -78,6 +80,19 @@ def _fresh_warnings():
 )
 def test_a_spelling(line, name, value):
     assert getattr(parse(line), name) == value
+
+
+@pytest.mark.parametrize("command", ["serve", "generate", "doctor", "bench latency"])
+def test_every_spelling_of_a_switch_sets_it_the_right_way(command):
+    parser = PARSER
+    for word in command.split():
+        parser = parser._subparsers._group_actions[0].choices[word]
+    parser = copy.deepcopy(parser)
+    parser.set_defaults(checks=None)  # some switches are refused, but only once they are parsed
+    switches = {n: a.dest for n, a in flags_of(parser).items() if a.nargs == 0 and a.dest != "help"}
+    assert {"-ep", "-dph", "-dpe"} <= switches.keys()
+    found = {name: getattr(parser.parse_args([name]), dest) for name, dest in switches.items()}
+    assert found == {name: not name.startswith("--no-") for name in switches}
 
 
 KEYS = st.text("abc_-", min_size=1, max_size=3)

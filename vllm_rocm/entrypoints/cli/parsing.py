@@ -144,9 +144,9 @@ class Parser(argparse.ArgumentParser):
         action = flags[name]
         if keys and (action.type in (None, str) or not all(keys)):
             raise ValueError(f"{spelt} names no key of a flag that takes JSON")
-        return _Flag(
-            name if name.startswith("--") else max(action.option_strings, key=len), action, keys
-        )
+        if not name.startswith("--"):  # the first long one, since a switch's last is its opposite
+            name = next(each for each in action.option_strings if each.startswith("--"))
+        return _Flag(name, action, keys)
 
     def _from_file(self, path: str, overridden: set[str]) -> list[tuple[_Flag, list[str]]]:
         found = []

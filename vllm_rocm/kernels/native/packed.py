@@ -9,7 +9,13 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import SILU, FoldedNorm, Gate
 from vllm_rocm.kernels.encodings.coded import Code
 from vllm_rocm.kernels.encodings.packed import STEP, Packed
-from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, gate_fields, struct_fields
+from vllm_rocm.kernels.native.library import (
+    DTYPE_CODES,
+    Library,
+    address,
+    gate_fields,
+    struct_fields,
+)
 
 MOST_TOKENS = 16  # that share a reading of the weight
 MOST_STREAMED, MOST_NORMALIZED = 28672, 8192  # inputs of packed_stream, and of its norm
