@@ -138,6 +138,25 @@ def test_all_bad_flags_are_named_at_once():
     assert "".join(lines).count("Did you mean") == 1
 
 
+@pytest.mark.parametrize("key", ["-secret", "--secret", "-qsecret", "-nsecret", "--seed.secret."])
+@pytest.mark.parametrize(
+    "line", ["serve m --api-key", "serve m --api_key a", "bench serve --api", "chat m --hf-token"]
+)
+def test_a_key_that_begins_with_a_dash_is_refused_and_not_shown(line, key):
+    status, (said,) = refusal([*line.split(), key])
+    assert status == 2
+    assert "=VALUE" in said
+    assert key.lstrip("-") not in said
+
+
+def test_a_key_may_begin_with_a_dash_after_an_equals_sign_or_in_a_file(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("api-key: [a, -b, --seed]")
+    assert parse(f"serve m --config {file}").api_key == ["a", "-b", "--seed"]
+    assert parse("serve m --api-key=-b").api_key == ["-b"]
+    args = parse("serve m --api-key a -O3 --api-key a -qfp8 --api-key a --tensor_par=2")
+    assert (args.optimization_level, args.quantization, args.tensor_parallel_size) == (3, "fp8", 2)
+
+
 def test_a_flags_opposite_is_never_suggested():
     assert "Did you mean" not in refusal(["serve", "m", "--no-enable-auto-tool-choice"])[1][0]
 

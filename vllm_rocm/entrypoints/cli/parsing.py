@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 from vllm_rocm import checks
@@ -13,6 +13,8 @@ from vllm_rocm.option_values import literal, size
 
 # Not a negative number, nor a prompt that begins with a dash.
 _FLAG = re.compile(r"(--?[^\W\d][^\s=]*)(?:=(.*))?", re.S)
+_SECRETS = ("api_key", "hf_token")
+_VALUE_MARK = "\0"  # no argument can hold it. Behind it, argparse takes no value for a flag.
 
 
 class _Flag(NamedTuple):
@@ -78,18 +80,13 @@ class Parser(argparse.ArgumentParser):
         if not action.option_strings:
             return super()._get_values(action, arg_strings)
         with self._noting():
-            return super()._get_values(action, arg_strings)
+            return super()._get_values(action, [s.removeprefix(_VALUE_MARK) for s in arg_strings])
         return argparse.SUPPRESS
 
     def _plain_words(self, words: list[str]) -> list[str]:
         """The same command, with the file's flags, as plain argparse takes it."""
         end = words.index("--") if "--" in words else len(words)
-        mentions: list[tuple[str, list[str]]] = [("", [])]
-        for word in words[:end]:
-            if _FLAG.fullmatch(word):
-                mentions.append((word, []))
-            else:
-                mentions[-1][1].append(word)
+        mentions = self._mentions(words[:end])
         positionals, plain = mentions.pop(0)[1], []
         objects: dict[argparse.Action, Any] = {}  # the JSON that each flag has so far
         dests, files = set(), []
@@ -113,6 +110,37 @@ class Parser(argparse.ArgumentParser):
                 plain += self._from_file(path, dests | ({"model"} if positionals else set()))
         flags = [word for flag, values in plain for word in _spelt(flag, values)]
         return [*flags, "--", *positionals] if positionals else flags
+
+    def _mentions(self, words: list[str]) -> list[tuple[str, list[str]]]:
+        """Each flag, with the words that follow it. The first entry has those before any flag."""
+        mentions: list[tuple[str, list[str]]] = [("", [])]
+        for word in words:
+            before, following = mentions[-1]
+            if not _FLAG.fullmatch(word):
+                following.append(word)
+            elif self._wants_a_secret(before, following) and not self._is_surely_a_flag(word):
+                self._problems.append(
+                    f"an unknown flag follows {before}. It is not shown, since it may be a secret. "
+                    f"If the value begins with a dash, write {before}=VALUE"
+                )
+                following.append("hidden")
+            else:
+                mentions.append((word, []))
+        return mentions
+
+    def _wants_a_secret(self, word: str, following: list[str]) -> bool:
+        with suppress(ValueError):
+            action = self._find(word).action
+            return action.dest in _SECRETS and (action.nargs == "+" or not following)
+        return False
+
+    def _is_surely_a_flag(self, word: str) -> bool:
+        """-O3 and -qfp8 are, but -qwerty may be a key."""
+        with suppress(ValueError):
+            self._find(word.partition("=")[0])
+            return True
+        short = flags_of(self).get(word[:2])
+        return short is not None and (word[2:].isdigit() or word[2:] in (short.choices or ()))
 
     def _mention(self, word: str, following: list[str]) -> tuple[_Flag, list[str]]:
         """Takes its values out of `following`."""
@@ -175,8 +203,10 @@ def _opposite(name: str) -> str:
 
 
 def _spelt(flag: _Flag, values: list[str]) -> list[str]:
-    """After an equals sign, a value may begin with a dash."""
-    return [f"{flag.name}={values[0]}"] if len(values) == 1 else [flag.name, *values]
+    """A value may begin with a dash."""
+    if len(values) == 1:
+        return [f"{flag.name}={values[0]}"]
+    return [flag.name, *(_VALUE_MARK + value for value in values)]
 
 
 def _with(given: Any, keys: list[str], text: str) -> dict[str, Any]:
