@@ -58,7 +58,12 @@ class EngineArgs:
     revision: str | None = _option(None, str, "A branch, tag or commit of the model.")
     tokenizer_revision: str | None = _option(None, str, "A branch, tag or commit of the tokenizer.")
     download_dir: str | None = _option(None, str, "Where hub files are cached.")
-    hf_token: str | bool | None = _option(None, str, "A hub token, for gated models.")
+    hf_token: str | bool | None = _option(
+        None,
+        str,
+        "A hub token, for gated models. `True`, or the flag without a value, takes the token "
+        "that `hf auth login` saved.",
+    )
     served_model_name: str | None = _option(
         None, str, "The model's name in the server's API, and the metrics' `model_name` label."
     )

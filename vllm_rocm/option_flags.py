@@ -25,6 +25,8 @@ def add_flag(
         how = {"nargs": "+"}
     elif name in _LISTS:
         how["nargs"] = "+"
+    elif name == "hf_token":
+        how |= {"nargs": "?", "const": True}
     group.add_argument("--" + name.replace("_", "-"), *_SHORT_FLAGS.get(name, ()), help=doc, **how)
 
 

@@ -221,6 +221,15 @@ def test_a_bad_part_of_an_option_is_refused(flags, message):
     assert message in line
 
 
+@pytest.mark.parametrize(
+    ("value", "token"), [("true", True), ("false", None), ("'true'", "true"), ("hf_a", "hf_a")]
+)
+def test_hf_token_true_means_the_saved_token(tmp_path, value, token):
+    (file := tmp_path / "a.yaml").write_text(f"hf-token: {value}")
+    assert served(f"--config {file}")[0].hf_token == token
+    assert served("--hf-token --seed 1")[0].hf_token is True
+
+
 def test_flags_reach_the_service():
     flags = "--default-chat-template-kwargs.enable_thinking False --tool-call-parser hermes"
     engine, options = served(f"{flags} --structured-outputs-config.reasoning_parser qwen3")

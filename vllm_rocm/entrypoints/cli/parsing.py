@@ -189,7 +189,9 @@ class Parser(argparse.ArgumentParser):
                     if flag.action.dest == "api_key":  # the server would be open to all
                         raise ValueError(f"{key} needs a value")
                     continue
-                if flag.action.nargs != 0:
+                if flag.action.nargs == "?" and isinstance(value, bool):
+                    found += [(flag, [])] if value else []
+                elif flag.action.nargs != 0:
                     found.append((flag, config_file.words(flag.action, key, value, text)))
                 elif checks.boolean(key, value):
                     found.append((flag, []))
