@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.popular import ROWS
 from tests.support.published_configs import LLAMA_8B
+from tests.support.published_files import write_config
 from vllm_rocm import EngineArgs, envs
 from vllm_rocm.engine.startup import resolve_config
 from vllm_rocm.entrypoints.cli.main import main
@@ -133,6 +135,17 @@ def test_the_advice_is_printed_as_flags_or_said_to_be_lacking(folder_of, capsys)
     assert "\n          --quantization int4\n" in capsys.readouterr().out
     assert main(["doctor", model, "--card=0.5GB"]) == 1
     assert "No format, context or split does." in capsys.readouterr().out
+
+
+def test_a_model_that_fits_without_its_image_tower_is_told_so(tmp_path, capsys):
+    (row,) = (each for each in ROWS if each.name.endswith("/Qwen3.6-27B-AWQ-INT4"))
+    write_config(tmp_path, row.config)
+    command = ["doctor", str(tmp_path), "--card=7900xtx", "--max-model-len=8192"]
+    assert main(command) == 1
+    assert (
+        "no images (context: 8,192):\n          --language-model-only\n" in capsys.readouterr().out
+    )
+    assert main([*command, "--language-model-only"]) == 0
 
 
 def test_the_estimate_is_not_below_what_a_start_measured(folder_of):

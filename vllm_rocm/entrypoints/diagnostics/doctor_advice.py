@@ -36,6 +36,7 @@ _NO_PADDING = _Change(
     ),
 )
 _FP8_CACHE = _Change("an FP8 cache", {"kv_cache_dtype": "fp8"})
+_NO_IMAGES = _Change("no images", {"language_model_only": True})
 _FORMATS = (
     _Change("FP8 weights", {"quantization": "fp8"}),
     _Change("4-bit weights", {"quantization": "int4"}),
@@ -90,9 +91,11 @@ class Adviser:
         return sorted(found, key=lambda remedy: -remedy.context)
 
     def _harmless_changes(self) -> Iterator[_Change]:
-        """They cost speed or other programs' room, but no precision."""
+        """They cost speed, images or other programs' room, but no precision."""
         config, memory = self._config, self._memory
         yield _NO_PADDING
+        if config.model.vision:
+            yield _NO_IMAGES
         limits = vars(config.scheduler)
         if smaller := {name: most for name, most in _SMALL_STEPS.items() if most < limits[name]}:
             yield _Change("smaller steps", smaller)
@@ -145,7 +148,8 @@ class Adviser:
         merged = _remedy(changes, 0)
 
         def footprint(config: EngineConfig) -> Footprint:
-            key = config.args.quantization, config.args.kv_cache_dtype, _NO_PADDING in changes
+            args, unpadded = config.args, _NO_PADDING in changes
+            key = args.quantization, args.kv_cache_dtype, args.language_model_only, unpadded
             if key not in self._footprints:
                 self._footprints[key] = Footprint.of(config)
             return self._footprints[key]

@@ -75,10 +75,14 @@ def _memory_lines(fit: dict[str, Any]) -> Iterator[str]:
         yield f"          The smallest --tensor-parallel-size that fits is {fewest}."
     for remedy in fit.get("remedies", []):
         words = [f"{name}={value}" for name, value in remedy["variables"].items()]
-        words += [f"--{name.replace('_', '-')} {to}" for name, to in remedy["options"].items()]
+        words += [_flag(name, value) for name, value in remedy["options"].items()]
         changes = ", ".join(remedy["changes"])
         yield f"Would fit with {changes} (context: {remedy['context']:,}):"
         yield f"          {' '.join(words)}"
+
+
+def _flag(option: str, value: Any) -> str:
+    return f"--{option.replace('_', '-')}" + ("" if value is True else f" {value}")
 
 
 def _device(device: dict[str, Any]) -> str:
