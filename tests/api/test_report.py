@@ -117,6 +117,13 @@ def test_a_real_model_is_checked_and_timed_beside_vllm(tiny, tmp_path, monkeypat
     assert (out / "report.svg").stat().st_size < 20_000
 
 
+def test_only_vllm_is_told_to_send_no_usage_stats(mocked, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
+    mocked("--workloads", "single", theirs={})
+    files = (each / "seen.json" for each in (tmp_path / "path/vllm_rocm", mocked.vllm))
+    assert [json.loads(each.read_text())["no_stats"] for each in files] == [None, "1"]
+
+
 def test_a_lost_workload_costs_no_other(mocked):
     chosen = ["--workloads", "long", "batch32", "single", "samples", "beam"]
     status, report, text = mocked(

@@ -96,7 +96,7 @@ def run(
 
 
 def _environment(python: str | None) -> dict[str, str]:
-    env = envs.with_defaults({}) | {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
+    env = envs.with_defaults({}) | {"PYTHONUNBUFFERED": "1"}
     if python is None:
         return env | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     # As if its virtualenv were active: vLLM runs tools from there when it compiles.

@@ -228,6 +228,8 @@ def _time_engine(job: dict[str, Any], send: Callable[..., None]) -> None:
     if not is_installed(engine):
         send(absent=True)
         return
+    if engine == "vllm":  # ours sends none, and would warn of the variable
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
     send(versions=(versions := _versions(engine)))
 
     def load(module: Any) -> Any:
