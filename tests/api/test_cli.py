@@ -1,11 +1,16 @@
 import io
 import json
+import os
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import complete, greedy
+from vllm_rocm.entrypoints.cli import doctor
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.option_values import size
 from vllm_rocm.text_files import read_lines
@@ -125,3 +130,21 @@ def test_utf_16_with_no_mark_is_refused_and_never_read_in_the_wrong_order(tmp_pa
     (path := tmp_path / "prompts").write_text("一二三", encoding)
     with pytest.raises(ValueError, match="not UTF-8 text"):
         read_lines(str(path))
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_leaves_early_ends_the_command_quietly(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "vllm_rocm", "doctor", "--card=7900xtx"]
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=env, check=False)
+    os.close(writer)
+    assert ended.returncode == 141
+    assert b"Broken" not in ended.stderr
+
+
+def test_another_broken_pipe_is_still_an_error(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "run", Mock(side_effect=BrokenPipeError("to the engine")))
+    assert main(["doctor"]) == 1
+    assert "to the engine" in capsys.readouterr().err

@@ -2,6 +2,9 @@
 
 import argparse
 import io
+import os
+import select
+import signal
 import sys
 from types import ModuleType
 from typing import Any
@@ -65,9 +68,21 @@ def main(argv: list[str] | None = None, version: str = __version__) -> int:
         args = build_parser(version).parse_args(argv)
         if args.runs_engine:
             envs.warn_of_unread()
-        return int(args.run(args))
+        status = int(args.run(args))
+        print(end="", flush=True)  # at exit, a closed pipe could not be handled
+        return status
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, RuntimeError) as error:
+        if isinstance(error, BrokenPipeError) and _has_lost_its_reader(1):  # as with `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes again at exit
+            return 128 + signal.SIGPIPE
         print(f"vllm-rocm: error: {error}", file=sys.stderr)
         return 1
+
+
+def _has_lost_its_reader(descriptor: int) -> bool:
+    """The pipe that broke may be another, such as the one to an engine."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
