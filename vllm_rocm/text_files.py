@@ -33,12 +33,17 @@ def read_lines(name: str) -> list[str]:
     return [line for line in re.split(r"\r\n|\r|\n", read_text(name)) if line.strip()]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_any_json(path: str | Path) -> Any:
     try:
-        content = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
+    except RecursionError:
+        raise ValueError(f"{path} holds JSON that is nested too deeply") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_any_json(path), dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
 

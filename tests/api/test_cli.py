@@ -13,7 +13,7 @@ from tests.support.engines import complete, greedy
 from vllm_rocm.entrypoints.cli import doctor
 from vllm_rocm.entrypoints.cli.main import main
 from vllm_rocm.option_values import size
-from vllm_rocm.text_files import read_lines
+from vllm_rocm.text_files import read_json, read_lines
 
 SMALL = ["--dtype", "float32", "--num_gpu_blocks_override=64", "--max-num-seqs", "8"]
 GREEDY = ["--temperature", "0", "--max-tokens", "5", "--ignore-eos"]
@@ -148,3 +148,10 @@ def test_another_broken_pipe_is_still_an_error(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "run", Mock(side_effect=BrokenPipeError("to the engine")))
     assert main(["doctor"]) == 1
     assert "to the engine" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("opening", ["[", '{"a":'])
+def test_deeply_nested_json_is_refused_by_its_files_name(tmp_path, opening):
+    (file := tmp_path / "config.json").write_text(opening * 200_000)
+    with pytest.raises(ValueError, match=r"config\.json holds JSON that is nested too deeply"):
+        read_json(file)

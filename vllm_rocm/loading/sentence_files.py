@@ -1,6 +1,5 @@
 """Reads the files of sentence-transformers. What they ask for is applied, or refused by name."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.layers.pooling_head import ACTIVATIONS
 from vllm_rocm.pooling import MODES, Dense
-from vllm_rocm.text_files import read_json, read_text
+from vllm_rocm.text_files import read_any_json, read_json
 from vllm_rocm.weights import files
 
 MODULES = "modules.json"
@@ -88,7 +87,7 @@ def activation_named(path: Any, known: Collection[str]) -> str:
 def _modules(path: Path) -> list[tuple[str, str]]:
     """The class and the folder of each."""
     modules = []
-    for module in checks.items(MODULES, json.loads(read_text(path))):
+    for module in checks.items(MODULES, read_any_json(path)):
         name = checks.text("A module's type", module.get("type"))
         kind, folder = name.rpartition(".")[2], checks.text("A path", module.get("path", ""))
         if not name.startswith("sentence_transformers.") or kind not in (*_MAY_FOLLOW, "Dropout"):

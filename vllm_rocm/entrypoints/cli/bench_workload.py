@@ -12,7 +12,7 @@ from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.llm import LLM
 from vllm_rocm.sampling_params import SamplingParams
-from vllm_rocm.text_files import read_text
+from vllm_rocm.text_files import read_any_json
 from vllm_rocm.version import __version__
 
 
@@ -105,9 +105,9 @@ def sharegpt_requests(
 ) -> list[BenchRequest]:
     """A first turn and the length of its answer, within the limits that vLLM's benchmark sets."""
     try:
-        talks = [entry["conversations"] for entry in json.loads(read_text(path))]
+        talks = [entry["conversations"] for entry in read_any_json(path)]
         pairs = [(talk[0]["value"], talk[1]["value"]) for talk in talks if len(talk) > 1]
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is not in the ShareGPT format: {error!r}") from None
     rng.shuffle(pairs)
     requests = []
