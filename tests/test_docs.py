@@ -44,13 +44,17 @@ SECTIONS = {
 UNLISTED_FLAGS = {"-h", "--help"}
 COMMON_FLAGS = {"--config", *SHORT_FLAGS}
 OTHER_PROGRAMS = (
+    "amd-ttm ",
+    "curl ",
     "docker ",
     "kubectl ",
     "lm_eval ",
     "pip ",
+    "pipx ",
     "pytest ",
     "python -m pytest ",
     "ray ",
+    "sudo ",
     "vllm-router ",
 )
 every_page = pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
@@ -159,6 +163,11 @@ def test_every_flag_that_a_page_names_exists(page, sweeps):
     known = known.union(*map(flags_of, [*COMMANDS.values(), *sweeps.values()]))
     ours = (each for each in docs.snippets(page.read_text()) if not each.startswith(OTHER_PROGRAMS))
     assert docs.flags(ours) - known - {"-m", "--no-", "-inf", "-O3"} == set()
+
+
+@every_page
+def test_no_shell_block_escapes_these_tests_under_another_name(page):
+    assert not re.findall(r"```(?:console|bash|shell)\b", page.read_text())
 
 
 @every_page
