@@ -138,7 +138,7 @@ def test_all_bad_flags_are_named_at_once():
     assert "".join(lines).count("Did you mean") == 1
 
 
-@pytest.mark.parametrize("key", ["-secret", "--secret", "-qsecret", "-nsecret", "--seed.secret."])
+@pytest.mark.parametrize("key", ["-hush", "--hush", "-qhush", "-nhush", "--seed.hush."])
 @pytest.mark.parametrize(
     "line", ["serve m --api-key", "serve m --api_key a", "bench serve --api", "chat m --hf-token"]
 )
@@ -146,7 +146,12 @@ def test_a_key_that_begins_with_a_dash_is_refused_and_not_shown(line, key):
     status, (said,) = refusal([*line.split(), key])
     assert status == 2
     assert "=VALUE" in said
-    assert key.lstrip("-") not in said
+    assert "hush" not in said
+
+
+def test_a_misspelt_flag_after_a_key_still_draws_a_suggestion():
+    _, (said,) = refusal(["serve", "m", "--api-key", "a", "--max-model-length=8"])
+    assert "Did you mean --max-model-len?" in said
 
 
 def test_a_key_may_begin_with_a_dash_after_an_equals_sign_or_in_a_file(tmp_path):

@@ -121,7 +121,8 @@ class Parser(argparse.ArgumentParser):
             elif self._wants_a_secret(before, following) and not self._is_surely_a_flag(word):
                 self._problems.append(
                     f"an unknown flag follows {before}. It is not shown, since it may be a secret. "
-                    f"If the value begins with a dash, write {before}=VALUE"
+                    f"If the value begins with a dash, write {before}=VALUE."
+                    + checks.suggestion(word.partition("=")[0], flags_of(self))
                 )
                 following.append("hidden")
             else:
