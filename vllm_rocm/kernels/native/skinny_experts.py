@@ -33,7 +33,7 @@ def experts(
     routes: Routes,
     gate_up: Matrix,
     down: Matrix,
-    form: Fp8Config | None,  # noqa: ARG001
+    form: Fp8Config | None,
     params: ExpertParams = PLAIN_EXPERTS,
     *,
     library: Library,

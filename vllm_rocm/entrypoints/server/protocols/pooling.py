@@ -94,10 +94,10 @@ class PoolingJob(Job):
         raise AssertionError("a stream is refused")
 
 
-def _inputs(body: Json, name: str = "input") -> list[Any]:
+def _inputs(body: Json) -> list[Any]:
     """Texts, or lists of token ids."""
-    listed = as_prompt_list(body.get(name), name)
-    return [each if isinstance(each, str) else checks.items(name, each) for each in listed]
+    listed = as_prompt_list(body.get("input"), "input")
+    return [each if isinstance(each, str) else checks.items("input", each) for each in listed]
 
 
 class EmbeddingJob(PoolingJob):
