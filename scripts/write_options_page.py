@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
-from vllm_rocm import kv_transfer_config, option_values, speculation
+from vllm_rocm import kv_transfer_config, option_checks, speculation
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.cli import serve
@@ -84,7 +84,7 @@ def differences_page() -> str:
         ("generate", (), LACKING_REQUEST_OPTIONS),
         ("speculative_config", speculation.IGNORED_KEYS, ()),
         ("kv_transfer_config", kv_transfer_config.IGNORED_KEYS, kv_transfer_config.LACKING_KEYS),
-        ("structured_outputs_config", option_values.IGNORED_KEYS, option_values.LACKING_KEYS),
+        ("structured_outputs_config", option_checks.IGNORED_KEYS, option_checks.LACKING_KEYS),
         ("serve", as_flags(serve.IGNORED_FLAGS), as_flags(serve.LACKING_FLAGS)),
     ]
     table = (f"| `{name}` | {quoted(idle)} | {quoted(refused)} |\n" for name, idle, refused in rows)

@@ -1,21 +1,18 @@
 """The engine's options. `LLM`'s keywords and the command line's flags are both these fields."""
 
 import argparse
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from vllm_rocm import checks, option_values
-from vllm_rocm.kv_transfer_config import KVTransfer
+from vllm_rocm import checks, option_checks
 from vllm_rocm.logger import warn_once
 from vllm_rocm.option_flags import add_flag, add_other_flags
 from vllm_rocm.option_values import integers, json_object, size
 from vllm_rocm.options import takes_vllm_options
-from vllm_rocm.pooling_params import TASKS, PoolerConfig
+from vllm_rocm.pooling_params import TASKS
 from vllm_rocm.quantizations import ON_LOAD, QUANTIZATION_ALIASES, QUANTIZATIONS
-from vllm_rocm.speculation import Speculation
 from vllm_rocm.vllm_options import IGNORED_OPTIONS, IGNORED_SWITCHES, LACKING_OPTIONS, STAND_INS
 
 DTYPE_NAMES = {
@@ -25,18 +22,6 @@ DTYPE_NAMES = {
     "half": "float16",
     "float32": "float32",
     "float": "float32",
-}
-# Beyond what an option's type and choices say.
-_CHECKS: dict[str, Callable[[Any], object]] = {
-    "gpu_memory_utilization": lambda share: checks.number(
-        "gpu_memory_utilization", share, 0, 1, above_low=True
-    ),
-    "rope_theta": lambda theta: checks.number("rope_theta", theta, 1, 1e30),
-    "speculative_config": Speculation.read,
-    "kv_transfer_config": KVTransfer.read,
-    "structured_outputs_config": option_values.reasoning_parser_in,
-    "pooler_config": lambda options: PoolerConfig(**options),
-    "limit_mm_per_prompt": option_values.check_media_limits,
 }
 
 
@@ -316,7 +301,7 @@ class EngineArgs:
     def __post_init__(self) -> None:
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
         for option in fields(self):
-            value = _checked(option, getattr(self, name := option.name))
+            value = option_checks.checked(option, getattr(self, name := option.name))
             if name in STAND_INS and value in STAND_INS[name]:
                 warn_once(f"{name}={value!r} {STAND_INS[name][value][1]}")
                 value = STAND_INS[name][value][0]
@@ -325,7 +310,7 @@ class EngineArgs:
             raise ValueError("model is required: a name on the Hugging Face hub, or a folder")
         self._check_ranks()
         if config := self.structured_outputs_config:
-            parser = option_values.reasoning_parser_in(config)
+            parser = option_checks.reasoning_parser_in(config)
             self.reasoning_parser = self.reasoning_parser or parser
             self.structured_outputs_config = None  # or each process would warn of its other keys
 
@@ -369,34 +354,9 @@ AsyncEngineArgs = EngineArgs
 def check_alone(name: str, value: Any) -> None:
     """Raises what `EngineArgs` would for this option, whatever the others are."""
     if option := EngineArgs.__dataclass_fields__.get(name):
-        _checked(option, value)
+        option_checks.checked(option, value)
     else:
         checks.known_options({name: value}, (), (), LACKING_OPTIONS)
-
-
-def _checked(option: Field[Any], value: Any) -> Any:
-    name, parse = option.name, option.metadata["parse"]
-    if value is None or (name == "max_model_len" and value == -1):
-        return option.default
-    if option.metadata["choices"]:
-        checks.one_of(name, value, option.metadata["choices"])
-    elif parse in (size, int):
-        lowest = {"seed": -math.inf, "max_logprobs": -1}.get(name, 1)
-        return checks.integer(name, value, lowest)
-    elif parse is bool:
-        checks.boolean(name, value)
-    elif parse is list:
-        return [checks.text(f"each of {name}", each) for each in checks.items(name, value)]
-    elif parse is json_object:
-        if not (isinstance(value, Mapping) or (name == "hf_overrides" and callable(value))):
-            raise checks.invalid(name, "a dict", value)
-    elif isinstance(value, os.PathLike):
-        return os.fspath(value)
-    elif parse is str and name != "hf_token":
-        checks.text(name, value)
-    if name in _CHECKS:
-        _CHECKS[name](value)
-    return value
 
 
 def with_absolute_paths(args: EngineArgs) -> EngineArgs:
