@@ -38,8 +38,7 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     """From the overridden values, so that transformers derives the rest from them."""
     values = PreTrainedConfig._decode_special_floats(values)  # noqa: SLF001
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
-    newer = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
-    overrides = {**older, **newer}
+    overrides = {**older, **given_overrides(args)}
     if wrapper := _named(overrides) if _named(overrides) in WRAPPERS else wrapper_of(values):
         values = VISIONS[wrapper].text_values(values) if wrapper in VISIONS else values
         values, overrides = _of_text_model(values, WRAPPERS[wrapper]), _flattened(overrides)
@@ -78,6 +77,11 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     return config_class(**values)
 
 
+def given_overrides(args: EngineArgs) -> Mapping[str, Any]:
+    """A function is applied later, to the finished config."""
+    return args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
+
+
 def _named(values: Mapping[str, Any]) -> str:
     names = checks.items("architectures", values.get("architectures") or [""])
     return checks.text("architectures[0]", names[0])
@@ -85,8 +89,7 @@ def _named(values: Mapping[str, Any]) -> str:
 
 def named_architecture(args: EngineArgs, values: dict[str, Any]) -> str:
     """With the head that it was saved with, of which the family's name says nothing."""
-    overrides = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
-    return _named(overrides) or _named(values)
+    return _named(given_overrides(args)) or _named(values)
 
 
 def wrapper_of(values: dict[str, Any]) -> str:

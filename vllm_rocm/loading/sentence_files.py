@@ -9,7 +9,7 @@ from vllm_rocm import checks
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.layers.pooling_head import ACTIVATIONS
 from vllm_rocm.pooling import MODES, Dense
-from vllm_rocm.text_files import read_any_json, read_json
+from vllm_rocm.text_files import read_any_json
 from vllm_rocm.weights import files
 
 MODULES = "modules.json"
@@ -55,7 +55,7 @@ class SentenceFiles:
 
 
 def read_sentence_files(args: EngineArgs) -> SentenceFiles:
-    found, tokenizer = SentenceFiles(), _config(args, "tokenizer_config.json")
+    found, tokenizer = SentenceFiles(), files.read_if_present(args, "tokenizer_config.json")
     if type(length := tokenizer.get("model_max_length")) is int and length > 0:
         found.max_seq_length = length  # newer releases of sentence-transformers keep it there
     # transformers 5 passes over this, but embedders such as e5-mistral were trained with it.
@@ -63,7 +63,7 @@ def read_sentence_files(args: EngineArgs) -> SentenceFiles:
     if (path := files.find(args, MODULES)) is None:
         return found
     try:
-        _read_whole_model(found, _config(args, "config_sentence_transformers.json"))
+        _read_whole_model(found, files.read_if_present(args, "config_sentence_transformers.json"))
         last = ""
         for kind, folder in _modules(path):
             if last not in _MAY_FOLLOW[kind]:
@@ -99,12 +99,6 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     return modules
 
 
-def _config(args: EngineArgs, name: str, *, needed: bool = False) -> dict[str, Any]:
-    if (path := files.find(args, name)) is None and needed:
-        raise ValueError(f"{name} is missing")
-    return read_json(path) if path else {}
-
-
 def _read_whole_model(found: SentenceFiles, config: dict[str, Any]) -> None:
     kind = config.get("model_type") or "SentenceTransformer"
     checks.one_of("model_type", kind, ("SentenceTransformer", "CrossEncoder"))
@@ -118,9 +112,14 @@ def _read_whole_model(found: SentenceFiles, config: dict[str, Any]) -> None:
 def _read_module(found: SentenceFiles, args: EngineArgs, kind: str, folder: str) -> None:
     if kind == "Transformer":
         checks.one_of("The path of the module Transformer", folder, ("", "."))
-        configs = (_config(args, f"sentence_{name}_config.json") for name in _SETTINGS_FILES)
+        configs = (
+            files.read_if_present(args, f"sentence_{name}_config.json") for name in _SETTINGS_FILES
+        )
         return _read_transformer(found, next(filter(None, configs), {}))
-    config = _config(args, Path(folder, "config.json").as_posix(), needed=kind != "Normalize")
+    file = Path(folder, "config.json").as_posix()
+    if kind != "Normalize" and files.find(args, file) is None:
+        raise ValueError(f"{file} is missing")
+    config = files.read_if_present(args, file)
     for name in ("module_input_name", "module_output_name"):
         features = ("sentence_embedding", *["scores"] * found.is_cross_encoder)
         checks.one_of(f"{name} of {folder}", config.get(name) or features[0], features)

@@ -1,11 +1,10 @@
 """Finds out whether a model takes images, and reads the settings of its processor."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.layers.vision import Vision
-from vllm_rocm.loading.config_class import wrapper_of
+from vllm_rocm.loading.config_class import given_overrides, wrapper_of
 from vllm_rocm.models.vision.registry import VISIONS
 from vllm_rocm.option_values import image_limit
 from vllm_rocm.text_files import read_json
@@ -16,8 +15,7 @@ TEXT_ALONE = "With language_model_only it serves text alone."
 
 def load_vision(args: EngineArgs, hf: Any, context: int, is_fallback: bool) -> Vision | str:
     """Or else, why it takes none. `hf` is the text model's config, with its overrides."""
-    path = files.find(args, "config.json")
-    values = read_json(path) if path else {}
+    values = files.read_if_present(args, "config.json")
     if (family := VISIONS.get(wrapper_of(values))) is None:
         return "This model takes only text" + " here" * ("vision_config" in values)
     if args.language_model_only or not image_limit(args.limit_mm_per_prompt):
@@ -26,8 +24,7 @@ def load_vision(args: EngineArgs, hf: Any, context: int, is_fallback: bool) -> V
         return "Images need a tokenizer, and do not go with model_impl=transformers"
     if (settings := _processor_settings(args)) is None or not values.get("vision_config"):
         return "This checkpoint has no preprocessor_config.json or no tower, so it takes only text"
-    overrides = args.hf_overrides if isinstance(args.hf_overrides, Mapping) else {}
-    values["vision_config"] |= overrides.get("vision_config", {})
+    values["vision_config"] |= given_overrides(args).get("vision_config", {})
     try:
         config = family.config_of(values)
         if sections := hf.rope_parameters.get("mrope_section"):
@@ -41,7 +38,7 @@ def load_vision(args: EngineArgs, hf: Any, context: int, is_fallback: bool) -> V
 
 def _processor_settings(args: EngineArgs) -> dict[str, Any] | None:
     """Newer checkpoints keep them within the file of the whole processor."""
-    whole = read_json(path) if (path := files.find(args, "processor_config.json")) else {}
+    whole = files.read_if_present(args, "processor_config.json")
     if (own := whole.pop("image_processor", None)) is None:
         if (path := files.find(args, "preprocessor_config.json")) is None:
             return None

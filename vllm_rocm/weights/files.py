@@ -31,6 +31,11 @@ def find(args: EngineArgs, name: str) -> Path | None:
     return _repository(args).find(name)
 
 
+def read_if_present(args: EngineArgs, name: str) -> dict[str, Any]:
+    """A JSON file of the model's. Empty if it has none of that name."""
+    return read_json(path) if (path := find(args, name)) else {}
+
+
 def read_config(args: EngineArgs, path: Path) -> dict[str, Any]:
     """config.json, with the `quantization_config` that some tools write to a file of their own."""
     values, repository = read_json(path), _repository(args)
