@@ -48,7 +48,7 @@ class DeepseekMoe(Llama):
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         kinds = getattr(hf, "mlp_layer_types", None)

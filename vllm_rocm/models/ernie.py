@@ -46,7 +46,7 @@ class ErnieMoe(Ernie):
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         checkpoint.rename(r"\.gate\.moe_statics\.", ".moe_statics.")
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:

@@ -49,7 +49,7 @@ class ErnieVl(Ernie):
         for name in checkpoint.matching(rf"\.mlp\.{_BIAS}$"):
             text, images = (name.replace(".mlp.", f".mlp.{kind}.") for kind in _KINDS)
             checkpoint.replace(name, {text: lambda x: x[:1], images: lambda x: x[1:]})
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         checkpoint.rename(r"\.gate\.moe_statics\.", ".moe_statics.")
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:

@@ -32,7 +32,7 @@ class Gemma4(Gemma2):
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         for layer, kind in enumerate(hf.layer_types):
             attention = rf"^model\.layers\.{layer}\.self_attn\."
             if layer >= _num_with_kv(hf):

@@ -23,7 +23,7 @@ class GraniteMoe(Llama):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         split_experts(checkpoint, "input_linear.weight", "output_linear.weight")
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         checkpoint.rename(r"\.router\.weight$", ".router.layer.weight")
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class MiniMaxM3(Llama):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         """From transformers' names to the makers', but with one set of names for all experts."""
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         split_rows(checkpoint, "gate_up_proj", gate_proj=1, up_proj=1)
         checkpoint.rename(r"\.indexer\.", ".index_")
         checkpoint.rename(r"\.mlp\.(?=(experts|shared_experts|gate)\.)", ".block_sparse_moe.")

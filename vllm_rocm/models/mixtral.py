@@ -14,7 +14,7 @@ class Mixtral(Mistral):
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
         """From the names that transformers uses in memory, which a saved state dict has."""
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         checkpoint.rename(r"\.mlp\.", ".block_sparse_moe.")
         for projection, name in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
             checkpoint.rename(rf"\.{projection}_proj\.", f".{name}.")

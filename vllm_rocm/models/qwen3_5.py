@@ -62,7 +62,7 @@ class Qwen35(Llama):
         split("conv1d", conv1d_q=keys, conv1d_k=keys, conv1d_v=values)
         split("in_proj_qkv", in_proj_q=keys, in_proj_k=keys, in_proj_v=values)
         split("q_proj", hf.num_attention_heads, q_proj=1, q_gate=1)
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
         # Qwen3-Next has these instead, with a group of rows for each key head.
         key, value = keys // groups, values // groups
         split(

@@ -20,7 +20,7 @@ class Qwen3Moe(Qwen3):
             shapes = [each.shape[1:] for each in map(checkpoint.entries.get, names) if each]
             for name in names if shapes == [(size, 2 * inner), (inner, size)] else ():
                 checkpoint.transpose(name, keeps_blocks=True)
-        split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+        split_experts(checkpoint)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         count = hf.num_experts

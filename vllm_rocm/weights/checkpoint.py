@@ -98,7 +98,9 @@ def split_qkv(checkpoint: Checkpoint, fused: str, groups: int) -> None:
     split_rows(checkpoint, fused, groups, q_proj=1, k_proj=1, v_proj=1)
 
 
-def split_experts(checkpoint: Checkpoint, gate_up: str, down: str) -> None:
+def split_experts(
+    checkpoint: Checkpoint, gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
+) -> None:
     """From a tensor for all experts, whose name has that ending, to one for each projection."""
 
     def part(x: Tensor, expert: int, index: int, count: int) -> Tensor:

@@ -127,7 +127,7 @@ class Fallback(Model):
         for short, projection in (("w1", "gate"), ("w3", "up"), ("w2", "down")):
             checkpoint.rename(rf"(\.experts\.\d+)\.{short}\.", rf"\1.{projection}_proj.")
         if any(map(substitutes.has_usual_layout, lm.modules())):
-            split_experts(checkpoint, "experts.gate_up_proj", "experts.down_proj")
+            split_experts(checkpoint)
 
     def forward(self, step: StepInput) -> Tensor:
         attentions = (partial(_attend, layer, step) for layer in self.attentions)
