@@ -14,6 +14,7 @@ from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
+from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import Attention, DraftHead, FeedForward, Llama
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 from vllm_rocm.weights.projection import Projection
@@ -58,8 +59,7 @@ class DeepseekMoe(Llama):
 
 
 def check_routing(hf: Any, count: int) -> None:
-    for name, value in _FIXED.items():
-        checks.one_of(name, getattr(hf, name, value), (value,))
+    check_fixed(hf, _FIXED)
     checks.number("routed_scaling_factor", hf.routed_scaling_factor, 0, math.inf)
     size, rest = divmod(count, hf.n_group)
     if rest or size < 2:

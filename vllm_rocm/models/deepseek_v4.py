@@ -20,7 +20,7 @@ from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.rotary import Rotary
 from vllm_rocm.layers.step_input import StepInput, only
-from vllm_rocm.models.family import Model
+from vllm_rocm.models.family import Model, check_fixed
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.projection import Projection
 
@@ -87,8 +87,7 @@ class DeepseekV4(Model):
 
     @staticmethod
     def check(hf: Any) -> None:
-        for name, value in _FIXED.items():
-            checks.one_of(name, getattr(hf, name, value), (value,))
+        check_fixed(hf, _FIXED)
         checks.one_of("hidden_act", hf.hidden_act, ("silu", "swish"))
         checks.one_of("scoring_func", hf.scoring_func, ("sqrtsoftplus", "sigmoid"))
         for name in (

@@ -1,11 +1,13 @@
 """What the engine needs from a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from vllm_rocm import checks
 from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.pooling_head import PoolingHead
@@ -84,3 +86,10 @@ class Model(ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)
+
+
+def check_fixed(config: Any, fixed: Mapping[str, Any]) -> None:
+    """Each key must be absent, or have that value. `config` is transformers', or a dict."""
+    get = config.get if isinstance(config, Mapping) else partial(getattr, config)
+    for name, value in fixed.items():
+        checks.one_of(name, get(name, value), (value,))

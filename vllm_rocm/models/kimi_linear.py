@@ -26,6 +26,7 @@ from vllm_rocm.models.deepseek import (
     sigmoid_experts,
     sigmoid_routing,
 )
+from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import Attention, FeedForward, Llama
 from vllm_rocm.ops.attention_residual import AttentionResidual
 from vllm_rocm.weights.checkpoint import Checkpoint
@@ -78,8 +79,7 @@ class KimiLinear(Llama):
 
     @staticmethod
     def check(hf: Any) -> None:
-        for name, value in _FIXED.items():
-            checks.one_of(name, getattr(hf, name, value), (value,))
+        check_fixed(hf, _FIXED)
         check_routing(hf, checks.integer("num_experts", hf.num_local_experts, 1))
         checks.one_of("hidden_act", hf.hidden_act, ("silu", "situ"))
         if hf.n_group > 1:

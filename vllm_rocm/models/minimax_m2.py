@@ -6,6 +6,7 @@ from vllm_rocm import checks
 from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
+from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import FeedForward
 from vllm_rocm.models.mixtral import Mixtral
 
@@ -26,8 +27,7 @@ class MiniMaxM2(Mixtral):
 
     @staticmethod
     def check(hf: Any) -> None:
-        for name, value in _FIXED.items():
-            checks.one_of(name, getattr(hf, name, value), (value,))
+        check_fixed(hf, _FIXED)
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         return {"joint_norm_eps": hf.rms_norm_eps, "rotated": self.rotated}

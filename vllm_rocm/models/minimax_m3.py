@@ -1,7 +1,6 @@
 """MiniMax-M3's text model: block-sparse attention, clamped gates, and norms by 1+w."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from vllm_rocm import checks
@@ -11,6 +10,7 @@ from vllm_rocm.layers.block_sparse import BlockIndex
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP
 from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
+from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import FeedForward, Llama
 from vllm_rocm.models.minimax_m2 import MiniMaxM2
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts, split_rows
@@ -40,8 +40,8 @@ class MiniMaxM3(Llama):
         """transformers drops the makers' keys, so they are checked here."""
         MiniMaxM2.respell(values)
         sparse = dict(values.get("sparse_attention_config") or {})
-        _check_fixed(values, _FIXED)
-        _check_fixed(sparse, _FIXED_SPARSE)
+        check_fixed(values, _FIXED)
+        check_fixed(sparse, _FIXED_SPARSE)
         # transformers saves the first as the second.
         checks.one_of("hidden_act", values.get("hidden_act", "silu"), ("swigluoai", "silu"))
         lists = (sparse.get(f"sparse_{n}", ()) for n in ("attention_freq", "disable_index_value"))
@@ -107,8 +107,3 @@ class MiniMaxM3(Llama):
         return MixtureOfExperts(
             ctx, f"{name}.experts", count, inner, gate, router, routing, shared=shared
         )
-
-
-def _check_fixed(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
-    for name, value in fixed.items():
-        checks.one_of(name, values.get(name, value), (value,))
