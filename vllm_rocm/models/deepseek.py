@@ -87,8 +87,21 @@ def sigmoid_experts(
     ctx: LayerContext, name: str, hf: Any, count: int, kind: str | Gate
 ) -> MixtureOfExperts:
     inner, routing = hf.moe_intermediate_size, sigmoid_routing(ctx, name, hf, count)
+    return experts_with_shared(ctx, name, count, inner, kind, routing, inner * hf.n_shared_experts)
+
+
+def experts_with_shared(
+    ctx: LayerContext,
+    name: str,
+    count: int,
+    inner: int,
+    kind: str | Gate,
+    routing: Routing,
+    width: int,
+) -> MixtureOfExperts:
+    """`width` is the shared expert's."""
     shared: GatedMLP | str = f"{name}.shared_experts"
-    if (width := inner * hf.n_shared_experts) != inner:
+    if width != inner:
         shared = GatedMLP(ctx, str(shared), width, kind, False, after_rms_norm=False)
     router = ExactRouter(ctx, f"{name}.gate", count)
     return MixtureOfExperts(

@@ -9,7 +9,7 @@ from vllm_rocm.kernels.chosen_blocks import Sparsity
 from vllm_rocm.layers.block_sparse import BlockIndex
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP
-from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
+from vllm_rocm.models.deepseek import experts_with_shared
 from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import FeedForward, Llama
 from vllm_rocm.models.minimax_m2 import MiniMaxM2
@@ -100,10 +100,5 @@ class MiniMaxM3(Llama):
         bias = ctx.replicated(f"{name}.e_score_correction_bias", count, dtype="float32")
         factor = float(hf.routed_scaling_factor)
         routing = Routing(hf.num_experts_per_tok, 1e-20, bias, shares="sigmoid", factor=factor)
-        shared: GatedMLP | str = f"{name}.shared_experts"
-        if (width := hf.shared_intermediate_size) != inner:
-            shared = GatedMLP(ctx, str(shared), width, gate, False, after_rms_norm=False)
-        router = ExactRouter(ctx, f"{name}.gate", count)
-        return MixtureOfExperts(
-            ctx, f"{name}.experts", count, inner, gate, router, routing, shared=shared
-        )
+        width = hf.shared_intermediate_size
+        return experts_with_shared(ctx, name, count, inner, gate, routing, width)

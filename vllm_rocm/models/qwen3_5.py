@@ -14,6 +14,7 @@ from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.moe import MixtureOfExperts, gating_router
 from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.models.llama import Attention, DraftHead, FeedForward, Llama
+from vllm_rocm.models.qwen3_moe import is_dense
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts, split_rows
 from vllm_rocm.weights.projection import Projection
 
@@ -95,11 +96,7 @@ class Qwen35Moe(Qwen35):
 
 class Qwen3Next(Qwen35):
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
-        if (
-            not hf.num_experts
-            or layer in hf.mlp_only_layers
-            or (layer + 1) % hf.decoder_sparse_step
-        ):
+        if is_dense(hf, layer):
             return super().feed_forward(ctx, name, hf, layer)
         return _experts(ctx, f"{name}.mlp", hf, normalized=hf.norm_topk_prob)
 

@@ -23,15 +23,22 @@ class Qwen3Moe(Qwen3):
         split_experts(checkpoint)
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
-        count = hf.num_experts
-        if not count or layer in hf.mlp_only_layers or (layer + 1) % hf.decoder_sparse_step:
+        if is_dense(hf, layer):
             return super().feed_forward(ctx, name, hf, layer)
         return MixtureOfExperts(
             ctx,
             f"{name}.mlp.experts",
-            count,
+            hf.num_experts,
             hf.moe_intermediate_size,
             hf.hidden_act,
-            linear_router(ctx, f"{name}.mlp.gate", count),
+            linear_router(ctx, f"{name}.mlp.gate", hf.num_experts),
             Routing(hf.num_experts_per_tok, least_total=0.0 if hf.norm_topk_prob else None),
         )
+
+
+def is_dense(hf: Any, layer: int) -> bool:
+    return (
+        not hf.num_experts
+        or layer in hf.mlp_only_layers
+        or (layer + 1) % hf.decoder_sparse_step > 0
+    )
