@@ -10,34 +10,28 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.kernels.cases import TOLERANCE, AttentionCase
+from vllm_rocm.kernels.cases import AttentionCase
 from vllm_rocm.kernels.chosen_blocks import BlockScoreArguments, Sparsity
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.latents import read_latents
 from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, padded, searched_tiles
 from vllm_rocm.kernels.token_rows import slots_and_lens
-from vllm_rocm.ops.common.attention import Attention, Lengths, clones_of
-from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
+from vllm_rocm.ops.common.scores import Scores
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 LEAST_DENSE_CHUNK = 32  # shorter chunks choose their blocks even if they see all
 _MOST_PRODUCTS = 2**24  # of the reference, at once
-_MOST_HEADS, _MOST_SIZE = 16, 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockScores(Attention):
+class BlockScores(Scores):
     sparsity: Sparsity
-    of_prompts: bool
 
     NAME = "block_scores"
-    REFERENCE_WAITS = True
     CHANGES = (6,)
-
-    @property
-    def variant(self) -> str:
-        return "prompts" if self.of_prompts else "decodes"
+    MOST_HEADS = 16
 
     @staticmethod
     def reference(*arguments: Any) -> None:
@@ -59,10 +53,6 @@ class BlockScores(Attention):
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
         given = BlockScoreArguments(*arguments)
         return [given.out.where(_needed(given), 0)]
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        fits = self.heads <= _MOST_HEADS and 2 * self.cache.head_size <= _MOST_SIZE
-        return [Rival(TRITON, fits and setup.runs_triton(self.dtype), setup.env.triton_indexer)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.chosen_blocks import block_scores
@@ -99,21 +89,7 @@ class BlockScores(Attention):
         block, most = self.sparsity.block, self.sparsity.most_seen
         lens = [most + more for more in (9, 20 * block + 1, 0, 1, block, 2 * block + 1)]
         new = [1, min(70, lens[1]), 2, 2, min(30, lens[4]), 3] if self.of_prompts else None
-        case = self.case(inputs, lens, new)
-
-        def outputs(kernel: Kernel) -> list[Tensor]:
-            kernel(*(arguments := self.arguments(inputs, self.spread(inputs, case), 1)))
-            return [arguments.out]
-
-        typical = ([32768], 512) if self.of_prompts else (range(32768, 0, -2048), 1)
-        # The products of 16-bit numbers are exact, and all else is in float32.
-        return Probe(outputs, partial(self.timed, inputs, *typical), TOLERANCE["float32"])
-
-    def timed(self, inputs: Inputs, lens: Lengths, new: int, kernel: Kernel) -> tuple[Calls, int]:
-        arguments = self.arguments(inputs, self.case(inputs, lens, [new] * len(lens)), 0)
-        caches = clones_of(arguments.cache, 16)
-        calls: Calls = [partial(kernel, *arguments._replace(cache=each)) for each in caches]
-        return calls, arguments.cache.nbytes
+        return self.probe_of(inputs, self.case(inputs, lens, new))
 
 
 def _needed(given: BlockScoreArguments) -> Tensor:

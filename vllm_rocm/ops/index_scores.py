@@ -2,39 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.kernels.cases import TOLERANCE, AttentionCase
+from vllm_rocm.kernels.cases import AttentionCase
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.latents import ScoreArguments, read_latents
 from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, searched_tiles
 from vllm_rocm.kernels.token_rows import slots_and_lens
-from vllm_rocm.ops.common.attention import Attention, Lengths, clones_of
-from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.attention import Lengths
+from vllm_rocm.ops.common.probe import Inputs, Kernel, Probe
+from vllm_rocm.ops.common.scores import Scores
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 _MOST_PRODUCTS = 2**24  # of the reference, at once
-_MOST_HEADS, _MOST_SIZE = 64, 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexScores(Attention):
+class IndexScores(Scores):
     top_k: int
-    of_prompts: bool
 
     NAME = "index_scores"
-    REFERENCE_WAITS = True
     CHANGES = (8,)
-
-    @property
-    def variant(self) -> str:
-        return "prompts" if self.of_prompts else "decodes"
+    MOST_HEADS = 64
 
     @staticmethod
     def reference(*arguments: Any) -> None:
@@ -54,10 +47,6 @@ class IndexScores(Attention):
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Matrix]:
         out = (given := ScoreArguments(*arguments)).out
         return [out.where(given.needed(torch.arange(len(out), device=out.device), out.shape[1]), 0)]
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        fits = self.heads <= _MOST_HEADS and 2 * self.cache.head_size <= _MOST_SIZE
-        return [Rival(TRITON, fits and setup.runs_triton(self.dtype), setup.env.triton_indexer)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.index_scores import index_scores
@@ -90,18 +79,7 @@ class IndexScores(Attention):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         lens = [self.top_k * self.cache.every + more for more in (9, 300, 0, 1, 17, 130)]
         new = [1, 70, 2, 2, min(30, lens[4]), 3] if self.of_prompts else None
-        case = self.case(inputs, lens, new)
+        return self.probe_of(inputs, self.case(inputs, lens, new))
 
-        def outputs(kernel: Kernel) -> list[Tensor]:
-            kernel(*(arguments := self.arguments(inputs, self.spread(inputs, case), 1)))
-            return [arguments.out]
-
-        typical = ([32768], 512) if self.of_prompts else (range(32768, 0, -2048), 1)
-        # The products of 16-bit numbers are exact, and all else is in float32.
-        return Probe(outputs, partial(self.timed, inputs, *typical), TOLERANCE["float32"])
-
-    def timed(self, inputs: Inputs, lens: Lengths, new: int, kernel: Kernel) -> tuple[Calls, int]:
-        arguments = self.arguments(inputs, self.case(inputs, lens, [new] * len(lens)), 0)
-        caches = clones_of(arguments.cache, 16)
-        calls: Calls = [partial(kernel, *arguments._replace(cache=each)) for each in caches]
-        return calls, arguments.cache.nbytes + 4 * new * sum(lens)
+    def written_bytes(self, lens: Lengths, new: int) -> int:
+        return 4 * new * sum(lens)
