@@ -8,7 +8,6 @@ from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
-from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
 from vllm_rocm.kernels.native import paged_attention
 from vllm_rocm.kernels.tiles import Tiles, is_hopper_class, padded, searched_tiles
 from vllm_rocm.ops.common.attention import Attention
@@ -101,10 +100,7 @@ class DecodeAttention(Attention):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         # A merge takes up to 128 parts in a turn, and the shortest have 16 tokens.
         lens = [self.past_the_window(2300), 130, 33, 17, 15, *[1] * site.rows[0]]
-        case = self.case(inputs, lens)
-        # A large card cuts such short contexts so finely that no loop would repeat. So also
-        # unsplit, and in the most parts that a row can have.
-        cases = [case, case.split(lens, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]
+        cases = self.split_cases(inputs, lens)
         if may_share_prefixes(self):
             cases.append(sharing_case(self, inputs))
             cases[-1].run_prefixes(SharedPrefix.reference)

@@ -60,8 +60,7 @@ class IndexCache(CacheOperation):
             return query, key, Angles(turns.cos(), turns.sin()), cache, places, norm
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            cache, last = self.large_cache(inputs), inputs.cache_blocks * block_size - 1
-            places = torch.tensor([0, last // 2, last], device=inputs.device).unique()
+            cache, places = self.large_cache(inputs), self.far_places(inputs)
             cache[at := (slice(None), places // block_size, 0, places % block_size)] = 0
             kernel(*(made := arguments(cache, places)))
             return [made[0].flatten(0, 1), cache[at].transpose(0, 1)]

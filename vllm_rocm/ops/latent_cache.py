@@ -19,6 +19,7 @@ from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import TRITON, RowRange, Site
 from vllm_rocm.ops.rms_norm import normalize
 from vllm_rocm.ops.rope_and_cache import rotated, written_pages
+from vllm_rocm.ops.turn_heads import random_angles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +67,11 @@ class LatentCache(LatentOperation):
         def arguments(cache: Tensor, places: Tensor) -> tuple[Any, ...]:
             query = inputs.random(len(places), self.heads, shape.nope_size + shape.rope_size)
             kv = inputs.random(len(places), shape.rank + shape.rope_size, seed=1)
-            turns = inputs.random(len(places), shape.rope_size // 2, seed=2).float() * 3
-            angles = Angles(turns.cos(), turns.sin()) if self.rotates else None
+            angles = random_angles(inputs, len(places), shape.rope_size) if self.rotates else None
             return query[..., shape.nope_size :], kv, angles, cache, places, norm
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            cache, last = self.large_cache(inputs), inputs.cache_blocks * block_size - 1
-            places = torch.tensor([0, last // 2, last], device=inputs.device).unique()
+            cache, places = self.large_cache(inputs), self.far_places(inputs)
             at = slice(None), places // block_size, 0, places % block_size
             as_bytes(cache)[at] = 0
             kernel(*(made := arguments(cache, places)))

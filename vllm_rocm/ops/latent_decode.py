@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.cases import AttentionCase
-from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW
 from vllm_rocm.kernels.latents import DecodeArguments, read_latents
 from vllm_rocm.kernels.native import latent_attention
 from vllm_rocm.kernels.tiles import Tiles
@@ -79,8 +78,7 @@ class LatentDecode(LatentOperation):
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         lens = [2300, 130, 33, 17, 15, *[1] * site.rows[0]]
-        case = self.case(inputs, lens)
-        cases = [case, case.split(lens, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]
+        cases = self.split_cases(inputs, lens)
 
         def output(kernel: Kernel, case: AttentionCase) -> Tensor:
             kernel(*(arguments := self.arguments(inputs, self.spread(inputs, case))))

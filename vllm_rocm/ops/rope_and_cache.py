@@ -103,9 +103,7 @@ class RopeAndCache(CacheOperation):
             return qkv, angles, cache if self.writes else None, places, params
 
         def outputs(kernel: Kernel) -> list[Tensor]:
-            cache = self.large_cache(inputs)
-            last = inputs.cache_blocks * block_size - 1
-            places = torch.tensor([0, last // 2, last], device=inputs.device).unique()
+            cache, places = self.large_cache(inputs), self.far_places(inputs)
             blocks, nan = places // block_size, inputs.random(1).fill_(math.nan).to(cache.dtype)
             as_bytes(cache)[:, blocks] = as_bytes(nan)
             qkv, *rest = arguments(cache, places)

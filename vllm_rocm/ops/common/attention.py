@@ -12,7 +12,7 @@ from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.kernels.capture import copies_to_outlast_caches
 from vllm_rocm.kernels.cases import AttentionCase, attention_case
-from vllm_rocm.kernels.decode_split import parts_to_fill
+from vllm_rocm.kernels.decode_split import MAX_PARTS_PER_ROW, parts_to_fill
 from vllm_rocm.kernels.tiles import padded
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
@@ -37,6 +37,11 @@ class CacheOperation(Operation):
     def empty_cache(self, inputs: Inputs, blocks: int) -> Tensor:
         dtype = getattr(torch, self.cache.dtype)
         return torch.empty(self.cache.shape(blocks), device=inputs.device, dtype=dtype)
+
+    def far_places(self, inputs: Inputs) -> Tensor:
+        """The first, the middle and the last of a `large_cache`."""
+        last = inputs.cache_blocks * self.cache.block_size - 1
+        return torch.tensor([0, last // 2, last], device=inputs.device).unique()
 
     def large_cache(self, inputs: Inputs, blocks: int = 0) -> Tensor:
         """Its blocks are as many and as far apart as in the real one, which may fill the GPU."""
@@ -95,6 +100,14 @@ class Attention(CacheOperation):
             target_parts=self.target_parts(inputs),
             need=self.cache,
         )
+
+    def split_cases(self, inputs: Inputs, lens: Lengths) -> list[AttentionCase]:
+        """A decoding step with this card's split, with none, and with the finest.
+
+        A large card cuts short contexts so finely that no loop would repeat.
+        """
+        case = self.case(inputs, lens)
+        return [case, case.split(lens, 1), case.split([2**20, *lens[1:]], MAX_PARTS_PER_ROW)]
 
     def spread(self, inputs: Inputs, case: AttentionCase) -> AttentionCase:
         return case.spread_over(self.large_cache(inputs, case.cache.shape[1]))
