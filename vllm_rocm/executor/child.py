@@ -56,8 +56,8 @@ def reap(processes: Sequence[subprocess.Popen[bytes]], grace: float = _EXIT_SECO
         except subprocess.TimeoutExpired:
             process.kill()
             grace = 0
-    return [_ending(process.wait()) for process in processes]
+    return [ending_of(process.wait()) for process in processes]
 
 
-def _ending(status: int) -> str:
+def ending_of(status: int) -> str:
     return f"status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"

@@ -93,8 +93,7 @@ class Ranks:
 
     def end(self) -> list[Any]:
         self.owe_answers = False
-        if not self._stop.alive:
-            raise RankError(self._error)
+        self._refuse_if_stopped()
         return self._answers(self._size, self._patience)
 
     @property
@@ -103,8 +102,7 @@ class Ranks:
 
     def check(self) -> None:
         """Raises if a rank has died or failed. Between commands, none has anything else to say."""
-        if not self._stop.alive:
-            raise RankError(self._error)
+        self._refuse_if_stopped()
         if self.owe_answers:
             self._receive(self._size + 1, time.monotonic())
         elif self._poller.poll(0):
@@ -113,10 +111,13 @@ class Ranks:
     def close(self) -> None:
         self._stop()
 
-    def _flush(self) -> None:
-        batch, self._queued = self._queued, []
+    def _refuse_if_stopped(self) -> None:
         if not self._stop.alive:
             raise RankError(self._error)
+
+    def _flush(self) -> None:
+        batch, self._queued = self._queued, []
+        self._refuse_if_stopped()
         try:
             data = encoded(*batch)
             for channel in self._launch.commands:

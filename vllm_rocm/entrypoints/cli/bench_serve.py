@@ -5,9 +5,7 @@ import asyncio
 import json
 import math
 import random
-import resource
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from vllm_rocm.entrypoints.cli import bench_figures, bench_workload
 from vllm_rocm.entrypoints.cli.bench_client import Client
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
+from vllm_rocm.entrypoints.server.open_files import allow_many_streams
 from vllm_rocm.text.tokenizer import load_tokenizer
 
 
@@ -111,9 +110,7 @@ def run(args: argparse.Namespace) -> int:
     if args.temperature is not None:
         fields["temperature"] = args.temperature
     fields |= args.extra_body
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream is an open file
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_streams()
     asyncio.run(client.warm_up(requests[0], fields, args.num_warmups))
     timings = asyncio.run(client.load(requests, fields, args.request_rate, args.seed))
 

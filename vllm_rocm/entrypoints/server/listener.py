@@ -3,14 +3,13 @@
 import asyncio
 import gc
 import ipaddress
-import resource
 import signal
 import socket
 import ssl
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from starlette.types import ASGIApp
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.server.app import build_app
 from vllm_rocm.entrypoints.server.guards import Access, Guard
+from vllm_rocm.entrypoints.server.open_files import allow_many_streams
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.kv_transfer_config import Address
 from vllm_rocm.logger import logger
@@ -80,10 +80,7 @@ def serve(args: Namespace, backend: AbstractContextManager[Backend]) -> None:
 
 
 def run(server: uvicorn.Server, listener: socket.socket, death: Future[str]) -> None:
-    # A stream takes a descriptor, or two in a router, and the usual soft limit is 1,024.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allow_many_streams()
     gc.freeze()
     asyncio.run(_until_stopped(server, listener, death))
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from vllm_rocm import envs
+from vllm_rocm.executor.child import ending_of
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 5
 Event = dict[str, Any]
@@ -26,9 +27,7 @@ class Ending:
     log: str  # all that was printed
 
     def __str__(self) -> str:
-        if self.status >= 0:
-            return f"The process ended with status {self.status}."
-        return f"The process ended with signal {-self.status}, {signal.strsignal(-self.status)}."
+        return f"The process ended with {ending_of(self.status)}."
 
 
 class _Follower:
