@@ -178,7 +178,7 @@ class Parser(argparse.ArgumentParser):
         return _Flag(name, action, keys)
 
     def _from_file(self, path: str, overridden: set[str]) -> list[tuple[_Flag, list[str]]]:
-        found = []
+        found: list[tuple[_Flag, list[str]]] = []
         for key, (value, text) in config_file.read(path).items():
             with self._noting(f"{path}: "):
                 flag = self._find("--" + key.removeprefix("--"))

@@ -41,7 +41,7 @@ class CacheOperation(Operation):
     def far_places(self, inputs: Inputs) -> Tensor:
         """The first, the middle and the last of a `large_cache`."""
         last = inputs.cache_blocks * self.cache.block_size - 1
-        return torch.tensor([0, last // 2, last], device=inputs.device).unique()
+        return torch.tensor(sorted({0, last // 2, last}), device=inputs.device)
 
     def large_cache(self, inputs: Inputs, blocks: int = 0) -> Tensor:
         """Its blocks are as many and as far apart as in the real one, which may fill the GPU."""
