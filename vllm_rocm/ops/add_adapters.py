@@ -10,8 +10,8 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.adapters import AdapterStacks, AdapterTiles
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import RowRange, Site
 from vllm_rocm.plan import NO_ADAPTER
 
 _TILES = {
@@ -29,6 +29,7 @@ class AddAdapters(Operation):
     rank: int
 
     NAME = "add_adapters"
+    TRITON_FLAG = "triton_lora"
     CHANGES = (0,)
 
     @staticmethod
@@ -44,9 +45,6 @@ class AddAdapters(Operation):
 
     def row_ranges(self) -> list[RowRange]:
         return list(_TILES)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_lora)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.adapters import add_adapters

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm_rocm.config import DTYPE_BYTES
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rms_norm import normalize
 
 
@@ -20,6 +20,7 @@ class AttentionResidual(Operation):
     most_sums: int
 
     NAME = "attention_residual"
+    TRITON_FLAG = "triton_norm"
     CHANGES = (1,)
 
     @staticmethod
@@ -33,9 +34,6 @@ class AttentionResidual(Operation):
         sums[:, -1] = x if begins else sums[:, -1] + x
         scores = normalize(sums.float(), weight.float(), eps) @ query.float()
         return (scores.softmax(dim=1)[:, None] @ sums.float())[:, 0].to(x.dtype)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_norm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.attention_residual import attention_residual

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.common.torch_attention import capped
 
 _PROBE_CAP = 2.0
@@ -19,13 +19,11 @@ class CapLogits(Operation):
     size: int  # of one rank
 
     NAME = "cap_logits"
+    TRITON_FLAG = "triton_activation"
 
     @staticmethod
     def reference(logits: Tensor, cap: float) -> Tensor:
         return capped(logits.float(), cap).to(logits.dtype)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_activation)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import cap_logits

@@ -17,8 +17,8 @@ from vllm_rocm.kernels.encodings.fp8 import as_bytes, narrow
 from vllm_rocm.kernels.token_rows import slots_and_lens
 from vllm_rocm.ops.common.attention import Attention, Lengths
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rms_norm import normalize
 from vllm_rocm.ops.turn_heads import random_angles, turned_at_the_end
 
@@ -29,6 +29,7 @@ class Compress(Attention):
     kept: CacheNeed | None = None  # the tokens' values and gates, as far back as the window
 
     NAME = "compress"
+    TRITON_FLAG = "triton_rope"
     REFERENCE_WAITS = True
     CHANGES = (2, 6)
 
@@ -63,9 +64,6 @@ class Compress(Attention):
         given = CompressArguments(*arguments)
         blocks = as_bytes(given.cache)[:, given.places // given.block_size]
         return [blocks.view(given.cache.dtype).float().transpose(0, 1).flatten(1)]
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_rope)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.entries import compress

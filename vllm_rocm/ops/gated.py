@@ -11,8 +11,8 @@ from vllm_rocm.kernels.arguments import SILU, Gate
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.quantize import quantized
 
 
@@ -37,6 +37,8 @@ class GatedActivation(Operation):
     form: Fp8Config | None = None
     gate: Gate = SILU
 
+    TRITON_FLAG = "triton_activation"
+
     @property
     def name(self) -> str:
         return f"{self.gate.kind}_and_mul"
@@ -48,9 +50,6 @@ class GatedActivation(Operation):
         from vllm_rocm.kernels.triton.activation import activate
 
         return partial(activate, self.gate)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_activation)]
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         def outputs(kernel: Kernel) -> list[Matrix]:

@@ -14,8 +14,8 @@ from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.latents import IndexNorm
 from vllm_rocm.ops.common.attention import CacheOperation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rope_and_cache import rotated
 
 
@@ -26,6 +26,7 @@ class IndexCache(CacheOperation):
     interleaved: bool
 
     NAME = "index_cache"
+    TRITON_FLAG = "triton_indexer"
     CHANGES = (0, 3)
 
     @staticmethod
@@ -40,9 +41,6 @@ class IndexCache(CacheOperation):
         )
         halves = torch.stack(turn(key[:, None])[:, 0].chunk(2, dim=1))
         cache[:, places // size, 0, places % size] = halves.to(cache.dtype)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_indexer)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.index_cache import index_cache

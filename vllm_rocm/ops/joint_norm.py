@@ -10,8 +10,8 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import HeadNorm
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class JointNorm(Operation):
     ranks: int
 
     NAME = "joint_norm"
+    TRITON_FLAG = "triton_norm"
     CHANGES = (0,)
 
     @staticmethod
@@ -34,9 +35,6 @@ class JointNorm(Operation):
         factors = (all_reduce(means / ranks) + norm.eps).rsqrt().split(1, dim=1)
         for part, factor, weight in zip(parts, factors, weights, strict=True):
             part.copy_(part * factor * weight)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_norm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.norm import joint_norm

@@ -10,8 +10,8 @@ from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled, empty_activations, quantize_blocks
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Quantize(Operation):
     form: Fp8Config
 
     NAME = "quantize"
+    TRITON_FLAG = "triton_activation"
     quantizes = True
 
     @staticmethod
@@ -29,9 +30,6 @@ class Quantize(Operation):
         out.values.copy_(result.values)
         out.scales.copy_(result.scales)
         return out
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_activation)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import quantize

@@ -10,8 +10,8 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.quantize import quantized
 
 
@@ -21,6 +21,7 @@ class RmsNorm(Operation):
     form: Fp8Config | None = None
 
     NAME = "rms_norm"
+    TRITON_FLAG = "triton_norm"
     CHANGES = (4,)
 
     @staticmethod
@@ -36,9 +37,6 @@ class RmsNorm(Operation):
         if residual is not None:
             x = residual.add_(x)
         return quantized(normalize(x.float(), weight.float() + offset, eps).to(x.dtype), form)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_norm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.norm import rms_norm

@@ -14,8 +14,8 @@ from vllm_rocm.kernels.cases import TOLERANCE
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 _SHARES: dict[Shares, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(dim=-1),
@@ -38,6 +38,7 @@ class Route(Operation):
     by_token: bool = False
 
     NAME = "route"
+    TRITON_FLAG = "triton_moe"
 
     @staticmethod
     def reference(logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
@@ -67,9 +68,6 @@ class Route(Operation):
         if routing.shared:
             return functional.pad(ids, (0, 1), value=end), functional.pad(weights, (0, 1), value=1)
         return ids, weights
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.routing import route

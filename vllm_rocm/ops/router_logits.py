@@ -27,6 +27,7 @@ class RouterLogits(Operation):
     hidden: int
 
     NAME = "router_logits"
+    TRITON_FLAG = "triton_moe"
 
     @staticmethod
     def reference(x: Tensor, weight: Tensor) -> Tensor:
@@ -34,9 +35,6 @@ class RouterLogits(Operation):
 
     def row_ranges(self) -> list[RowRange]:
         return list(_TILES)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_moe)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.router import router_logits

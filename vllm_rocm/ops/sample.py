@@ -18,8 +18,8 @@ from vllm_rocm.kernels.arguments import NO_TOKEN, Setting, encode_settings
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.plan import Sampling
 
 _PROBED = (
@@ -37,6 +37,7 @@ class Sample(Operation):
     vocab_size: int
 
     NAME = "sample"
+    TRITON_FLAG = "triton_sampler"
     EXACT = True
 
     @staticmethod
@@ -50,9 +51,6 @@ class Sample(Operation):
         for rows in random.nonzero()[:, 0].split(at_once) if random.any() else ():
             tokens[rows] = _draw(logits[rows].float(), settings[rows], positions[rows])
         return tokens.where(usable, NO_TOKEN).int()
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_sampler)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.sampler import sample

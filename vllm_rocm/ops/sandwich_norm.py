@@ -10,8 +10,8 @@ from vllm_rocm.kernels.arguments import Sandwich
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe, unquantized
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.quantize import quantized
 from vllm_rocm.ops.rms_norm import normalize
 
@@ -22,6 +22,7 @@ class SandwichNorm(Operation):
     form: Fp8Config | None = None
 
     NAME = "sandwich_norm"
+    TRITON_FLAG = "triton_norm"
     CHANGES = (1,)
 
     @staticmethod
@@ -34,9 +35,6 @@ class SandwichNorm(Operation):
             x = residual.copy_((residual + branch) * norms.scalar)
         weight = norms.stream_weight.float() + norms.offset
         return quantized(normalize(x.float(), weight, norms.eps).to(x.dtype), form)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_norm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.norm import sandwich_norm

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,13 @@ class SigmoidGate(Operation):
     of_expert: bool = False  # a token has one logit, and the result joins the other experts'
 
     NAME = "sigmoid_gate"
+    TRITON_FLAG = "triton_activation"
 
     @staticmethod
     def reference(x: Tensor, logits: Tensor, added: Tensor | None) -> Tensor:
         """`logits` has one column, or as many as x. Its rows may lie apart."""
         out = x * logits.float().sigmoid()
         return (out if added is None else out.add_(added)).to(x.dtype)
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_activation)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import sigmoid_gate

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
-from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import TRITON, RowRange, Site
+from vllm_rocm.ops.common.setup import Setup
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rms_norm import normalize
 from vllm_rocm.ops.rope_and_cache import rotated
 
@@ -22,6 +22,7 @@ class TurnHeads(Operation):
     rope_size: int
 
     NAME = "turn_heads"
+    TRITON_FLAG = "triton_rope"
     CHANGES = (0,)
 
     @staticmethod
@@ -29,9 +30,6 @@ class TurnHeads(Operation):
         """x is [tokens, heads, size]. A sign of -1 turns it back."""
         wide = x.float() if eps is None else normalize(x.float(), 1.0, eps)
         x.copy_(turned_at_the_end(wide, Angles(angles.cos, angles.sin * sign)))
-
-    def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
-        return [Rival(TRITON, setup.runs_triton(self.dtype), setup.env.triton_rope)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.entries import turn_heads

@@ -22,6 +22,7 @@ class Operation(ABC):
     dtype: str  # the model's
 
     NAME: ClassVar[str]  # tuning files store it
+    TRITON_FLAG: ClassVar[str] = ""  # in `Env`, if its one rival is a Triton kernel for any shape
     OPTIONAL: ClassVar[bool] = False  # layers do without it, unless it has a kernel
     REFERENCE_WAITS: ClassVar[bool] = False  # for the device, and so cannot be in a graph
     CHANGES: ClassVar[tuple[int, ...]] = ()  # the arguments that it writes to
@@ -46,7 +47,9 @@ class Operation(ABC):
 
     def rivals(self, setup: Setup, rows: RowRange) -> Sequence[Rival]:
         """The default first."""
-        return []
+        if not self.TRITON_FLAG:
+            return []
+        return [Rival(TRITON, setup.runs_triton(self.dtype), getattr(setup.env, self.TRITON_FLAG))]
 
     def sites(self, setup: Setup) -> Iterator[Site]:
         for rows in self.row_ranges():
