@@ -1,13 +1,17 @@
 #!/usr/bin/env python3
 """The host's CPU time and peak memory for each token, in a usual job and in one ten times as large.
 
-Everything runs as under a large GPU's limits, but for the model's arithmetic. No GPU is needed.
-Memory is what Python and numpy allocate during the call. Tokens are all those of each sequence.
+    python benchmarks/scaling.py [full] [windowed] [recurrent]
+
+Those are the kinds of cache. Everything runs as under a large GPU's limits, but for the model's
+arithmetic. No GPU is needed. Memory is what Python and numpy allocate during the call. Tokens are
+all those of each sequence.
 """
 
 import io
 import os
 import random
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -25,8 +29,23 @@ from vllm_rocm.worker import worker
 from vllm_rocm.worker.prefix_finder import PrefixFinder
 
 VOCABULARY, SLOTS = 512, 256
-MODEL = MODELS["llama-8b"] | {"hidden_size": 128, "intermediate_size": 16, "num_key_value_heads": 8}
-MODEL |= {"num_hidden_layers": 1, "vocab_size": VOCABULARY}
+NARROW = {"hidden_size": 128, "intermediate_size": 16, "vocab_size": VOCABULARY}
+NARROW |= {"head_dim": 16, "num_attention_heads": 8, "num_key_value_heads": 8, "eos_token_id": 2}
+NARROW |= {"max_position_embeddings": 131072}
+GEMMA, QWEN = MODELS["gemma-4-12b"], MODELS["qwen3.5-9b"]["text_config"]
+# Each has one period of its model's layers, and so the same groups in the cache.
+CACHES = {
+    "full": MODELS["llama-8b"] | NARROW | {"num_hidden_layers": 1},
+    "windowed": GEMMA
+    | NARROW
+    | {"num_hidden_layers": 6, "layer_types": GEMMA["layer_types"][:6]}
+    | {"global_head_dim": 32},
+    "recurrent": QWEN
+    | NARROW
+    | {"num_hidden_layers": 4, "layer_types": QWEN["layer_types"][:4]}
+    | {"architectures": ["Qwen3_5ForCausalLM"], "head_dim": 64, "num_key_value_heads": 1}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_value_heads": 16},
+}
 BEAMS = {"n": 8, "use_beam_search": True}
 # name: (requests, prompt length, output length, sampling), for the usual job and the large one
 JOBS = {
@@ -38,10 +57,10 @@ JOBS = {
 }
 
 
-def start(folder: Path) -> LLM:
+def start(folder: Path, model_config: dict) -> LLM:
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_ROCM_OVERLAP": "1"}
     torch.set_num_threads(1)
-    write_model(folder, MODEL)
+    write_model(folder, model_config)
     limits = {"max_num_seqs": SLOTS, "max_num_batched_tokens": 16384}
 
     def finder_for(_: object, tables: object, *, forced: bool) -> PrefixFinder:
@@ -62,17 +81,19 @@ def start(folder: Path) -> LLM:
 
 def measure(llm: LLM, count: int, length: int, new: int, sampling: dict) -> tuple[float, float]:
     """Microseconds and bytes a token."""
-    prompts = [random.choices(range(VOCABULARY), k=length) for _ in range(count)]
     params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, **sampling)
 
-    def seconds() -> float:
+    def unseen_prompts() -> list[list[int]]:
         llm.reset_prefix_cache()
-        started = time.thread_time()
+        return [random.choices(range(VOCABULARY), k=length) for _ in range(count)]
+
+    def seconds() -> float:
+        prompts, started = unseen_prompts(), time.thread_time()
         llm.generate(prompts, params, use_tqdm=partial(tqdm, file=io.StringIO()))
         return time.thread_time() - started
 
     fastest = min(seconds() for _ in range(3))
-    llm.reset_prefix_cache()
+    prompts = unseen_prompts()
     tracemalloc.start()
     llm.generate(prompts, params, use_tqdm=False)
     _, peak = tracemalloc.get_traced_memory()
@@ -81,13 +102,18 @@ def measure(llm: LLM, count: int, length: int, new: int, sampling: dict) -> tupl
     return fastest * 1e6 / tokens, peak / tokens
 
 
+def main() -> None:
+    columns = f"{'requests':>9}{'prompt':>8}{'output':>8}{'us/token':>10}{'bytes/token':>13}"
+    print(f"{'cache':11}{'job':16}{columns}")
+    for cache in sys.argv[1:] or CACHES:
+        with tempfile.TemporaryDirectory() as temporary:
+            llm = start(Path(temporary), CACHES[cache])
+        for name, jobs in JOBS.items():
+            for job in jobs:
+                micros, memory = measure(llm, *job)
+                sizes = f"{job[0]:9}{job[1]:8}{job[2]:8}"
+                print(f"{cache:11}{name:16}{sizes}{micros:10.2f}{memory:13.1f}", flush=True)
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        engine = start(Path(temporary))
-    print(f"{'job':16}{'requests':>9}{'prompt':>8}{'output':>8}{'us/token':>10}{'bytes/token':>13}")
-    for name, jobs in JOBS.items():
-        for job in jobs:
-            micros, memory = measure(engine, *job)
-            print(
-                f"{name:16}{job[0]:9}{job[1]:8}{job[2]:8}{micros:10.2f}{memory:13.1f}", flush=True
-            )
+    main()

@@ -1,7 +1,9 @@
 """How to generate, with vLLM's names and defaults."""
 
 import copy
+import functools
 import math
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from enum import Enum
@@ -46,6 +48,9 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2
 
 
+_OUTPUT_KINDS = tuple(RequestOutputKind)
+
+
 @takes_vllm_options(_IGNORED, _LACKING)
 @dataclass
 class SamplingParams:
@@ -83,12 +88,12 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True  # no space is ever added, as with vLLM's tokenizers
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if getattr(self, field.name) is None and field.name != "max_tokens":
-                setattr(self, field.name, field.default)
-            if field.type is bool:
-                checks.boolean(field.name, getattr(self, field.name))
-        checks.one_of("output_kind", self.output_kind, list(RequestOutputKind))
+        for name, default in _defaults_for_none(type(self)):
+            if (value := getattr(self, name)) is None:
+                setattr(self, name, default)
+            elif type(default) is bool:
+                checks.boolean(name, value)
+        checks.one_of("output_kind", self.output_kind, _OUTPUT_KINDS)
         self._check_distribution()
         self._check_token_rules()
         self._check_ending()
@@ -114,7 +119,8 @@ class SamplingParams:
         if self.guided_decoding is not None and self.structured_outputs is not None:
             raise ValueError("Give either structured_outputs or guided_decoding")
         for name in ("structured_outputs", "guided_decoding"):
-            setattr(self, name, structured_outputs.checked(name, getattr(self, name)))
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, structured_outputs.checked(name, given))
 
     def _check_beams(self) -> None:
         """Beams are ranked by the model's own log-probabilities, and their text comes last."""
@@ -206,6 +212,12 @@ class BeamSearchParams:
         return SamplingParams(n=width, use_beam_search=True, logprobs=0, **same)
 
 
+@functools.cache
+def _defaults_for_none(cls: Any) -> list[tuple[str, Any]]:
+    named = ((field.name, field.default) for field in fields(cls))
+    return [(name, each) for name, each in named if each is not None and name != "max_tokens"]
+
+
 def _bias_token(token: Any) -> int:
     # JSON keys are strings.
     is_digits = isinstance(token, str) and token.isdecimal()
@@ -219,7 +231,8 @@ def _token_ids(name: str, ids: Any) -> list[int]:
 
 
 def _strings(name: str, values: Any, max_entries: int, max_characters: int) -> list[str]:
-    strings = [] if values is None else checks.items(name, values)
+    if values is None or not (strings := checks.items(name, values)):
+        return []
     _check_size(name, len(strings), "entries", max_entries)
     if not all(checks.text(f"each entry of {name}", string) for string in strings):
         raise ValueError(f"{name} must not hold an empty string")
@@ -230,6 +243,14 @@ def _strings(name: str, values: Any, max_entries: int, max_characters: int) -> l
 def _check_size(name: str, size: int, unit: str, limit: int) -> None:
     if size > limit:
         raise ValueError(f"{name} has {size} {unit}; the limit is {limit}")
+
+
+def fingerprint(params: Any) -> bytes | int:
+    """The same only for params of the same values and types, which need only one check."""
+    try:
+        return pickle.dumps(params)
+    except Exception:  # a field may hold anything, such as a local class for a schema
+        return id(params)
 
 
 def checked_copy(params: Any) -> SamplingParams:

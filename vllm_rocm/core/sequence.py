@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import blake2b
 
 from vllm_rocm.core.beam_search import BeamPath, BeamSearch, BeamSettings
@@ -11,6 +12,7 @@ from vllm_rocm.plan import Adapter, BlockData, Image, Sampling, TokenScore
 from vllm_rocm.pooling import Vector
 
 NEVER = 2**31
+HASH_RUN_TOKENS = 512  # a multiple of every block size
 _HASH_BYTES = 16
 _NO_OUTPUT = BeamPath()
 _SEED_STEP = 0x9E3779B97F4A7C15  # far from the small numbers that callers choose as seeds
@@ -165,17 +167,15 @@ class Sequence:
 
     def hash_blocks(self, count: int, size: int) -> None:
         """Hash its first blocks, each by its tokens and all before. A collision spoils output."""
-        hashes = self.block_hashes
-        tokens = array("I", self.tokens[len(hashes) * size : count * size])
-        data, step = tokens.tobytes(), size * tokens.itemsize
-        block_hash = hashes[-1] if hashes else blake2b(self.cache_salt).digest()
-        digests: dict[int, bytes] = {}  # by the block in which their images begin
-        for image in self.request.images:
-            digests[image.start // size] = digests.get(image.start // size, b"") + image.digest
-        for at in range(0, len(data), step):
-            content = data[at : at + step] + digests.get(len(hashes), b"")
-            block_hash = blake2b(block_hash + content).digest()[:_HASH_BYTES]
-            hashes.append(block_hash)
+        hashes, run = self.block_hashes, HASH_RUN_TOKENS // size
+        while (first := len(hashes)) < count:
+            end = min(count, first - first % run + run)
+            previous = hashes[-1] if hashes else blake2b(self.cache_salt).digest()
+            tokens = array("I", self.tokens[first * size : end * size]).tobytes()
+            starts = ((image.start // size, image.digest) for image in self.request.images)
+            images = tuple((at - first, digest) for at, digest in starts if first <= at < end)
+            chain = _remembered_chain if end - first == run else _chain
+            hashes += chain(previous, tokens, images, end - first)
 
     def rescale_if_due(self) -> None:
         """Only while it holds no KV."""
@@ -187,3 +187,20 @@ class Sequence:
         if self.tokens is self.request.prompt:
             self.tokens = self.tokens[:]
             self.grammar = self.request.grammar and self.request.grammar.copy()
+
+
+def _chain(
+    previous: bytes, tokens: bytes, images: tuple[tuple[int, bytes], ...], count: int
+) -> list[bytes]:
+    """The hashes of `count` blocks. An image's digest goes with the block in which it begins."""
+    step, hashes = len(tokens) // count, []
+    contents = [tokens[at : at + step] for at in range(0, len(tokens), step)]
+    for index, digest in images:
+        contents[index] += digest
+    for content in contents:
+        hashes.append(previous := blake2b(previous + content).digest()[:_HASH_BYTES])
+    return hashes
+
+
+# Each turn of a conversation brings all earlier ones again. A million tokens take 8 MB here.
+_remembered_chain = lru_cache(2**20 // HASH_RUN_TOKENS)(_chain)

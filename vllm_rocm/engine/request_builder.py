@@ -115,11 +115,12 @@ class RequestBuilder:
         # Past that limit, keys depend on the prompt's length, so only equally long ones may share.
         rescaled_for = len(tokens) if limit is not None and len(tokens) > limit else 0
         adapted = f"+{settings.adapter.digest.hex()}" if settings.adapter else ""
+        sampling = settings.sampling
         request = Request(
             request_id=request_id,
             prompt=tokens,
             max_len=len(tokens) + min(params.max_tokens or room, room),
-            sampling=replace(settings.sampling, seed=seed % 2**64),
+            sampling=replace(sampling, seed=seed % 2**64) if sampling.temperature else sampling,
             stop_token_ids=settings.stop_token_ids,
             priority=int(priority) if self._by_priority else 0,
             cache_salt=f"{rescaled_for}{adapted}:{salt}".encode(),

@@ -161,7 +161,9 @@ class TextEngine:
             if (state := self.open_requests.get(update.request_id)) is None:
                 continue
             count, ended = state.take(update)
-            with_news[state], output = None, state.completions[update.index]
+            output = state.completions[update.index]
+            if state.has_report:
+                with_news[state] = None
             if count or update.vector is not None:
                 self.stats.record_tokens(state, output, count, now)
             if ended:
@@ -180,7 +182,7 @@ class TextEngine:
         for state in with_news:
             if state.finish_reason is not None:
                 self._close(state.request_id)
-        return list(filter(None, (state.report() for state in with_news)))
+        return [state.report() for state in with_news]
 
     def _close(self, request_id: str) -> OpenRequest:
         self.scheduler.abort(request_id)

@@ -32,6 +32,7 @@ from vllm_rocm.sampling_params import (
     RequestOutputKind,
     SamplingParams,
     checked_copy,
+    fingerprint,
 )
 from vllm_rocm.text import chat
 
@@ -124,12 +125,14 @@ class LLM(PoolingMethods, Trainable):
         with self._lock, no_full_collections(), watching_for_interrupts():
             unused = (name for name in self._request_ids if name not in self._engine.open_requests)
             ids = list(itertools.islice(unused, len(batch)))
-            # Made once for the prompts that share their params and their adapter.
-            settings: dict[tuple[int, int], Settings] = {}
+            # Made once for the prompts that have equal params and share their adapter.
+            settings: dict[tuple[bytes | int, int], Settings] = {}
+            distinct = {id(params): params for params in all_params}
+            marks = {identity: fingerprint(params) for identity, params in distinct.items()}
             try:
                 for index, (name, params) in enumerate(zip(ids, all_params, strict=True)):
                     try:
-                        if (key := (id(params), id(loras[index]))) not in settings:
+                        if (key := (marks[id(params)], id(loras[index]))) not in settings:
                             settings[key] = self._settings(params, loras[index])
                         self._engine.add(name, batch[index], settings[key], None, priorities[index])
                     except ValueError as error:

@@ -3,10 +3,13 @@
 from vllm_rocm.logprobs import SampleLogprobs
 from vllm_rocm.outputs import CompletionOutput, SpecDecodeMetrics
 from vllm_rocm.plan import TokenScore
-from vllm_rocm.sampling_params import RequestOutputKind
 from vllm_rocm.text.detokenizer import Detokenizer
 from vllm_rocm.text.output_style import OutputStyle
 from vllm_rocm.text.stop_strings import StopScanner
+
+# Text that is shown only at the end is made in runs, which cost less than single tokens. They are
+# short, since the device has nothing to do during a call's last ones.
+_RUN_TOKENS = 16
 
 
 class Completion:
@@ -22,6 +25,8 @@ class Completion:
         self._params = params
         self._pieces: list[str] = []  # of text, joined only when it is shown
         self._reported_tokens = 0  # tokens that earlier deltas held
+        self._num_read = 0  # tokens that the detokenizer has had, if there are no stop strings
+        self._run = _RUN_TOKENS if style.is_final_only else 1
         self._detokenizer = self._scanner = None
         if style.tokenizer is not None and params.detokenize:
             self._detokenizer = Detokenizer(
@@ -44,10 +49,13 @@ class Completion:
             pass
         elif self._scanner is not None:
             tokens = tokens[: self._scan(shown, len(tokens), is_last=finish_reason is not None)]
-        elif finish_reason is not None and not self.token_ids:  # as a beam's output comes
-            self._pieces.append(detokenizer.whole(shown))
-        else:
-            self._pieces += map(detokenizer.step, shown)
+        elif finish_reason is not None and not self._num_read:
+            self._pieces.append(detokenizer.whole(self.token_ids + shown))
+        elif finish_reason or len(self.token_ids) + len(shown) >= self._num_read + self._run:
+            self._pieces += map(
+                detokenizer.step, unread := self.token_ids[self._num_read :] + shown
+            )
+            self._num_read += len(unread)
             if finish_reason is not None:
                 self._pieces.append(detokenizer.flush())
         self.token_ids += tokens
@@ -89,7 +97,7 @@ class Completion:
 
     def report(self) -> CompletionOutput:
         text, first = "".join(self._pieces), self._reported_tokens
-        if self._params.output_kind is RequestOutputKind.DELTA:
+        if self._style.is_delta:
             self._pieces, self._reported_tokens = [], len(self.token_ids)
         else:
             self._pieces = [text]

@@ -14,7 +14,6 @@ from vllm_rocm.outputs import (
     VectorOutput,
 )
 from vllm_rocm.pooling import VectorParams
-from vllm_rocm.sampling_params import RequestOutputKind
 from vllm_rocm.text.completion import Completion
 from vllm_rocm.text.output_style import OutputStyle
 
@@ -62,7 +61,8 @@ class OpenRequest:
         self.metrics.num_preemptions = group.num_preemptions
         before = len(completion.token_ids)
         completion.extend(update.tokens, update.scores, update.finish_reason, update.error)
-        self._with_news.add(update.index)
+        if self._style.is_delta:
+            self._with_news.add(update.index)
         kept = len(completion.token_ids) - before
         if update.drafted and completion.drafts is not None:
             completion.drafts = completion.drafts.with_step(min(update.accepted, kept))
@@ -76,13 +76,12 @@ class OpenRequest:
                 self.finish_reason = completion.finish_reason
         return kept, ended
 
-    def report(self) -> RequestOutput | None:
-        """None if there is nothing to show yet."""
-        params, finished = self._params, self.finish_reason is not None
-        # Which samples are best is known only at the end.
-        if not finished and (params.output_kind is RequestOutputKind.FINAL_ONLY or params.chooses):
-            return None
-        is_delta = params.output_kind is RequestOutputKind.DELTA
+    @property
+    def has_report(self) -> bool:
+        return self.finish_reason is not None or not self._style.is_final_only
+
+    def report(self) -> RequestOutput:
+        params, is_delta = self._params, self._style.is_delta
         shown = sorted(self._with_news if is_delta else self.completions)
         outputs = [self.completions[index].report() for index in shown]
         if isinstance(params, VectorParams):
@@ -94,7 +93,7 @@ class OpenRequest:
             prompt_token_ids=self.prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs if is_first or not is_delta else None,
             outputs=self._best(outputs) if params.chooses else outputs,
-            finished=finished,
+            finished=self.finish_reason is not None,
             metrics=self.metrics,
             num_cached_tokens=self._num_cached_tokens,
             kv_transfer_params=self.kv_transfer_params,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_rocm.plan import TokenScore
-from vllm_rocm.sampling_params import SamplingParams
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
 from vllm_rocm.text.stop_strings import StopStrings
 from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
@@ -20,6 +20,9 @@ class OutputStyle:
     ) -> None:
         """`markers` are shown even if they are special tokens."""
         self.params, self.tokenizer, self._packs_scores = params, tokenizer, packs_scores
+        self.is_delta = params.output_kind is RequestOutputKind.DELTA
+        # Which samples are best is known only at the end.
+        self.is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY or params.chooses
         self._vocabulary = vocabulary if params.detokenize else None
         self.stops = StopStrings(list(params.stop)) if params.stop else None
         self.skipped: set[int] = set()

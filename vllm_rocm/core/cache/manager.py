@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vllm_rocm.cache_layout import CacheGroup, PoolShape
 from vllm_rocm.core.cache.pool import PagePool
 from vllm_rocm.core.cache.states import Resumption, States
-from vllm_rocm.core.sequence import Sequence
+from vllm_rocm.core.sequence import HASH_RUN_TOKENS, Sequence
 
 GONE = -1
 
@@ -228,9 +228,10 @@ class KVManager:
     def _cached_run(self, seq: Sequence, group: int, first: int, end: int) -> list[int]:
         """A group's blocks from `first` on, up to the first miss."""
         hashes, tag, blocks = seq.block_hashes, self._tags[group], []
+        run = HASH_RUN_TOKENS // self.block_size
         for index in range(first, end):
-            if index >= len(hashes):  # in growing runs, since the first miss ends the search
-                seq.hash_blocks(min(2 * index + 1, end), self.block_size)
+            if index >= len(hashes):  # a run at a time, since the first miss ends the search
+                seq.hash_blocks(min(index - index % run + run, end), self.block_size)
             if (block := self.pool.lookup(hashes[index] + tag)) is None:
                 break
             blocks.append(block)
