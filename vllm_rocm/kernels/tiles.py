@@ -28,8 +28,8 @@ class Tiles:
     def __str__(self) -> str:
         sizes = self.queries, self.keys, self.warps, self.stages
         loops = {"l": self.one_loop, "e": self.masks_edges}
-        dims = {"d": self.score_dims, "v": self.value_dims}
-        return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **dims, r=self.registers)
+        cuts = {"d": self.score_dims, "v": self.value_dims, "r": self.registers}
+        return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **cuts)
 
     @property
     def launch_options(self) -> dict[str, int]:

@@ -176,7 +176,7 @@ def _capture_graphs(runner: ModelRunner, config: EngineConfig, group: Group, **k
         raise RuntimeError(f"Graphs are unusable. {trouble}")
     runner.drop_graphs()
     if group.rank == 0:
-        logger.warning("Graphs are off, so decoding is slower. %s", trouble)
+        logger.warning("Graphs are off, so decoding and short prompts are slower. %s", trouble)
 
 
 def _proposer(
