@@ -149,6 +149,31 @@ def test_a_key_that_begins_with_a_dash_is_refused_and_not_shown(line, key):
     assert "hush" not in said
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve m '--api-key hush'",
+        "serve m --port '--hf-token hush'",
+        "serve m --api-key=a hush",
+        "serve m --api-key= hush",
+        "serve m --api-key -- -hush",
+        "serve m --hf_token = hush",
+        "serve m \u2014api-key hush",
+        "--api-key hush serve m",
+        "--hf-token=hush serve m",
+        "bench --api-key hush serve",
+    ],
+)
+def test_a_key_in_the_wrong_place_is_refused_and_not_shown(line):
+    status, said = refusal(shlex.split(line))
+    assert status == 2
+    assert "hush" not in "".join(said)
+
+
+def test_a_stray_argument_is_named_if_no_key_is_given():
+    assert refusal(["serve", "m", "n"]) == (2, ["vllm-rocm: error: unexpected argument n"])
+
+
 def test_a_misspelt_flag_after_a_key_still_draws_a_suggestion():
     _, (said,) = refusal(["serve", "m", "--api-key", "a", "--max-model-length=8"])
     assert "Did you mean --max-model-len?" in said

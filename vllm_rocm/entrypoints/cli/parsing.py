@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +15,7 @@ from vllm_rocm.option_values import literal, size
 # Not a negative number, nor a prompt that begins with a dash.
 _FLAG = re.compile(r"(--?[^\W\d][^\s=]*)(?:=(.*))?", re.S)
 _SECRETS = ("api_key", "hf_token")
+_SECRET_FLAG = re.compile(r"[-\u2013\u2014]+(?:api[-_]key|hf[-_]token)\b")  # or a pasted dash
 _VALUE_MARK = "\0"  # no argument can hold it. Behind it, argparse takes no value for a flag.
 
 
@@ -41,11 +43,16 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._problems: list[str] = []
         self._found = namespace or argparse.Namespace()
+        words = list(sys.argv[1:] if args is None else args)
         if self._subparsers:
-            return super().parse_known_args(args, self._found)
-        found, left = super().parse_known_args(self._plain_words(list(args)), self._found)
+            if words and (early := _SECRET_FLAG.match(words[0])):  # argparse would show its value
+                self.error(f"{early[0]} must come after the command")
+            return super().parse_known_args(words, self._found)
+        found, left = super().parse_known_args(self._plain_words(words), self._found)
         if left := [word for word in left if word != "--"]:
-            self._problems.append(f"unexpected argument {' '.join(left)}")
+            hidden = any(map(_SECRET_FLAG.match, words))
+            shown = "(not shown, since it may be a secret)" if hidden else " ".join(left)
+            self._problems.append(f"unexpected argument {shown}")
         if self._problems:
             self.error(self._problems.pop())
         self._check_values()
@@ -116,7 +123,9 @@ class Parser(argparse.ArgumentParser):
         mentions: list[tuple[str, list[str]]] = [("", [])]
         for word in words:
             before, following = mentions[-1]
-            if not _FLAG.fullmatch(word):
+            if (joined := _SECRET_FLAG.match(word)) and word[joined.end() :].startswith(" "):
+                self._problems.append(f"{joined[0]} and its value must be two arguments")
+            elif not _FLAG.fullmatch(word):
                 following.append(word)
             elif self._wants_a_secret(before, following) and not self._is_surely_a_flag(word):
                 self._problems.append(
