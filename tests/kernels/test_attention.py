@@ -240,7 +240,7 @@ def test_two_way_layers_never_get_the_fused_kernel_and_their_probe_finds_a_causa
         errors = map(relative_error, probe.outputs(rival), probe.outputs(two_way.reference))
         return [error <= probe.tolerance for error in errors]
 
-    assert (passes(right), passes(blind)) == ([True, True], [True, False])
+    assert (passes(right), passes(blind)) == ([True, True, True], [True, False, True])
 
 
 @triton.jit

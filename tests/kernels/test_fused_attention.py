@@ -68,6 +68,11 @@ def test_many_short_prompts_take_one_call_unless_a_long_one_would_pad_them(flash
     assert [len(call.args[3]) - 1 for call in flash.call_args_list[1:]] == [5, 136]
 
 
+@pytest.mark.parametrize("shape", [(4, 1, 128, 16), (6, 2, 64, 32), (2, 2, 80, 16)])
+def test_the_last_tokens_alone_see_their_whole_contexts(shape):
+    check(case_of(shape=shape).of_last_tokens())
+
+
 def test_the_hosts_lengths_may_be_too_long():
     case = case_of()
     sizes = [(new, length + 200) for new, length in case.batch.prompt_sizes]
@@ -118,6 +123,7 @@ def test_the_first_start_times_it_eagerly_beside_triton(tiny, flash, monkeypatch
     assert {"fused", *["triton"] * (DEVICE != "cpu")} <= verdicts.keys()
     assert all(verdict.microseconds for verdict in verdicts.values())
     assert flash.call_count > 7 * len(operation._TIMED_STEPS)
+    assert any(call.args[5] == 1 for call in flash.call_args_list)  # as in a last layer
 
 
 @pytest.mark.gpu

@@ -63,6 +63,11 @@ class AttentionCase:
         params = replace(self.params, two_way=True)
         return replace(self, batch=replace(batch, ahead=ahead), params=params)
 
+    def of_last_tokens(self) -> "AttentionCase":
+        """The same step in a model's last layer."""
+        lasts = self.batch.query_starts[1:] - 1
+        return replace(self, query=self.query[lasts], batch=self.batch.of_last_tokens(lasts))
+
     def spread_over(self, cache: Tensor) -> "AttentionCase":
         """The same step in a larger cache, from its first block to its last."""
         spots = np.linspace(0, cache.shape[1] - 1, self.cache.shape[1]).round().astype(np.int32)

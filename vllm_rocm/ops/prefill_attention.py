@@ -66,6 +66,7 @@ class PrefillAttention(Attention):
     def probe(self, site: Site, inputs: Inputs) -> Probe:
         case = self.case(inputs, [self.past_the_window(300), 70, 17], [140, 70, 2])
         cases = [case, case.two_way(90)] if self.two_way else [case]
+        cases.append(case.of_last_tokens())  # a vendor's kernel has other code for single queries
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
             steps = [self.case(inputs, *lengths) for lengths in _TIMED_STEPS]
