@@ -165,6 +165,27 @@ def test_the_context_is_what_the_cache_holds_and_a_reply_may_fill_it(tiny, llm, 
     assert [o.finish_reason for output in outputs for o in output.outputs] == ["length"] * 4
 
 
+def test_only_params_of_equal_values_and_types_share_their_settings(llm):
+    prompts, options = [[7, 8]] * 4, {"max_tokens": 6, "ignore_eos": True}
+    params = [SamplingParams(seed=seed, **options) for seed in (1, 2, None, None)]
+    together = tokens_of(llm, prompts, params)
+    assert together[:2] == [complete(llm, [7, 8], each).token_ids for each in params[:2]]
+    assert len(set(map(tuple, together))) == 4
+    for name, value in (("n", True), ("top_p", True), ("temperature", False)):
+        setattr(other := greedy(6), name, value)
+        assert other == greedy(6)
+        with pytest.raises(ValueError, match=f"Prompt 1: {name}"):
+            llm.generate(prompts[:2], [greedy(6), other], use_tqdm=False)
+
+
+def test_params_that_cannot_be_pickled_keep_their_own_settings(llm):
+    class Local(SamplingParams):
+        pass
+
+    params = [Local(max_tokens=count, ignore_eos=True) for count in (2, 3)]
+    assert list(map(len, tokens_of(llm, [[7], [7]], params))) == [2, 3]
+
+
 def test_a_refused_call_leaves_nothing_behind(llm):
     with pytest.raises(ValueError, match="Prompt 2: The prompt has 300 tokens"):
         llm.generate(random_prompts(3, 4, 300), greedy())

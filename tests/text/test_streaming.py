@@ -1,10 +1,16 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tests.support.tiny_models import byte_level_tokenizer
+from vllm_rocm.sampling_params import RequestOutputKind, SamplingParams
+from vllm_rocm.text.completion import Completion
 from vllm_rocm.text.detokenizer import Detokenizer
+from vllm_rocm.text.output_style import OutputStyle
 from vllm_rocm.text.stop_strings import StopScanner, StopStrings
 
 
@@ -81,6 +87,29 @@ def test_an_output_that_comes_whole_reads_as_if_streamed(tokenizer, prompt, outp
     head, tokens = every[:cut], every[cut:] + junk
     whole = Detokenizer(tokenizer, head, special(tokenizer)).whole(tokens)
     assert whole == detokenize(tokenizer, head, tokens)
+
+
+@either_kind
+@pytest.mark.parametrize("ending", ["length", "stop", "error"])
+@pytest.mark.parametrize("per_step", [1, 3])
+def test_text_shown_only_at_the_end_is_the_streamed_text(tokenizer, ending, per_step):
+    rng, wrapped = random.Random(0), SimpleNamespace(backend_tokenizer=tokenizer)
+    for length in range(1, 51):
+        every = tokenizer.encode("".join(rng.choices("ab \n😀é漢", k=80))).ids
+        every[rng.randrange(50)] = rng.randrange(260)  # may be a stray byte
+        prompt, tokens = every[:4], every[4 : 4 + length]
+        steps = [tokens[at : at + per_step] for at in range(0, length, per_step)]
+        steps += [[]] * (ending == "error")  # which brings no token
+        expected = detokenize(tokenizer, prompt, tokens[:-1] if ending == "stop" else tokens)
+        for kind in RequestOutputKind:
+            style = OutputStyle(SamplingParams(output_kind=kind), wrapped, None)
+            style.skipped = special(tokenizer)
+            completion, text = Completion(0, prompt, style), ""
+            for step in steps[:-1]:
+                completion.extend(step, None, None, None)
+                text += completion.report().text if style.is_delta else ""
+            completion.extend(steps[-1], None, ending, None)
+            assert (text + completion.report().text, completion.token_ids) == (expected, tokens)
 
 
 @given(
