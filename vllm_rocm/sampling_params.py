@@ -88,7 +88,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True  # no space is ever added, as with vLLM's tokenizers
 
     def __post_init__(self) -> None:
-        for name, default in _defaults_for_none(type(self)):
+        for name, default in _defaults_for_none():
             if (value := getattr(self, name)) is None:
                 setattr(self, name, default)
             elif type(default) is bool:
@@ -213,8 +213,8 @@ class BeamSearchParams:
 
 
 @functools.cache
-def _defaults_for_none(cls: Any) -> list[tuple[str, Any]]:
-    named = ((field.name, field.default) for field in fields(cls))
+def _defaults_for_none() -> list[tuple[str, Any]]:
+    named = ((field.name, field.default) for field in fields(SamplingParams))
     return [(name, each) for name, each in named if each is not None and name != "max_tokens"]
 
 

@@ -44,9 +44,10 @@ def test_text_alone_needs_no_experts_for_images(published):
         for name in [name for name, each in tensors.items() if 16 in each.shape]:
             del tensors[name]
 
-    whole = worker_of(start(published, language_model_only=True)).weight_bytes
+    whole = start(published, language_model_only=True)
     edit_weights(published, strip)
-    assert worker_of(start(published, language_model_only=True)).weight_bytes == whole
+    without = start(published, language_model_only=True)
+    assert worker_of(without).weight_bytes == worker_of(whole).weight_bytes
     with pytest.raises(ValueError, match=r"vision_moe\.experts\.0\.gate_proj\.weight is missing"):
         start(published)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.engines import worker_of
+from tests.support.engines import choices_of, worker_of
 from tests.support.fake_graphs import fake_graphs, has_graphs
 from tests.support.native_engine import ATTENTION, half
 from vllm_rocm import EngineArgs
@@ -123,7 +123,7 @@ def test_an_abort_in_a_replay_keeps_graphs_off_until_the_verdicts_are_cleared(
 
 def test_an_abort_while_loading_the_library_leaves_the_other_kernels(model, lose_a_start, caplog):
     lose_a_start(lambda _: half(model), lambda p, abort: p.setattr(native, "load", abort))
-    assert "native" not in worker_of(half(model)).choices.summary()["decode_attention"]
+    assert "native" not in choices_of(half(model)).summary()["decode_attention"]
     assert "An earlier start crashed in the native library" in caplog.text
 
 

@@ -9,6 +9,7 @@ import torch
 
 from tests.support.engines import (
     DEVICE,
+    choices_of,
     greedy,
     logits_of,
     random_prompts,
@@ -111,15 +112,13 @@ def test_a_lone_token_of_an_fp8_model_is_quantized_only_if_the_flag_asks(
 def test_a_tuning_file_that_lacks_the_folded_gemm_still_pins_the_others(
     model, tmp_path, monkeypatch
 ):
-    first = worker_of(half(model))
-    assert first.choices.summary()["folded_linear"] == "native"
-    chosen = {
-        str(s): "torch" for s in first.choices.by_site if s.rows[0] < 17 and "fold" not in str(s)
-    }
+    first = choices_of(half(model))
+    assert first.summary()["folded_linear"] == "native"
+    chosen = {str(s): "torch" for s in first.by_site if s.rows[0] < 17 and "fold" not in str(s)}
     (pin := tmp_path / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
     monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
     monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "1")
-    after = worker_of(half(model)).choices.summary()
+    after = choices_of(half(model)).summary()
     assert (after["linear"], after["folded_linear"]) == ("torch", "torch")
 
 
@@ -161,7 +160,7 @@ def test_without_a_compiler_the_other_kernels_run_and_the_log_says_so(
         raise BuildError("no GPU compiler (hipcc or nvcc) was found")
 
     monkeypatch.setattr(native, "load", no_compiler)
-    assert worker_of(half(model)).choices.summary()["decode_attention"] == (
+    assert choices_of(half(model)).summary()["decode_attention"] == (
         "torch" if DEVICE == "cpu" else "triton"
     )
     assert "stand in for the native kernels: no GPU compiler" in caplog.text

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.engines import (
+    choices_of,
     greedy,
     tokens_of,
     worker_of,
@@ -48,9 +49,7 @@ def test_a_kernel_that_is_wrong_only_in_the_last_block_is_caught(model, verdicts
     spoil_attention(monkeypatch, lambda cache, batch: int(batch.block_table.max()) >= 3000)
     assert (
         "native"
-        not in worker_of(half(model, num_gpu_blocks_override=3000)).choices.summary()[
-            "decode_attention"
-        ]
+        not in choices_of(half(model, num_gpu_blocks_override=3000)).summary()["decode_attention"]
     )
 
 
@@ -62,14 +61,14 @@ def test_one_wrong_number_of_a_gemm_is_caught(model, verdicts, monkeypatch):
 
     monkeypatch.setattr(skinny_gemm, "linear", wrong)
     monkeypatch.setenv(GEMM, "1")
-    assert worker_of(half(model)).choices.summary()["linear"] == "torch"
+    assert choices_of(half(model)).summary()["linear"] == "torch"
 
 
 def test_a_wrong_vendor_gemm_is_not_blamed_on_the_native_ones(model, verdicts, monkeypatch, caplog):
     linear = torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *arguments: linear(*arguments) * 1.05)
     monkeypatch.delenv(GEMM)
-    chosen = worker_of(half(model)).choices.by_site
+    chosen = choices_of(half(model)).by_site
     assert all(name.startswith("native") for site, name in chosen.items() if site.weight)
     assert "The torch kernel for linear" in caplog.text
 
@@ -109,5 +108,5 @@ def test_a_kernel_that_raises_is_dropped_and_tried_again_next_time(model, verdic
     monkeypatch.setenv(ATTENTION, "1")
     with monkeypatch.context() as patch:
         patch.setattr(paged_attention, "decode_attention", lambda *_, library: 1 / 0)
-        assert worker_of(half(model)).choices.summary()["decode_attention"] == "torch"
-    assert worker_of(half(model)).choices.summary()["decode_attention"] == "native"
+        assert choices_of(half(model)).summary()["decode_attention"] == "torch"
+    assert choices_of(half(model)).summary()["decode_attention"] == "native"

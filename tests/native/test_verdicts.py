@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.engines import (
     DEVICE,
+    choices_of,
     greedy,
     tokens_of,
     worker_of,
@@ -80,7 +81,7 @@ def test_a_crash_condemns_the_kernel_on_trial_and_a_kill_does_not(
         subprocess.run([sys.executable, "-c", DIE_ON_TRIAL, file, str(int(death))]).returncode
         == -death
     )
-    assert [worker_of(half(model)).choices.summary()["decode_attention"] for _ in range(2)] == [
+    assert [choices_of(half(model)).summary()["decode_attention"] for _ in range(2)] == [
         afterwards
     ] * 2
 
@@ -128,10 +129,10 @@ def test_a_pinned_file_decides_but_never_for_a_wrong_kernel(model, verdicts, mon
         json.dumps({"format_version": 1, "chosen": chosen}), "utf-8-sig"
     )
     monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
-    assert worker_of(half(model)).choices.summary()["decode_attention"] == "native+torch"
+    assert choices_of(half(model)).summary()["decode_attention"] == "native+torch"
     next(verdicts.glob("*.json")).unlink()
     spoil_attention(monkeypatch)
-    assert "native" not in worker_of(half(model)).choices.summary()["decode_attention"]
+    assert "native" not in choices_of(half(model)).summary()["decode_attention"]
     pin.write_text('{"format_version": 99}')
     with pytest.raises(ValueError, match="not a tuning file of format_version 1"):
         half(model)
@@ -144,4 +145,4 @@ def test_a_pin_may_spell_out_the_default_launch_shape(model, verdicts, monkeypat
     (pin := verdicts / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
     monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
     monkeypatch.setattr(selector, "warn_once", pytest.fail)
-    assert worker_of(half(model)).choices.summary()["prefill_attention"] == "triton"
+    assert choices_of(half(model)).summary()["prefill_attention"] == "triton"

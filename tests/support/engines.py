@@ -41,6 +41,11 @@ def worker_of(llm):
     return llm._engine.executor.worker
 
 
+def choices_of(llm):
+    """They outlive the engine, whose worker is emptied once nothing holds `llm`."""
+    return worker_of(llm).choices
+
+
 def cache_scales(worker):
     """Of each layer of a Llama or a Gemma."""
     return [layer.attention.paged.params.cache_scales for layer in worker.runner.model.layers]
