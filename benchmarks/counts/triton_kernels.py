@@ -157,6 +157,7 @@ def _variant(kind: Kind, arguments: dict) -> str:
         s="FORM" in arguments and arguments["FORM"].streams,
         l=arguments.get("ONE_LOOP"),
         e=arguments.get("MASKS_EDGES"),
+        t=arguments.get("TRACKS_TOP"),
         d=arguments.get("SCORE_DIMS"),
         v=dims if (dims := arguments.get("VALUE_DIMS")) != arguments.get("DIMS") else 0,
     )

@@ -203,7 +203,13 @@ def test_images_are_right_with_wide_heads_in_their_default_shapes(dtype, cache_d
 @pytest.mark.parametrize("window", [0, 1, 33, 70])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"one_loop": True}, {"masks_edges": True}, {"score_dims": 16, "value_dims": 16}],
+    [
+        {},
+        {"one_loop": True},
+        {"masks_edges": True},
+        {"tracks_top": True},
+        {"score_dims": 16, "value_dims": 16},
+    ],
     ids=str,
 )
 def test_images_are_right_with_every_option_of_the_tiles(window, options):

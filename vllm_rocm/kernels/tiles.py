@@ -20,6 +20,7 @@ class Tiles:
     one_loop: bool = False  # over all keys, masked. A second one, with no mask, takes registers.
     # With a window, the loop with no mask takes the keys between its two edges.
     masks_edges: bool = False
+    tracks_top: bool = False  # of the scores in every loop, so there is no code to start again
     # Both cut the registers of a wide head; 0: the whole head.
     score_dims: int = 0  # of each product that adds to the scores. Queries are reloaded for it.
     value_dims: int = 0  # of a program's results. Each such program works out all the scores.
@@ -27,7 +28,7 @@ class Tiles:
 
     def __str__(self) -> str:
         sizes = self.queries, self.keys, self.warps, self.stages
-        loops = {"l": self.one_loop, "e": self.masks_edges}
+        loops = {"l": self.one_loop, "e": self.masks_edges, "t": self.tracks_top}
         cuts = {"d": self.score_dims, "v": self.value_dims, "r": self.registers}
         return shape_name(sizes, m=self.matrix_size, w=self.waves, **loops, **cuts)
 

@@ -97,7 +97,7 @@ def usual_prompt_tiles(attention: Attention, device: DeviceSpec) -> Tiles:
 def _proposals(attention: Attention, device: DeviceSpec) -> list[Tiles]:
     """The default, which spills no register, and then those that a first start times against it."""
     if device.wave_width == 64:
-        return _for_mfma(attention)
+        return _for_mfma(attention, device)
     if device.matrix_instructions == "wmma":
         return _for_wmma(attention, device)
     if attention.dtype != "float32" and has_hoppers_lds(device):
@@ -127,7 +127,7 @@ def _for_wide_heads_on_hopper(attention: Attention) -> list[Tiles]:
     return [tiles(64)]
 
 
-def _for_mfma(attention: Attention) -> list[Tiles]:
+def _for_mfma(attention: Attention, device: DeviceSpec) -> list[Tiles]:
     """Two waves fit on a SIMD. A wave with 16 queries needs the small MFMA, or it repeats work."""
     tiles = partial(Tiles, stages=1, waves=2)
     if attention.dtype == "float32":
@@ -137,6 +137,8 @@ def _for_mfma(attention: Attention) -> list[Tiles]:
         tiles = partial(tiles, warps=8, matrix_size=16, one_loop=True)
         return [tiles(64, 16), tiles(64, 32), tiles(128, 16, score_dims=128)]
     if attention.row_bytes > 256:
+        if device.arch == "gfx90a":  # which runs out of registers first
+            tiles, keys = partial(tiles, tracks_top=True), 32 if attention.cap else keys
         return [tiles(128, keys // 2, warps=8, matrix_size=16)]
     eight_waves = tiles(128, keys, warps=8, matrix_size=16)
     if attention.row_bytes > 128:

@@ -11,6 +11,7 @@ they near its limit all the same, the program starts again with a running maximu
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -83,6 +84,7 @@ def _prefill_attention(
     FNUZ: tl.constexpr,
     ONE_LOOP: tl.constexpr,
     MASKS_EDGES: tl.constexpr,
+    TRACKS_TOP: tl.constexpr,
     CHIPLETS: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
@@ -140,7 +142,7 @@ def _prefill_attention(
         block_stride, SIZE, BLOCK_SIZE, WINDOW, KEYS, SCORE_DIMS, FNUZ, True,
         gap_from=clear_from, gap_len=clear_len if has_gap else None, ahead=ahead,
     )  # fmt: skip
-    keeps_top: tl.constexpr = has_clear and out_ptr.dtype.element_ty != tl.float16
+    keeps_top: tl.constexpr = has_clear and not TRACKS_TOP
     if has_clear:
         top, total, out = attend(
             query, position, slope, top, total, out, dim, keys_ptr, values_ptr, blocks_ptr,
@@ -208,6 +210,7 @@ def prefill_attention(
         FNUZ=cache.dtype == fp8.FNUZ,
         ONE_LOOP=tiles.one_loop,
         MASKS_EDGES=tiles.masks_edges,
+        TRACKS_TOP=tiles.tracks_top or out.dtype == torch.float16,  # which ends at 65,504
         CHIPLETS=chiplets,
         SHARES=shares,
         **tiles.launch_options,
