@@ -24,7 +24,9 @@ from vllm_rocm.kernels.cases import attention_case, relative_error
 from vllm_rocm.kernels.fused_attention import prefill_attention
 from vllm_rocm.loading.survey import survey
 from vllm_rocm.ops import prefill_attention as operation
+from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.decode_attention import DecodeAttention
+from vllm_rocm.ops.dispatch import Choices
 from vllm_rocm.tuning.selector import Selector
 
 LENS, NEW = [300, 1, 2, 17, 150, 64], [1, 1, 2, 17, 9, 33]
@@ -145,3 +147,12 @@ def test_a_128k_context_waits_for_nothing_and_takes_little_more_than_two_tokens(
 
     assert peak_bytes(2**17) - peak_bytes(2) < 2**25
     assert flash.call_count > 2
+
+
+def test_only_tritons_kernel_is_captured_in_graphs_with_prompts(tiny):
+    """The others read the prompts' sizes on the host, which a capture forbids."""
+    operations = survey(resolve_config(EngineArgs(str(tiny), dtype="float16"))).operations
+    prompts, site = [each for each in operations if each.name == "prefill_attention"], Site("")
+    names = ("triton", "triton/64x32x4x3", "fused", "torch")
+    allowed = [Choices({site: prompts}, {site: name}).allow_prompt_graphs() for name in names]
+    assert allowed == [True, True, False, False]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.engines import worker_of
+from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.worker import graphs, rank_model
 
 
@@ -38,6 +39,8 @@ def fake_graphs(monkeypatch, spoil=lambda output: None):
         return SimpleNamespace(replay=replay), output
 
     monkeypatch.setattr(graphs, "capture", capture)
+    # The reference waits for the device, which only a real capture forbids.
+    monkeypatch.setattr(PrefillAttention, "fits_prompt_graphs", lambda _, name: name != "fused")
     monkeypatch.setattr(graphs, "capture_stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(

@@ -57,7 +57,7 @@ class PrefillAttention(Attention):
         return partial(prefill_attention, chiplets=setup.device.chiplets)
 
     def fits_prompt_graphs(self, kernel: str) -> bool:
-        return kernel != FUSED
+        return kernel.startswith(TRITON)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         others = searched_tiles(device, [(64, 4), (128, 4), (128, 8)]) if search else []

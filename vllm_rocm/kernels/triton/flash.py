@@ -5,7 +5,7 @@ import triton.language as tl
 
 from vllm_rocm.kernels.triton.activation import tanh
 from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
-from vllm_rocm.kernels.triton.target import converts_fp8, flushes_halves, is_lean
+from vllm_rocm.kernels.triton.target import converts_fp8, flushes_halves, is_lean, is_rdna3
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _LIFT = tl.constexpr(2.0**15)  # the most that keeps a weight of 1 finite in float16
@@ -88,10 +88,7 @@ def attend(
             distance = key_position[None, :] - position[:, None]
             score += (slope / scale)[:, None] * distance.to(tl.float32)
         if MASKED:
-            last = tl.minimum(position, end - 1) if ahead is None else position + ahead
-            visible = key_position[None, :] <= last[:, None]
-            if WINDOW > 0:
-                visible &= key_position[None, :] > (position - WINDOW)[:, None]
+            visible = _visible(key_position, position, ahead, end, WINDOW)
             score = tl.where(visible, score, float("-inf"))
         if not KEEPS_TOP:
             new_top = tl.maximum(top, tl.max(score, 1) * factor)
@@ -116,6 +113,27 @@ def attend(
     if FNUZ and is_lean():
         out *= 2
     return top, total, out
+
+
+@triton.jit
+def _visible(
+    key: tl.tensor, position: tl.tensor, ahead: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """[rows, keys]. Bounds for each row save instructions, but RDNA 3 has no registers for them."""
+    if is_rdna3():
+        distance = key[None, :] - position[:, None]
+        if ahead is None:
+            visible = (distance <= 0) & (key < end)[None, :]
+        else:
+            visible = distance <= ahead[:, None]
+        if WINDOW > 0:
+            visible &= distance > -WINDOW
+    else:
+        last = tl.minimum(position, end - 1) if ahead is None else position + ahead
+        visible = key[None, :] <= last[:, None]
+        if WINDOW > 0:
+            visible &= key[None, :] > (position - WINDOW)[:, None]
+    return visible
 
 
 @triton.jit

@@ -13,6 +13,11 @@ def is_lean() -> bool:
 
 
 @triton.constexpr_function
+def is_rdna3() -> bool:
+    return not COMPILED or str(tl.target_info.current_target().arch).startswith("gfx11")
+
+
+@triton.constexpr_function
 def converts_fp8(fnuz: bool) -> bool:
     """Whether Triton casts that format with an instruction. It does not use gfx12's."""
     has_it = tl.target_info.is_hip_cdna3 if fnuz else tl.target_info.is_hip_cdna4
