@@ -140,7 +140,14 @@ def test_all_bad_flags_are_named_at_once():
 
 @pytest.mark.parametrize("key", ["-hush", "--hush", "-qhush", "-nhush", "--seed.hush."])
 @pytest.mark.parametrize(
-    "line", ["serve m --api-key", "serve m --api_key a", "bench serve --api", "chat m --hf-token"]
+    "line",
+    [
+        "serve m --api-key",
+        "serve m --api_key a",
+        "serve m --api-key=hush",
+        "bench serve --api",
+        "chat m --hf-token",
+    ],
 )
 def test_a_key_that_begins_with_a_dash_is_refused_and_not_shown(line, key):
     status, (said,) = refusal([*line.split(), key])

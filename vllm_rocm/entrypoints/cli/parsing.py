@@ -122,26 +122,29 @@ class Parser(argparse.ArgumentParser):
         """Each flag, with the words that follow it. The first entry has those before any flag."""
         mentions: list[tuple[str, list[str]]] = [("", [])]
         for word in words:
-            before, following = mentions[-1]
+            last, following = mentions[-1]
+            before, equals, _ = last.partition("=")
             if (joined := _SECRET_FLAG.match(word)) and word[joined.end() :].startswith(" "):
                 self._problems.append(f"{joined[0]} and its value must be two arguments")
             elif not _FLAG.fullmatch(word):
                 following.append(word)
-            elif self._wants_a_secret(before, following) and not self._is_surely_a_flag(word):
+            elif self._may_be_a_secret(word, before, has_value=bool(equals or following)):
                 self._problems.append(
                     f"an unknown flag follows {before}. It is not shown, since it may be a secret. "
                     f"If the value begins with a dash, write {before}=VALUE."
                     + checks.suggestion(word.partition("=")[0], flags_of(self))
                 )
-                following.append("hidden")
+                if not equals:
+                    following.append("hidden")  # or its lack would be a second problem
             else:
                 mentions.append((word, []))
         return mentions
 
-    def _wants_a_secret(self, word: str, following: list[str]) -> bool:
+    def _may_be_a_secret(self, word: str, flag: str, *, has_value: bool) -> bool:
         with suppress(ValueError):
-            action = self._find(word).action
-            return action.dest in _SECRETS and (action.nargs == "+" or not following)
+            action = self._find(flag).action
+            wants_one = action.dest in _SECRETS and (action.nargs == "+" or not has_value)
+            return wants_one and not self._is_surely_a_flag(word)
         return False
 
     def _is_surely_a_flag(self, word: str) -> bool:
