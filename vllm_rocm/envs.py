@@ -49,7 +49,7 @@ class Env:
     fused_attention: Switch = _switch(
         "VLLM_ROCM_FUSED_ATTN",
         doc="Compute prompts with the GPU vendor's flash attention, which comes with torch. It "
-        "takes no sliding window, ALiBi, sinks or score cap. With it, prompts never run in graphs.",
+        "takes no sliding window, ALiBi, sinks or score cap. With 1, prompts never run in graphs.",
     )
     triton_decode_attention: Switch = _switch(
         "VLLM_ROCM_TRITON_DECODE_ATTN",
@@ -67,7 +67,8 @@ class Env:
     )
     triton_rope: Switch = _switch(
         "VLLM_ROCM_TRITON_ROPE",
-        doc="Normalize and rotate queries and keys, and write the KV cache, in one Triton kernel.",
+        doc="Normalize and rotate queries and keys, and write the KV cache, in one Triton kernel. "
+        "Look up each token's position and place in the cache in another.",
     )
     triton_delta_step: Switch = _switch(
         "VLLM_ROCM_TRITON_DELTA_STEP",
@@ -96,7 +97,9 @@ class Env:
     )
     triton_lora: Switch = _switch("VLLM_ROCM_TRITON_LORA", doc="Apply adapters in Triton kernels.")
     triton_gemm: Switch = _switch(
-        "VLLM_ROCM_TRITON_GEMM", doc="Use the Triton GEMM in steps of 17 to 64 tokens."
+        "VLLM_ROCM_TRITON_GEMM",
+        doc="Use Triton's GEMM in steps of 17 to 64 tokens. Use it above 1,024 tokens too, for the "
+        "first GEMM of a gated MLP. There it includes the activation.",
     )
     other_blas: Switch = _switch(
         "VLLM_ROCM_OTHER_BLAS",

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from vllm_rocm import EngineArgs
 from vllm_rocm.distributed.group import Group
 from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.kernels.slots import Located
 from vllm_rocm.loading.context import layer_context
 from vllm_rocm.loading.survey import cache_layout, survey
 from vllm_rocm.models.registry import FAMILIES
@@ -24,6 +25,7 @@ from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import site_for
 from vllm_rocm.ops.dispatch import Choices, Kernels, sites_of
 from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.locate_tokens import LocateTokens
 from vllm_rocm.ops.sample import Sample
 from vllm_rocm.worker.drafts.ngram import NgramProposer
 from vllm_rocm.worker.kv_cache import KVCache
@@ -140,6 +142,8 @@ def _warm_up(config, needs, choices):
         """Nothing is really run, and the vendor's GEMM would take long here."""
         if isinstance(operation, Sample):
             return lambda *arguments: kernel(*arguments).zero_()
+        if isinstance(operation, LocateTokens):
+            return lambda *arguments: Located(*map(torch.zeros_like, kernel(*arguments)))
         if not isinstance(operation, PlainLinear):
             return kernel
         chosen = choices.of(operation)

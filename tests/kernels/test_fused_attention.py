@@ -1,5 +1,6 @@
 """Prompts through torch's flash kernel. On a GPU it is the real one."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -115,16 +116,16 @@ def test_switching_triton_off_selects_it_and_keeps_the_logits(tiny, flash, monke
 
 def test_the_first_start_times_it_eagerly_beside_triton(tiny, flash, monkeypatch):
     if DEVICE == "cpu":  # which would take minutes over the real lengths
-        monkeypatch.setattr(operation, "_TIMED_STEPS", [([16], [16]), ([40], [3])])
+        monkeypatch.setattr(operation, "_LONG_STEPS", [([16], [16]), ([40], [3])])
         monkeypatch.setattr(EngineConfig, "wants_graphs", True)
     args = EngineArgs(str(tiny), dtype="float16", block_size=32, num_gpu_blocks_override=128)
     needs = survey(config := resolve_config(args))
     prompts = [each for each in needs.operations if each.name == "prefill_attention"]
     selector = Selector(config, prompts, 128, 0)
-    (verdicts,) = map(selector.verdicts_at, selector.choose().by_site)
+    verdicts, *_ = map(selector.verdicts_at, selector.choose().by_site)
     assert {"fused", *["triton"] * (DEVICE != "cpu")} <= verdicts.keys()
     assert all(verdict.microseconds for verdict in verdicts.values())
-    assert flash.call_count > 7 * len(operation._TIMED_STEPS)
+    assert flash.call_count > 7 * len(operation._LONG_STEPS)
     assert any(call.args[5] == 1 for call in flash.call_args_list)  # as in a last layer
 
 
@@ -152,7 +153,30 @@ def test_a_128k_context_waits_for_nothing_and_takes_little_more_than_two_tokens(
 def test_only_tritons_kernel_is_captured_in_graphs_with_prompts(tiny):
     """The others read the prompts' sizes on the host, which a capture forbids."""
     operations = survey(resolve_config(EngineArgs(str(tiny), dtype="float16"))).operations
-    prompts, site = [each for each in operations if each.name == "prefill_attention"], Site("")
-    names = ("triton", "triton/64x32x4x3", "fused", "torch")
-    allowed = [Choices({site: prompts}, {site: name}).allow_prompt_graphs() for name in names]
-    assert allowed == [True, True, False, False]
+    prompts = [each for each in operations if each.name == "prefill_attention"]
+
+    def tokens(*names):
+        chosen = dict(zip([Site(""), Site("", rows=(1, 512))], names, strict=False))
+        return Choices(dict.fromkeys(chosen, prompts), chosen).tokens_in_prompt_graphs()
+
+    assert tokens("triton") == tokens("triton", "triton/64x32x4x3") > 2**20
+    assert tokens("fused", "triton") == 512
+    assert tokens("fused") == tokens("torch") == tokens("triton", "fused") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("short", ["triton", None])
+def test_where_it_wins_short_prompts_still_run_in_graphs_unless_it_is_pinned_for_all(
+    tiny, flash, monkeypatch, tmp_path, short
+):
+    chosen = {"prefill_attention": "fused"}
+    chosen |= {"prefill_attention rows 1-512": short} if short else {}
+    (pin := tmp_path / "pin").write_text(json.dumps({"format_version": 1, "chosen": chosen}))
+    monkeypatch.setenv("VLLM_ROCM_TUNING_FILE", str(pin))
+    llm = start(tiny, dtype="float16", max_num_batched_tokens=1024)
+    graphs = worker_of(llm).runner.graphs
+    flash.reset_mock()
+    tokens_of(llm, random_prompts(40), greedy(2))
+    assert (graphs.prompt_replays, flash.called) == ((1, False) if short else (0, True))
+    tokens_of(llm, random_prompts(*range(70, 80)), greedy(2))
+    assert flash.called

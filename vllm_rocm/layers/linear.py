@@ -17,6 +17,7 @@ from vllm_rocm.ops.add_adapters import AddAdapters
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.folded_linear import FoldedLinear
 from vllm_rocm.ops.gemms import gemm_for
+from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.ops.quantize import Quantize
 from vllm_rocm.weights.projection import Projection
 
@@ -52,6 +53,11 @@ class Linear:
         self.weight = ctx.matrix(parts, stored or ctx.plain)
         encoding, (n, k) = self.weight.encoding, self.weight.value.shape
         self._gemm = ctx.kernel(gemm := gemm_for(encoding, (n, k)))
+        # Its operation, if that is all that it does to its input.
+        is_bare = (
+            isinstance(gemm, PlainLinear) and self._order is None and not (bias or self._adapt)
+        )
+        self.bare_gemm = cast(PlainLinear, gemm) if is_bare else None
         if not ctx.kernels.is_wrapped:  # a wrapper runs references, which cannot read it packed
             self.weight.pack = gemm.packer(ctx.kernels.choices.of(gemm).values())
         # Whoever makes the input should give it this form, which saves a launch.
@@ -109,7 +115,7 @@ def _adapting(ctx: LayerContext, parts: Sequence[Projection]) -> Kernel | None:
 class SeparateLinears(Linear):
     """For projections that no one GEMM can read."""
 
-    input_form, folds_norm = None, False
+    input_form, folds_norm, bare_gemm = None, False, None
 
     def __init__(self, pieces: list[Linear]) -> None:
         self.pieces = pieces

@@ -10,7 +10,9 @@ from vllm_rocm import checks
 from vllm_rocm.kernels.arguments import GELU, SILU, Gate
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.linear import Input, Linear, Unnormalized, fused_linear
+from vllm_rocm.ops.common.site import TRITON, RowRange, covers
 from vllm_rocm.ops.gated import GatedActivation
+from vllm_rocm.ops.gated_linear import GatedLinear
 from vllm_rocm.weights.projection import Projection
 
 GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -79,10 +81,16 @@ class GatedMLP:
         gating = GatedActivation(ctx.shape.dtype, gate.size[0], self.down.input_form, how)
         self._activate, self._folds, self._group = ctx.kernel(gating), how == SILU, ctx.group
         ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, gating.size)
+        self._gated_rows: list[RowRange] = []  # for which the first GEMM applies the gate
+        if gemm := self.gate_up.bare_gemm:
+            self._gated_gemm = ctx.kernel(gated := GatedLinear(ctx.shape.dtype, gemm, how))
+            self._gated_rows = ctx.kernels.choices.rows_served(gated, TRITON)
 
     def of_this_rank(self, x: Input) -> Tensor:
         if self._folds and isinstance(x, Unnormalized):
             return self.down(self.gate_up(x, with_silu_gate=True))
+        if isinstance(x, Tensor) and any(covers(rows, len(x)) for rows in self._gated_rows):
+            return self.down(self._gated_gemm(x, self.gate_up.weight.value))
         return self.down(self._activate(self.gate_up(x), self.down.input_form))
 
     def __call__(self, x: Input) -> Tensor:

@@ -14,6 +14,7 @@ from vllm_rocm.layers.pooling_head import PoolingHead
 from vllm_rocm.layers.step_input import StepInput
 from vllm_rocm.layers.tower import Tower
 from vllm_rocm.layers.vocabulary import Embedding, VocabularyTable
+from vllm_rocm.ops.locate_tokens import LocateTokens
 from vllm_rocm.ops.sample import Sample
 from vllm_rocm.pooling import Dense
 from vllm_rocm.weights.checkpoint import Checkpoint
@@ -38,6 +39,7 @@ class Model(ABC):
         self.vocab_size: int = hf.vocab_size
         self.hidden_width: int = hf.hidden_size  # of what `forward` gives a draft head
         self._declared, self.adapters = ctx.declared, ctx.adapters
+        self.locate = ctx.kernel(LocateTokens(ctx.shape.dtype))
         width = getattr(hf, "word_embed_proj_dim", hf.hidden_size)
         self.pooling_head = PoolingHead(ctx, ctx.pooling) if ctx.pooling else None
         if self.pooling_head:  # in the place of the head and the sampler

@@ -3,6 +3,7 @@
 Which kernels may serve a site is a pure function of the operations, the device and the flags.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Kernel
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.common.site import TORCH, TRITON, Site, site_for
+from vllm_rocm.ops.common.site import TORCH, TRITON, RowRange, Site, site_for
 
 Sites = Mapping[Site, Sequence[Operation]]  # each with the uses that it serves
 Wrap = Callable[[Operation, Kernel], Kernel]
@@ -103,12 +104,22 @@ class Choices:
         names = self.of(operation).values()
         return bool(names) and TORCH not in names
 
+    def rows_served(self, operation: Operation, kernel: str) -> list[RowRange]:
+        """By that kernel, with any launch shape."""
+        return [s.rows for s, name in self.of(operation).items() if name.startswith(kernel)]
+
     def allow_graphs(self) -> bool:
         return not any(operation.REFERENCE_WAITS for operation in self.on_references())
 
-    def allow_prompt_graphs(self) -> bool:
-        uses = ((each, name) for site, name in self.by_site.items() for each in self.sites[site])
-        return all(operation.fits_prompt_graphs(name) for operation, name in uses)
+    def tokens_in_prompt_graphs(self) -> int:
+        """The most that a step with prompts may have, if a graph is to hold all its kernels."""
+        most = sys.maxsize
+        for operation in {each for uses in self.sites.values() for each in uses}:
+            fits = {s: operation.fits_prompt_graphs(name) for s, name in self.of(operation).items()}
+            if not all(fits.values()):
+                shortest = site_for(1, list(fits))
+                most = min(most, shortest.rows[1] if fits[shortest] else 0)
+        return most
 
     def warm_up_tokens(self) -> set[int]:
         uses = ((site, each) for site, operations in self.sites.items() for each in operations)

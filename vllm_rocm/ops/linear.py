@@ -28,7 +28,7 @@ from vllm_rocm.ops.common.site import (
 )
 
 _SKINNY_ROWS = ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16))
-_MIDDLE_ROWS = ((17, 32), (33, 64))
+MIDDLE_ROWS = ((17, 32), (33, 64))
 _LARGE_ROWS = ((65, 128), (129, 512), (513, 0))  # here the vendor's libraries have only each other
 _VENDOR = Rival(TORCH, fits=True)
 
@@ -50,15 +50,18 @@ class PlainLinear(Gemm):
         yield Site(self.name, setup.rank(on_cpu))
         if self.weight[1] % 8:
             return
-        is_open = device.times_both_blas and env.blas_preference is None
-        other = Rival(
-            OTHER_BLAS, is_open or (device.is_gpu and bool(env.other_blas)), env.other_blas
-        )
-        for rows in (*_SKINNY_ROWS, *_MIDDLE_ROWS, *_LARGE_ROWS):
+        other = self.other_blas(setup)
+        for rows in (*_SKINNY_ROWS, *MIDDLE_ROWS, *_LARGE_ROWS):
             if setup.rank(*(own := self.rivals(setup, rows)), other):
                 rivals = setup.rank(*own, _VENDOR, other)
                 yields = rows not in _SKINNY_ROWS or not setup.rank(*own)
                 yield Site(self.name, rivals, rows, self.weight, yields_to_pins=yields)
+
+    @staticmethod
+    def other_blas(setup: Setup) -> Rival:
+        device, flag = setup.device, setup.env.other_blas
+        is_open = device.times_both_blas and setup.env.blas_preference is None
+        return Rival(OTHER_BLAS, is_open or (device.is_gpu and bool(flag)), flag)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         """Besides the vendor's libraries."""
@@ -68,7 +71,7 @@ class PlainLinear(Gemm):
                 Rival(STREAM, setup.runs_native(dtype) and rows[1] <= 4, env.skinny_gemm),
                 Rival(MATRIX, setup.runs_native_matrices(dtype), env.skinny_gemm),
             ]
-        fits = rows in _MIDDLE_ROWS and setup.runs_triton(dtype) and dtype != "float32"
+        fits = rows in MIDDLE_ROWS and setup.runs_triton(dtype) and dtype != "float32"
         return [Rival(TRITON, fits, env.triton_gemm)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:

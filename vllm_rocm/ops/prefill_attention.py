@@ -1,6 +1,7 @@
 """Attention for the rows that compute several tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
@@ -15,12 +16,10 @@ from vllm_rocm.ops.common.setup import Rival, Setup
 from vllm_rocm.ops.common.site import FUSED, TRITON, RowRange, Site
 from vllm_rocm.ops.common.torch_attention import attend
 
-# Lengths and new tokens. Short prompts come first, while no queued work hides the host's time.
-_TIMED_STEPS = (
-    *[([length], [length]) for length in (16, 48, 100, 200)],
-    ([2048] * 8, [64] * 8),  # after cached prefixes
-    ([4096, 1024, 512, 512], [4096, 1024, 512, 512]),
-)
+_SHORT_ROWS = (1, 512)
+# Lengths and new tokens of the steps that are timed.
+_SHORT_STEPS = [([length], [length]) for length in (16, 48, 100, 200)]
+_LONG_STEPS = [([2048] * 8, [128] * 8), ([4096, 1024, 512, 512], [4096, 1024, 512, 512])]
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,13 @@ class PrefillAttention(Attention):
         query: Tensor, cache: Tensor, batch: PagedBatch, params: AttentionParams, out: Tensor
     ) -> None:
         attend(query, cache, batch, params, out, range(batch.num_decodes, len(batch.slots)))
+
+    def sites(self, setup: Setup) -> Iterator[Site]:
+        """Short steps choose for themselves, since only Triton's kernel lets them run in graphs."""
+        (for_all,) = super().sites(setup)
+        yield for_all
+        if {TRITON, FUSED} <= {*for_all.rivals}:
+            yield replace(for_all, rows=_SHORT_ROWS, yields_to_pins=True)
 
     def rivals(self, setup: Setup, rows: RowRange) -> list[Rival]:
         # On ROCm, torch refuses ALiBi, and places a window as if no chunk had a context.
@@ -69,7 +75,8 @@ class PrefillAttention(Attention):
         cases.append(case.of_last_tokens())  # a vendor's kernel has other code for single queries
 
         def timed(kernel: Kernel) -> tuple[Calls, int]:
-            steps = [self.case(inputs, *lengths) for lengths in _TIMED_STEPS]
+            sizes = _SHORT_STEPS if site.rows == _SHORT_ROWS else _LONG_STEPS
+            steps = [self.case(inputs, *lengths) for lengths in sizes]
             calls: Calls = [
                 partial(
                     kernel, s.query, s.cache, s.batch, s.params, s.query.new_empty(s.query.shape)

@@ -15,7 +15,7 @@ from vllm_rocm.ops import dispatch
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Inputs
 from vllm_rocm.ops.common.setup import Setup
-from vllm_rocm.ops.common.site import NATIVE, ONEDNN, OTHER_BLAS, TORCH, TRITON, Site
+from vllm_rocm.ops.common.site import ALL_ROWS, NATIVE, ONEDNN, OTHER_BLAS, TORCH, TRITON, Site
 from vllm_rocm.platforms import native
 from vllm_rocm.tuning import crash_notes, verdicts
 from vllm_rocm.tuning.precompiler import Precompiler
@@ -118,7 +118,7 @@ class Selector:
         return None, trouble
 
     def _due_at(self, site: Site, search: bool) -> list[str]:
-        known, pinned = self.verdicts_at(site), self._pinned.get(str(site))
+        known, pinned = self.verdicts_at(site), self._pin(site)
         wanted = [n for n in self._names(site) if search or n in site.rivals or n == pinned]
         return [name for name in wanted if self._is_due(known.get(name), search)]
 
@@ -174,12 +174,14 @@ class Selector:
         return fastest if displaces else default
 
     def _pin(self, site: Site) -> str | None:
-        """A file that pins a weight's GEMMs may lack some sites. Those must not override it."""
-        if str(site) in self._pinned or site.weight is None:
+        """A file may lack some sites. Those must not override what it pins."""
+        if str(site) in self._pinned or not site.yields_to_pins:
             return self._pinned.get(str(site))
+        if site.weight is None:
+            return self._pinned.get(str(replace(site, rows=ALL_ROWS)))
         of_weight = "linear {}x{} ".format(*site.weight)
         is_pinned_elsewhere = any(of_weight in name for name in self._pinned)
-        return TORCH if site.yields_to_pins and is_pinned_elsewhere else None
+        return TORCH if is_pinned_elsewhere else None
 
     def _dropped(self) -> dict[tuple[str, str], tuple[Site, Verdict]]:
         """By operation and kernel. One that is wrong at any size is trusted at none."""

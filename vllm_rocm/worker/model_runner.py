@@ -108,18 +108,18 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(
-        self, limits: SchedulerConfig, *, for_prompts: bool, for_drafts: bool
+        self, limits: SchedulerConfig, prompt_tokens: int, *, for_drafts: bool
     ) -> bool:
-        """Returns whether their replays are right."""
+        """Steps with prompts get them up to `prompt_tokens`. Returns whether replays are right."""
         layouts = [
             self._padding(size, sharing=sharing)
             for sharing in ([False, True] if self._finder else [False])
             for size in graph_sizes(limits, sharing=sharing)
         ]
-        if for_prompts:
-            prompt = Rows.padding([2], self.tables.spare_slot)
-            rooms = prompt_rooms(limits, self.tables.max_len, self.model.hidden_width)
-            layouts += [self._spread(prompt, room) for room in rooms]
+        prompt = Rows.padding([2], self.tables.spare_slot)
+        longest = min(prompt_tokens, self.tables.max_len)
+        rooms = prompt_rooms(limits, longest, self.model.hidden_width)
+        layouts += [self._spread(prompt, room) for room in rooms]
         if self.model.adapters:
             layouts += [replace(layout, adapted=True) for layout in layouts]
         self.graphs = StepGraphs(self._run, layouts, self._device)
@@ -203,7 +203,7 @@ class ModelRunner:
         scores_prompts: bool = False,
         add_images: Callable[[StepInput], None] | None = None,
     ) -> Forward:
-        arguments = values, self.tables, self._layers, self.cache.states
+        arguments = values, self.model.locate, self.tables, self._layers, self.cache.states
         step, token_slots, real = layout.advance(*arguments, lags=self._lags)
         if add_images is not None:
             add_images(step)

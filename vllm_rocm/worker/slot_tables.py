@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Setting, encode_settings
+from vllm_rocm.kernels.slots import SlotViews
 from vllm_rocm.kernels.transfer import staged, upload
 from vllm_rocm.plan import NO_ADAPTER, SCRATCH_PAGE, BeamStep, Plan
 
@@ -39,8 +40,6 @@ class SlotTables:
         self.settings = self._table[:, : len(Setting)]
         self.prompt_lens = self._table[:, _PROMPT_LEN]
         self.computed = self._table[:, _COMPUTED]
-        self.rotary_lens = self._table[:, _ROTARY_LEN]
-        self.shared = self._table[:, _SHARED]
         self.rotary_lags = self._table[:, _ROTARY_LAG]  # of the text that follows all images
         # One above its place, for the table holds no negative numbers.
         self._adapters, self.has_adapter = self._table[:, _ADAPTER], np.zeros(num_slots + 1, bool)
@@ -49,6 +48,12 @@ class SlotTables:
         self.pages = pages.unflatten(1, (tables, -1)).transpose(0, 1)  # [tables, slots, blocks]
         self.first_table_on_host = np.full(self.pages.shape[1:], SCRATCH_PAGE, np.int32)
         self.tokens = self._table[:, self._tokens_at : self._state_at]
+        lengths = self._table[:, _SHARED], self._table[:, _ROTARY_LEN]
+        self._views = SlotViews(self.tokens, self.pages, *lengths, block_size)
+
+    def views(self, ahead: int = 0) -> SlotViews:
+        """In which a position has the token that is so far `ahead` of it."""
+        return self._views._replace(tokens=self.tokens[:, ahead:]) if ahead else self._views
 
     def apply(self, plan: Plan) -> None:
         if not (plan.admissions or plan.new_pages):

@@ -12,9 +12,11 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import PagedBatch, SharedPrefixes
 from vllm_rocm.kernels.decode_split import PART_FIELDS, split_decodes
 from vllm_rocm.kernels.prefix_split import PIECE_FIELDS, PrefixSplit
+from vllm_rocm.kernels.slots import Located, StepRows
 from vllm_rocm.kernels.states import StateBatch
 from vllm_rocm.layers.step_input import LayerStep, StepInput
-from vllm_rocm.plan import SCRATCH_PAGE, Snapshot
+from vllm_rocm.ops.common.probe import Kernel
+from vllm_rocm.plan import Snapshot
 from vllm_rocm.worker.kv_cache import LayerView, StatePool
 from vllm_rocm.worker.slot_tables import SlotTables
 
@@ -111,7 +113,7 @@ class StepLayout:
         busy = int(np.count_nonzero(rows.num_new[:decodes])) if is_spread else decodes
         starts = np.concatenate([[0], np.cumsum(rows.num_new)])
         copies = np.array([each.pages for each in snapshots], np.int32).ravel()
-        arrays = [rows.slots, rows.num_new, rows.token_slots, rows.offsets, starts, copies, real]
+        arrays = [rows.slots, rows.token_slots, rows.offsets, starts, copies, real]
         for window, target in target_parts.items():
             lens = np.minimum(rows.max_lens[:busy], window or rows.max_lens[:busy])
             heads = None if window or shared is None else shared.heads
@@ -153,6 +155,7 @@ class StepLayout:
     def advance(
         self,
         values: Tensor,
+        locate: Kernel,
         tables: SlotTables,
         layers: Sequence[LayerView],
         pool: StatePool | None = None,
@@ -167,41 +170,28 @@ class StepLayout:
         With `lags`, rotary positions stay behind after images.
         """
         arrays = [values[at] for at in self.sections]
-        slots, num_new, token_slots, offsets, starts, copies, real, *splits = arrays
+        slots, token_slots, offsets, starts, copies, real, *splits = arrays
         shared = None
         if self.prefix_results:
             pieces, members = arrays[-2].view(-1, PIECE_FIELDS), arrays[-1].view(-1, 2)
             shared = SharedPrefixes(pieces, members, self.prefix_results)
-        slot = slots.long()
-        computed = tables.computed[slot] + offsets if tables.num_drafts else tables.computed[slot]
-        seq_lens = computed + num_new
-        if not tables.num_drafts:
-            tables.computed[slot] = seq_lens
-            tables.computed[tables.spare_slot].zero_()
-        positions, states = computed.long(), None
+        rows = StepRows(slots, offsets, starts, self.num_tokens)
+        found: Located = locate(tables.computed, tables.views(ahead), rows, not tables.num_drafts)
+        states = None
         if pool is not None:
-            pages = tables.state_pages[slot]
+            pages = tables.state_pages[slots]
             if self.snapshots:
                 pages = torch.cat([pages, copies.view(len(self.snapshots), -1)])
-            cells, counts = (pages[..., None] + pool.firsts).flatten(1), self.prompt_sizes
-            rows = computed, offsets[: self.num_decodes], [count for count, _ in counts]
-            states = StateBatch(pool.cells, cells, *rows, self.snapshots)
-        if self.has_prompts:
-            token = torch.arange(self.num_tokens, device=values.device)
-            row = torch.searchsorted(starts[1:].long(), token, right=True)
-            slot, positions = slot[row], token + (positions - starts[:-1])[row]
-        block_size = tables.block_size
-        pages = tables.pages[:, slot, positions // block_size]
-        if tables.state_pages.numel():
-            pages.masked_fill_(positions < tables.shared[slot], SCRATCH_PAGE)
-        places = torch.add(positions % block_size, pages, alpha=block_size).contiguous()
+            cells = (pages[..., None] + pool.firsts).flatten(1)
+            counts, drafts = [count for count, _ in self.prompt_sizes], offsets[: self.num_decodes]
+            states = StateBatch(pool.cells, cells, found.before, drafts, counts, self.snapshots)
         paged = {}
         for table, window in {layer[1:] for layer in layers}:
             parts, merges = splits[2 * self.windows.index(window) :][:2]
             batch = PagedBatch(
                 tables.pages[table],
                 slots,
-                seq_lens,
+                found.seq_lens,
                 starts,
                 self.num_decodes,
                 parts.view(-1, PART_FIELDS),
@@ -210,15 +200,15 @@ class StepLayout:
                 self.prompt_sizes,
                 has_idle_rows=self.is_spread,
             )
-            paged[table, window] = batch, places[table]
+            paged[table, window] = batch, found.places[table]
         step = StepInput(
-            # A failed sequence runs one more step, on NO_TOKEN, before the host hears of it.
-            token_ids=tables.tokens[:, ahead:][slot, positions].clamp_(min=0),
-            positions=positions,
-            rotary_lens=tables.rotary_lens[slot],
+            token_ids=found.token_ids,
+            positions=found.positions,
+            rotary_lens=found.rotary_lens,
             layers=[LayerStep(layer.kv, *paged[layer[1:]]) for layer in layers],
             states=states,
-            rotary_positions=(positions - tables.rotary_lags[slot])[:, None] if lags else None,
-            adapters=tables.adapters_of(slot) if self.adapted else None,
+            adapters=tables.adapters_of(found.slots) if self.adapted else None,
         )
+        if lags:
+            step.rotary_positions = (found.positions - tables.rotary_lags[found.slots])[:, None]
         return step, token_slots, real

@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,9 +121,13 @@ class Worker(Reloadable):
     def _capture_graphs(self) -> None:
         """If the runner is due to have them. It must not have served yet."""
         if self._has_graphs and self.runner.graphs is None:
-            kinds = {"for_prompts": self.choices.allow_prompt_graphs()}
-            kinds["for_drafts"] = self._models[-1].has_graphs
-            _capture_graphs(self.runner, self._config, self._group, **kinds)
+            capture = partial(
+                self.runner.capture_graphs,
+                self._config.scheduler,
+                self.choices.tokens_in_prompt_graphs(),
+                for_drafts=self._models[-1].has_graphs,
+            )
+            _capture_graphs(self.runner, capture, self._config, self._group)
             self._has_graphs = self.runner.graphs is not None
             torch.cuda.empty_cache()  # what the capture stream cached is of no use to the others
 
@@ -161,13 +166,15 @@ def _warm_up(
         torch.cuda.synchronize()
 
 
-def _capture_graphs(runner: ModelRunner, config: EngineConfig, group: Group, **kinds: bool) -> None:
+def _capture_graphs(
+    runner: ModelRunner, capture: Callable[[], bool], config: EngineConfig, group: Group
+) -> None:
     """All ranks keep their graphs, or none does: a graph and an eager step pad differently."""
     risks = Risks(config)
     trouble = group.first_of(risks.crashes().get(GRAPHS))
     if trouble is None:
         with risks.taking(GRAPHS):
-            right = runner.capture_graphs(config.scheduler, **kinds)
+            right = capture()
         differs = f"A replay on rank {group.rank} differs from the same step run eagerly."
         trouble = group.first_of(None if right else differs)
     if trouble is None:

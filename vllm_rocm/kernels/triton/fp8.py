@@ -10,7 +10,7 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.encodings import fp8 as formats
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
-from vllm_rocm.kernels.triton.target import COMPILED, converts_fp8
+from vllm_rocm.kernels.triton.target import COMPILED, converts_fp8, narrows_fp8
 
 _SMALLEST_PEAK = tl.constexpr(formats.SMALLEST_PEAK)
 _COLUMNS = 4096
@@ -59,14 +59,19 @@ def in_range(x: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
 def narrow(x: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
     """float32 to the int8 that holds the nearest FP8, ties to even."""
     bias: tl.constexpr = 8 if FNUZ else 7
-    size = tl.minimum(tl.abs(x), 240.0 if FNUZ else 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - bias) << 3)
-    # Adding a number whose last bit is the smallest FP8 rounds to a multiple of that.
-    subnormal = (size + 2.0 ** (21 - bias)).to(tl.int32, bitcast=True) & 0xF
-    byte = tl.where(size < 2.0 ** (1 - bias), subnormal, normal)
-    byte = tl.where((x < 0) & (byte != 0), byte | 0x80, byte)  # minus zero is fnuz's NaN
-    return tl.where(x == x, byte, 0x80 if FNUZ else 0x7F).to(tl.int8)
+    most: tl.constexpr = 240.0 if FNUZ else 448.0
+    if narrows_fp8(FNUZ):
+        byte = tl.clamp(x, -most, most).to(tl.float8e4b8 if FNUZ else tl.float8e4nv)
+        byte = byte.to(tl.int8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), most)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - bias) << 3)
+        # Adding a number whose last bit is the smallest FP8 rounds to a multiple of that.
+        subnormal = (size + 2.0 ** (21 - bias)).to(tl.int32, bitcast=True) & 0xF
+        byte = tl.where(size < 2.0 ** (1 - bias), subnormal, normal)
+        byte = tl.where((x < 0) & (byte != 0), byte | 0x80, byte)  # minus zero is fnuz's NaN
+    return tl.where(x == x, byte, -0x80 if FNUZ else 0x7F).to(tl.int8)
 
 
 @triton.jit

@@ -25,6 +25,13 @@ def converts_fp8(fnuz: bool) -> bool:
 
 
 @triton.constexpr_function
+def narrows_fp8(fnuz: bool) -> bool:
+    """The same, for the cast from float32."""
+    on_nvidia = COMPILED and not fnuz and tl.target_info.cuda_capability_geq(8, 9)
+    return bool(on_nvidia or converts_fp8(fnuz))
+
+
+@triton.constexpr_function
 def converts_fp4() -> bool:
     return bool(COMPILED and tl.target_info.is_hip_cdna4())
 

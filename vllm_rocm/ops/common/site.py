@@ -6,7 +6,7 @@ from dataclasses import dataclass
 # The names of kernels. A launch shape may follow, after a slash.
 NATIVE, STREAM, MATRIX = "native", "native_stream", "native_matrix"
 TRITON, ONEDNN, SCALED_MM, TORCH = "triton", "onednn", "scaled_mm", "torch"
-FUSED, OTHER_BLAS, WIDENED = "fused", "other_blas", "native_widened"
+FUSED, OTHER_BLAS, WIDENED, APART = "fused", "other_blas", "native_widened", "apart"
 
 RowRange = tuple[int, int]  # fewest and most tokens; 0: no limit
 ALL_ROWS = (1, 0)
@@ -21,7 +21,8 @@ class Site:
     rows: RowRange = ALL_ROWS
     weight: tuple[int, int] | None = None
     variant: str = ""  # only if the model's layers differ in it
-    # A tuning file that pins this weight's other GEMMs, but lacks this site, switches it off.
+    # A tuning file that lacks this site switches it off if it pins this weight's other GEMMs.
+    # With no weight, the site takes the pin of that for all rows.
     yields_to_pins: bool = False
 
     @property
@@ -44,6 +45,10 @@ def ranges_ending_at(ends: Sequence[int]) -> list[RowRange]:
     return [(before + 1, end) for before, end in zip([0, *ends], [*ends, 0], strict=True)]
 
 
+def covers(row_range: RowRange, rows: int) -> bool:
+    return row_range[0] <= rows <= (row_range[1] or rows)
+
+
 def site_for(rows: int, sites: Sequence[Site]) -> Site:
     """Among those of one operation. Where two cover a call, the later one serves it."""
-    return next(s for s in reversed(sites) if s.rows[0] <= rows <= (s.rows[1] or rows))
+    return next(s for s in reversed(sites) if covers(s.rows, rows))

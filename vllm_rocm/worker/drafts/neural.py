@@ -83,7 +83,8 @@ class _NeuralProposer(Proposer):
         return self._run_layout(layout, upload(layout.values, self._device))
 
     def _run_layout(self, layout: StepLayout, values: Tensor) -> Tensor:
-        step, *_ = layout.advance(values, self._tables, self._layers, ahead=self.AHEAD)
+        arguments = values, self._model.locate, self._tables, self._layers
+        step, *_ = layout.advance(*arguments, ahead=self.AHEAD)
         return self._forward(step)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vllm_rocm.cache_layout import CacheNeed
+from vllm_rocm.kernels.arguments import SILU
 from vllm_rocm.kernels.chosen_blocks import RunShape, Sparsity
 from vllm_rocm.kernels.encodings.base import Encoding
 from vllm_rocm.kernels.encodings.coded import Code
@@ -24,6 +25,7 @@ from vllm_rocm.ops.delta_step import DeltaStep
 from vllm_rocm.ops.experts import Experts
 from vllm_rocm.ops.folded_linear import FoldedLinear
 from vllm_rocm.ops.gated import GatedActivation
+from vllm_rocm.ops.gated_linear import GatedLinear
 from vllm_rocm.ops.gemms import gemm_for
 from vllm_rocm.ops.hyper_mix import HyperMix
 from vllm_rocm.ops.index_cache import IndexCache
@@ -32,6 +34,8 @@ from vllm_rocm.ops.joint_norm import JointNorm
 from vllm_rocm.ops.latent_cache import LatentCache
 from vllm_rocm.ops.latent_decode import LatentDecode
 from vllm_rocm.ops.latent_prefill import LatentPrefill
+from vllm_rocm.ops.linear import PlainLinear
+from vllm_rocm.ops.locate_tokens import LocateTokens
 from vllm_rocm.ops.prefill_attention import PrefillAttention
 from vllm_rocm.ops.quantize import Quantize
 from vllm_rocm.ops.rms_norm import RmsNorm
@@ -104,6 +108,7 @@ def _small_operations(dtype: str) -> list[Operation]:
         AttentionResidual(dtype, _HIDDEN, 8),
         *(kind(dtype, 256, _HIDDEN) for kind in (RouterLogits, FoldedRouter)),
         Route(dtype, 128, 8, 128),
+        LocateTokens(dtype),
         *(kind(dtype, 128256) for kind in (CapLogits, Sample)),
     ]
 
@@ -112,6 +117,8 @@ def _weights(encoding: Encoding) -> list[Operation]:
     dtype, weight = encoding.dtype, (6144, _HIDDEN)
     experts = Experts(dtype, 32, 4, 32, 2048, 768, encoding, encoding)
     found = [gemm_for(encoding, weight), FoldedLinear(dtype, weight, encoding), experts]
+    if isinstance(gemm := found[0], PlainLinear):
+        found.append(GatedLinear(dtype, gemm, SILU))
     if form := encoding.input_form:
         found += [kind(dtype, _HIDDEN, form) for kind in (Quantize, RmsNorm, GatedActivation)]
     return found
