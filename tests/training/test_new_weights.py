@@ -27,7 +27,9 @@ from tests.support.families import MODELS
 from tests.support.packed_models import FORMATS, GPTQ, fp8, gptq, write_packed
 from tests.support.tiny_models import edit_weights, wrap, write_model
 from tests.support.training import load, trained
+from vllm_rocm.loading.tied_samples import TiedSamples
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUICK = ("llama-biased-tied", "qwen3-moe", "qwen3.5", "gpt2", "deepseek-v4", "gemma4-experts")
 
 
@@ -206,14 +208,35 @@ def test_a_tied_table_that_comes_only_as_the_head_is_loaded(tmp_path, way, model
 @pytest.mark.parametrize("order", [list, sorted])
 def test_a_head_that_the_trainer_untied_is_refused(tmp_path, order):
     folder = write_model(tmp_path, tie_word_embeddings=True)
-    llm, new = start(folder), load_oracle(folder)
+    llm, new = start(folder, enable_sleep_mode=True), load_oracle(folder)
     for pairs in (new.named_parameters(), order(new.state_dict().items())):  # the second has both
         trained(new)
         load(llm, pairs)
         assert_agrees(llm, new)
+    for end_update in (
+        lambda: llm.collective_rpc("reload_weights"),
+        lambda: (llm.sleep(2), llm.wake_up()),
+    ):
+        load(llm, new.named_parameters())
+        end_update()
+        load(llm, [(HEAD, trained(new).lm_head.weight)])  # unlike the last update's embedding
+        load(llm, [(EMBEDDING, new.lm_head.weight)])
     new.lm_head.weight = torch.nn.Parameter(new.lm_head.weight * 1.1)
     with pytest.raises(ValueError, match="tied to the embedding here, but the new ones differ"):
         load(llm, order(new.named_parameters()))
+
+
+def test_tied_names_are_compared_within_an_update_and_up_to_the_rounding_of_their_types():
+    samples, scales = TiedSamples((EMBEDDING, HEAD)), torch.logspace(-7, 0, 96)
+    table = torch.randn(64, 96, generator=torch.Generator().manual_seed(0)) * scales
+    for name, tensor in (
+        *(("model.norm.weight", table[0]), (EMBEDDING, -table)),
+        *(("model.norm.weight", table[0]), (HEAD, table.half()), (EMBEDDING, table)),
+        (HEAD, table.half()),
+    ):
+        samples.check(name, tensor)
+    with pytest.raises(ValueError, match="the new ones differ"):
+        samples.check(EMBEDDING, table * 1.02)
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "qwen3", "untied generator"])

@@ -13,6 +13,7 @@ from vllm_rocm.kernels.encodings.plain import Indices, Plain
 from vllm_rocm.loading import loader
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.saved_names import SavedNames
+from vllm_rocm.loading.tied_samples import TiedSamples
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.dialects.base import Entry
@@ -31,7 +32,7 @@ class WeightUpdates:
         self._spare = re.compile(loader.spare_pattern(self._family))
         self._pair = [f"{each}.weight" for each in (self._family.EMBEDDING, self._family.HEAD)]
         self._is_tied = not (config.model.pooling or table.targets.keys() >= {*self._pair})
-        self.tied_samples: dict[str, Tensor] = {}  # of the one of them that has come
+        self.tied_samples = TiedSamples(self._pair)
 
     def sent_by_trainers(self) -> set[str]:
         """The text model's matrices. Trainers may leave out buffers, a tower and a draft head."""
@@ -57,23 +58,15 @@ class WeightUpdates:
                     "quantized to that. Start from a checkpoint that is not quantized."
                 )
         if self._is_tied:
-            self._check_tie(loader.name_in_text_model(name), tensor.detach())
+            if not self._table.discarded.isdisjoint(self._pair):  # by a sleep since the last update
+                self.tied_samples.clear()
+            self.tied_samples.check(loader.name_in_text_model(name), tensor.detach())
         for own, entry in entries.items():
             self._table.load(own, entry.read())
 
-    def _check_tie(self, name: str, tensor: Tensor) -> None:
-        """A trainer may have untied its head. Training moves every row, so a few tell."""
-        if name not in self._pair:
-            return
-        rows = torch.atleast_2d(tensor)
-        self.tied_samples[name] = rows[:: len(rows) // 64 + 1].to("cpu", torch.bfloat16, copy=True)
-        if len(self.tied_samples) == 2:
-            first, second = (self.tied_samples.pop(each).nan_to_num() for each in self._pair)
-            if not torch.equal(first, second):
-                raise ValueError("The head is tied to the embedding here, but the new ones differ")
-
     def load_files(self, folder: str | None) -> None:
         """Another folder's of the same shape, or by default the files that were last loaded."""
+        self.tied_samples.clear()
         config = self._config
         if folder is not None:
             self._refuse_if_kv_is_exchanged()
