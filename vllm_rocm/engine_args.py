@@ -13,6 +13,7 @@ from vllm_rocm.option_values import integers, json_object, size
 from vllm_rocm.options import takes_vllm_options
 from vllm_rocm.pooling_params import TASKS
 from vllm_rocm.quantizations import ON_LOAD, QUANTIZATION_ALIASES, QUANTIZATIONS
+from vllm_rocm.speculation import Speculation
 from vllm_rocm.vllm_options import IGNORED_OPTIONS, IGNORED_SWITCHES, LACKING_OPTIONS, STAND_INS
 
 DTYPE_NAMES = {
@@ -23,6 +24,7 @@ DTYPE_NAMES = {
     "float32": "float32",
     "float": "float32",
 }
+GENERATION_CONFIG_KEYWORDS = ("auto", "vllm")  # any other value names a folder
 
 
 def _option(default: Any, parse: Callable[[str], Any], doc: str, *choices: Any) -> Any:
@@ -360,12 +362,16 @@ def check_alone(name: str, value: Any) -> None:
 
 
 def with_absolute_paths(args: EngineArgs) -> EngineArgs:
-    """For a process that has another working folder."""
-    names = ("model", "tokenizer", "generation_config", "download_dir", "allowed_local_media_path")
-    paths: dict[str, Any] = {name: getattr(args, name) for name in names}
+    """For a process that has another working folder. Keywords stay, even beside such a folder."""
+    names = ["model", "tokenizer", "download_dir", "allowed_local_media_path"]
+    if args.generation_config not in GENERATION_CONFIG_KEYWORDS:
+        names.append("generation_config")
+    paths = {name: getattr(args, name) for name in names}
     found: dict[str, Any] = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
     }
-    if (drafts := args.speculative_config) and os.path.isdir(drafts.get("model") or ""):
-        found["speculative_config"] = {**drafts, "model": os.path.abspath(drafts["model"])}
+    if drafts := args.speculative_config:
+        draft_model = Speculation.read(drafts).model
+        if draft_model and os.path.isdir(draft_model):
+            found["speculative_config"] = {**drafts, "model": os.path.abspath(draft_model)}
     return replace(args, **found)

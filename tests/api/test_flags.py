@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests.support.engines import start
 from vllm_rocm import EngineArgs, envs
 from vllm_rocm.engine.startup import resolve_config
+from vllm_rocm.engine_args import with_absolute_paths
 from vllm_rocm.entrypoints.cli import service_flags
 from vllm_rocm.entrypoints.cli.main import build_parser, main
 from vllm_rocm.entrypoints.cli.parsing import flags_of
@@ -265,6 +266,19 @@ def test_hf_token_true_means_the_saved_token(tmp_path, value, token):
     (file := tmp_path / "a.yaml").write_text(f"hf-token: {value}")
     assert served(f"--config {file}")[0].hf_token == token
     assert served("--hf-token --seed 1")[0].hf_token is True
+
+
+def test_a_keyword_is_not_taken_for_a_folder_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("vllm", "ngram", "own"):
+        (tmp_path / name).mkdir()
+    for given_as, expected in (("vllm", "vllm"), ("./vllm", str(tmp_path / "vllm"))):
+        args = with_absolute_paths(EngineArgs("own", generation_config=given_as))
+        assert (args.model, args.generation_config) == (str(tmp_path / "own"), expected)
+    for given_as, expected in (("ngram", "ngram"), ("own", str(tmp_path / "own"))):
+        drafts = {"model": given_as, "num_speculative_tokens": 2}
+        args = with_absolute_paths(EngineArgs("own", speculative_config=drafts))
+        assert args.speculative_config["model"] == expected
 
 
 def test_flags_reach_the_service():

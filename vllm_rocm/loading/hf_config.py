@@ -10,7 +10,7 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.config import ModelConfig, ModelShape
 from vllm_rocm.device_spec import DeviceSpec
-from vllm_rocm.engine_args import DTYPE_NAMES, EngineArgs
+from vllm_rocm.engine_args import DTYPE_NAMES, GENERATION_CONFIG_KEYWORDS, EngineArgs
 from vllm_rocm.envs import Env
 from vllm_rocm.loading.config_class import build_config, named_architecture
 from vllm_rocm.loading.pooling import load_pooling
@@ -223,7 +223,7 @@ def _check_rope(hf: Any, rope: Mapping[str, Any], types: tuple[str, ...]) -> Non
 
 
 def _generation_config(args: EngineArgs) -> dict[str, Any]:
-    if args.generation_config in ("auto", "vllm"):  # even `vllm` needs its EOS ids
+    if args.generation_config in GENERATION_CONFIG_KEYWORDS:  # even `vllm` needs its EOS ids
         path = files.find(args, "generation_config.json")
     elif not (path := Path(args.generation_config, "generation_config.json")).is_file():
         raise ValueError(f"generation_config must be auto, vllm or a folder; {path} does not exist")
