@@ -30,6 +30,15 @@ def number(name: str, value: Any, low: float, high: float, *, above_low: bool = 
     return float(value)
 
 
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    return number(name, value, 0, high, above_low=True)
+
+
+def even(name: str, value: Any, low: int) -> None:
+    if integer(name, value, low) % 2:
+        raise invalid(name, "even", value)
+
+
 def boolean(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise invalid(name, "True or False", value)

@@ -38,11 +38,11 @@ def choice(*choices: str) -> Callable[[str], str]:
 
 
 def gibibytes(value: str) -> float:
-    return checks.number("the size in GiB", float(value), 0, 2**20, above_low=True)
+    return checks.positive("the size in GiB", float(value), 2**20)
 
 
 def seconds(value: str) -> float:
-    return checks.number("the time in seconds", float(value), 0, 10**6, above_low=True)
+    return checks.positive("the time in seconds", float(value), 10**6)
 
 
 def count(value: str) -> int:

@@ -50,7 +50,7 @@ class KVTransfer:
             () if role == "kv_producer" else peers,
             int(checks.number("kv_buffer_size", found.get("kv_buffer_size", 2**33), 1, 2**50)),
             *(
-                checks.number(name, extra.get(name, default), 0, 10**6, above_low=True)
+                checks.positive(name, extra.get(name, default), 10**6)
                 for name, default in (("hold_seconds", 60), ("timeout_seconds", 10))
             ),
         )

@@ -45,9 +45,7 @@ def _check_media_limits(limits: Mapping[str, Any]) -> None:
 
 # Beyond what an option's type and choices say.
 _CHECKS: dict[str, Callable[[Any], object]] = {
-    "gpu_memory_utilization": lambda share: checks.number(
-        "gpu_memory_utilization", share, 0, 1, above_low=True
-    ),
+    "gpu_memory_utilization": lambda share: checks.positive("gpu_memory_utilization", share, 1),
     "rope_theta": lambda theta: checks.number("rope_theta", theta, 1, 1e30),
     "speculative_config": Speculation.read,
     "kv_transfer_config": KVTransfer.read,

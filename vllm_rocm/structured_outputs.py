@@ -50,10 +50,8 @@ class GuidedDecodingParams(StructuredOutputsParams):
     """The older name."""
 
 
-def checked(name: str, value: Any) -> StructuredOutputsParams | None:
+def checked(name: str, value: Any) -> StructuredOutputsParams:
     """A copy that has been checked anew. A dict of the fields will do."""
-    if value is None:
-        return None
     if not isinstance(value, StructuredOutputsParams | Mapping):
         raise checks.invalid(name, "a StructuredOutputsParams", value)
     return StructuredOutputsParams(**(value if isinstance(value, Mapping) else vars(value)))

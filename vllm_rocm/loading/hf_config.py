@@ -1,6 +1,5 @@
 """Reads config.json and generation_config.json, and refuses what would run wrongly."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -187,7 +186,7 @@ def _check(hf: Any) -> None:
         raise ValueError(f"Its {heads} cannot share {_kv_heads(hf)} KV heads")
     for name in _OPTIONAL_FACTORS:
         if _has(hf, name) and getattr(hf, name) is not None:
-            checks.number(name, getattr(hf, name), 0, math.inf, above_low=True)
+            checks.positive(name, getattr(hf, name))
     layer_types = FAMILIES[hf.architectures[0]].LAYER_TYPES
     for kind in hf.layer_types or () if _has(hf, "layer_types") else ():
         checks.one_of("A layer's type", kind, layer_types)
@@ -214,10 +213,10 @@ def _check_rope(hf: Any, rope: Mapping[str, Any], types: tuple[str, ...]) -> Non
     for name in _ROPE_NUMBERS:
         derived = name == "factor" and kind in ("default", "yarn", "longrope")
         if name in rope and not (derived and rope[name] is None):
-            checks.number(name, rope[name], 0, math.inf, above_low=True)
+            checks.positive(name, rope[name])
     share = rope.get("partial_rotary_factor", 1.0)
     if kind == "proportional" or FAMILIES[hf.architectures[0]].ROTATES_PARTLY:
-        checks.number("partial_rotary_factor", share, 0, 1, above_low=True)
+        checks.positive("partial_rotary_factor", share, 1)
     else:
         checks.one_of("partial_rotary_factor", share, (1.0,))
 

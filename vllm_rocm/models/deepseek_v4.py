@@ -1,6 +1,5 @@
 """DeepSeek V4: compressed attention and experts, between hyper-connections."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -99,12 +98,11 @@ class DeepseekV4(Model):
         ):
             checks.integer(name, getattr(hf, name), 1)
         for name in ("swiglu_limit", "routed_scaling_factor", "hc_eps"):
-            checks.number(name, getattr(hf, name), 0, math.inf, above_low=True)
+            checks.positive(name, getattr(hf, name))
         if hf.num_attention_heads % checks.integer("o_groups", hf.o_groups, 1):
             raise ValueError(f"Its {hf.num_attention_heads} heads do not make {hf.o_groups} groups")
         for name in ("head_dim", "index_head_dim", "qk_rope_head_dim"):
-            if checks.integer(name, getattr(hf, name), max(2, hf.qk_rope_head_dim)) % 2:
-                raise checks.invalid(name, "even", getattr(hf, name))
+            checks.even(name, getattr(hf, name), max(2, hf.qk_rope_head_dim))
         for kind in {*hf.layer_types} - {_WINDOWED}:
             checks.one_of("compress_rates", hf.compress_rates[kind], [2**n for n in range(1, 9)])
 

@@ -4,7 +4,6 @@ Kimi K3's text model has the same architecture's name. Keys that transformers ig
 attention residuals, latent experts, SiTU, and other gates in both kinds of attention.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -89,7 +88,7 @@ class KimiLinear(Llama):
                 checks.integer(name, value, 1)
         for name in ("activation_situ_beta", "activation_situ_linear_beta"):
             if (value := getattr(hf, name, None)) is not None:
-                checks.number(name, value, 0, math.inf, above_low=True)
+                checks.positive(name, value)
         for name in hf.linear_attn_config:
             checks.one_of("A key of linear_attn_config", name, _DELTA_KEYS)
         if (bound := hf.linear_attn_config.get("gate_lower_bound")) is not None and not bound < 0:

@@ -1,6 +1,5 @@
 """MiniMax-M3's text model: block-sparse attention, clamped gates, and norms by 1+w."""
 
-import math
 from typing import Any
 
 from vllm_rocm import checks
@@ -59,14 +58,13 @@ class MiniMaxM3(Llama):
         rotated = int(hf.head_dim * hf.rope_parameters.get("partial_rotary_factor", 1))
         checks.one_of("rotary_dim, by partial_rotary_factor,", hf.rotary_dim, (rotated,))
         checks.one_of("index_n_heads", hf.index_n_heads, (hf.num_key_value_heads,))
-        if checks.integer("index_head_dim", hf.index_head_dim, rotated) % 2:
-            raise checks.invalid("index_head_dim", "even", hf.index_head_dim)
+        checks.even("index_head_dim", hf.index_head_dim, rotated)
         for name in ("index_block_size", "dense_intermediate_size", "shared_intermediate_size"):
             checks.integer(name, getattr(hf, name), 1)
         local = checks.integer("index_local_blocks", hf.index_local_blocks, 1)
         checks.integer("index_topk_blocks", hf.index_topk_blocks, local + 1)
         for name in ("routed_scaling_factor", "swiglu_alpha", "swiglu_limit"):
-            checks.number(name, getattr(hf, name), 0, math.inf, above_low=True)
+            checks.positive(name, getattr(hf, name))
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:

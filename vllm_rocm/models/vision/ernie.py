@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_rocm import checks
 from vllm_rocm.layers.vision import Options, Spell
+from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.vision.qwen import GridVision
 from vllm_rocm.weights.checkpoint import Checkpoint
 
@@ -38,8 +39,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     def both(key: str, default: int) -> list[int]:
         return value if isinstance(value := flat.get(key, default), list) else [value]
 
-    for key, usual in _FIXED.items():
-        checks.one_of(key, flat.get(key, usual), (usual,))
+    check_fixed(flat, _FIXED)
     if len(set(counts := both("moe_num_experts", 0))) > 1:
         raise checks.invalid("moe_num_experts", "the same for text and images", counts)
     layers, interval = flat["num_hidden_layers"], flat.get("moe_layer_interval", 1)
