@@ -30,7 +30,7 @@ _ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassifi
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _OF_THE_WHOLE = (
     *("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
-    *("quantization_config", "compression_config"),
+    *files.QUANTIZATION_KEYS,
 )
 
 
@@ -39,14 +39,17 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     values = PreTrainedConfig._decode_special_floats(values)  # noqa: SLF001
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     overrides = {**older, **given_overrides(args)}
-    if wrapper := _named(overrides) if _named(overrides) in WRAPPERS else wrapper_of(values):
+    forced = _named(overrides)
+    if wrapper := forced if forced in WRAPPERS else wrapper_of(values):
         values = VISIONS[wrapper].text_values(values) if wrapper in VISIONS else values
         values, overrides = _of_text_model(values, WRAPPERS[wrapper]), _flattened(overrides)
     layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
     if values.get("model_type") == "kimi_k2":  # which transformers lacks
         values["model_type"] = "deepseek_v3"
-    architecture, model_type = _family(values, args.model_impl, bool(_named(overrides)))
+    architecture, model_type = _architecture_and_type(
+        values, args.model_impl, bool(_named(overrides))
+    )
     config_class = CONFIG_MAPPING[model_type]
     for names in config_class.attribute_map.items():  # the file may have a key's other name
         if len(given := overrides.keys() & names) == 1:
@@ -127,8 +130,10 @@ def _is_lost(args: EngineArgs, own_class: str) -> bool:
     return True
 
 
-def _family(values: dict[str, Any], model_impl: str, is_forced: bool) -> tuple[str, str]:
-    """Its architecture and model type. transformers goes by the type, so the name may be off."""
+def _architecture_and_type(
+    values: dict[str, Any], model_impl: str, is_forced: bool
+) -> tuple[str, str]:
+    """transformers goes by the type, so the name may be off."""
     types = {name: kind for kind, name in _ARCHITECTURES.items()}
     kind: Any = values.get("model_type")
     named, usual = _named(values), _ARCHITECTURES.get(kind)
@@ -174,7 +179,7 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     stored: Any = next((values[name] for name in _ROPE_SPELLINGS if values.get(name)), {})
     rope = dict(next((overrides[n] or {} for n in _ROPE_SPELLINGS if n in overrides), stored))
     merged.pop("rope_scaling", None)
-    if kinds := _layer_kinds(rope):
+    if kinds := layer_kinds(rope):
         raise ValueError(f"Set rope_theta in rope_parameters, under {' or '.join(kinds)}.")
     theta = rope.get("rope_theta") or stored.get("rope_theta") or values.get("rope_theta")
     if theta := overrides.get("rope_theta", theta):
@@ -182,19 +187,20 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return merged | {"rope_parameters": rope}
 
 
-def _layer_kinds(rope: Mapping[str, Any] | None) -> list[str]:
+def layer_kinds(rope: Mapping[str, Any] | None) -> list[str]:
+    """Those that have a RoPE of their own. Empty if all layers share one."""
     return [kind for kind, each in (rope or {}).items() if isinstance(each, Mapping)]
 
 
 def _take_layer_ropes(overrides: dict[str, Any]) -> Mapping[str, Any]:
-    by_layer = (name for name in _ROPE_SPELLINGS if _layer_kinds(overrides.get(name)))
+    by_layer = (name for name in _ROPE_SPELLINGS if layer_kinds(overrides.get(name)))
     return overrides.pop(name) if (name := next(by_layer, None)) else {}
 
 
 def _with_layer_ropes(hf: Any, layer_ropes: Mapping[str, Any]) -> dict[str, Any]:
     """Each key that is given replaces that key of that kind of layer, and the rest stay."""
     rope = dict(getattr(hf, "rope_parameters", None) or {})
-    if not (kinds := _layer_kinds(rope)):
+    if not (kinds := layer_kinds(rope)):
         raise ValueError("Its layers share one RoPE, so an override cannot name kinds of layers")
     for kind, given in layer_ropes.items():
         checks.one_of("A key of rope_parameters", kind, kinds)

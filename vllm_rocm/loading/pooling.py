@@ -13,8 +13,7 @@ from vllm_rocm.loading.sentence_files import (
     read_sentence_files,
 )
 from vllm_rocm.logger import warn_once
-from vllm_rocm.models.family import Model
-from vllm_rocm.models.registry import FAMILIES
+from vllm_rocm.models.registry import FAMILIES, own_family
 from vllm_rocm.pooling import Dense, Pooling
 from vllm_rocm.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
 from vllm_rocm.weights import files
@@ -61,7 +60,7 @@ def load_pooling(
 
 
 def _pools(args: EngineArgs, task: str | None, hf: Any, named: str, is_fallback: bool) -> bool:
-    is_encoder = _family(hf).IS_ENCODER
+    is_encoder = own_family(hf).IS_ENCODER
     if "generate" in (args.runner, task):
         if is_encoder:
             raise ValueError(f'{named} is an encoder, which cannot generate. Set runner="pooling".')
@@ -75,12 +74,8 @@ def _pools(args: EngineArgs, task: str | None, hf: Any, named: str, is_fallback:
     return bool(by_option or by_name or (not is_fallback and files.find(args, MODULES)))
 
 
-def _family(hf: Any) -> type[Model]:
-    return FAMILIES.get(hf.architectures[0], Model)
-
-
 def _pooling(hf: Any, found: SentenceFiles, options: PoolerConfig, task: str) -> Pooling:
-    family, embeds = _family(hf), task == "embed"
+    family, embeds = own_family(hf), task == "embed"
     # Such modules make embeddings, or else scores. They serve only the task that they are for.
     has_modules = bool(found.modes) and embeds != found.is_cross_encoder
     modes = found.modes if has_modules else ("cls" if family.IS_ENCODER else "lasttoken",)

@@ -1,5 +1,7 @@
 """The families, by the architecture that config.json names."""
 
+from typing import Any
+
 from vllm_rocm.config import ModelConfig
 from vllm_rocm.models.bert import Bert, Roberta
 from vllm_rocm.models.bloom import Bloom
@@ -89,6 +91,11 @@ WRAPPERS = {
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
     "SmolVLMForConditionalGeneration": "llama",
 }
+
+
+def own_family(hf: Any) -> type[Model]:
+    """For a family's constants. `Model` has those of an architecture that is not listed."""
+    return FAMILIES.get(hf.architectures[0], Model)
 
 
 def family_of(model: ModelConfig) -> type[Model]:

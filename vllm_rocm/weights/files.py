@@ -1,6 +1,8 @@
 """Finds a model's config files and its one set of weights."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _FORMATS = {"auto": [_SAFETENSORS, _PICKLES], "safetensors": [_SAFETENSORS], "pt": [_PICKLES]}
 _FOREIGN = ("consolidated", "adapter_model")  # Mistral's own format, and a LoRA
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # Each with its method, and the keys of which it must have one.
 _QUANTIZATION_FILES = {
     "hf_quant_config.json": ("modelopt", {"quantization", "quant_algo"}),
@@ -36,11 +38,20 @@ def read_if_present(args: EngineArgs, name: str) -> dict[str, Any]:
     return read_json(path) if (path := find(args, name)) else {}
 
 
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Any error becomes a refusal that names the file."""
+    try:
+        yield
+    except Exception as error:  # transformers has kinds of its own, and so may the model's code
+        raise ValueError(f"{path} cannot be used: {error}") from error
+
+
 def read_config(args: EngineArgs, path: Path) -> dict[str, Any]:
     """config.json, with the `quantization_config` that some tools write to a file of their own."""
     values, repository = read_json(path), _repository(args)
     levels = [each for each in (values, values.get("text_config")) if isinstance(each, dict)]
-    if any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS):
+    if any(level.get(key) for level in levels for key in QUANTIZATION_KEYS):
         return values
     for name, (method, keys) in _QUANTIZATION_FILES.items():
         if method != "modelopt" and args.quantization in ON_LOAD:
