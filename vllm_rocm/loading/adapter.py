@@ -16,8 +16,8 @@ from vllm_rocm import checks
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.kernels.encodings.base import Matrix, widened
 from vllm_rocm.layers.adapters import Factors
-from vllm_rocm.loading.loader import of_text_model
 from vllm_rocm.loading.saved_names import SavedNames
+from vllm_rocm.loading.tensor_names import of_text_model
 from vllm_rocm.models.registry import family_of
 from vllm_rocm.plan import Adapter
 from vllm_rocm.text_files import read_json

@@ -1,8 +1,6 @@
 """Builds a model and fills its weights."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
 
 from vllm_rocm.config import EngineConfig, ModelConfig
 from vllm_rocm.kernels.encodings.plain import Indices
@@ -10,6 +8,12 @@ from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.vision import Vision
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.pooling import dense_tensors
+from vllm_rocm.loading.tensor_names import (
+    name_in_tower,
+    of_draft_head,
+    of_text_model,
+    spare_pattern,
+)
 from vllm_rocm.loading.vision import TEXT_ALONE
 from vllm_rocm.models.family import Model
 from vllm_rocm.models.registry import family_of
@@ -19,22 +23,6 @@ from vllm_rocm.weights.dialects.base import Entry
 from vllm_rocm.weights.dialects.parts import INDEX_TYPES
 from vllm_rocm.weights.table import Target, WeightTable
 from vllm_rocm.weights.tensor_files import FLOAT_TYPES, TensorFiles
-
-Held = TypeVar("Held")
-
-# Activations get their scales at run time, and the cache's are looked up apart.
-_OTHER_SCALES = r"[._]((input|input_global|output|activation|[qkv]|kv)_scale|input_zero_point)$"
-# Buffers that follow from the config, and what training adds: TRL's value head, FP8 statistics.
-_LEFTOVERS = (
-    r"rotary_emb\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)v_head\."
-    r"|\.(position_ids|causal_mask|masked_bias|_extra_state)$"
-)
-_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.|(?=(?P<head>lm_head\.)))?")
-_TOWER = re.compile(
-    r"^(model\.)?(?=(visual|vision_model|vision_tower|vision_embedder|embed_vision"
-    r"|connector|multi_modal_projector|resampler_model)\.)"
-)
-OTHER_TOWERS = re.compile(r"^(model\.)?(audio_tower|embed_audio|mm_projector|patch_merge_mlp)\.")
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint | None:
@@ -64,25 +52,6 @@ def tower_entries(vision: Vision, tower: Checkpoint) -> dict[str, Entry]:
     return tower.entries
 
 
-def name_in_tower(name: str) -> str | None:
-    return _TOWER.sub("", name) if _TOWER.match(name) else None
-
-
-def name_in_text_model(name: str) -> str:
-    return _TEXT_MODEL.sub(lambda found: "" if found["head"] else "model.", name)
-
-
-def of_text_model(tensors: Mapping[str, Held]) -> dict[str, Held]:
-    """Of a model with towers, only those, under the names that they would have on their own."""
-    if not any(map(_TEXT_MODEL.match, tensors)):
-        return {name: tensor for name, tensor in tensors.items() if not _TOWER.match(name)}
-    return {
-        name_in_text_model(name): tensor
-        for name, tensor in tensors.items()
-        if _TEXT_MODEL.match(name) or name.startswith(("lm_head.", "mtp."))
-    }
-
-
 def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerContext) -> Model:
     """`ctx.weights.finish` must follow."""
     family, hf, table = family_of(config), config.hf_config, ctx.weights
@@ -104,17 +73,6 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint | None, ctx: LayerCon
         table.targets[head] = table.targets.pop(embedding)
     fill(config, checkpoint, table)
     return model
-
-
-def of_draft_head(family: type[Model], names: Collection[str]) -> list[str]:
-    found = map(re.compile(family.DRAFT_HEAD or "(?!)").match, names)
-    starts = tuple({each[0] for each in found if each})
-    return [name for name in names if name.startswith(starts)]
-
-
-def spare_pattern(family: type[Model]) -> str:
-    """For the tensors that may go unused."""
-    return rf"{family.SPARE}|{_LEFTOVERS}|{_OTHER_SCALES}|^{re.escape(family.HEAD)}\.weight$"
 
 
 def fill(config: ModelConfig, checkpoint: Checkpoint, table: WeightTable) -> None:

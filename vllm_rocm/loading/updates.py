@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_rocm.config import EngineConfig
 from vllm_rocm.kernels.encodings.fp8 import Fp8
 from vllm_rocm.kernels.encodings.plain import Indices, Plain
-from vllm_rocm.loading import loader
+from vllm_rocm.loading import loader, tensor_names
 from vllm_rocm.loading.context import dialect_for
 from vllm_rocm.loading.saved_names import SavedNames
 from vllm_rocm.loading.tied_samples import TiedSamples
@@ -29,16 +29,18 @@ class WeightUpdates:
         self._config, self._table, self._family = config, table, family_of(config.model)
         self._is_quantized = dialect_for(config).is_stored
         self._saved_names = SavedNames(config.model.hf_config)
-        self._spare = re.compile(loader.spare_pattern(self._family))
-        self._pair = [f"{each}.weight" for each in (self._family.EMBEDDING, self._family.HEAD)]
-        self._is_tied = not (config.model.pooling or table.targets.keys() >= {*self._pair})
-        self.tied_samples = TiedSamples(self._pair)
+        self._spare = re.compile(tensor_names.spare_pattern(self._family))
+        self._embedding = f"{self._family.EMBEDDING}.weight"
+        self._head = f"{self._family.HEAD}.weight"
+        self._both_names = {self._embedding, self._head}
+        self._is_tied = not (config.model.pooling or table.targets.keys() >= self._both_names)
+        self.tied_samples = TiedSamples(self._both_names)
 
     def sent_by_trainers(self) -> set[str]:
         """The text model's matrices. Trainers may leave out buffers, a tower and a draft head."""
         targets = self._table.targets
         matrices = {n for n, each in targets.items() if each.projection and n.endswith(".weight")}
-        return matrices - {*loader.of_draft_head(self._family, targets)}
+        return matrices - {*tensor_names.of_draft_head(self._family, targets)}
 
     def load(self, name: str, tensor: Tensor) -> None:
         """If it is refused, nothing has changed."""
@@ -58,9 +60,11 @@ class WeightUpdates:
                     "quantized to that. Start from a checkpoint that is not quantized."
                 )
         if self._is_tied:
-            if not self._table.discarded.isdisjoint(self._pair):  # by a sleep since the last update
+            if not self._table.discarded.isdisjoint(
+                self._both_names
+            ):  # by a sleep since the last update
                 self.tied_samples.clear()
-            self.tied_samples.check(loader.name_in_text_model(name), tensor.detach())
+            self.tied_samples.check(tensor_names.name_in_text_model(name), tensor.detach())
         for own, entry in entries.items():
             self._table.load(own, entry.read())
 
@@ -78,8 +82,8 @@ class WeightUpdates:
         if (checkpoint := loader.open_checkpoint(config)) is None:
             self._table.randomize()
             return
-        has_both = checkpoint.entries.keys() >= {*self._pair}
-        if self._is_tied and has_both and not checkpoint.equal(*self._pair):
+        has_both = checkpoint.entries.keys() >= self._both_names
+        if self._is_tied and has_both and not checkpoint.equal(self._embedding, self._head):
             raise ValueError(f"The head is tied here, but not in {checkpoint.origin}")
         checkpoint.entries = self._as_tied(checkpoint.entries)
         loader.fill(config.model, checkpoint, self._table)
@@ -92,7 +96,7 @@ class WeightUpdates:
     def _entries_of(self, name: str, tensor: Tensor) -> _Entries:
         """What this rank loads of it, by the table's names."""
         table, fault, is_spare = self._table, "", False
-        is_head = name in (self._pair[1], "score.weight")
+        is_head = name in (self._head, "score.weight")
         if is_head and self._config.model.pooling and name not in table.targets:
             return {}  # the model only embeds
         for entries in map(self._as_tied, self._readings(name, tensor)):
@@ -117,13 +121,12 @@ class WeightUpdates:
     def _readings(self, name: str, tensor: Tensor) -> Iterator[_Entries]:
         """What it may stand for. One tensor tells less about its spelling than a checkpoint."""
         model = self._config.model
-        if (in_tower := loader.name_in_tower(name)) is not None:
-            yield (
-                loader.tower_entries(model.vision, _alone(in_tower, tensor)) if model.vision else {}
-            )
+        if (in_tower := tensor_names.name_in_tower(name)) is not None:
+            alone = _alone(in_tower, tensor)
+            yield loader.tower_entries(model.vision, alone) if model.vision else {}
             return
-        name = loader.name_in_text_model(name)
-        if model.is_fallback and (name in self._table.targets or name in self._pair):
+        name = tensor_names.name_in_text_model(name)
+        if model.is_fallback and (name in self._table.targets or name in self._both_names):
             yield _alone(name, tensor).entries  # rearranging would build the model
         yield self._rearranged({name: tensor})
         yield self._rearranged({f"{self._family.BASE}.{name}": tensor})
@@ -142,7 +145,7 @@ class WeightUpdates:
 
     def _as_tied(self, entries: _Entries) -> _Entries:
         """A tied table may come under either name, and has the one that the start found."""
-        embedding, head = self._pair
+        embedding, head = self._embedding, self._head
         if embedding in entries and embedding not in self._table.targets:
             entries[head] = entries.pop(embedding)
         elif self._is_tied and head in entries and embedding in self._table.targets:
@@ -150,7 +153,7 @@ class WeightUpdates:
         return entries
 
     def _is_spare(self, name: str) -> bool:
-        if self._spare.search(name) or loader.OTHER_TOWERS.match(name):
+        if self._spare.search(name) or tensor_names.OTHER_TOWERS.match(name):
             return True
         if not (pattern := self._family.DRAFT_HEAD):
             return False
