@@ -6,21 +6,17 @@ from functools import partial
 from typing import Any, ClassVar
 
 from vllm_rocm import checks
-from vllm_rocm.kernels.arguments import Gate, Routing
 from vllm_rocm.layers.context import LayerContext
 from vllm_rocm.layers.indexer import Indexer
 from vllm_rocm.layers.latent_attention import LatentAttention
 from vllm_rocm.layers.linear import Linear
 from vllm_rocm.layers.mlp import GatedMLP
-from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
+from vllm_rocm.layers.moe import MixtureOfExperts
 from vllm_rocm.layers.norm import RMSNorm
-from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import Attention, DraftHead, FeedForward, Llama
+from vllm_rocm.models.mixtures import check_sigmoid_routing, sigmoid_experts
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 from vllm_rocm.weights.projection import Projection
-
-# transformers ignores these keys, but other values would mean other arithmetic.
-_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 class DeepseekMoe(Llama):
@@ -45,7 +41,7 @@ class DeepseekMoe(Llama):
 
     @staticmethod
     def check(hf: Any) -> None:
-        check_routing(hf, hf.n_routed_experts)
+        check_sigmoid_routing(hf, hf.n_routed_experts)
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
@@ -53,60 +49,14 @@ class DeepseekMoe(Llama):
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         kinds = getattr(hf, "mlp_layer_types", None)
-        if kinds[layer] == "sparse" if kinds else layer >= hf.first_k_dense_replace:
+        is_sparse = kinds[layer] == "sparse" if kinds else layer >= hf.first_k_dense_replace
+        if is_sparse:
             return _experts(ctx, f"{name}.mlp", hf)
         return GatedMLP(ctx, f"{name}.mlp", hf.intermediate_size, hf.hidden_act, False)
 
 
-def check_routing(hf: Any, count: int) -> None:
-    check_fixed(hf, _FIXED)
-    checks.number("routed_scaling_factor", hf.routed_scaling_factor, 0, math.inf)
-    size, rest = divmod(count, hf.n_group)
-    if rest or size < 2:
-        raise ValueError(f"Its {count} experts do not make {hf.n_group} equal groups of 2 or more")
-    kept = checks.integer("topk_group", hf.topk_group, 1, hf.n_group)
-    checks.integer("num_experts_per_tok", hf.num_experts_per_tok, 1, kept * size)
-
-
-def sigmoid_routing(ctx: LayerContext, name: str, hf: Any, count: int) -> Routing:
-    return Routing(
-        hf.num_experts_per_tok,
-        least_total=1e-20 if hf.norm_topk_prob else None,
-        bias=ctx.replicated(f"{name}.gate.e_score_correction_bias", count, dtype="float32"),
-        shares="sigmoid",
-        groups=(hf.n_group, hf.topk_group),
-        factor=float(hf.routed_scaling_factor),
-    )
-
-
 def _experts(ctx: LayerContext, name: str, hf: Any) -> MixtureOfExperts:
     return sigmoid_experts(ctx, name, hf, hf.n_routed_experts, hf.hidden_act)
-
-
-def sigmoid_experts(
-    ctx: LayerContext, name: str, hf: Any, count: int, kind: str | Gate
-) -> MixtureOfExperts:
-    inner, routing = hf.moe_intermediate_size, sigmoid_routing(ctx, name, hf, count)
-    return experts_with_shared(ctx, name, count, inner, kind, routing, inner * hf.n_shared_experts)
-
-
-def experts_with_shared(
-    ctx: LayerContext,
-    name: str,
-    count: int,
-    inner: int,
-    kind: str | Gate,
-    routing: Routing,
-    width: int,
-) -> MixtureOfExperts:
-    """`width` is the shared expert's."""
-    shared: GatedMLP | str = f"{name}.shared_experts"
-    if width != inner:
-        shared = GatedMLP(ctx, str(shared), width, kind, False, after_rms_norm=False)
-    router = ExactRouter(ctx, f"{name}.gate", count)
-    return MixtureOfExperts(
-        ctx, f"{name}.experts", count, inner, kind, router, routing, shared=shared
-    )
 
 
 def latent_attention(

@@ -20,6 +20,7 @@ from vllm_rocm.layers.norm import RMSNorm
 from vllm_rocm.layers.rotary import Rotary
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.family import Model, check_fixed
+from vllm_rocm.models.mixtures import LEAST_SIGMOID_TOTAL, NUMBERED_NAMES
 from vllm_rocm.weights.checkpoint import Checkpoint
 from vllm_rocm.weights.projection import Projection
 
@@ -191,7 +192,7 @@ def _experts(ctx: LayerContext, name: str, hf: Any, kind: str) -> MixtureOfExper
         table = ctx.replicated_in(ids, f"{name}.gate.tid2eid", hf.vocab_size, top_k)
     else:
         bias = ctx.replicated(f"{name}.gate.bias", count, dtype="float32")
-    factor = float(hf.routed_scaling_factor)
+    shares, factor = hf.scoring_func, float(hf.routed_scaling_factor)
     return MixtureOfExperts(
         ctx,
         f"{name}.experts",
@@ -199,7 +200,7 @@ def _experts(ctx: LayerContext, name: str, hf: Any, kind: str) -> MixtureOfExper
         hf.moe_intermediate_size,
         Gate("clamped", float(hf.swiglu_limit)),
         ExactRouter(ctx, f"{name}.gate", count),
-        Routing(top_k, 1e-20, bias, shares=hf.scoring_func, factor=factor, table=table),
-        names=("w1", "w3", "w2"),
+        Routing(top_k, LEAST_SIGMOID_TOTAL, bias, shares=shares, factor=factor, table=table),
+        names=NUMBERED_NAMES,
         shared=f"{name}.shared_experts",
     )

@@ -4,20 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.models.llama import FeedForward, Llama
+from vllm_rocm.models.mixtures import softmax_experts
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 
 
 class GraniteMoe(Llama):
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        self._embedding_factor, self._branch_factor = (
-            hf.embedding_multiplier,
-            hf.residual_multiplier,
-        )
+        self._embedding_factor = hf.embedding_multiplier
+        self._branch_factor = hf.residual_multiplier
         self._logits_divisor = hf.logits_scaling
 
     @staticmethod
@@ -31,15 +28,7 @@ class GraniteMoe(Llama):
 
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         name, count = f"{name}.block_sparse_moe", hf.num_local_experts
-        return MixtureOfExperts(
-            ctx,
-            f"{name}.experts",
-            count,
-            hf.intermediate_size,
-            hf.hidden_act,
-            linear_router(ctx, f"{name}.router.layer", count),
-            Routing(hf.num_experts_per_tok, least_total=0.0),
-        )
+        return softmax_experts(ctx, name, hf, count, hf.intermediate_size, router="router.layer")
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return super().embed(token_ids).mul_(self._embedding_factor)

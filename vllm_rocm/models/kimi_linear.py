@@ -19,14 +19,15 @@ from vllm_rocm.layers.gated_delta import DeltaNames, GatedDelta
 from vllm_rocm.layers.latent_experts import LatentExperts
 from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.layers.step_input import StepInput, only
-from vllm_rocm.models.deepseek import (
-    check_routing,
-    latent_attention,
+from vllm_rocm.models.deepseek import latent_attention
+from vllm_rocm.models.family import check_fixed
+from vllm_rocm.models.llama import Attention, FeedForward, Llama
+from vllm_rocm.models.mixtures import (
+    check_sigmoid_routing,
+    rename_numbered,
     sigmoid_experts,
     sigmoid_routing,
 )
-from vllm_rocm.models.family import check_fixed
-from vllm_rocm.models.llama import Attention, FeedForward, Llama
 from vllm_rocm.ops.attention_residual import AttentionResidual
 from vllm_rocm.weights.checkpoint import Checkpoint
 
@@ -79,7 +80,7 @@ class KimiLinear(Llama):
     @staticmethod
     def check(hf: Any) -> None:
         check_fixed(hf, _FIXED)
-        check_routing(hf, checks.integer("num_experts", hf.num_local_experts, 1))
+        check_sigmoid_routing(hf, checks.integer("num_experts", hf.num_local_experts, 1))
         checks.one_of("hidden_act", hf.hidden_act, ("silu", "situ"))
         if hf.n_group > 1:
             checks.one_of("use_grouped_topk", getattr(hf, "use_grouped_topk", True), (True,))
@@ -96,8 +97,7 @@ class KimiLinear(Llama):
 
     @staticmethod
     def rearrange(checkpoint: Checkpoint, hf: Any) -> None:
-        for number, kind in ((1, "gate"), (3, "up"), (2, "down")):
-            checkpoint.rename(rf"\.w{number}\.", f".{kind}_proj.")
+        rename_numbered(checkpoint)
         # transformers saves the dense blocks under that name too.
         checkpoint.rename(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)", ".mlp.")
         for name in checkpoint.matching(r"_conv1d\.weight$"):

@@ -9,6 +9,7 @@ from vllm_rocm.layers.moe import ExactRouter, MixtureOfExperts
 from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import FeedForward
 from vllm_rocm.models.mixtral import Mixtral
+from vllm_rocm.models.mixtures import LEAST_SIGMOID_TOTAL, NUMBERED_NAMES
 
 # transformers ignores these keys, but other values would mean other arithmetic.
 _FIXED = {"scoring_func": "sigmoid", "use_qk_norm": True, "qk_norm_type": "per_layer"}
@@ -42,6 +43,6 @@ class MiniMaxM2(Mixtral):
             hf.intermediate_size,
             hf.hidden_act,
             ExactRouter(ctx, f"{name}.gate", count),
-            Routing(hf.num_experts_per_tok, 1e-20, bias, shares="sigmoid"),
-            names=("w1", "w3", "w2"),
+            Routing(hf.num_experts_per_tok, LEAST_SIGMOID_TOTAL, bias, shares="sigmoid"),
+            names=NUMBERED_NAMES,
         )

@@ -7,11 +7,11 @@ from vllm_rocm.kernels.arguments import Gate, Routing
 from vllm_rocm.kernels.chosen_blocks import Sparsity
 from vllm_rocm.layers.block_sparse import BlockIndex
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.mlp import GATED_NAMES, GatedMLP
-from vllm_rocm.models.deepseek import experts_with_shared
+from vllm_rocm.layers.mlp import GatedMLP
 from vllm_rocm.models.family import check_fixed
 from vllm_rocm.models.llama import FeedForward, Llama
 from vllm_rocm.models.minimax_m2 import MiniMaxM2
+from vllm_rocm.models.mixtures import LEAST_SIGMOID_TOTAL, experts_with_shared, rename_numbered
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts, split_rows
 
 # transformers ignores these keys, but other values would mean other arithmetic.
@@ -76,8 +76,7 @@ class MiniMaxM3(Llama):
         # transformers 5.17 saves the dense blocks under that name too.
         checkpoint.rename(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)", ".mlp.")
         checkpoint.rename(r"\.gate\.(?=e_score)", ".")
-        for theirs, ours in zip(("w1", "w3", "w2"), GATED_NAMES, strict=True):
-            checkpoint.rename(rf"\.{theirs}\.", f".{ours}.")
+        rename_numbered(checkpoint)
 
     def attention_options(self, hf: Any, layer: int) -> dict[str, Any]:
         local = hf.index_local_blocks
@@ -96,7 +95,7 @@ class MiniMaxM3(Llama):
             return GatedMLP(ctx, f"{name}.mlp", hf.dense_intermediate_size, gate, False)
         name, count, inner = f"{name}.block_sparse_moe", hf.num_local_experts, hf.intermediate_size
         bias = ctx.replicated(f"{name}.e_score_correction_bias", count, dtype="float32")
-        factor = float(hf.routed_scaling_factor)
-        routing = Routing(hf.num_experts_per_tok, 1e-20, bias, shares="sigmoid", factor=factor)
+        top_k, factor = hf.num_experts_per_tok, float(hf.routed_scaling_factor)
+        routing = Routing(top_k, LEAST_SIGMOID_TOTAL, bias, shares="sigmoid", factor=factor)
         width = hf.shared_intermediate_size
         return experts_with_shared(ctx, name, count, inner, gate, routing, width)

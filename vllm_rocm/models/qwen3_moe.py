@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from vllm_rocm.kernels.arguments import Routing
 from vllm_rocm.layers.context import LayerContext
-from vllm_rocm.layers.moe import MixtureOfExperts, linear_router
 from vllm_rocm.models.llama import FeedForward
+from vllm_rocm.models.mixtures import softmax_experts
 from vllm_rocm.models.qwen3 import Qwen3
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 
@@ -25,15 +24,8 @@ class Qwen3Moe(Qwen3):
     def feed_forward(self, ctx: LayerContext, name: str, hf: Any, layer: int) -> FeedForward:
         if is_dense(hf, layer):
             return super().feed_forward(ctx, name, hf, layer)
-        return MixtureOfExperts(
-            ctx,
-            f"{name}.mlp.experts",
-            hf.num_experts,
-            hf.moe_intermediate_size,
-            hf.hidden_act,
-            linear_router(ctx, f"{name}.mlp.gate", hf.num_experts),
-            Routing(hf.num_experts_per_tok, least_total=0.0 if hf.norm_topk_prob else None),
-        )
+        count, inner = hf.num_experts, hf.moe_intermediate_size
+        return softmax_experts(ctx, f"{name}.mlp", hf, count, inner, normalized=hf.norm_topk_prob)
 
 
 def is_dense(hf: Any, layer: int) -> bool:

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vllm_rocm.layers.context import LayerContext
+from vllm_rocm.layers.mlp import GATED_NAMES
 from vllm_rocm.layers.paged_attention import PagedAttention
 from vllm_rocm.layers.step_input import StepInput, only
 from vllm_rocm.models.fallback import borrowed, substitutes
 from vllm_rocm.models.fallback.attention_calls import Unfit
 from vllm_rocm.models.fallback.trial import Findings, run_trial
 from vllm_rocm.models.family import Model
+from vllm_rocm.models.mixtures import NUMBERED_NAMES
 from vllm_rocm.weights.checkpoint import Checkpoint, split_experts
 from vllm_rocm.weights.projection import SplitError
 
@@ -124,8 +126,8 @@ class Fallback(Model):
                         raise Unfit(f"its weight {stored} is stored in another form")
             entries[name] = entry
         checkpoint.entries = entries
-        for short, projection in (("w1", "gate"), ("w3", "up"), ("w2", "down")):
-            checkpoint.rename(rf"(\.experts\.\d+)\.{short}\.", rf"\1.{projection}_proj.")
+        for numbered, usual in zip(NUMBERED_NAMES, GATED_NAMES, strict=True):
+            checkpoint.rename(rf"(\.experts\.\d+)\.{numbered}\.", rf"\1.{usual}.")
         if any(map(substitutes.has_usual_layout, lm.modules())):
             split_experts(checkpoint)
 
