@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_rocm import checks
 from vllm_rocm.layers.vision import Options, Spell
 from vllm_rocm.models.family import check_fixed
-from vllm_rocm.models.vision.qwen import GridVision
+from vllm_rocm.models.vision.grid import GridVision
 from vllm_rocm.weights.checkpoint import Checkpoint
 
 _TEXT_KEYS = (
@@ -78,12 +78,11 @@ class ErnieVision(GridVision):
         settings = _some(settings, "image_mean", "image_std", "rescale_factor", "resample")
         settings |= {"size": size, "patch_size": hf.patch_size, "merge_size": hf.spatial_merge_size}
         super().__init__(config, settings, options, context)
-        text = config.text_config
-        size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        height, width, time = text.rope_parameters.get("mrope_section", (22, 22, 20))
+        rope = config.text_config.rope_parameters
+        height, width, time = rope.get("mrope_section", (22, 22, 20))
         checks.one_of("The width's part of mrope_section", width, (height,))
         self.axes = [1, 2] * height + [0] * time
-        checks.one_of("The sum of mrope_section", len(self.axes), (size // 2,))
+        checks.one_of("The sum of mrope_section", len(self.axes), (self._head_size // 2,))
 
     @classmethod
     def config_of(cls, values: dict[str, Any]) -> Any:
@@ -112,8 +111,7 @@ class ErnieVision(GridVision):
         return {"vision_tower": tower(self.config.vision_config), "resampler_model": resampler}
 
     def encode(self, tower: Any, pixels: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        colours = (tables := dict(pixels)).pop("colours")
-        patches = self.normalized(colours.unflatten(1, (3, -1)), dtype).flatten(1)
+        patches, tables = self._patches_and_tables(pixels, dtype)
         hidden = tower.vision_tower(patches, **tables).last_hidden_state
         features: Tensor = tower.resampler_model(hidden, tables["grid_thw"])
         return features
