@@ -34,8 +34,8 @@ class MultiRankExecutor:
         # The config holds the overrides by now, and a function might not unpickle.
         config = replace(config, args=replace(with_absolute_paths(config.args), hf_overrides=None))
         ranks.ask_all(_add_custom_all_reduce, config)
-        blocks = ranks.ask_all(_start, config, seconds=config.env.ready_timeout)
-        return MultiRankExecutor(ranks, blocks[0])
+        pools = ranks.ask_all(_start, config, seconds=config.env.ready_timeout)
+        return MultiRankExecutor(ranks, pools[0])
 
     def forward(self, plan: Plan) -> None:
         self.ranks.queue(_forward, plan)

@@ -30,18 +30,19 @@ class Launch(Protocol):
 
 class Ranks:
     def __init__(self, launch: Launch, env: Env) -> None:
-        self._launch, self._seconds, self._table = launch, env.step_timeout, RendezvousTable()
+        self._launch, self._table = launch, RendezvousTable()
+        self._step_timeout, self._ready_timeout = env.step_timeout, env.ready_timeout
         self._stop = weakref.finalize(self, _stop, launch)
         self._queued: list[tuple[Any, ...]] = []
         self._error = "The ranks have been stopped"
         self._failures: dict[int, Failure] = {}
         self._poller, self._rank_of = select.poll(), {}
-        self.starting, self._patience = True, env.ready_timeout
+        self.starting = True  # a rank's refusal is then raised as it is
         self.answers: dict[int, Any] = {}  # by rank, to the command that is under way
         self.owe_answers = False  # between `begin` and `end`
         self._devices: list[DeviceSpec] = []
         for rank, channel in enumerate(launch.commands):
-            channel.limit_waits(self._seconds)
+            channel.limit_waits(self._step_timeout)
             self._poller.register(channel, select.POLLIN)
             self._rank_of[channel.fileno()] = rank
             channel.send((WhoAnswers.ALL, Rank.set_up, launch.seats, rank, env))
@@ -67,20 +68,17 @@ class Ranks:
     def ask_all(
         self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None
     ) -> list[Any]:
-        self._queued.append((WhoAnswers.ALL, function, *arguments))
-        self._flush()
-        return self._answers(self._size, seconds or self._seconds)
+        self._send((WhoAnswers.ALL, function, *arguments))
+        return self._answers(self._size, seconds or self._step_timeout)
 
     def ask_rank_zero(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The others pass it over. So all get the same bytes, in one message."""
-        self._queued.append((WhoAnswers.RANK_ZERO, function, *arguments))
-        self._flush()
-        return self._answers(1, self._seconds)[0]
+        self._send((WhoAnswers.RANK_ZERO, function, *arguments))
+        return self._answers(1, self._step_timeout)[0]
 
     def begin(self, function: Callable[..., Any], *arguments: Any) -> None:
         """A command that may take any time. No other may follow before `end`."""
-        self._queued.append((WhoAnswers.ALL, function, *arguments))
-        self._flush()
+        self._send((WhoAnswers.ALL, function, *arguments))
         self.owe_answers = True
 
     def wait_for_answers(self, seconds: float | None, failed: Callable[[Any], Any]) -> bool:
@@ -88,13 +86,13 @@ class Ranks:
         deadline, size = time.monotonic() + (math.inf if seconds is None else seconds), self._size
         while len(self.answers) < size and self._receive(len(self.answers) + 1, deadline):
             if any(map(failed, self.answers.values())):
-                deadline = min(deadline, time.monotonic() + self._seconds)
+                deadline = min(deadline, time.monotonic() + self._step_timeout)
         return len(self.answers) == size
 
     def end(self) -> list[Any]:
         self.owe_answers = False
         self._refuse_if_stopped()
-        return self._answers(self._size, self._patience)
+        return self._answers(self._size, self._ready_timeout)
 
     @property
     def _size(self) -> int:
@@ -115,15 +113,16 @@ class Ranks:
         if not self._stop.alive:
             raise RankError(self._error)
 
-    def _flush(self) -> None:
-        batch, self._queued = self._queued, []
+    def _send(self, command: tuple[Any, ...]) -> None:
+        """To all ranks, after those that are queued."""
+        batch, self._queued = [*self._queued, command], []
         self._refuse_if_stopped()
         try:
             data = encoded(*batch)
             for channel in self._launch.commands:
                 channel.send_encoded(data)
         except OSError as error:
-            self._fail(self._seconds if isinstance(error, BlockingIOError) else None)
+            self._fail(self._step_timeout if isinstance(error, BlockingIOError) else None)
         except BaseException:
             self._interrupted()
             raise
@@ -178,14 +177,13 @@ class Ranks:
                     self._failures[rank] = message[1]
         endings = self._stop() or []
         limit = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
-        if waited != self._seconds:
+        if waited != self._step_timeout:
             limit = "VLLM_ENGINE_READY_TIMEOUT_S"
         timeout_note = f"Nothing came for {waited:g} s ({limit})." if waited else ""
         ended, on_gpus = {r: endings[r] for r in dead}, any(each.is_gpu for each in self._devices)
         self._error = diagnose(self._failures, ended, answers, timeout_note, on_gpus)
-        if self.starting and (
-            refusals := [f.refusal for f in self._failures.values() if f.refusal]
-        ):
+        refusals = [failure.refusal for failure in self._failures.values() if failure.refusal]
+        if self.starting and refusals:
             raise ValueError(refusals[0])
         raise RankError(self._error)
 
