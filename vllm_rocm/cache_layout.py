@@ -143,10 +143,10 @@ class CacheLayout:
     @property
     def state_pages(self) -> int:
         """States lie in the widest lanes, each of which gives a page two cells."""
+        if not self.state.rows:
+            return 0
         cells = 2 * self.lanes.count(self.lanes[0])
-        return self.state.rows and -(
-            -self.state.rows // (cells * self.state.per_cell(self.lanes[0]))
-        )
+        return -(-self.state.rows // (cells * self.state.per_cell(self.lanes[0])))
 
     def pool_of(self, pages: int) -> PoolShape:
         return PoolShape(pages, self.groups, self.state_pages)

@@ -137,6 +137,7 @@ def scheduler_config(
             )
         budget = max_model_len
     max_num_seqs = min(args.max_num_seqs or default_seqs, budget)
+    drafts = args.speculative_config
     return SchedulerConfig(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=min(budget, max_num_seqs * max_model_len),
@@ -144,9 +145,7 @@ def scheduler_config(
         prefix_caching=args.enable_prefix_caching and not model.needs_whole_prompts,
         chunked_prefill=is_chunked,
         overlap=device.is_gpu if env.overlap is None else env.overlap,
-        speculation=None
-        if (drafts := args.speculative_config) is None
-        else Speculation.read(drafts),
+        speculation=None if drafts is None else Speculation.read(drafts),
         max_model_len=max_model_len,
         max_loras=args.max_loras if args.enable_lora else 0,
     )

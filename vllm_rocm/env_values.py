@@ -29,9 +29,9 @@ def boolean(value: str) -> bool:
 
 def choice(*choices: str) -> Callable[[str], str]:
     def parse(value: str) -> str:
-        for choice in choices:
-            if choice.lower() == value.lower():
-                return choice
+        for each in choices:
+            if each.lower() == value.lower():
+                return each
         raise ValueError("expected one of " + ", ".join(choices))
 
     return parse
@@ -54,7 +54,7 @@ def path(value: str) -> Path:
 
 
 def archs(value: str) -> tuple[str, ...]:
-    archs = tuple(value.replace(";", " ").replace(",", " ").split())
-    if not all(re.fullmatch(r"gfx[\w:+-]+", arch) for arch in archs):
+    names = tuple(value.replace(";", " ").replace(",", " ").split())
+    if not all(re.fullmatch(r"gfx[\w:+-]+", name) for name in names):
         raise ValueError("expected targets like gfx942;gfx1100")
-    return archs
+    return names

@@ -11,11 +11,9 @@ def size(value: str) -> int:
     if value == "auto":
         return -1
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-    return (
-        int(Fraction(str(float(value[:-1]))) * units[value[-1]])
-        if value[-1:] in units
-        else int(value)
-    )
+    if value[-1:] not in units:
+        return int(value)
+    return int(Fraction(str(float(value[:-1]))) * units[value[-1]])  # 4.1m is 4099999 in floats
 
 
 def json_object(value: str) -> Any:

@@ -33,6 +33,9 @@ class Declarations:
     keep_drafts: Kernel | None = None  # applies a step's accepted rows to all of that state
     widest_mlp: int = 0  # of one rank
 
+    def note_mlp(self, width: int) -> None:
+        self.widest_mlp = max(self.widest_mlp, width)
+
 
 @dataclass(frozen=True)
 class LayerContext:

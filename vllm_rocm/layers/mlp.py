@@ -80,7 +80,7 @@ class GatedMLP:
         self.down = Linear(ctx, down, bias=bias)
         gating = GatedActivation(ctx.shape.dtype, gate.size[0], self.down.input_form, how)
         self._activate, self._folds, self._group = ctx.kernel(gating), how == SILU, ctx.group
-        ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, gating.size)
+        ctx.declared.note_mlp(gating.size)
         self._gated_rows: list[RowRange] = []  # for which the first GEMM applies the gate
         if gemm := self.gate_up.bare_gemm:
             self._gated_gemm = ctx.kernel(gated := GatedLinear(ctx.shape.dtype, gemm, how))
@@ -104,7 +104,7 @@ class PlainMLP:
         checks.one_of("The config's activation function", activation, _ACTIVATIONS)
         self._activation, self._group = _ACTIVATIONS[activation], ctx.group
         hidden, share = ctx.shape.hidden_size, ctx.shard("feed-forward channels", inner)
-        ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, share.stop - share.start)
+        ctx.declared.note_mlp(share.stop - share.start)
         self.up = Linear(ctx, Projection(up, inner, hidden, rows=share), bias=bias)
         self.down = Linear(ctx, Projection(down, hidden, inner, columns=share), bias=bias)
 

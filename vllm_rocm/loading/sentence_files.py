@@ -13,16 +13,14 @@ from vllm_rocm.text_files import read_any_json
 from vllm_rocm.weights import files
 
 MODULES = "modules.json"
-_OLDER_MODES = dict(
-    zip(
-        (
-            *("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens"),
-            *("weightedmean_tokens", "lasttoken"),
-        ),
-        MODES,
-        strict=True,
-    )
-)
+_OLDER_MODES = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
 # For each module, those that may come just before it. Dropout does nothing, wherever it is.
 _MAY_FOLLOW = {
     "Transformer": ("",),
@@ -68,7 +66,8 @@ def read_sentence_files(args: EngineArgs) -> SentenceFiles:
         for kind, folder in _modules(path):
             if last not in _MAY_FOLLOW[kind]:
                 raise ValueError(f"The module {kind} cannot come after {last or 'no other'} here")
-            _read_module(found, args, last := kind, folder)
+            _read_module(found, args, kind, folder)
+            last = kind
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
             f"The sentence-transformers files in {path.parent} cannot be used: {error}"
@@ -115,7 +114,8 @@ def _read_module(found: SentenceFiles, args: EngineArgs, kind: str, folder: str)
         configs = (
             files.read_if_present(args, f"sentence_{name}_config.json") for name in _SETTINGS_FILES
         )
-        return _read_transformer(found, next(filter(None, configs), {}))
+        _read_transformer(found, next(filter(None, configs), {}))
+        return
     file = Path(folder, "config.json").as_posix()
     if kind != "Normalize" and files.find(args, file) is None:
         raise ValueError(f"{file} is missing")
@@ -135,7 +135,6 @@ def _read_module(found: SentenceFiles, args: EngineArgs, kind: str, folder: str)
         found.dense.append(_dense(args, folder, config))
     else:
         found.normalizes = True
-    return None
 
 
 def _read_transformer(found: SentenceFiles, config: dict[str, Any]) -> None:

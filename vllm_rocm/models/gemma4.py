@@ -81,10 +81,8 @@ def _beside_experts(ctx: LayerContext, name: str, hf: Any, dense: GatedMLP) -> B
     """The router and the experts each read the stream through a norm of their own."""
     count, size, eps = hf.num_experts, hf.hidden_size, hf.rms_norm_eps
     checks.integer("num_experts", count, 1)
-    router, normalize = (
-        linear_router(ctx, f"{name}.router.proj", count),
-        ctx.kernel(RmsNorm(ctx.shape.dtype, size)),
-    )
+    router = linear_router(ctx, f"{name}.router.proj", count)
+    normalize = ctx.kernel(RmsNorm(ctx.shape.dtype, size))
     router_scale = ctx.replicated(f"{name}.router.scale", size)
     scales = ctx.replicated(f"{name}.router.per_expert_scale", count)
     experts = MixtureOfExperts(

@@ -23,10 +23,8 @@ class GPT2(Model):
 
     def __init__(self, ctx: LayerContext, hf: Any, tied: bool) -> None:
         super().__init__(ctx, hf, tied)
-        norm, inner = (
-            partial(LayerNorm, ctx, eps=hf.layer_norm_epsilon),
-            hf.n_inner or 4 * hf.n_embd,
-        )
+        norm = partial(LayerNorm, ctx, eps=hf.layer_norm_epsilon)
+        inner = hf.n_inner or 4 * hf.n_embd
         self.positions = ctx.replicated("transformer.wpe.weight", hf.n_positions, hf.n_embd)
         self.layers = []
         for index in range(hf.n_layer):

@@ -1,1 +1,1 @@
-"""Detects the device and chooses each kernel. The only package that knows vendors."""
+"""Detects and describes the device. The only package that knows vendors."""

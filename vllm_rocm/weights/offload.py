@@ -30,7 +30,7 @@ class Offload:
         if whole:
             self._saved += self._others
         count = -(-sum(size for _, size in self._saved) // _CHUNK_BYTES) - len(self._chunks)
-        if self._pins and count * _CHUNK_BYTES > max(0, spare := host_memory.read().spare):
+        if self._pins and count * _CHUNK_BYTES > (spare := host_memory.read().spare):
             raise RuntimeError(
                 f"Sleep needs {count * _CHUNK_BYTES / 2**30:.1f} GiB of the host's memory, but "
                 f"only {spare / 2**30:.1f} GiB can be spared. Level 2 needs far less than level 1."

@@ -53,7 +53,7 @@ def substitute(ctx: LayerContext, lm: Any, found: Findings, table: VocabularyTab
             continue
         if name in found.linears and module not in beside_experts:
             part = Projection(name, module.out_features, module.in_features)
-            ctx.declared.widest_mlp = max(ctx.declared.widest_mlp, part.inputs)
+            ctx.declared.note_mlp(part.inputs)
             linear = Linear(ctx, part, bias=module.bias is not None)
             _take_over(module, partial(_by_token, linear, dtype))
         elif _is_rms_norm(module) and module.weight.shape == (ctx.shape.hidden_size,):
