@@ -43,7 +43,7 @@ def test_a_broken_rank_is_named_and_ends_all(tiny, how, message):
         ranks_of(llm).ask_all(break_rank, 1, how)
     else:
         os.kill(pids[1], how)
-    ranks_of(llm)._seconds = 2  # the variable would also limit the time to connect
+    ranks_of(llm)._step_timeout = 2  # the variable would also limit the time to connect
     for _ in range(2):
         with pytest.raises(RuntimeError, match=message):
             tokens_of(llm, [[5]], greedy())
