@@ -39,17 +39,16 @@ def build_config(args: EngineArgs, values: dict[str, Any]) -> Any:
     values = PreTrainedConfig._decode_special_floats(values)  # noqa: SLF001
     older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(args, name))}
     overrides = {**older, **given_overrides(args)}
-    forced = _named(overrides)
-    if wrapper := forced if forced in WRAPPERS else wrapper_of(values):
+    wrapper = _named(overrides) if _named(overrides) in WRAPPERS else wrapper_of(values)
+    if wrapper:
         values = VISIONS[wrapper].text_values(values) if wrapper in VISIONS else values
         values, overrides = _of_text_model(values, WRAPPERS[wrapper]), _flattened(overrides)
     layer_ropes = _take_layer_ropes(overrides)
     values = _overridden(values, overrides)
     if values.get("model_type") == "kimi_k2":  # which transformers lacks
         values["model_type"] = "deepseek_v3"
-    architecture, model_type = _architecture_and_type(
-        values, args.model_impl, bool(_named(overrides))
-    )
+    is_forced = bool(_named(overrides))
+    architecture, model_type = _architecture_and_type(values, args.model_impl, is_forced)
     config_class = CONFIG_MAPPING[model_type]
     for names in config_class.attribute_map.items():  # the file may have a key's other name
         if len(given := overrides.keys() & names) == 1:

@@ -60,9 +60,8 @@ class WeightUpdates:
                     "quantized to that. Start from a checkpoint that is not quantized."
                 )
         if self._is_tied:
-            if not self._table.discarded.isdisjoint(
-                self._both_names
-            ):  # by a sleep since the last update
+            was_discarded_by_sleep = not self._table.discarded.isdisjoint(self._both_names)
+            if was_discarded_by_sleep:
                 self.tied_samples.clear()
             self.tied_samples.check(tensor_names.name_in_text_model(name), tensor.detach())
         for own, entry in entries.items():
