@@ -18,6 +18,7 @@ from tests.support.fake_graphs import fake_graphs
 from tests.support.families import MODELS
 from tests.support.tiny_models import write_model
 from vllm_rocm.sampling_params import BeamSearchParams
+from vllm_rocm.worker import graphs
 
 PROMPTS = random_prompts(1, 2, 15, 33, 50, 7, 21)
 SIZED_ON_THE_HOST = ("qwen3.5", "qwen3-next", "deepseek", "glm-4.7", "glm-5", "kimi", "minimax-m3")
@@ -97,3 +98,11 @@ def test_a_step_with_more_prompts_than_a_graph_has_rows_runs_eagerly(tiny):
     before = graphs.prompt_replays
     assert tokens_of(llm, prompts, greedy(2))[:8] == tokens_of(llm, prompts[:8], greedy(2))
     assert graphs.prompt_replays - before == 1
+
+
+def test_a_lone_sequence_uploads_its_rows_only_now_and_then(tiny, monkeypatch):
+    llm, uploads, staged = start(tiny), [], graphs.staged
+    monkeypatch.setattr(graphs, "staged", lambda *each: uploads.append(1) or staged(*each))
+    expected = tokens_of(start(tiny, enforce_eager=True), PROMPTS[:1], greedy(40))
+    assert tokens_of(llm, PROMPTS[:1], greedy(40)) == expected
+    assert len(uploads) == 2  # for lengths up to 32, and past that

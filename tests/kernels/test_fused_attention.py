@@ -176,6 +176,7 @@ def test_where_it_wins_short_prompts_still_run_in_graphs_unless_it_is_pinned_for
     llm = start(tiny, dtype="float16", max_num_batched_tokens=1024)
     graphs = worker_of(llm).runner.graphs
     flash.reset_mock()
+    graphs.prompt_replays = 0
     tokens_of(llm, random_prompts(40), greedy(2))
     assert (graphs.prompt_replays, flash.called) == ((1, False) if short else (0, True))
     tokens_of(llm, random_prompts(*range(70, 80)), greedy(2))

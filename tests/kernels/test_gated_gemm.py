@@ -13,6 +13,7 @@ from vllm_rocm.kernels.arguments import GELU, SILU
 from vllm_rocm.kernels.cases import relative_error
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import gemm
+from vllm_rocm.ops import gated_linear
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.platforms.detect import detect_device
 
@@ -39,7 +40,8 @@ def test_it_takes_ragged_edges_and_padded_rows(dtype, tiles, tokens, gate):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_model_uses_it_at_its_sizes_unless_it_has_biases(tmp_path, monkeypatch, bias):
-    sizes = {"hidden_size": 48, "intermediate_size": 32, "max_position_embeddings": 2048}
+    sizes = {"hidden_size": 48, "intermediate_size": 32}
+    monkeypatch.setattr(gated_linear, "_MANY_ROWS", (100, 128))  # which the interpreter can afford
     model, seen, logits = write_model(tmp_path, "llama", mlp_bias=bias, **sizes), [], []
     real = gemm.gated_linear
     monkeypatch.setattr(
@@ -47,11 +49,10 @@ def test_a_model_uses_it_at_its_sizes_unless_it_has_biases(tmp_path, monkeypatch
     )
     for flag in "01":
         monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", flag)
-        limits = {"max_model_len": 1100, "max_num_batched_tokens": 1100}
-        llm = start(model, dtype="float16", enforce_eager=True, **limits)
+        llm = start(model, dtype="float16", enforce_eager=True, max_num_batched_tokens=128)
         logits.append(record_logits(worker_of(llm)))
         seen.clear()
-        for prompt in random_prompts(16, 17, 65, 1025):
+        for prompt in random_prompts(16, 17, 65, 100):
             tokens_of(llm, [prompt], greedy(1))
-        assert set(seen) == ({17, 1025} if flag == "1" and not bias else set())
+        assert set(seen) == ({17, 100} if flag == "1" and not bias else set())
     assert relative_error(*map(torch.cat, logits)) < 5e-3

@@ -96,7 +96,8 @@ def test_every_pin_of_a_released_tuning_file_names_a_site_and_one_of_its_rivals(
     rows = json.loads(capsys.readouterr().out)["kernels"]
     pins = pinned_choices(Path(__file__).with_name("pins_version_1.json"))
     added = {row["site"] for row in rows} - pins.keys()
-    assert all(site.endswith(("65-128", "129-512", "513-")) for site in added)  # of two libraries
+    of_two_libraries = {site for site in added if site.endswith(("65-128", "129-512", "513-"))}
+    assert added - of_two_libraries == {"locate_tokens", "prefill_attention rows 1-512"}
     rows = [row for row in rows if row["site"] in pins]
     assert len(rows) == len(pins)
     assert [row for row in rows if pins[row["site"]] not in (row["chosen"], *row["rivals"])] == []

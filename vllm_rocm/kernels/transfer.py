@@ -38,7 +38,7 @@ def download_pieces(pieces: Iterable[Tensor], count: int) -> Callable[[], NDArra
         host[at : at + len(piece)].copy_(piece, non_blocking=True)
         at += len(piece)
     assert host is not None
-    return host.numpy if piece.is_cpu else _once_arrived(host.numpy)
+    return host.numpy if piece.is_cpu else _once_arrived(host.numpy, piece)
 
 
 def download(tensor: Tensor) -> Callable[[], list[Any]]:
@@ -47,12 +47,12 @@ def download(tensor: Tensor) -> Callable[[], list[Any]]:
         return tensor.tolist
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     host.copy_(tensor, non_blocking=True)
-    return _once_arrived(host.tolist)
+    return _once_arrived(host.tolist, tensor)
 
 
-def _once_arrived(read: Callable[[], Read]) -> Callable[[], Read]:
+def _once_arrived(read: Callable[[], Read], source: Tensor) -> Callable[[], Read]:
     arrived = torch.cuda.Event()
-    arrived.record()
+    arrived.record(torch.cuda.current_stream(source.device.index))  # torch is slow to find it
 
     def wait() -> Read:
         arrived.synchronize()

@@ -19,6 +19,7 @@ from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.linear import MIDDLE_ROWS, PlainLinear
 
 _MANY_ROWS = (1025, 0)  # with fewer, the last round of tiles leaves much of a card idle
+_TWO_TILES = (225, 256)  # unless the tokens nearly fill them. Full batches often have this size.
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class GatedLinear(Operation):
         gives_way = env.triton_activation is False or env.other_blas
         own = Rival(TRITON, fits and not gives_way, env.triton_gemm)
         vendors = Rival(APART, fits=True), self.gemm.other_blas(setup)
-        for rows in (*MIDDLE_ROWS, _MANY_ROWS) if setup.rank(own) else ():
-            leads = rows in MIDDLE_ROWS or setup.device.copies_tiles
+        is_quick = setup.device.copies_tiles
+        for rows in (*MIDDLE_ROWS, *[_TWO_TILES] * is_quick, _MANY_ROWS) if setup.rank(own) else ():
+            leads = rows in MIDDLE_ROWS or (is_quick and rows == _MANY_ROWS)
             rivals = setup.rank(own, *vendors) if leads else setup.rank(*vendors, own)
             yield Site(self.name, rivals, rows, (n, k), yields_to_pins=True)
 
@@ -55,7 +57,7 @@ class GatedLinear(Operation):
         return lambda x, weight: activate(self.gate, gemm(x, weight, None), None)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
-        if site.rows == _MANY_ROWS and device.copies_tiles:
+        if site.rows not in MIDDLE_ROWS and device.copies_tiles:
             return [resident_tiles(device)]
         return self.gemm.launch_shapes(site, device, search=search)
 

@@ -69,6 +69,7 @@ class StepGraphs(Generic[Output]):
             for sharing in (False, True)
         }
         self._graphs: dict[_Key, tuple[Tensor, torch.cuda.CUDAGraph, Output]] = {}
+        self._latest: StepLayout | None = None
         pool = torch.cuda.graph_pool_handle()
         with capture_stream():
             # Largest first, so that the smaller graphs fit in the memory that it took.
@@ -92,7 +93,9 @@ class StepGraphs(Generic[Output]):
     def replay(self, layout: StepLayout) -> Output:
         """The graphs share their memory: use the output before the next replay is queued."""
         values, graph, output = self._graphs[_Key.of(layout)]
-        values.copy_(staged(layout.values, values.device), non_blocking=True)
+        if layout is not self._latest:
+            values.copy_(staged(layout.values, values.device), non_blocking=True)
+            self._latest = layout
         graph.replay()
         self.replays += not layout.is_spread
         self.prompt_replays += layout.is_spread

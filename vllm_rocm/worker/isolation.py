@@ -8,6 +8,10 @@ import torch
 from vllm_rocm.device_spec import DeviceSpec
 
 
+def _current_stream() -> torch.cuda.Stream:
+    return torch.cuda.current_stream(torch.cuda.current_device())  # slower with no argument
+
+
 class Isolation:
     """Work stays on the GPU and stream that were current at the start, and is never autocast."""
 
@@ -17,7 +21,7 @@ class Isolation:
 
     def __call__(self) -> AbstractContextManager[None]:
         # Switching takes tens of microseconds, twice a step, and is seldom needed.
-        moved = self._stream is not None and torch.cuda.current_stream() != self._stream
+        moved = self._stream is not None and _current_stream() != self._stream
         if moved or torch.is_autocast_enabled(self._device_type):
             return self._switch()
         return nullcontext()

@@ -28,6 +28,8 @@ from vllm_rocm.worker.slot_tables import SlotTables
 from vllm_rocm.worker.step_layout import Room, Rows, StepLayout, TargetParts
 from vllm_rocm.worker.step_sampler import Forward, PendingResult, StepSampler
 
+_ROUNDED_LENGTH = 32
+
 
 class ModelRunner:
     def __init__(
@@ -60,6 +62,7 @@ class ModelRunner:
         self._every_token = bool(self.verifier or (head and head.reads_every_token))
         self._drafting: list[int] = []  # tickets
         self._split: tuple[list[PrefixGroup], int, PrefixSplit] | None = None  # the last one made
+        self._decodes: tuple[object, list[PrefixGroup] | None, StepLayout] | None = None  # likewise
         self._unsampled: Callable[[TokenMasks | None], PendingResult] | None = None
 
     @torch.inference_mode()
@@ -168,8 +171,17 @@ class ModelRunner:
         if rows.num_decodes < len(rows.slots):
             room = None if groups else self.graphs.room_for(rows)
             return room and self._spread(rows, room)
-        size = self.graphs.size_for(len(rows.slots), sharing=groups is not None)
-        return self._layout(rows.padded_to(size, self.tables.spare_slot), groups) if size else None
+        # The lengths only guide the split. Rounded, they let a few rows keep one layout for long.
+        lens = (rows.max_lens + _ROUNDED_LENGTH - 1) & -_ROUNDED_LENGTH
+        columns = rows.slots, rows.token_slots, rows.offsets, lens
+        key = b"".join(each.tobytes() for each in columns), self._is_adapted(rows)
+        if (last := self._decodes) is not None and last[0] == key and last[1] is groups:
+            return last[2]
+        if (size := self.graphs.size_for(len(lens), sharing=groups is not None)) is None:
+            return None
+        padded = replace(rows, max_lens=lens).padded_to(size, self.tables.spare_slot)
+        self._decodes = key, groups, self._layout(padded, groups)
+        return self._decodes[2]
 
     def _padding(self, size: int, *, sharing: bool) -> StepLayout:
         rows = Rows.padding([1] * size, self.tables.spare_slot)

@@ -227,14 +227,12 @@ class KVManager:
 
     def _cached_run(self, seq: Sequence, group: int, first: int, end: int) -> list[int]:
         """A group's blocks from `first` on, up to the first miss."""
-        hashes, tag, blocks = seq.block_hashes, self._tags[group], []
-        run = HASH_RUN_TOKENS // self.block_size
-        for index in range(first, end):
-            if index >= len(hashes):  # a run at a time, since the first miss ends the search
-                seq.hash_blocks(min(index - index % run + run, end), self.block_size)
-            if (block := self.pool.lookup(hashes[index] + tag)) is None:
-                break
-            blocks.append(block)
+        tag, run, stop = self._tags[group], HASH_RUN_TOKENS // self.block_size, first
+        blocks: list[int] = []
+        while first + len(blocks) == stop < end:  # a run at a time, since a miss ends the search
+            start, stop = stop, min(stop - stop % run + run, end)
+            seq.hash_blocks(stop, self.block_size)
+            blocks += self.pool.leading([each + tag for each in seq.block_hashes[start:stop]])
         return blocks
 
 

@@ -5,6 +5,7 @@ A block is named by its first page. Callers say how many pages it has, which its
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 from vllm_rocm.plan import SCRATCH_PAGE
 
@@ -70,6 +71,10 @@ class PagePool:
 
     def lookup(self, key: bytes) -> int | None:
         return self._block_of.get(key)
+
+    def leading(self, keys: list[bytes]) -> list[int]:
+        """The blocks of these keys, up to the first that has none."""
+        return [*map(self._block_of.__getitem__, takewhile(self._block_of.__contains__, keys))]
 
     def publish(self, block: int, key: bytes) -> None:
         """Make a full block findable, unless a sequence holds another with the same tokens."""

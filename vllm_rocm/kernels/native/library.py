@@ -35,7 +35,8 @@ class Library:
 
     def launch(self, entry_point: str, arguments: ctypes.Structure, device: torch.device) -> None:
         """On torch's current stream, so that a graph captures it. The emulator has no streams."""
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        is_gpu = device.type == "cuda"
+        stream = torch.cuda.current_stream(device.index).cuda_stream if is_gpu else None
         function = getattr(self._library, f"vllm_rocm_{entry_point}")
         if code := function(ctypes.byref(arguments), ctypes.c_void_p(stream)):
             raise NativeError(entry_point, code, self._error_text(code).decode())

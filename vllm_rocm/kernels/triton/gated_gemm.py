@@ -16,11 +16,12 @@ from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 _BAND = tl.constexpr(16)  # rows of tiles that run together, and so share weights in the L2
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "turns"])
+@triton.jit(do_not_specialize=["last_start", "rows", "columns", "turns"])
 def _gated_gemm(
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,  # [gate and up, outputs, k]
     out_tiles: tl.tensor_descriptor,
+    last_start: int,
     rows: int,
     columns: int,
     turns: int,
@@ -35,6 +36,7 @@ def _gated_gemm(
         band, within = tile // (columns * _BAND), tile % (columns * _BAND)
         height = tl.minimum(rows - band * _BAND, _BAND)
         token, output = (band * _BAND + within % height) * TOKENS, within // height * OUTPUTS
+        token = tl.minimum(token, last_start)  # repeating tokens is quicker than passing the edge
         sums = tl.zeros([TOKENS, 2 * OUTPUTS], tl.float32)
         for turn in range(turns):
             weight = weight_tiles.load([0, output, turn * DEPTH]).reshape(2 * OUTPUTS, DEPTH)
@@ -51,6 +53,7 @@ def gated_linear(x: Tensor, weight: Tensor, gate: Gate, tiles: GemmTiles) -> Ten
         TensorDescriptor.from_tensor(x, [tiles.tokens, tiles.depth]),
         TensorDescriptor.from_tensor(weight.unflatten(0, (2, size)), [2, outputs, tiles.depth]),
         TensorDescriptor.from_tensor(out, [tiles.tokens, outputs]),
+        max(0, tokens - tiles.tokens),
         *(rows, columns, -(-k // tiles.depth), gate, tiles.tokens, outputs, tiles.depth),
         **tiles.launch_options,
         **EARLY,
