@@ -1,20 +1,15 @@
 """/v1/completions"""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.choices import ChoiceJob
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList
+from vllm_rocm.entrypoints.server.protocols.prompt_lists import texts_or_ids, within_token_limit
 from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
 from vllm_rocm.entrypoints.server.protocols.truncation import longest_prompt
-from vllm_rocm.entrypoints.server.protocols.wire import (
-    MAX_CHARACTERS_IN_ALL,
-    MAX_PROMPTS,
-    MAX_TOKENS_IN_ALL,
-    Json,
-    flag,
-)
+from vllm_rocm.entrypoints.server.protocols.wire import Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.text.reply_form import ReplyForm
@@ -48,21 +43,17 @@ class CompletionJob(ChoiceJob):
             options.setdefault("prompt_logprobs", options["logprobs"])
         if self._echo and max_tokens == 0:  # the prompt alone: one token is made, and not shown
             self._shows_tokens, max_tokens = False, 1
-        self._make_order(list(self._prompts(body)), options, max_tokens, ReplyForm(thought=None))
+        prompts = within_token_limit(self._prompts(body))
+        self._make_order(prompts, options, max_tokens, ReplyForm(thought=None))
 
     def _prompts(self, body: Json) -> Iterator[Json]:
-        limit, count = longest_prompt(self._service, body), 0
-        listed = as_prompt_list(body.get("prompt"))
-        for given in listed:
+        limit = longest_prompt(self._service, body)
+        for given in texts_or_ids(body, "prompt"):
             if isinstance(given, str):
                 text = checks.text("prompt", given)
-                prompt = self._service.tokenized(text, special=self._special, limit=limit)
+                yield self._service.tokenized(text, special=self._special, limit=limit)
             else:
-                prompt = {"prompt_token_ids": checks.items("prompt", given)}
-            count += len(prompt["prompt_token_ids"])
-            if count > MAX_TOKENS_IN_ALL and len(listed) > 1:
-                raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
-            yield prompt
+                yield {"prompt_token_ids": given}
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         if self._opening.prompt_index != prompt_index:
@@ -132,16 +123,3 @@ class CompletionJob(ChoiceJob):
             if vocabulary and not (self.params.skip_special_tokens and token in vocabulary.special):
                 self._offsets[index] += vocabulary.characters_in(token)
         return offsets
-
-
-def as_prompt_list(given: Any, name: str = "prompt") -> list[Any]:
-    """A text, token ids, or a list of either."""
-    prompts = [given] if isinstance(given, str) else checks.items(name, given)
-    if not prompts or not isinstance(prompts[0], str | list):
-        return [prompts]
-    if len(prompts) > MAX_PROMPTS:
-        raise ValueError(f"The request has {len(prompts)} prompts, and the limit is {MAX_PROMPTS}")
-    characters = sum(len(each) for each in prompts if isinstance(each, str))
-    if characters > MAX_CHARACTERS_IN_ALL and len(prompts) > 1:
-        raise ValueError(f"Several prompts may have {MAX_CHARACTERS_IN_ALL} characters in all")
-    return prompts

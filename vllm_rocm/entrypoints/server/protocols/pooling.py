@@ -5,21 +5,19 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from functools import partial
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 from vllm_rocm import checks
 from vllm_rocm.engine.messages import Order
 from vllm_rocm.engine.output_stream import OutputStream
-from vllm_rocm.entrypoints.server.protocols.completions import as_prompt_list
 from vllm_rocm.entrypoints.server.protocols.job import QUICK_ITEMS, Job
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList, Pieces, pieces_of
-from vllm_rocm.entrypoints.server.protocols.wire import (
-    MAX_TOKENS_IN_ALL,
-    ApiError,
-    Json,
-    dumps,
-    flag,
+from vllm_rocm.entrypoints.server.protocols.prompt_lists import (
+    as_prompt_list,
+    texts_or_ids,
+    within_token_limit,
 )
+from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import vector_of
 from vllm_rocm.pooling import Vector, cosines
@@ -51,14 +49,12 @@ class PoolingJob(Job):
         task, made = self._read(body, service.pooled_prompts, options)
         activates = body.get("use_activation", body.get("normalize"))  # its older name
         asked = PoolingParams(activates, body.get("dimensions"))
-        self.params, prompts = self._pooling.checked(asked, task), list[Json]()
-        for prompt in made:
-            self._prompt_tokens += (length := len(prompt["prompt_token_ids"]))
-            is_full = length == service.engine.max_model_len
-            self.is_cut_by_context |= is_full and options.truncate_prompt_tokens == -1
-            if self._prompt_tokens > MAX_TOKENS_IN_ALL and prompts:
-                raise ValueError(f"Several prompts may have {MAX_TOKENS_IN_ALL} tokens in all")
-            prompts.append(prompt | {"cache_salt": self._salt})
+        self.params = self._pooling.checked(asked, task)
+        prompts = [prompt | {"cache_salt": self._salt} for prompt in within_token_limit(made)]
+        lengths = [len(prompt["prompt_token_ids"]) for prompt in prompts]
+        self._prompt_tokens = sum(lengths)
+        is_full = service.engine.max_model_len in lengths
+        self.is_cut_by_context = is_full and options.truncate_prompt_tokens == -1
         lora = service.adapters.get(self._model)
         self._order = Order(prompts, self.params, self._arrival, self._priority, lora=lora)
 
@@ -94,12 +90,6 @@ class PoolingJob(Job):
         raise AssertionError("a stream is refused")
 
 
-def _inputs(body: Json) -> list[Any]:
-    """Texts, or lists of token ids."""
-    listed = as_prompt_list(body.get("input"), "input")
-    return [each if isinstance(each, str) else checks.items("input", each) for each in listed]
-
-
 class EmbeddingJob(PoolingJob):
     PATH, ID_PREFIX = "/v1/embeddings", "embd"
 
@@ -110,7 +100,7 @@ class EmbeddingJob(PoolingJob):
         checks.one_of("encoding_format", self._format, ("float", "base64"))
         checks.one_of("embed_dtype", body.get("embed_dtype", "float32"), ("float32",))
         checks.one_of("endianness", body.get("endianness", "little"), ("native", "little"))
-        return "embed", maker.singles(_inputs(body), options)
+        return "embed", maker.singles(texts_or_ids(body, "input"), options)
 
     def _entries(self, vectors: list[Vector]) -> Iterable[Json]:
         for index, x in enumerate(vectors):
@@ -124,7 +114,7 @@ class ClassificationJob(PoolingJob):
     def _read(
         self, body: Json, maker: PooledPrompts, options: Tokenization
     ) -> tuple[str, Iterator[Json]]:
-        return "classify", maker.singles(_inputs(body), options)
+        return "classify", maker.singles(texts_or_ids(body, "input"), options)
 
     def _entries(self, vectors: list[Vector]) -> Iterable[Json]:
         for index, x in enumerate(vectors):
