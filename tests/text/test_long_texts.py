@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.tiny_models import byte_level_tokenizer
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList, pieces_of
 from vllm_rocm.text import encoding
-from vllm_rocm.text.encoding import encode_within
+from vllm_rocm.text.encoding import encode_each_within, encode_within
 
 TOKENIZER = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer())
 
@@ -33,6 +33,21 @@ def test_a_prompt_of_long_tokens_that_just_fits_gets_the_ids_of_the_whole():
     ids = TOKENIZER.encode(text)
     assert len(text) > 4 * len(ids)  # so it is counted in slices
     assert encode_within(TOKENIZER, text, len(ids), add_special_tokens=True) == ids
+
+
+class _Shouting(transformers.PreTrainedTokenizerFast):
+    def encode(self, text, **options):
+        return super().encode(text.upper(), **options)
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("kind", [transformers.PreTrainedTokenizerFast, _Shouting])
+def test_texts_in_batches_get_the_ids_that_each_gets_alone(kind, special, monkeypatch):
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 12)
+    tokenizer = kind(tokenizer_object=TOKENIZER.backend_tokenizer)
+    texts = ["a request that fills a batch", "", " the", "\u65e5\u672c", "<s>the fox", "end"]
+    alone = [tokenizer.encode(text, add_special_tokens=special) for text in texts]
+    assert list(encode_each_within(tokenizer, texts, 64, add_special_tokens=special)) == alone
 
 
 @given(st.integers(0, 600), st.integers(0, 600), st.text())

@@ -12,6 +12,7 @@ from vllm_rocm.entrypoints.server.protocols.truncation import longest_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
+from vllm_rocm.text.encoding import encode_each_within
 from vllm_rocm.text.reply_form import ReplyForm
 
 
@@ -47,13 +48,15 @@ class CompletionJob(ChoiceJob):
         self._make_order(prompts, options, max_tokens, ReplyForm(thought=None))
 
     def _prompts(self, body: Json) -> Iterator[Json]:
-        limit = longest_prompt(self._service, body)
-        for given in texts_or_ids(body, "prompt"):
-            if isinstance(given, str):
-                text = checks.text("prompt", given)
-                yield self._service.tokenized(text, special=self._special, limit=limit)
+        given, service = texts_or_ids(body, "prompt"), self._service
+        texts = [checks.text("prompt", each) for each in given if isinstance(each, str)]
+        tokenizer, limit = service.tokenizer if texts else None, longest_prompt(service, body)
+        encoded = encode_each_within(tokenizer, texts, limit, add_special_tokens=self._special)
+        for each in given:
+            if isinstance(each, str):
+                yield {"prompt": each, "prompt_token_ids": next(encoded)}
             else:
-                yield {"prompt_token_ids": given}
+                yield {"prompt_token_ids": each}
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         if self._opening.prompt_index != prompt_index:
