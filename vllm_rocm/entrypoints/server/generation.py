@@ -83,16 +83,22 @@ async def _send_head(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
 
 
+async def send_body(send: Send, body: bytes, *, last: bool) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
 async def _send_text(send: Send, pieces: Iterable[str], *, last: bool) -> None:
     """A long text is never joined: its pieces may stand in it many times."""
-    body = bytearray()
+    unsent: list[str] = []
+    size = 0
     for piece in pieces:
-        if len(body) > _BYTES_A_WRITE:
-            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+        if size > _BYTES_A_WRITE:
+            await send_body(send, "".join(unsent).encode(), last=False)
             await asyncio.sleep(0)  # with a quick reader, sending never waits
-            body.clear()
-        body += piece.encode()
-    await send({"type": "http.response.body", "body": bytes(body), "more_body": not last})
+            unsent, size = [], 0
+        unsent.append(piece)
+        size += len(piece)
+    await send_body(send, "".join(unsent).encode(), last=last)
 
 
 def _logged(failure: Exception) -> ApiError:

@@ -20,7 +20,7 @@ from vllm_rocm.entrypoints.server import prometheus
 from vllm_rocm.entrypoints.server.app import app_without_routes
 from vllm_rocm.entrypoints.server.bodies import json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
-from vllm_rocm.entrypoints.server.generation import Reply
+from vllm_rocm.entrypoints.server.generation import Reply, send_body
 from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError, loads
 
@@ -170,6 +170,6 @@ class _Relay(Reply):
                 if end:
                     body, partial_event = bytes(partial_event) + events + end, bytearray()
                     count += body.count(_END_OF_EVENT)
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await send_body(send, body, last=False)
                 partial_event += rest
-        await send({"type": "http.response.body", "body": bytes(partial_event)})
+        await send_body(send, bytes(partial_event), last=True)
