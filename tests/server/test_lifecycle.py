@@ -17,7 +17,7 @@ from tests.support.servers import has_ended, self_signed, serving, wait_until
 from vllm_rocm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm_rocm.distributed.channel import encoded
 from vllm_rocm.engine.async_llm_engine import EngineDeadError
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.process import EngineLoop
 from vllm_rocm.engine.text_engine import PreparedRequest
 from vllm_rocm.entrypoints.cli.main import main

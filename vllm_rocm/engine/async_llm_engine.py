@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm_rocm import checks, envs
 from vllm_rocm.engine.client import EngineClient
-from vllm_rocm.engine.messages import EngineDeadError as EngineDeadError
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.dispatcher import EngineDeadError as EngineDeadError
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import joined, scores_in, unpacked
 from vllm_rocm.engine.request_builder import LACKING_REQUEST_OPTIONS
 from vllm_rocm.engine_args import EngineArgs

@@ -16,7 +16,8 @@ from typing import Any
 
 from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine.control import check_sleep
-from vllm_rocm.engine.messages import EngineDeadError, Order, OutputDispatcher
+from vllm_rocm.engine.dispatcher import EngineDeadError, OutputDispatcher
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.executor import calls, child

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.text_engine import PreparedRequest, TextEngine
 from vllm_rocm.executor import child
 from vllm_rocm.executor.calls import Outcome
@@ -181,5 +181,5 @@ def main(descriptor: int) -> None:
         EngineLoop(engine, channel, inbox).run()
     except Exception as error:
         logger.exception("The engine failed")
-        channel.send("died", str(error).partition("\n")[0], None)
+        channel.send("died", str(error).partition("\n")[0])
         os._exit(1)  # without waiting for a grammar that is compiling

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from vllm_rocm import checks
-from vllm_rocm.engine.async_llm_engine import EngineDeadError
+from vllm_rocm.engine.dispatcher import EngineDeadError
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.batch.inputs import Line, custom_id_of
 from vllm_rocm.entrypoints.batch.provenance import Provenance, changes, provenance_of

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vllm_rocm import checks, envs
-from vllm_rocm.engine.async_llm_engine import EngineDeadError
+from vllm_rocm.engine.dispatcher import EngineDeadError
 from vllm_rocm.entrypoints.server import prometheus
 from vllm_rocm.entrypoints.server.bodies import error_response, json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.generation import Answer, Generation

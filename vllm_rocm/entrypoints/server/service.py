@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from vllm_rocm import checks
 from vllm_rocm.engine.client import EngineClient
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json

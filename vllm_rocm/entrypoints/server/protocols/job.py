@@ -10,7 +10,7 @@ from random import Random
 from typing import ClassVar
 
 from vllm_rocm import checks
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine.request_builder import checked_salt
 from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces

@@ -8,7 +8,7 @@ from functools import partial
 from typing import ClassVar, NoReturn
 
 from vllm_rocm import checks
-from vllm_rocm.engine.messages import Order
+from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols.job import QUICK_ITEMS, Job
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList, Pieces, pieces_of

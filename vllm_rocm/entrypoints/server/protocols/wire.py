@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_rocm import checks, text_files
-from vllm_rocm.engine.async_llm_engine import EngineDeadError
+from vllm_rocm.engine.dispatcher import EngineDeadError
 
 MAX_BODY_BYTES = 2**25  # agents keep their screenshots within Anthropic's 32 MB
 MAX_NESTING = 100
