@@ -14,7 +14,7 @@ from vllm_rocm.entrypoints.server.app import build_app
 from vllm_rocm.entrypoints.server.fleet import placement
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
 from vllm_rocm.entrypoints.server.fleet.router import balanced, build_router
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 
 SYSTEM = b"You are a careful assistant. " * 40
 

@@ -12,7 +12,8 @@ from tests.support.servers import listening, serving, strict_json, wait_until
 from tests.support.tiny_models import edit_json, write_model
 from vllm_rocm import envs
 from vllm_rocm.entrypoints.cli.main import main
-from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES, finite
+from vllm_rocm.entrypoints.server.protocols.scores import finite
+from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES
 
 pytestmark = pytest.mark.xdist_group("tiny-server")
 

@@ -12,10 +12,11 @@ from vllm_rocm.entrypoints.batch.results import Result
 from vllm_rocm.entrypoints.server.protocols import wire
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.job import Job
 from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.entrypoints.server.protocols.wire import Json
 from vllm_rocm.entrypoints.server.service import Service, ServiceOptions
 from vllm_rocm.text.encoding import too_long
 

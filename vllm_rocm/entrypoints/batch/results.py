@@ -10,7 +10,8 @@ from typing import NamedTuple
 from vllm_rocm.entrypoints.batch.inputs import Input
 from vllm_rocm.entrypoints.batch.output_file import OutputFile
 from vllm_rocm.entrypoints.batch.provenance import Provenance, changes
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps, with_member
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import Json, dumps
 
 FORMAT_VERSION = 1
 _START = b'{"id":"batch_req_'
@@ -85,8 +86,8 @@ class Results:
             made_with = self.made_with() | {"max_model_len": result.context}
             head |= {"format_version": FORMAT_VERSION, "made_with": made_with}
             status = {"status_code": result.status, "request_id": result.id}
-            response = with_member(status, "body", result.body)
-            text = with_member(head, "response", response)
+            response = _with_member(status, "body", result.body)
+            text = _with_member(head, "response", response)
             self._output.write(text.encode() + b"\n")
         self.done[result.number] = _FAILED if result.error else _SUCCEEDED
         self.first_error = self.first_error or (result.error and result.error["message"]) or None
@@ -141,6 +142,11 @@ class Results:
             f"{self._output.path} exists, and its line {number_in_output} is no result for this "
             "input and model. Name another output file, or remove that one."
         )
+
+
+def _with_member(content: Json, name: str, text: str) -> str:
+    """An object that is not empty, and one more member, which is JSON text already."""
+    return f"{dumps(content)[:-1]},{dumps(name)}:{text}}}"
 
 
 def _parse(line: bytes) -> _Stored | None:

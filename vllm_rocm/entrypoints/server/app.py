@@ -15,10 +15,11 @@ from vllm_rocm.entrypoints.server.generation import Answer, Generation
 from vllm_rocm.entrypoints.server.protocols import tokenization
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.messages import MessageJob, count_tokens
 from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
-from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.version import __version__
 

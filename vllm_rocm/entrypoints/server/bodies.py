@@ -5,7 +5,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from vllm_rocm.entrypoints.server.protocols import wire
-from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES, ApiError, Json
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import MAX_BODY_BYTES, Json
 
 
 def json_response(content: Json, status: int = 200) -> Response:

@@ -9,8 +9,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vllm_rocm.entrypoints.server.bodies import error_response, json_response
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.job import Job
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.entrypoints.server.protocols.wire import Json
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.logger import logger
 

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_rocm.entrypoints.server.bodies import error_response, route_of
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
 _PLAIN_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)

@@ -14,7 +14,8 @@ from vllm_rocm.engine.client import EngineClient
 from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.entrypoints.server.protocols import wire
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import Json
 from vllm_rocm.lora.request import LoRARequest
 from vllm_rocm.media.pictures import Picture
 from vllm_rocm.media.sources import ImageSources

@@ -10,11 +10,12 @@ from functools import partial
 from itertools import groupby
 
 from vllm_rocm.engine.output_stream import OutputStream
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.job import QUICK_ITEMS, Job
 from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces
 from vllm_rocm.entrypoints.server.protocols.sampling import sampling_options
 from vllm_rocm.entrypoints.server.protocols.turn import Turn, new_call_id
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps, named_event
+from vllm_rocm.entrypoints.server.protocols.wire import Json, dumps, named_event
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import CompletionOutput
 from vllm_rocm.text.encoding import encode

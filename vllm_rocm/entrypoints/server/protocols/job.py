@@ -13,9 +13,10 @@ from vllm_rocm import checks
 from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine.request_builder import checked_salt
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.long_lists import Pieces
 from vllm_rocm.entrypoints.server.protocols.truncation import tokens_kept, truncate
-from vllm_rocm.entrypoints.server.protocols.wire import DONE, ApiError, Json, flag
+from vllm_rocm.entrypoints.server.protocols.wire import DONE, Json, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import RequestOutput
 from vllm_rocm.pooling import CANNOT_GENERATE, CANNOT_POOL

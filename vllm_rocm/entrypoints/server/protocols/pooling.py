@@ -10,6 +10,7 @@ from typing import ClassVar, NoReturn
 from vllm_rocm import checks
 from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.job import QUICK_ITEMS, Job
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList, Pieces, pieces_of
 from vllm_rocm.entrypoints.server.protocols.prompt_lists import (
@@ -17,7 +18,7 @@ from vllm_rocm.entrypoints.server.protocols.prompt_lists import (
     texts_or_ids,
     within_token_limit,
 )
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json, dumps, flag
+from vllm_rocm.entrypoints.server.protocols.wire import Json, dumps, flag
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.outputs import vector_of
 from vllm_rocm.pooling import Vector, cosines

@@ -8,7 +8,8 @@ from contextlib import suppress
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols import responses_body, wire
 from vllm_rocm.entrypoints.server.protocols.blocks import SCORE_FIELDS, Block, BlockJob
-from vllm_rocm.entrypoints.server.protocols.wire import ApiError, Json
+from vllm_rocm.entrypoints.server.protocols.errors import ApiError
+from vllm_rocm.entrypoints.server.protocols.wire import Json
 from vllm_rocm.entrypoints.server.service import Service
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "text", "user")

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.server.protocols.wire import MAX_CHOICES, Json, flag, without_nulls
+from vllm_rocm.entrypoints.server.protocols.wire import Json, flag, without_nulls
 from vllm_rocm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+MAX_CHOICES = 128  # n, best_of and the beam width
 _PASSED_ON = (
     *("n", "best_of", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_rocm.engine.output_stream import unpacked
 from vllm_rocm.entrypoints.server.protocols.long_lists import LongList
-from vllm_rocm.entrypoints.server.protocols.wire import Json, finite
+from vllm_rocm.entrypoints.server.protocols.wire import Json
 from vllm_rocm.plan import TokenScore
 from vllm_rocm.text.vocabulary import Vocabulary, logprobs_at
 
@@ -68,3 +68,8 @@ class ScoreWording:
 
 def _by_token(token: int, score: TokenScore) -> dict[int, float]:
     return {token: score.logprob} | dict(zip(score.top_tokens, score.top_logprobs, strict=True))
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > -9999.0 else -9999.0
