@@ -11,7 +11,6 @@ from vllm_rocm import checks, envs
 from vllm_rocm.engine.dispatcher import EngineDeadError
 from vllm_rocm.entrypoints.server import prometheus
 from vllm_rocm.entrypoints.server.bodies import error_response, json_response, read_bytes, route_of
-from vllm_rocm.entrypoints.server.generation import Answer, Generation
 from vllm_rocm.entrypoints.server.protocols import tokenization
 from vllm_rocm.entrypoints.server.protocols.chat import ChatJob
 from vllm_rocm.entrypoints.server.protocols.completions import CompletionJob
@@ -20,6 +19,7 @@ from vllm_rocm.entrypoints.server.protocols.messages import MessageJob, count_to
 from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.responses import ResponseJob
 from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES
+from vllm_rocm.entrypoints.server.replies import JobReply, PlainReply
 from vllm_rocm.entrypoints.server.service import Service
 from vllm_rocm.version import __version__
 
@@ -34,12 +34,12 @@ def build_app(service: Service) -> FastAPI:
         app.add_route(path, route, methods=["POST"])
 
     for job in (CompletionJob, ChatJob, ResponseJob, MessageJob):
-        post(job.PATH, Generation, job)
+        post(job.PATH, JobReply, job)
     for path, pooling_job in POOLING_JOBS.items():
-        post(path, Generation, pooling_job)
-    post(f"{MESSAGES}/count_tokens", Answer, count_tokens)
-    post("/tokenize", Answer, tokenization.tokenize)
-    post("/detokenize", Answer, tokenization.detokenize)
+        post(path, JobReply, pooling_job)
+    post(f"{MESSAGES}/count_tokens", PlainReply, count_tokens)
+    post("/tokenize", PlainReply, tokenization.tokenize)
+    post("/detokenize", PlainReply, tokenization.detokenize)
 
     def card(name: str) -> dict[str, Any]:
         about: dict[str, Any] = {"created": service.started, "max_model_len": engine.max_model_len}

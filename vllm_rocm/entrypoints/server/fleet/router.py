@@ -20,10 +20,10 @@ from vllm_rocm.entrypoints.server import prometheus
 from vllm_rocm.entrypoints.server.app import app_without_routes
 from vllm_rocm.entrypoints.server.bodies import json_response, read_bytes, route_of
 from vllm_rocm.entrypoints.server.fleet.placement import Placement
-from vllm_rocm.entrypoints.server.generation import Reply, send_body
 from vllm_rocm.entrypoints.server.protocols.errors import ApiError
 from vllm_rocm.entrypoints.server.protocols.pooling import POOLING_JOBS
 from vllm_rocm.entrypoints.server.protocols.wire import MESSAGES, RESPONSES, loads
+from vllm_rocm.entrypoints.server.replies import Reply, send_body
 
 PROMPT_FIELDS = {
     "/v1/completions": b'"prompt"',

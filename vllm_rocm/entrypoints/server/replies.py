@@ -1,4 +1,4 @@
-"""Sends a job's reply, whole or as a stream of events."""
+"""Sends a reply, whole or as a stream of events, for as long as its client stays."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -45,7 +45,7 @@ class Reply(Response, ABC):
             await error_response(error, scope)(scope, receive, send)
 
 
-class Answer(Reply):
+class PlainReply(Reply):
     """For a route that needs no engine."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Answer(Reply):
         await json_response(await self._read())(scope, receive, send)
 
 
-class Generation(Reply):
+class JobReply(Reply):
     """Sends its status only once the engine has taken the job."""
 
     def __init__(self, service: Service, job_class: type[Job], body: bytes) -> None:
