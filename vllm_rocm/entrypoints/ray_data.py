@@ -87,12 +87,12 @@ class LLMPredictor:
 
     async def _chat_prompt(self, messages: Any) -> Any:
         tokenizer, options = await self._engine.get_tokenizer(), {"add_generation_prompt": True}
-        marks = self._engine._client.image_prompts  # noqa: SLF001
-        rendered = chat.render(tokenizer, messages, self._template, options, marks)
+        image_prompts = self._engine._client.image_prompts  # noqa: SLF001
+        rendered = chat.render(tokenizer, messages, self._template, options, image_prompts)
         if not rendered.images:
             return rendered.tokenized(tokenizer)
         pictures = await self._images.pictures(rendered.images)
-        return await asyncio.to_thread(rendered.expanded, marks, pictures, None)
+        return await asyncio.to_thread(rendered.expanded, image_prompts, pictures, None)
 
 
 class _RowSeeds:

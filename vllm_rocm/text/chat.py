@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt, through its chat template."""
 
+import inspect
 import json
 import reprlib
 import secrets
@@ -39,6 +40,11 @@ def _check_syntax(template: str) -> None:
         render_jinja_template([], chat_template=template)  # compiles, and renders nothing
     except TemplateSyntaxError as error:
         raise ValueError(f"chat_template, line {error.lineno}: {error.message}") from None
+
+
+def reserved_among(variables: dict[str, Any], tokenizer: Any) -> set[str]:
+    """The names that transformers would take for its own arguments, and not for the template's."""
+    return variables.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys()
 
 
 class Rendered(NamedTuple):

@@ -1,7 +1,6 @@
 """The flags that `serve` and `run-batch` share."""
 
 import argparse
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,8 +39,7 @@ def _check_template_variables(name: str, value: Any) -> None:
     """With one of these, every chat would be refused."""
     from transformers import PreTrainedTokenizerBase  # takes seconds
 
-    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    if refused := without_nulls(name, value).keys() & arguments.keys():
+    if refused := chat.reserved_among(without_nulls(name, value), PreTrainedTokenizerBase):
         raise ValueError(f"{name} cannot set {', '.join(sorted(refused))}")
 
 

@@ -70,9 +70,8 @@ class Service:
             raise ApiError(404, message, "model")
         return name
 
-    def tokenized(self, text: str, *, special: bool, limit: int | None = None) -> Json:
-        """A prompt. It is refused early if it is far beyond `limit` tokens, or else the context."""
-        limit = limit or self.engine.max_model_len
+    def tokenized(self, text: str, *, special: bool, limit: int) -> Json:
+        """A prompt. It is refused early if it is far beyond `limit` tokens."""
         ids = encode_within(self.tokenizer, text, limit, add_special_tokens=special)
         return {"prompt": text, "prompt_token_ids": ids}
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from vllm_rocm import checks
+from vllm_rocm.entrypoints.server.protocols.tools import NO_PARAMETERS
 from vllm_rocm.entrypoints.server.protocols.wire import Json, without_nulls
 from vllm_rocm.text.messages import STAYS_IN_PLACE
 from vllm_rocm.text.template_traits import INSTRUCTION_ROLES
@@ -31,9 +32,14 @@ def image_part(url: str) -> Json:
 
 
 def function(name: str, description: str, parameters: Any) -> Json:
-    schema = parameters or {"type": "object", "properties": {}}
-    fields = {"name": name, "description": description, "parameters": schema}
+    fields = {"name": name, "description": description, "parameters": parameters or NO_PARAMETERS}
     return {"type": "function", "function": fields}
+
+
+def response_format(name: str, given: Any) -> Json:
+    """The other protocols put the schema beside its type."""
+    wanted = without_nulls(name, given)
+    return {"type": wanted.get("type"), "json_schema": wanted}
 
 
 def thought(text: str) -> Json:

@@ -25,6 +25,9 @@ class _Opening(NamedTuple):
     fields: Json
 
 
+_NO_OPENING = _Opening(-1, "", {}, {})
+
+
 class CompletionJob(ChoiceJob):
     PATH = "/v1/completions"
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
@@ -35,7 +38,7 @@ class CompletionJob(ChoiceJob):
         self._echo, self._asks_prompt_logprobs = flag(body, "echo"), "prompt_logprobs" in body
         self._repeats_prompt |= self._echo
         self._offsets: dict[int, int] = {}  # by choice, of those that have begun
-        self._opening = _Opening(-1, "", {}, {})
+        self._opening = _NO_OPENING
         options = {"max_tokens": 16} | sampling_options(body, service.engine.sampling_defaults)
         options["logprobs"], max_tokens = body.get("logprobs"), body.get("max_tokens")
         if options["logprobs"] is False:  # chat's spelling
@@ -50,8 +53,9 @@ class CompletionJob(ChoiceJob):
     def _prompts(self, body: Json) -> Iterator[Json]:
         given, service = texts_or_ids(body, "prompt"), self._service
         texts = [checks.text("prompt", each) for each in given if isinstance(each, str)]
-        tokenizer, limit = service.tokenizer if texts else None, longest_prompt(service, body)
-        encoded = encode_each_within(tokenizer, texts, limit, add_special_tokens=self._special)
+        tokenizer = service.tokenizer if texts else None  # a server without one takes ids
+        limit = longest_prompt(service, body)
+        encoded = encode_each_within(tokenizer, texts, limit, add_special_tokens=self._adds_special)
         for each in given:
             if isinstance(each, str):
                 yield {"prompt": each, "prompt_token_ids": next(encoded)}
@@ -64,7 +68,7 @@ class CompletionJob(ChoiceJob):
         for each in output.outputs:
             index, shown = prompt_index * self.params.n + each.index, self._shows_tokens
             text, tokens = (each.text, each.token_ids) if shown else ("", [])
-            opening = _Opening(-1, "", {}, {}) if index in self._offsets else self._opening
+            opening = _NO_OPENING if index in self._offsets else self._opening
             self._offsets.setdefault(index, len(opening.text))
             choice = {
                 "index": index,
@@ -90,9 +94,9 @@ class CompletionJob(ChoiceJob):
         logprobs, fields = {}, {}
         if self._echo:
             text = self._echoed(output)
-        if self._echo and self.params.logprobs is not None:
-            logprobs = self._scores.for_completions(tokens, scores)
-            logprobs["text_offset"] = LongList.of(self._prompt_offsets(text, tokens))
+            if self.params.logprobs is not None:
+                logprobs = self._scores.for_completions(tokens, scores)
+                logprobs["text_offset"] = LongList.of(self._prompt_offsets(text, tokens))
         if self._asks_prompt_logprobs:
             fields["prompt_logprobs"] = self._scores.of_a_prompt(tokens, scores)
         if self._returns_ids:

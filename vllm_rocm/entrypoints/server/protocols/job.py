@@ -49,15 +49,15 @@ class Job(ABC):
         lacking = (*self.LACKING_FIELDS, *_LACKING_FIELDS)
         if refused := [name for name in lacking if body.get(name)]:
             raise ValueError(f"This route does not support {' or '.join(refused)}")
-        self._service, self._name, self._arrival = service, uuid.uuid4().hex, time.time()
-        self._id = checks.text("request_id", body.get("request_id") or self._name)
+        self._service, self._unique_id, self._arrival = service, uuid.uuid4().hex, time.time()
+        self._id = checks.text("request_id", body.get("request_id") or self._unique_id)
         if len(self._id) > _MAX_ID_CHARACTERS:
             raise checks.invalid("request_id", f"{_MAX_ID_CHARACTERS} characters or less", self._id)
         self._model, self.is_streamed = service.check_model(body), flag(body, "stream")
         self._priority = checks.integer("priority", body.get("priority", 0))
         self._salt = checked_salt(body.get("cache_salt"))
         self._tokens_kept = tokens_kept(service, body)
-        self._special = flag(body, "add_special_tokens", self.ADDS_SPECIAL_TOKENS)
+        self._adds_special = flag(body, "add_special_tokens", self.ADDS_SPECIAL_TOKENS)
         self._kv_transfer_params = body.get("kv_transfer_params")
         self._last_fields: Json = {}  # for the whole response, or a stream's chunk of usage
         self._drafts: dict[tuple[int, int], tuple[int, ...]] = {}  # by prompt and sample
@@ -72,7 +72,7 @@ class Job(ABC):
         limit, kept = self._service.engine.max_model_len, self._tokens_kept
         if kept:
             for prompt in prompts:
-                truncate(self._service, prompt, kept, special=self._special)
+                truncate(self._service, prompt, kept, special=self._adds_special)
         longest = max(len(each["prompt_token_ids"]) for each in prompts)
         needed = None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1)
         if longest + (1 if kept else needed or 1) > limit:  # whoever truncates wants no refusal
@@ -94,7 +94,7 @@ class Job(ABC):
     ) -> AbstractAsyncContextManager[list[OutputStream]]:
         """If the request has no seed, each prompt draws one from `seeds`, or else the engine's."""
         drawn = [None if seeds is None else seeds.getrandbits(64) for _ in self._order.prompts]
-        return self._service.running(self._name, replace(self._order, seeds=drawn))
+        return self._service.running(self._unique_id, replace(self._order, seeds=drawn))
 
     @abstractmethod
     async def response(self, streams: list[OutputStream]) -> Pieces:

@@ -24,8 +24,7 @@ def as_chat(body: Json, template_defaults: Json | None) -> Json:
     if "effort" in config:
         chat["reasoning_effort"] = text_in(config, "effort")
     if wanted := config.get("format", body.get("output_format")):  # the second is its older name
-        wanted = without_nulls("output_config.format", wanted)
-        chat["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
+        chat["response_format"] = form.response_format("output_config.format", wanted)
     kind = without_nulls("thinking", body.get("thinking", {"type": "disabled"})).get("type")
     checks.one_of("The type of thinking", kind, _THINKING)
     switches = dict.fromkeys(_SWITCHES, kind != "disabled")

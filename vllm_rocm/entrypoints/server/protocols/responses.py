@@ -102,7 +102,10 @@ class ResponseJob(BlockJob):
             item = {"type": kind, "call_id": block.id, _WORDS[kind][2]: ""}
             item |= tool.naming if tool else {"name": block.name}
         prefix, self._stem, self._text_field = _WORDS[item["type"]]
-        self._item = item | {"id": f"{prefix}_{self._name}{block.index}", "status": "in_progress"}
+        self._item = item | {
+            "id": f"{prefix}_{self._unique_id}{block.index}",
+            "status": "in_progress",
+        }
         self._place = {"item_id": self._item["id"], "output_index": block.index}
         self._no_scores: Json = {"logprobs": []} if block.kind == "content" else {}
         yield {"type": "output_item.added", "output_index": block.index, "item": self._item}

@@ -37,13 +37,10 @@ def tools_by_name(offered: list[Json]) -> dict[str, Tool]:
         for tool in objects("tools", outer.get("tools")) if is_group else [outer]:
             if (kind := tool.get("type")) not in ("function", "custom"):
                 raise unsupported("a tool", kind)
-            naming, about = (
-                group | {"name": text_in(tool, "name")},
-                text_in(tool, "description", ""),
-            )
-            if grammar := text_in(
-                without_nulls("format", tool.get("format", {})), "definition", ""
-            ):
+            naming = group | {"name": text_in(tool, "name")}
+            about = text_in(tool, "description", "")
+            input_format = without_nulls("format", tool.get("format", {}))
+            if grammar := text_in(input_format, "definition", ""):
                 about += f"\n\nThe input follows this grammar:\n{grammar}"
             if (name := _flat_name(naming)) in tools:
                 raise ValueError(f"Two tools have the name {name[:200]!r}")
@@ -75,8 +72,7 @@ def as_chat(body: Json, tools: dict[str, Tool]) -> Json:
     if "effort" in (reasoning := without_nulls("reasoning", body.get("reasoning", {}))):
         chat["reasoning_effort"] = text_in(reasoning, "effort")
     if "format" in (text := without_nulls("text", body.get("text", {}))):
-        wanted = without_nulls("text.format", text["format"])
-        chat["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
+        chat["response_format"] = form.response_format("text.format", text["format"])
     return chat
 
 

@@ -5,12 +5,14 @@ from vllm_rocm.entrypoints.server.protocols.turn import chat_prompt
 from vllm_rocm.entrypoints.server.protocols.wire import Json, dumps, flag
 from vllm_rocm.entrypoints.server.service import Service
 
-_MAX_TOKENS = 2**17  # unless the context is longer
+
+def _token_limit(service: Service) -> int:
+    return max(int(service.engine.max_model_len), 2**17)
 
 
 def tokenize(service: Service, body: Json) -> Json:
     service.check_model(body)
-    token_limit = max(service.engine.max_model_len, _MAX_TOKENS)
+    token_limit = _token_limit(service)
     if "messages" in body:
         tools = checks.items("tools", body.get("tools", [])) or None
         tokens = chat_prompt(service, body, tools, token_limit)["prompt_token_ids"]
@@ -28,7 +30,7 @@ def tokenize(service: Service, body: Json) -> Json:
 def detokenize(service: Service, body: Json) -> Json:
     service.check_model(body)
     last_id, given = len(service.tokenizer) - 1, checks.items("tokens", body.get("tokens"))
-    if len(given) > (token_limit := max(service.engine.max_model_len, _MAX_TOKENS)):
+    if len(given) > (token_limit := _token_limit(service)):
         raise ValueError(f"The request has {len(given)} tokens, and the limit is {token_limit}")
     tokens = [checks.integer("A token", token, 0, last_id) for token in given]
     return {"prompt": service.tokenizer.decode(tokens)}

@@ -13,7 +13,7 @@ from vllm_rocm.text.reply_form import Calls
 from vllm_rocm.text.syntaxes.calls import CallParser
 from vllm_rocm.text.syntaxes.plain import NamedCall, RequiredCalls
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,6 @@ def read_tool_use(
 
 def _function(tool: Any) -> tuple[str, Json]:
     function = without_nulls("A tool's function", without_nulls("A tool", tool).get("function"))
-    schema = function.get("parameters") or _NO_PARAMETERS
+    schema = function.get("parameters") or NO_PARAMETERS
     without_nulls("A tool's parameters", schema)
     return checks.text("A tool's name", function.get("name")), {"type": "object"} | schema

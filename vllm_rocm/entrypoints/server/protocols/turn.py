@@ -1,7 +1,6 @@
 """One turn of a conversation, in any protocol: its prompt, and how its reply is read."""
 
 import functools
-import inspect
 import secrets
 import string
 
@@ -41,9 +40,9 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_li
     given = _THINKING_VARIABLES & (variables.keys() | (body.keys() & {"reasoning_effort"}))
     overruled = given and given | _THINKING_SWITCHES
     variables = {name: each for name, each in defaults.items() if name not in overruled} | variables
-    # A template is a program, and the other arguments are not the template's.
-    arguments = inspect.signature(service.tokenizer.apply_chat_template).parameters
-    if refused := (variables.keys() & arguments.keys()) | (body.keys() & {"chat_template"}):
+    # A template is a program, so a request may not bring one.
+    reserved = chat.reserved_among(variables, service.tokenizer)
+    if refused := reserved | (body.keys() & {"chat_template"}):
         raise ValueError(f"A request cannot set {', '.join(sorted(refused))}")
     continues = flag(body, "continue_final_message")
     options = {
@@ -55,15 +54,19 @@ def chat_prompt(service: Service, body: Json, tools: list[Json] | None, token_li
     }
     if len(messages := checks.items("messages", body.get("messages"))) > token_limit:
         raise ValueError(f"{too_long(token_limit)} {len(messages)} messages")
-    template, marks = service.options.chat_template, service.engine.image_prompts
-    rendered = chat.render(service.tokenizer, messages, template, options | variables, marks)
+    template, image_prompts = service.options.chat_template, service.engine.image_prompts
+    rendered = chat.render(
+        service.tokenizer, messages, template, options | variables, image_prompts
+    )
     special = flag(body, "add_special_tokens")
     if not rendered.images:
         return service.tokenized(rendered.text, special=special, limit=token_limit)
     if "truncate_prompt_tokens" in body:
         raise ValueError("truncate_prompt_tokens cannot be used with images")
     pictures = service.pictures(rendered.images, body)
-    return dict(rendered.expanded(marks, pictures, body.get("mm_processor_kwargs"), special))
+    return dict(
+        rendered.expanded(image_prompts, pictures, body.get("mm_processor_kwargs"), special)
+    )
 
 
 class Turn:
@@ -121,21 +124,23 @@ class Turn:
 
     def new_reader(self) -> ReplyReader:
         """For one choice."""
-        use, form, vocabulary = self._tool_use, self.form, self._service.vocabulary
-        assert vocabulary is not None
+        use, form = self._tool_use, self.form
         calls = self._syntax(use.schemas, amid_prose=use.calls is None) if self._syntax else None
         thinking = None
         if form.thought and form.thought != "over" and self._syntax is not harmony.Harmony:
             # Under a grammar, only its closing tag ends a thought.
             tags = form.tags._replace(answer="") if use.has_grammar else form.tags
             thinking = ReasoningParser(form.thought, calls.OPENERS if calls else (), tags)
-        hidden = list(form.tags.around_answer) if form.tags.answered else []
-        if not use.has_grammar:  # under one, what looks like a stray marker is text of the answer
-            hidden = list(form.tags.around_answer)
-            if self._hides_markers:
-                shown = form.tags.markers if form.tags.as_content else ()
-                hidden += [m for m in vocabulary.special_among(form.markers) if m not in shown]
-        return ReplyReader(thinking, calls, tuple(hidden), only_one=use.only_one)
+        return ReplyReader(thinking, calls, self._hidden_markers(), only_one=use.only_one)
+
+    def _hidden_markers(self) -> tuple[str, ...]:
+        tags, vocabulary = self.form.tags, self._service.vocabulary
+        assert vocabulary is not None
+        if self._tool_use.has_grammar:  # what looks like a stray marker is then text of the answer
+            return tags.around_answer if tags.answered else ()
+        special = vocabulary.special_among(self.form.markers) if self._hides_markers else {}
+        shown = tags.markers if tags.as_content else ()
+        return (*tags.around_answer, *(marker for marker in special if marker not in shown))
 
 
 @functools.lru_cache(maxsize=8)
@@ -145,8 +150,8 @@ def _picked_tool_parser(traits: TemplateTraits) -> str | None:
 
 
 @functools.cache
-def _announced(flag: str, name: str) -> str:
-    logger.info("Using %s %s, which fits the chat template", flag, name)
+def _announced(option: str, name: str) -> str:
+    logger.info("Using %s %s, which fits the chat template", option, name)
     return name
 
 
