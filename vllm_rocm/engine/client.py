@@ -66,7 +66,9 @@ class EngineClient:
             details
         )
         limit = image_limit(args.limit_mm_per_prompt)
-        self.image_prompts = ImagePrompts(vision, self.tokenizer, self.max_model_len, limit, kept=0)
+        self.image_prompts = ImagePrompts(
+            vision, self.tokenizer, self.max_model_len, limit, cached_images=0
+        )
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self._dispatcher, self._serial = OutputDispatcher(), itertools.count()
         self.death = self._dispatcher.death

@@ -91,22 +91,10 @@ def render(
     source = template_source(tokenizer, template, bool(options.get("tools")))
     traits = traits_of(tokenizer, source, bool(options.get("tools")))
     conversation, images = fitted_to_template(messages, traits, image_prompts)
-    effort = options.get("reasoning_effort")
-    if effort is not None and options.get("enable_thinking") is None:
-        options = options | {"enable_thinking": effort != "none"}
-    if options.get("enable_thinking") is not None and "enable_thinking" not in traits.words:
-        options = {"thinking": options["enable_thinking"]} | options  # DeepSeek's and Kimi's name
-    if options.get("enable_thinking") is not None and "<mm:think>" in source:  # MiniMax-M3's
-        mode = "enabled" if options["enable_thinking"] else "disabled"
-        options = {"thinking_mode": mode} | options
-    if (
-        edge := "markup_edge" in traits.words and f"\0{secrets.token_hex(16)}"
-    ):  # no text can hold it
+    options, edge = _in_the_templates_words(options, source, traits), None
+    if "markup_edge" in traits.words:
+        edge = f"\0{secrets.token_hex(16)}"  # no text can hold it
         options = options | {"markup_edge": edge}
-    if traits.needs_descriptions:
-        options = options | {"tools": list(map(_for_harmony, options["tools"]))}
-    if "<|channel|>" in source and (nearest := _HARMONY_EFFORTS.get(str(effort))):
-        options = options | {"reasoning_effort": nearest}
 
     def apply(conversation: list[Message]) -> Any:
         try:
@@ -120,6 +108,25 @@ def render(
     _refuse_lost_roles(conversation, traits, apply)
     _warn_of_lost_tools(conversation, traits, options)
     return Rendered(Segmented.cut_at(edge, prompt) if edge else prompt, images)
+
+
+def _in_the_templates_words(
+    options: dict[str, Any], source: str, traits: TemplateTraits
+) -> dict[str, Any]:
+    """Families differ in how they are told whether to think, and in what a tool must have."""
+    effort = options.get("reasoning_effort")
+    if effort is not None and options.get("enable_thinking") is None:
+        options = options | {"enable_thinking": effort != "none"}
+    if options.get("enable_thinking") is not None and "enable_thinking" not in traits.words:
+        options = {"thinking": options["enable_thinking"]} | options  # DeepSeek's and Kimi's name
+    if options.get("enable_thinking") is not None and "<mm:think>" in source:  # MiniMax-M3's
+        mode = "enabled" if options["enable_thinking"] else "disabled"
+        options = {"thinking_mode": mode} | options
+    if traits.needs_descriptions:
+        options = options | {"tools": list(map(_for_harmony, options["tools"]))}
+    if "<|channel|>" in source and (nearest := _HARMONY_EFFORTS.get(str(effort))):
+        options = options | {"reasoning_effort": nearest}
+    return options
 
 
 def _for_harmony(tool: Any) -> Any:

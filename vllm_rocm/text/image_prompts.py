@@ -34,12 +34,17 @@ class ImagePrompts:
     """Any thread may call it."""
 
     def __init__(
-        self, vision: Any, tokenizer: Any, context: int, limit: int, kept: int = _REMEMBERED_PIXELS
+        self,
+        vision: Any,
+        tokenizer: Any,
+        context: int,
+        limit: int,
+        cached_images: int = _REMEMBERED_PIXELS,
     ) -> None:
-        """`vision` is the model's, or says why it takes none. `kept` images keep their pixels."""
+        """`vision` is the model's, or says why it takes none."""
         self.vision, self._tokenizer, self._context, self.limit = vision, tokenizer, context, limit
         self._layouts: dict[tuple[tuple[int, int], str], _Layout] = {}
-        self._processed = functools.lru_cache(kept)(self._process)
+        self._processed = functools.lru_cache(cached_images)(self._process)
 
     def check_count(self, count: int) -> None:
         if count and isinstance(self.vision, str):
@@ -76,13 +81,12 @@ class ImagePrompts:
         if len(places) != total:
             raise ValueError(f"The prompt has a stray {self._spelt(self.vision.token)}")
         by_image = np.split(places, np.cumsum([each.tokens for each in layouts[:-1]], dtype=int))
-        images = [
-            PromptImage(self._image(own, layout, picture, options), picture, options, layout[2])
-            for own, layout, picture in zip(by_image, layouts, pictures, strict=True)
-        ]
-        overruns = images[0].image.start < 0 or images[-1].image.end + self.vision.two_way > len(
-            ids
-        )
+        images = []
+        for own, layout, picture in zip(by_image, layouts, pictures, strict=True):
+            image = self._image(own, layout, picture, options)
+            images.append(PromptImage(image, picture, options, layout.pixel_bytes))
+        first, last = images[0].image, images[-1].image
+        overruns = first.start < 0 or last.end + self.vision.two_way > len(ids)
         if overruns or not all(self._has_its_frame(ids, each.image) for each in images):
             raise ValueError(f"The prompt must mark each image as {self.placeholder}")
         return prompt | {"prompt_token_ids": ids, "images": images}

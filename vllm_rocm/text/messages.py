@@ -116,8 +116,8 @@ def _part(given: Any) -> dict[str, Any]:
     checks.one_of("The type of a content part", kind, (*_TEXT_FIELDS, *IMAGE_FIELDS))
     if kind in IMAGE_FIELDS:
         return {"type": "image", "source": source_in(part)}
-    text = checks.text("The text of a content part", part.get(_TEXT_FIELDS[part["type"]]))
-    return part if part["type"] == "thinking" else part | {"type": "text", "text": text}
+    text = checks.text("The text of a content part", part.get(_TEXT_FIELDS[kind]))
+    return part if kind == "thinking" else part | {"type": "text", "text": text}
 
 
 def _text(content: Any) -> str:

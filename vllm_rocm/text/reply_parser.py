@@ -123,7 +123,7 @@ def _all_but_the_starts_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(f"[^{starts}]*" if starts else ".*", re.DOTALL)
 
 
-class Without(ReplyParser):
+class WordFilter(ReplyParser):
     """Copies text of one kind, less these words."""
 
     def __init__(self, kind: Kind, words: tuple[str, ...]) -> None:

@@ -1,7 +1,7 @@
 """Runs one reply through its parsers: first for the thought, then for calls."""
 
 from vllm_rocm.text.reasoning import ReasoningParser
-from vllm_rocm.text.reply_parser import Event, ReplyParser, Without
+from vllm_rocm.text.reply_parser import Event, ReplyParser, WordFilter
 
 
 class ReplyReader:
@@ -18,7 +18,7 @@ class ReplyReader:
         """`hidden` are the markers to drop where they mark nothing."""
         self._thinking, self._calls, self._hidden = thinking, calls, hidden
         self._only_one, self._call_count = only_one, 0
-        self._filter: Without | None = None  # for the current run of one kind of text
+        self._filter: WordFilter | None = None  # for the current run of one kind of text
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
         last = finish_reason is not None
@@ -45,7 +45,7 @@ class ReplyReader:
                 kept += self._filter.feed("", last=True)
                 self._filter = None
             if kind in ("reasoning", "content"):
-                self._filter = self._filter or Without(kind, self._hidden)
+                self._filter = self._filter or WordFilter(kind, self._hidden)
             kept += self._filter.feed(text) if self._filter else [(kind, text)]
         return kept + self._filter.feed("", last=True) if last and self._filter else kept
 

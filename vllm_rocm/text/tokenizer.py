@@ -48,7 +48,7 @@ def load_tokenizer(args: EngineArgs, **options: Any) -> Any:
         settings = read_json(path) if (path := files.get("tokenizer_config.json")) else {}
         if not isinstance(limit := settings.get("model_max_length") or 0, int | float):
             raise checks.invalid(f"model_max_length in {path}", "a number", limit)
-        is_replaced = _is_kimis(settings) or _is_ernies(settings)
+        is_replaced = _is_kimi_tokenizer(settings) or _is_ernie_vl_tokenizer(settings)
         remote_code = args.trust_remote_code and "auto_map" in settings and not is_replaced
         files |= _rule_files(repository, settings, remote_code)
         with tempfile.TemporaryDirectory() as folder:
@@ -60,15 +60,8 @@ def load_tokenizer(args: EngineArgs, **options: Any) -> Any:
                     _refuse_if_damaged(path)
                 cause = str(error).replace(folder, name)
                 raise ValueError(f"{cause} (from {', '.join(files)})") from error
-        # A model with towers may keep its template with its processor alone.
-        if not tokenizer.chat_template and (path := repository.find("chat_template.json")):
-            template = read_json(path).get("chat_template")
-            tokenizer.chat_template = checks.text(f"chat_template in {path}", template)
         config = read_json(path) if (path := files.get("config.json")) else {}
-        if args.tokenizer_mode in TEMPLATE_PARTS:
-            tokenizer.chat_template = own_template(args.tokenizer_mode, repository)
-        elif not tokenizer.chat_template and str(config.get("model_type")) in TEMPLATE_PARTS:
-            tokenizer.chat_template = own_template(config["model_type"], repository)
+        _choose_chat_template(tokenizer, args.tokenizer_mode, config.get("model_type"), repository)
     except (ValueError, OSError) as error:
         raise ValueError(
             f"The tokenizer of {name} did not load: {error}\n"
@@ -81,12 +74,25 @@ def load_tokenizer(args: EngineArgs, **options: Any) -> Any:
     return tokenizer
 
 
-def _is_kimis(settings: dict[str, Any]) -> bool:
+def _choose_chat_template(
+    tokenizer: Any, mode: str, model_type: Any, repository: Repository
+) -> None:
+    # A model with towers may keep its template with its processor alone.
+    if not tokenizer.chat_template and (path := repository.find("chat_template.json")):
+        template = read_json(path).get("chat_template")
+        tokenizer.chat_template = checks.text(f"chat_template in {path}", template)
+    if mode in TEMPLATE_PARTS:
+        tokenizer.chat_template = own_template(mode, repository)
+    elif not tokenizer.chat_template and str(model_type) in TEMPLATE_PARTS:
+        tokenizer.chat_template = own_template(model_type, repository)
+
+
+def _is_kimi_tokenizer(settings: dict[str, Any]) -> bool:
     """Its class is not backed by the tokenizers library, so it never runs."""
     return "tokenization_kimi.TikTokenTokenizer" in repr(settings.get("auto_map"))
 
 
-def _is_ernies(settings: dict[str, Any]) -> bool:
+def _is_ernie_vl_tokenizer(settings: dict[str, Any]) -> bool:
     """Nor is that of ERNIE 4.5 VL, which is SentencePiece with no BOS and no leading space."""
     return "Ernie4_5_VLTokenizer" in repr(settings.get("auto_map"))
 
@@ -146,12 +152,12 @@ def _load(
     """A family's class rebuilds the rules of tokenizer.json in its own way, and loses some."""
     from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend  # takes seconds
 
-    if _is_kimis(settings) and (folder / _TIKTOKEN).is_file():
+    if _is_kimi_tokenizer(settings) and (folder / _TIKTOKEN).is_file():
         from vllm_rocm.text.kimi_tokenizer import kimi_rules
 
         kimi_rules(folder / _TIKTOKEN, settings).save(str(folder / _TOKENIZER_JSON))
     has_json, special = (folder / _TOKENIZER_JSON).is_file(), {}
-    if _is_ernies(settings) and not has_json:
+    if _is_ernie_vl_tokenizer(settings) and not has_json:
         plain = {"add_bos_token": False, "add_eos_token": False, "add_prefix_space": False}
         return _usable(LlamaTokenizer.from_pretrained(folder, **plain | options))
     # Files such as GPT-2's leave it to the class to name the special tokens.

@@ -9,7 +9,7 @@ from vllm_rocm.text.syntaxes.calls import CallParser, Tools
 
 _START, _CHANNEL, _FORMAT, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HEADER_STARTS = (_START, _CHANNEL, " to=", _MESSAGE)
+_HEADER_STARTS = (_START, _CHANNEL, " to=")
 _RECIPIENT = re.compile(rf"\bto=({NAME.pattern})")
 # The channel's name may have been cut between two tokens.
 _HEADER_PARTS = re.compile(
@@ -37,7 +37,7 @@ class Harmony(CallParser):
 
     def _header(self) -> Reading[Kind]:
         """Holds what is no part of a header. Without one, the text is the answer."""
-        if not (yield from self._take(*_HEADER_STARTS[:3])) + (yield from self._sees(_MESSAGE)):
+        if not (yield from self._take(*_HEADER_STARTS)) + (yield from self._sees(_MESSAGE)):
             return "content"
         yield from self._take_until(_MESSAGE, *_ENDS)
         header = "".join(self._held)
