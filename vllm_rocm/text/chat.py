@@ -13,7 +13,7 @@ from vllm_rocm.logger import warn_once
 from vllm_rocm.text.encoding import Segmented, encode
 from vllm_rocm.text.image_prompts import ImagePrompts
 from vllm_rocm.text.json_schemas import members
-from vllm_rocm.text.messages import fitted_to_template
+from vllm_rocm.text.message_fitting import fitted_to_template
 from vllm_rocm.text.template_traits import Message, TemplateTraits, mark, marks_in, traits_of
 from vllm_rocm.text_files import read_text
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_rocm import checks
 from vllm_rocm.entrypoints.server.protocols.tools import NO_PARAMETERS
 from vllm_rocm.entrypoints.server.protocols.wire import Json, without_nulls
-from vllm_rocm.text.messages import STAYS_IN_PLACE
+from vllm_rocm.text.message_fitting import STAYS_IN_PLACE
 from vllm_rocm.text.template_traits import INSTRUCTION_ROLES
 
 
