@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from vllm_rocm.entrypoints.cli import bench_workload, shared_flags
+from vllm_rocm.entrypoints.cli import bench_offline, bench_results, bench_workload, shared_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
 from vllm_rocm.entrypoints.llm import LLM
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=positive, default=8)
     parser.add_argument("--num-iters-warmup", type=natural, default=10)
     parser.add_argument("--num-iters", type=positive, default=30, help="With --profile, 1.")
-    bench_workload.add_common_flags(parser)
+    bench_offline.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             rng, vocab_size, args.batch_size, args.input_len, args.output_len
         )
         started = time.perf_counter()
-        bench_workload.generate(llm, requests, args, bar=False)
+        bench_offline.generate(llm, requests, args, bar=False)
         return time.perf_counter() - started
 
     for _ in range(args.num_iters_warmup):
@@ -47,5 +47,5 @@ def run(args: argparse.Namespace) -> int:
     for percent, seconds in percentiles.items():
         print(f"{percent}% percentile latency: {seconds:.4f} seconds")
     results = {"avg_latency": mean, "latencies": latencies, "percentiles": percentiles}
-    bench_workload.write_results(args.output_json, results)
+    bench_results.write(args.output_json, results)
     return 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_rocm import checks, envs
 from vllm_rocm.engine_args import EngineArgs
-from vllm_rocm.entrypoints.cli import bench_figures, bench_workload
+from vllm_rocm.entrypoints.cli import bench_figures, bench_results, bench_workload
 from vllm_rocm.entrypoints.cli.bench_client import Client
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-result", action="store_true", help="Write the results, under a name with the time.")
     add("--result-filename", help="Write them under this name.")
     add("--result-dir", type=Path, help="Write them in this folder, which is made if need be.")
-    add("--output-json", type=bench_workload.writable, help="Write them to this path.")
+    add("--output-json", type=bench_results.writable, help="Write them to this path.")
 
 
 def _latencies(text: str) -> list[str]:
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     results = bench_figures.summarize(timings, args.metric_percentiles, dict(args.goodput))
     bench_figures.show(results, args.percentile_metrics, args.metric_percentiles)
     for path in paths:
-        bench_workload.write_results(path, _settings(args, model, date) | results)
+        bench_results.write(path, _settings(args, model, date) | results)
     if results["failed"]:
         raise RuntimeError(f"{results['failed']} requests failed. The first: {results['error']}")
     return 0

@@ -6,7 +6,7 @@ import sys
 import time
 
 from vllm_rocm.config import EngineConfig
-from vllm_rocm.entrypoints.cli import bench_workload, shared_flags
+from vllm_rocm.entrypoints.cli import bench_offline, bench_results, bench_workload, shared_flags
 from vllm_rocm.entrypoints.cli.bench_workload import BenchRequest
 from vllm_rocm.entrypoints.cli.shared_flags import positive
 from vllm_rocm.entrypoints.llm import LLM
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=["vllm", "hf"], default="vllm", help="hf: transformers' generate.")
     add("--hf-max-batch-size", type=positive, help="Default: all requests in one padded batch.")
     bench_workload.add_request_flags(parser)
-    bench_workload.add_common_flags(parser)
+    bench_offline.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         "requests_per_second": len(requests) / seconds,
         "tokens_per_second": (inputs + outputs) / seconds,
     }
-    bench_workload.write_results(args.output_json, results)
+    bench_results.write(args.output_json, results)
     return 0
 
 
@@ -61,11 +61,11 @@ def _time_engine(
 ) -> float:
     llm = LLM.from_engine_args(config.args)
     if args.num_warmups:
-        bench_workload.generate(llm, requests[: args.num_warmups], args, bar=False)
+        bench_offline.generate(llm, requests[: args.num_warmups], args, bar=False)
         llm.reset_prefix_cache()
     with shared_flags.profiled(llm, args.profile):
         started = time.perf_counter()
-        bench_workload.generate(llm, requests, args, bar=sys.stderr.isatty())
+        bench_offline.generate(llm, requests, args, bar=sys.stderr.isatty())
         return time.perf_counter() - started
 
 

@@ -1,19 +1,13 @@
-"""The requests of a benchmark, and its report."""
+"""The requests of a benchmark."""
 
 import argparse
-import json
 import random
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from vllm_rocm import checks
-from vllm_rocm.entrypoints.cli import shared_flags
 from vllm_rocm.entrypoints.cli.shared_flags import natural, positive
-from vllm_rocm.entrypoints.llm import LLM
-from vllm_rocm.sampling_params import SamplingParams
 from vllm_rocm.text_files import read_any_json
-from vllm_rocm.version import __version__
 
 
 @dataclass(frozen=True)
@@ -21,13 +15,6 @@ class BenchRequest:
     prompt: list[int]
     output_len: int
     text: str = ""  # the prompt, for a chat
-
-
-def add_common_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--n", type=int, default=1, help="Samples for each prompt.")
-    parser.add_argument("--disable-detokenize", action="store_true")
-    parser.add_argument("--output-json", type=writable, help="Also write the results to this file.")
-    shared_flags.add_profile_flag(parser)
 
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,12 +42,6 @@ def random_requests_for(
     spread = checks.number("--random-range-ratio", args.random_range_ratio, 0, 1)
     lengths = (args.input_len, args.output_len or 128, spread, args.prefix_len)
     return random_requests(rng, vocab_size, args.num_prompts, *lengths)
-
-
-def writable(name: str) -> Path:
-    if not Path(name).parent.is_dir() or Path(name).is_dir():
-        raise argparse.ArgumentTypeError(f"{name} is not a file in an existing folder")
-    return Path(name)
 
 
 def random_requests(
@@ -123,19 +104,3 @@ def sharegpt_requests(
 def check_lengths(requests: list[BenchRequest], limit: float) -> None:
     if (longest := max(len(r.prompt) + r.output_len for r in requests)) > limit:
         raise ValueError(f"A request needs {longest} tokens, but max_model_len is {limit}")
-
-
-def generate(llm: LLM, requests: list[BenchRequest], args: argparse.Namespace, bar: bool) -> None:
-    """Every request must make all of its tokens, or the figures would flatter."""
-    check_lengths(requests, llm.llm_engine.model_config.max_model_len)
-    options = {"n": args.n, "ignore_eos": True, "detokenize": not args.disable_detokenize}
-    params = [SamplingParams(max_tokens=request.output_len, **options) for request in requests]
-    for output in llm.generate([request.prompt for request in requests], params, use_tqdm=bar):
-        if output.outputs[0].finish_reason != "length":
-            raise RuntimeError(f"A request failed: {output.outputs[0].stop_reason}")
-
-
-def write_results(path: Path | None, results: dict[str, Any]) -> None:
-    if path is not None:
-        stamp = {"format_version": 1, "vllm_rocm_version": __version__}
-        path.write_text(json.dumps(stamp | results, indent=2) + "\n")
