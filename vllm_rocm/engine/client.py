@@ -16,7 +16,7 @@ from typing import Any
 
 from vllm_rocm.distributed.channel import Channel, encoded
 from vllm_rocm.engine.control import check_sleep
-from vllm_rocm.engine.dispatcher import EngineDeadError, OutputDispatcher
+from vllm_rocm.engine.dispatcher import EngineDeadError, EngineFacts, OutputDispatcher
 from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.output_stream import OutputStream
 from vllm_rocm.engine_args import EngineArgs
@@ -59,15 +59,15 @@ class EngineClient:
             self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args)
         except ValueError as error:  # a wrong model name is better told by the engine
             tokenizer_error = error
-        kind, *details = next(messages, ("failed", "The engine's process died while it started"))
+        kind, answer = next(messages, ("failed", "The engine's process died while it started"))
         if kind == "failed" or tokenizer_error:
-            raise ValueError(details[0] if kind == "failed" else tokenizer_error)
-        self.max_model_len, self.max_num_seqs, self.sampling_defaults, vision, self.pooling = (
-            details
-        )
+            raise ValueError(answer if kind == "failed" else tokenizer_error)
+        facts: EngineFacts = answer
+        self.max_model_len, self.max_num_seqs = facts.max_model_len, facts.max_num_seqs
+        self.sampling_defaults, self.pooling = facts.sampling_defaults, facts.pooling
         limit = image_limit(args.limit_mm_per_prompt)
         self.image_prompts = ImagePrompts(
-            vision, self.tokenizer, self.max_model_len, limit, cached_images=0
+            facts.vision, self.tokenizer, self.max_model_len, limit, cached_images=0
         )
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self._dispatcher, self._serial = OutputDispatcher(), itertools.count()

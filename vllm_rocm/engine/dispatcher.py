@@ -4,13 +4,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_rocm.engine.output_stream import OutputStream
+from vllm_rocm.pooling import Pooling
 
 
 class EngineDeadError(RuntimeError):
     pass
+
+
+class EngineFacts(NamedTuple):
+    """The first message of an engine that has started."""
+
+    max_model_len: int  # as fitted to the KV cache
+    max_num_seqs: int
+    sampling_defaults: dict[str, Any]
+    vision: Any  # as `ImagePrompts` takes it
+    pooling: Pooling | None
 
 
 class OutputDispatcher:

@@ -38,8 +38,9 @@ class ImageQueue:
 
     def drop(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
-        for image in started.images if (started := self._started.pop(request_id, None)) else ():
-            image.cancel()
+        if started := self._started.pop(request_id, None):
+            for image in started.images:
+                image.cancel()
         self._held_bytes -= self._sizes.pop(request_id, 0)
         self._scheduler.num_elsewhere = len(self._waiting) + len(self._started)
 
@@ -52,7 +53,8 @@ class ImageQueue:
         scheduler = self._scheduler
         while self._started:
             request, images = next(iter(self._started.values()))
-            if wait(images, None if waits else 0 if scheduler.has_work else _IDLE_SECONDS).not_done:
+            patience = 0 if scheduler.has_work else _IDLE_SECONDS
+            if wait(images, None if waits else patience).not_done:
                 break
             del self._started[request.request_id]
             if error := next(filter(None, (each.exception() for each in images)), None):

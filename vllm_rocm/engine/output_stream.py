@@ -21,10 +21,8 @@ class OutputStream:
         self.loop, self.output = asyncio.get_running_loop(), output
         self.accepted: asyncio.Future[None] = self.loop.create_future()
         self.finished: asyncio.Future[None] = self.loop.create_future()  # read or not
-        self._num_outputs, self._final_only = (
-            params.n,
-            params.output_kind is RequestOutputKind.FINAL_ONLY,
-        )
+        self._num_outputs = params.n
+        self._final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self.output_class = VectorOutput if isinstance(params, VectorParams) else CompletionOutput
         self._has_news, self._done = asyncio.Event(), False
         self._unread: dict[int, list[CompletionOutput]] = {}

@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from vllm_rocm.distributed.channel import Channel
+from vllm_rocm.engine.dispatcher import EngineFacts
 from vllm_rocm.engine.order import Order
 from vllm_rocm.engine.text_engine import PreparedRequest, TextEngine
 from vllm_rocm.executor import child
@@ -170,10 +171,14 @@ def main(descriptor: int) -> None:
         with suppress(Exception):  # a request that needs a grammar is told what went wrong
             engine.builder.grammars.vocabulary_and_threads()  # later it would hold up the steps
         gc.freeze()  # a full collection would walk all of torch, and idle the GPU meanwhile
-        defaults, vision = dict(model.sampling_defaults), engine.builder.image_prompts.vision
-        channel.send(
-            "ready", model.max_model_len, limits.max_num_seqs, defaults, vision, model.pooling
+        facts = EngineFacts(
+            max_model_len=model.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            sampling_defaults=dict(model.sampling_defaults),
+            vision=engine.builder.image_prompts.vision,
+            pooling=model.pooling,
         )
+        channel.send("ready", facts)
     except (ValueError, OSError, RuntimeError) as error:
         channel.send("failed", str(error))
         return

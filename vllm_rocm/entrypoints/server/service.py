@@ -51,7 +51,7 @@ class Service:
         self.adapters = {each.name: each for each in options.lora_modules}
         self.model_names = (*options.model_names, *self.adapters)
         pooling, context = engine.pooling, engine.max_model_len
-        self.pooled_prompts = pooling and PooledPrompts(pooling, engine.tokenizer, context)
+        self.pooled_prompts = PooledPrompts(pooling, engine.tokenizer, context) if pooling else None
         self.open_requests = self._open_sequences = 0
         # Large bodies take turns, which bounds their memory and leaves the small ones a way past.
         self._large_bodies, self._long_replies = ThreadPoolExecutor(1), ThreadPoolExecutor(1)

@@ -7,7 +7,7 @@ from vllm_rocm.entrypoints.server.service import Service
 
 
 def _token_limit(service: Service) -> int:
-    return max(int(service.engine.max_model_len), 2**17)
+    return max(service.engine.max_model_len, 2**17)
 
 
 def tokenize(service: Service, body: Json) -> Json:

@@ -18,7 +18,7 @@ def tokens_kept(service: Service, body: Json) -> int | None:
     if _FIELD not in body:
         return None
     checks.one_of("truncation_side", body.get("truncation_side", "left"), ("left",))
-    context: int = service.engine.max_model_len
+    context = service.engine.max_model_len
     if body[_FIELD] == -1:
         return context - 1
     return checks.integer(f"{_FIELD}, unless it is -1,", body[_FIELD], 1, context)
