@@ -9,21 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from vllm_rocm.entrypoints.batch import streams
+from vllm_rocm.entrypoints.batch import standard_streams
 from vllm_rocm.logger import logger
 
 
 class OutputFile:
     def __init__(self, path: Path, closing: ExitStack) -> None:
         self.path, self._closing = path, closing
-        shared = streams.standard_streams_at(path)
-        self.is_shared, self.holds_the_log = bool(shared), streams.STDERR in shared
+        shared = standard_streams.leading_to(path)
+        self.is_shared, self.holds_the_log = bool(shared), standard_streams.STDERR in shared
         self._file: BinaryIO | None = None  # a pipe or a terminal is only written to
         if path.is_file() or not path.exists():
             self._adopt(path.open("a+b"), path)
         self.write: Callable[[bytes], None]
         if shared:
-            self.write = closing.enter_context(streams.taken_over(shared))
+            self.write = closing.enter_context(standard_streams.taken_over(shared))
         else:
             self.write = partial(_write, self._file or closing.enter_context(path.open("ab")))
 

@@ -12,7 +12,7 @@ STDOUT, STDERR = 1, 2
 _END = b"\0end of the log\n"
 
 
-def standard_streams_at(path: Path) -> list[int]:
+def leading_to(path: Path) -> list[int]:
     """The descriptors that lead where `path` does."""
     found = []
     for descriptor in (STDOUT, STDERR):
