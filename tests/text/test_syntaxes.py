@@ -200,6 +200,7 @@ def test_the_schema_overrules_a_models_quotes(parser):
     [
         ("qwen3_coder", "<tool_call>\n", ""),
         ("qwen3_coder", "</parameter>\n", ""),
+        ("seed_oss", "</parameter>\n", ""),
         ("deepseek_v32", "<\uff5cDSML\uff5cfunction_calls>\n", ""),
         ("deepseek_v4", "<\uff5cDSML\uff5ctool_calls>\n", ""),
         ("gemma4", "call:", ":"),
