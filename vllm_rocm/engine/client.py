@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import pickle
 import secrets
-import socket
 import subprocess
 import threading
 import weakref
@@ -41,10 +40,7 @@ class EngineClient:
         if args.is_one_of_several_engines:  # their requests would arrive at different steps
             raise ValueError("external_launcher with several ranks needs LLM or LLMEngine")
         self._args = args
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = child.spawn("vllm_rocm.engine.process", [theirs.fileno()])
-        self._channel = Channel(ours)
+        self._process, self._channel = child.spawn_connected("vllm_rocm.engine.process")
         self._stop = weakref.finalize(self, _stop, self._channel, self._process)
         try:
             self._channel.send(args, adapters)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -32,6 +33,13 @@ def spawn(
         pass_fds=descriptors,
         env=envs.with_defaults(defaults or {}),
     )
+
+
+def spawn_connected(module: str, *descriptors: int) -> tuple[subprocess.Popen[bytes], Channel]:
+    """Its `main` gets the other end of the channel, and then the descriptors."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return spawn(module, [theirs.fileno(), *descriptors]), Channel(ours)
 
 
 def listen_until_closed(channel: Channel, handle: Callable[[tuple[Any, ...]], None]) -> None:

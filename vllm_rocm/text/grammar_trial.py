@@ -8,7 +8,6 @@ import os
 import random
 import resource
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -54,10 +53,7 @@ def build_matcher(vocabulary: Any, source: str) -> Any:
 def tried_source(
     description: str, form: ReplyForm, specials: Mapping[str, int], seconds_to_compile: float
 ) -> str:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = child.spawn(__name__, [theirs.fileno()])
-    channel = Channel(ours)
+    process, channel = child.spawn_connected(__name__)
     channel.send(description, form, specials, seconds_to_compile)
     while not wait([channel.fileno()], _POLL_SECONDS):
         if not is_wanted.get()():

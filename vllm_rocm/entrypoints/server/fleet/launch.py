@@ -12,7 +12,6 @@ from functools import partial
 from random import Random
 
 from vllm_rocm import envs
-from vllm_rocm.distributed.channel import Channel
 from vllm_rocm.engine_args import EngineArgs
 from vllm_rocm.entrypoints.server.fleet.router import Ask, Replica, balanced, build_router
 from vllm_rocm.entrypoints.server.listener import Backend, url_of
@@ -85,13 +84,11 @@ class _Child:
         self._listener.bind(("127.0.0.1", 0))
         self._listener.listen()
         self.replica = Replica(url_of(*self._listener.getsockname()), secrets.token_hex(32))
-        ours, theirs = socket.socketpair()
-        with theirs, envs.changed(changes):
-            descriptors = [theirs.fileno(), self._listener.fileno()]
-            self.process = child.spawn(
-                "vllm_rocm.entrypoints.server.fleet.replica_process", descriptors
+        with envs.changed(changes):
+            self.process, self.channel = child.spawn_connected(
+                "vllm_rocm.entrypoints.server.fleet.replica_process", self._listener.fileno()
             )
-        self.channel, self.ready = Channel(ours), Future[bool]()
+        self.ready = Future[bool]()
         self.channel.send(start, self.replica.key)
         threading.Thread(target=self._watch, args=(index, death), daemon=True).start()
 
