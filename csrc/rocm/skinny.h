@@ -33,12 +33,15 @@ struct Threads {
   // The waves that take turns along k. If fewer were launched, there is no second turn.
   DEVICE int waves() { return kWave == 64 ? blockDim.x / kWave : kMostWaves; }
 
-  // `useful` threads would cover k in one turn.
-  static int filling(const Card& card, int workgroups, int useful) {
+  // `useful` threads would cover k in one turn. If only so many workgroups are `resident` on a
+  // unit, and more are due, they get half the threads: fewer then wait, and each adds up less.
+  static int filling(const Card& card, int workgroups, int useful, int resident = 0) {
     constexpr int kPerUnit = 4 * 2 * 64;  // two waves on each SIMD
     int threads = USUAL;
     if (card.wave == 64) {
       while (threads < MOST && (int64_t)workgroups * threads < card.units * kPerUnit) threads *= 2;
+    } else if (resident && workgroups > card.units * resident) {
+      threads /= 2;
     }
     return useful < threads ? (useful + 63) / 64 * 64 : threads;  // whole waves, at either width
   }

@@ -147,7 +147,8 @@ int run(const FoldedArgs& a, cudaStream_t stream) {
   Card card;
   if (const int error = require_format(card, a.format)) return error;
   const int count = workgroups(a, kRows<Number>);
-  const int threads = FoldedThreads::filling(card, count, a.k / kColumns);
+  const int resident = sizeof(Number) == 1 ? kResident : 0;  // an FP8 row gives each thread little
+  const int threads = FoldedThreads::filling(card, count, a.k / kColumns, resident);
   return launch_early(kernel, count, threads, stream, a);
 }
 

@@ -36,15 +36,15 @@ __global__ void __launch_bounds__(StreamThreads::kMost, kStreamResident)
     UNROLL for (int r = 0; r < kStreamRows; ++r) {
       weights[r] = load_once<4>(a.weight + min(first_row + r, a.n - 1) * a.weight_stride + k);
     }
-    if (k == threadIdx.x * kPerChunk) wait_for_inputs();
-    UNROLL for (int part = 0; part < X_BYTES; ++part) {
-      x[part] = load_chunk((const char*)a.x + k * X_BYTES + part * sizeof(Chunk));
-    }
     const int first_scale = a.block_rows == 1 ? first_row : first_row / kBlock;
     scales[0] = a.weight_scales[first_scale * a.groups + group];
     UNROLL for (int r = 1; r < kStreamRows; ++r) {
       const int row = min(first_row + r, a.n - 1);
       scales[r] = a.block_rows == 1 ? a.weight_scales[row * a.groups + group] : 0;
+    }
+    if (k == threadIdx.x * kPerChunk) wait_for_inputs();
+    UNROLL for (int part = 0; part < X_BYTES; ++part) {
+      x[part] = load_chunk((const char*)a.x + k * X_BYTES + part * sizeof(Chunk));
     }
     float x_scale = kFp8Unit;
     if (X_BYTES == 1) x_scale *= a.x_scales[group * a.x_scales_stride] * kFp8Unit;
@@ -190,7 +190,7 @@ EXPORT int vllm_rocm_skinny_fp8_stream(const Fp8GemmArgs* a, cudaStream_t stream
   if (const int error = require_format(card, a->format)) return error;
   const auto kernel = a->dtype == kHalf ? stream_for<Half>(*a) : stream_for<BFloat16>(*a);
   const int count = workgroups(*a, kStreamRows);
-  const int threads = StreamThreads::filling(card, count, a->k / kPerChunk);
+  const int threads = StreamThreads::filling(card, count, a->k / kPerChunk, kStreamResident);
   return launch_early(kernel, count, threads, stream, *a);
 }
 

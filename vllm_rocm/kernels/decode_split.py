@@ -13,7 +13,7 @@ from vllm_rocm.device_spec import DeviceSpec
 
 MAX_PARTS_PER_ROW = 256
 PART_FIELDS = 8
-_MIN_PART_TOKENS = 64
+_MIN_PART_TOKENS = 32
 _WORKGROUPS_PER_UNIT = 2
 
 Table = NDArray[np.int32]
