@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.counts.count import Count
 from benchmarks.counts.native_kernels import build
-from tests.support.native import CHECKOUT, require, require_hip_toolchain
+from tests.support.native import CHECKOUT, FAST_MALLOC, require, require_hip_toolchain
 from vllm_rocm.platforms.rocm import CARDS
 
 IMAGE_TRITON = CHECKOUT / ".image-triton"
@@ -36,6 +36,8 @@ def amd_library():
 def triton_counts(arch, triton, module="benchmarks.counts"):
     require_hip_toolchain()
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    # Nothing reads the line tables or the stages before the binary.
+    env |= FAST_MALLOC | {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
     options = [arch, "--only=triton", "--json"]
     if triton == "image":
         require(IMAGE_TRITON, "`make image-triton`")

@@ -21,6 +21,8 @@ CHECKOUT = Path(__file__).parents[2]
 EMULATOR = CHECKOUT / "tests/native/emulator"
 EMULATED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
+# With huge pages and longer free lists, LLVM takes a fifth less time.
+FAST_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4096"}
 _COPIES = tempfile.TemporaryDirectory()
 
 
@@ -53,9 +55,8 @@ def compile_emulated(arch, sources=builder.SOURCES):
             f"-I{EMULATOR}",
             *(f"-D{m}" for m in macros),
         ]
-        subprocess.run(
-            [*command, *files, EMULATOR / "runtime.cpp", "-o", "k.so"], cwd=folder, check=True
-        )
+        command += [*files, EMULATOR / "runtime.cpp", "-o", "k.so"]
+        subprocess.run(command, cwd=folder, env=os.environ | FAST_MALLOC, check=True)
         return Path(folder, "k.so").read_bytes()
 
 
