@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks.counts.launches import MODELS
-from tests.support.counts import TRITON_BUILDS, triton_counts
+from tests.support.counts import TRITON_BUILDS, triton_counts, two_way_counts
 from vllm_rocm.platforms.rocm import CARDS
 
 pytestmark = pytest.mark.targets
@@ -86,7 +86,7 @@ def test_fp8_and_fp4_are_widened_in_hardware_and_amds_options_reach_the_code(arc
 
 @pytest.mark.parametrize(("arch", "triton"), TRITON_BUILDS)
 def test_two_way_prompt_attention_fits_the_lds_and_spills_next_to_nothing(arch, triton):
-    counts = triton_counts(arch, triton, "tests.support.two_way_counts")
+    counts = two_way_counts(arch, triton)
     assert len(counts) == 4
     for count in counts:
         assert count.lds <= CARDS[arch].lds_bytes, count

@@ -32,8 +32,16 @@ def amd_library():
     return build([*CARDS, "gfx908"], Path(_ROOT.name, "vllm_rocm/native"))
 
 
+def triton_counts(arch, triton):
+    return _counted(arch, triton)[0]
+
+
+def two_way_counts(arch, triton):
+    return _counted(arch, triton)[1]
+
+
 @functools.cache
-def triton_counts(arch, triton, module="benchmarks.counts"):
+def _counted(arch, triton):
     require_hip_toolchain()
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # Nothing reads the line tables or the stages before the binary.
@@ -43,10 +51,13 @@ def triton_counts(arch, triton, module="benchmarks.counts"):
         require(IMAGE_TRITON, "`make image-triton`")
         options += ["--rivals", "llama-8b", "fp8-by-channel"]  # all would take twice as long
         env["PYTHONPATH"] = str(IMAGE_TRITON)
-    command = [sys.executable, "-m", module, *options]
+    command = [sys.executable, "-m", "tests.support.two_way_counts", *options]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    counts = [Count(**json.loads(line)) for line in done.stdout.splitlines()]
+    counts, two_way = (
+        [Count(**json.loads(line)) for line in part.splitlines()]
+        for part in done.stdout.split("\n\n")
+    )
     if triton == "image":
         assert (IMAGE_TRITON / f"triton-{counts[0].compiler.split()[1]}.dist-info").exists()
-    return counts
+    return counts, two_way

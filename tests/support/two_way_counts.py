@@ -1,4 +1,7 @@
-"""Like `benchmarks.counts --json`, for the two-way prompt attention of Gemma's layers."""
+"""Runs `benchmarks.counts --json`. After a blank line, counts Gemma's two-way prompt attention.
+
+One process does both, since it takes longer to start than to compile these few kernels.
+"""
 
 import json
 import sys
@@ -9,6 +12,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from benchmarks.counts import triton_kernels
+from benchmarks.counts.__main__ import main
 from vllm_rocm.cache_layout import CacheNeed
 from vllm_rocm.kernels.cases import attention_case
 from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
@@ -36,6 +40,8 @@ def launch(card, layer, on_launch, rivals):
 
 
 if __name__ == "__main__":
+    main()
+    print()
     triton_kernels.launch_everything = launch
     for count in triton_kernels.count_triton(CARDS[sys.argv[1]], LAYERS, "", rivals=()):
         print(json.dumps(asdict(count)))
