@@ -12,7 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 os.environ["VLLM_ROCM_STRICT_KERNELS"] = "1"  # so that a fallback never hides a broken kernel
-# The processes of one run inherit it, and so build each emulated library only once.
+# The processes of one run inherit it, and so build each native library only once.
 _BUILDS = tempfile.TemporaryDirectory()
 os.environ.setdefault("TEST_BUILDS", _BUILDS.name)
 

@@ -18,8 +18,8 @@ from vllm_rocm.platforms import native
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 
 
-def build(archs: Sequence[str], folder: Path) -> Path:
-    env = envs.read({"ROCM_PATH": str(HIP), "PYTORCH_ROCM_ARCH": ";".join(archs)})
+def build(archs: Sequence[str], folder: Path, rocm: Path = HIP) -> Path:
+    env = envs.read({"ROCM_PATH": str(rocm), "PYTORCH_ROCM_ARCH": ";".join(archs)})
     with patch.object(torch.version, "hip", "7.1.0"):
         return native.prebuild(env, folder)
 

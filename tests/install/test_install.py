@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.counts.machine_code import HIP
 from scripts.setup_venv import borrow_torch
 from tests.support import mock_vllm
-from tests.support.native import CHECKOUT, require_hip_toolchain
+from tests.support.native import CHECKOUT, rocm_that_compiles_once
 from vllm_rocm.platforms.rocm import CARDS
 
 VLLM_INFO = "vllm-0.36.0.dist-info"
@@ -90,7 +89,7 @@ def test_the_installed_package_runs_the_example(origin, source, python, tmp_path
 
 
 def test_the_images_steps_build_every_target_and_fail_without_a_compiler(source, python, tmp_path):
-    require_hip_toolchain()
+    rocm = rocm_that_compiles_once()
     dockerfile = (source / "Dockerfile.rocm").read_text()
     assert f'ARG TARGETS="{";".join(CARDS)}"' in dockerfile
     step, compat_step = image_steps(source)
@@ -104,7 +103,7 @@ def test_the_images_steps_build_every_target_and_fail_without_a_compiler(source,
     )
     assert lacking.returncode == 1
     assert "The kernels were not built" in lacking.stderr
-    assert run(step, env=env | {"ROCM_PATH": str(HIP)}).split()[-len(CARDS) :] == list(CARDS)
+    assert run(step, env=env | {"ROCM_PATH": str(rocm)}).split()[-len(CARDS) :] == list(CARDS)
     assert not (site / "torch").exists()
     assert in_image(compat_step, python, "false").returncode == 0
     assert run(python.with_name("vllm"), "--version", cwd=tmp_path) == "0.36.0\n"

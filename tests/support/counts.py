@@ -12,7 +12,13 @@ import pytest
 
 from benchmarks.counts.count import Count
 from benchmarks.counts.native_kernels import build
-from tests.support.native import CHECKOUT, FAST_MALLOC, require, require_hip_toolchain
+from tests.support.native import (
+    CHECKOUT,
+    FAST_MALLOC,
+    require,
+    require_hip_toolchain,
+    rocm_that_compiles_once,
+)
 from vllm_rocm.platforms.rocm import CARDS
 
 IMAGE_TRITON = CHECKOUT / ".image-triton"
@@ -28,8 +34,8 @@ _ROOT = tempfile.TemporaryDirectory()
 @functools.cache
 def amd_library():
     """For every target. gfx908 is asked for too, and must be left out."""
-    require_hip_toolchain()
-    return build([*CARDS, "gfx908"], Path(_ROOT.name, "vllm_rocm/native"))
+    folder = Path(_ROOT.name, "vllm_rocm/native")
+    return build([*CARDS, "gfx908"], folder, rocm_that_compiles_once())
 
 
 def triton_counts(arch, triton):

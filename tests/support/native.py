@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import subprocess
 import tempfile
 import uuid
@@ -24,6 +25,21 @@ TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
 # With huge pages and longer free lists, LLVM takes a fifth less time.
 FAST_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4096"}
 _COPIES = tempfile.TemporaryDirectory()
+_BUILDS = Path(os.environ.get("TEST_BUILDS", _COPIES.name))
+# The builder runs it beside the staged sources, and names the output last.
+_ONCE = """
+for output; do :; done
+sources=$(find csrc -type f ! -name '*.o' -exec sha256sum {} + | LC_ALL=C sort)
+kept=$BUILDS/$(echo "$* $sources" | sha256sum | cut -c1-64)
+exec 9>"$kept.lock"
+flock 9
+if [ ! -e "$kept" ]; then
+  "$HIPCC" "$@"
+  cp "$output" "$kept.part"
+  mv "$kept.part" "$kept"
+fi
+cp "$kept" "$output"
+"""
 
 
 def require(path, what):
@@ -34,6 +50,18 @@ def require(path, what):
 
 def require_hip_toolchain():
     require(HIP / "bin/hipcc", "the toolchain that scripts/install_hip_toolchain.sh assembles")
+
+
+@functools.cache
+def rocm_that_compiles_once():
+    """A ROCM_PATH whose hipcc shares the result of each command with the run's other processes."""
+    require_hip_toolchain()
+    (hipcc := Path(_COPIES.name, "rocm/bin/hipcc")).parent.mkdir(parents=True)
+    settings = FAST_MALLOC | {"HIPCC": HIP / "bin/hipcc", "BUILDS": _BUILDS}
+    exports = "".join(f"export {k}={shlex.quote(str(v))}\n" for k, v in settings.items())
+    hipcc.write_text(f"#!/bin/sh -e\n{exports}{_ONCE}")
+    hipcc.chmod(0o755)
+    return hipcc.parents[1]
 
 
 def compile_emulated(arch, sources=builder.SOURCES):
@@ -69,7 +97,7 @@ def load_copy(code):
 
 @functools.cache
 def emulated_code(arch):
-    path = Path(os.environ.get("TEST_BUILDS", _COPIES.name), arch)
+    path = _BUILDS / arch
     with FileLock(f"{path}.lock"):
         if not path.exists():
             path.write_bytes(compile_emulated(arch))
