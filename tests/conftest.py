@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.util import find_spec
@@ -25,6 +26,21 @@ def pytest_configure():
         from tests.support.interpreter import skip_idle_work
 
         skip_idle_work()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What it imports stays until the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports frozen objects as leaks
 
 
 def pytest_runtest_setup(item):
