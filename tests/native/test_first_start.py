@@ -83,7 +83,7 @@ def test_the_check_repeats_every_loop_even_on_the_largest_card(loop, tmp_path):
     source.write_text(source.read_text().replace(loop, loop.split(";")[0] + "; start = 1 << 30"))
     kernel = partial(
         paged_attention.decode_attention,
-        library=load_copy(compile_emulated("gfx942", source.parents[1])),
+        library=load_copy(compile_emulated("gfx942", source.parents[1], only=[source.stem])),
     )
     card = replace(rocm.CARDS["gfx942"], platform="cpu")
     use = operation_named("decode_attention", "float16", 1, 1, 64)

@@ -217,7 +217,8 @@ def test_swapping_two_lanes_in_the_tile_header_is_caught(target, tmp_path):
     swapped = "DEVICE int row(int) { return lane_id() < 2 ? 1 - lane_id() : lane_id() % 16; }"
     assert right in header.read_text()
     header.write_text(header.read_text().replace(right, swapped))
-    broken = load_copy(compile_emulated(target, tmp_path / "csrc"))
+    only = "paged_attention", "skinny_gemm"
+    broken = load_copy(compile_emulated(target, tmp_path / "csrc", only))
     with pytest.raises(AssertionError):
         check_attention(target, "float16", 4, 1, 64, 16, [40], library=broken)
     with pytest.raises(AssertionError):

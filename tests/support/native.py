@@ -64,11 +64,13 @@ def rocm_that_compiles_once():
     return hipcc.parents[1]
 
 
-def compile_emulated(arch, sources=builder.SOURCES):
-    """The bytes of a library."""
+def compile_emulated(arch, sources=builder.SOURCES, only=()):
+    """The bytes of a library. `only`: the files whose kernels it holds, if not all."""
     require_hip_toolchain()
     with tempfile.TemporaryDirectory() as folder:
         files = builder.stage_sources(sources, Path(folder), hipify=True)
+        if only:
+            files = [file for file in files if Path(file).stem in ("errors", *only)]
         card = rocm.for_arch(arch)
         macros = [
             *("__HIP_PLATFORM_AMD__", f"__{arch}__", f"__{arch[:-2].upper()}__"),
