@@ -1,6 +1,7 @@
 """The shipped sources, through the shipped builder and a real HIP compiler, for every target."""
 
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +151,9 @@ def test_other_work_is_done_while_the_library_builds_and_only_then(tmp_path):
 
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    builder.source_hash()  # it is kept, so it must be that of all the sources
+    no_kernels = shutil.copytree(builder.SOURCES / "common", tmp_path / "csrc/common").parent
+    monkeypatch.setattr(builder, "SOURCES", no_kernels)  # which would take most of a minute
     env = envs.read({"ROCM_PATH": str(HIP), "VLLM_CACHE_ROOT": str(tmp_path)})
     (leaves_it_empty := tmp_path / "hipcc").write_text("#!/bin/sh\n: >kernels.so\n")
     leaves_it_empty.chmod(0o755)
