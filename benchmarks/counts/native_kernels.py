@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import get_args
 from unittest.mock import patch
@@ -24,6 +25,7 @@ def build(archs: Sequence[str], folder: Path, rocm: Path = HIP) -> Path:
         return native.prebuild(env, folder)
 
 
+@cache
 def kernels_of(library: Path, arch: str) -> dict[str, MachineCode]:
     code_objects = []
     with tempfile.TemporaryDirectory() as folder:
