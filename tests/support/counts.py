@@ -12,13 +12,7 @@ import pytest
 
 from benchmarks.counts.count import Count
 from benchmarks.counts.native_kernels import build
-from tests.support.native import (
-    CHECKOUT,
-    FAST_MALLOC,
-    require,
-    require_hip_toolchain,
-    rocm_that_compiles_once,
-)
+from tests.support.native import CHECKOUT, require, require_hip_toolchain, rocm_that_compiles_once
 from vllm_rocm.platforms.rocm import CARDS
 
 IMAGE_TRITON = CHECKOUT / ".image-triton"
@@ -51,7 +45,7 @@ def _counted(arch, triton):
     require_hip_toolchain()
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # Nothing reads the line tables or the stages before the binary.
-    env |= FAST_MALLOC | {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
+    env |= {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
     options = [arch, "--only=triton", "--json"]
     if triton == "image":
         require(IMAGE_TRITON, "`make image-triton`")

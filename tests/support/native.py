@@ -22,19 +22,17 @@ CHECKOUT = Path(__file__).parents[2]
 EMULATOR = CHECKOUT / "tests/native/emulator"
 EMULATED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 TARGETS = [*EMULATED, pytest.param("gpu", marks=pytest.mark.gpu)]
-# With huge pages and longer free lists, LLVM takes a fifth less time.
-FAST_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4096"}
 _COPIES = tempfile.TemporaryDirectory()
 _BUILDS = Path(os.environ.get("TEST_BUILDS", _COPIES.name))
 # The builder runs it beside the staged sources, and names the output last.
 _ONCE = """
 for output; do :; done
 sources=$(find csrc -type f ! -name '*.o' -exec sha256sum {} + | LC_ALL=C sort)
-kept=$BUILDS/$(echo "$* $sources" | sha256sum | cut -c1-64)
+kept=$builds/$(echo "$* $sources" | sha256sum | cut -c1-64)
 exec 9>"$kept.lock"
 flock 9
 if [ ! -e "$kept" ]; then
-  "$HIPCC" "$@"
+  "$hipcc" "$@"
   cp "$output" "$kept.part"
   mv "$kept.part" "$kept"
 fi
@@ -57,9 +55,8 @@ def rocm_that_compiles_once():
     """A ROCM_PATH whose hipcc shares the result of each command with the run's other processes."""
     require_hip_toolchain()
     (hipcc := Path(_COPIES.name, "rocm/bin/hipcc")).parent.mkdir(parents=True)
-    settings = FAST_MALLOC | {"HIPCC": HIP / "bin/hipcc", "BUILDS": _BUILDS}
-    exports = "".join(f"export {k}={shlex.quote(str(v))}\n" for k, v in settings.items())
-    hipcc.write_text(f"#!/bin/sh -e\n{exports}{_ONCE}")
+    real, builds = (shlex.quote(str(path)) for path in (HIP / "bin/hipcc", _BUILDS))
+    hipcc.write_text(f"#!/bin/sh -e\nhipcc={real} builds={builds}{_ONCE}")
     hipcc.chmod(0o755)
     return hipcc.parents[1]
 
@@ -86,7 +83,7 @@ def compile_emulated(arch, sources=builder.SOURCES, only=()):
             *(f"-D{m}" for m in macros),
         ]
         command += [*files, EMULATOR / "runtime.cpp", "-o", "k.so"]
-        subprocess.run(command, cwd=folder, env=os.environ | FAST_MALLOC, check=True)
+        subprocess.run(command, cwd=folder, check=True)
         return Path(folder, "k.so").read_bytes()
 
 
