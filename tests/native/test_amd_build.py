@@ -122,7 +122,11 @@ def test_a_library_serves_only_its_own_targets_and_runtime(library):
         assert builder.find_library(library.parent, runtime, arch) is None
 
 
-def test_builds_at_the_same_time_compile_once(tmp_path):
+def test_builds_at_the_same_time_compile_once(tmp_path, monkeypatch):
+    builder.source_hash()  # it is cached, so it must see all the sources
+    # Without the kernels, which are slow to compile. The damaged library's test has them.
+    shutil.copytree(builder.SOURCES / "common", tmp_path / "csrc/common")
+    monkeypatch.setattr(builder, "SOURCES", tmp_path / "csrc")
     counting = tmp_path / "hipcc"
     counting.write_text(f'#!/bin/sh\necho run >>{tmp_path}/runs\nexec {HIP}/bin/hipcc "$@"\n')
     counting.chmod(0o755)
@@ -151,9 +155,6 @@ def test_other_work_is_done_while_the_library_builds_and_only_then(tmp_path):
 
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
-    builder.source_hash()  # it is kept, so it must be that of all the sources
-    no_kernels = shutil.copytree(builder.SOURCES / "common", tmp_path / "csrc/common").parent
-    monkeypatch.setattr(builder, "SOURCES", no_kernels)  # which would take most of a minute
     env = envs.read({"ROCM_PATH": str(HIP), "VLLM_CACHE_ROOT": str(tmp_path)})
     (leaves_it_empty := tmp_path / "hipcc").write_text("#!/bin/sh\n: >kernels.so\n")
     leaves_it_empty.chmod(0o755)
