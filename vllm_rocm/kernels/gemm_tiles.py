@@ -67,6 +67,8 @@ def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     first, second = _plain_proposals(device, gemm)
     if device.matrix_instructions == "mfma":
         first = _filling(device, gemm, first)
+        if gemm.is_packed and first.tokens == 16:  # or lanes would have to trade halves of a load
+            first = replace(first, packs=_most_packs(device))
         return [
             _widening_once(device, gemm, first),
             _with_mfma_options(device, gemm, first),
@@ -170,7 +172,12 @@ def _widening_once(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> Gemm
 
 
 def _with_mfma_options(device: DeviceSpec, gemm: GemmSize, tiles: GemmTiles) -> GemmTiles:
-    """Only a card can tell whether they pay. Triton packs no operands for the larger LDS."""
-    packs, is_read_once = 2 if device.lds_bytes <= 2**16 else 0, gemm.tokens <= tiles.tokens
+    """Only a card can tell whether they pay."""
+    packs, is_read_once = _most_packs(device), gemm.tokens <= tiles.tokens
     waves = 0 if is_read_once else 2  # it is a limit too, and streaming needs many waves
     return replace(tiles, matrix_size=16, packs=packs, waves=waves, streams=is_read_once)
+
+
+def _most_packs(device: DeviceSpec) -> int:
+    """Triton packs no operands for the larger LDS."""
+    return 2 if device.lds_bytes <= 2**16 else 0
