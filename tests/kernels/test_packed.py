@@ -5,10 +5,11 @@ import importlib.util
 import pytest
 import torch
 import triton
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.kernels import DTYPES, assert_close, randn
+from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
 from tests.support.packed import KINDS, coded_weight, packed_weight
 from vllm_rocm.kernels.arguments import ExpertParams, Gate, Routing
 from vllm_rocm.kernels.encodings.coded import Coded
@@ -76,6 +77,33 @@ def test_the_two_stacks_of_experts_may_differ_and_reorder_their_input(first, sec
     wide = ExpertParams(gate, *(each.float() for each in biases), order)
     weights = exact_gate_up.float(), exact_down.float()
     assert_close(out, Experts.reference(x.float(), routes, *weights, None, wide), dtype)
+
+
+@triton.jit
+def _widen_a_block(out_ptr, codes_ptr, scales_ptr, zeros_ptr, FORM: tl.constexpr):
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 32)[None, :]
+    scales, zeros = tl.load(scales_ptr + row), None
+    if zeros_ptr is not None:
+        zeros = tl.load(zeros_ptr + row)
+    for step in tl.static_range(4):
+        codes = tl.load(codes_ptr + (step * FORM.bits // 16 * 16 + row) * 32 + column)
+        wide = packed._step(codes, scales, zeros, step, tl.bfloat16, FORM)
+        tl.store(out_ptr + row * 128 + step * 32 + column, wide)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles only its own branches")
+@every_kind
+def test_amds_loop_of_one_stage_widens_to_bfloat16(kind):
+    """The interpreter cannot multiply that type, but it can make it."""
+    out = torch.empty(16, 128, dtype=torch.bfloat16)
+    weight, exact = packed_weight(kind, out.shape, out)
+    given = product.product_arguments(out, weight, GemmTiles(16, 16, 128, 1, 1))
+    names = "weight_ptr", "weight_scales_ptr", "zeros_ptr", "FORM"
+    _widen_a_block[(1,)](out, *map(given.get, names))
+    form = given["FORM"]
+    unit = packed._unit(form.is_integer, form.bits, form.fnuz, False, True)
+    found = out.double() * unit * weight.factors
+    torch.testing.assert_close(found, exact, rtol=2**-7 * 0.71, atol=exact.abs().max() / 1e6)
 
 
 @triton.constexpr_function

@@ -95,11 +95,17 @@ def _step(
             zero = tl.full(scale.shape, 2 ** (FORM.bits - 1), tl.float16)
         if FORM.bits == 4 and not is_lean():
             wide = _int4_in_pairs(codes, zero, scale, STEP, DTYPE)
-        elif tl.float16 == DTYPE:  # the code becomes the last bits of 1024
-            wide = (_half(codes >> lowest & 2**FORM.bits - 1 | 0x6400) - (zero + 1024)) * scale
+        elif tl.float16 == DTYPE and FORM.bits == 8:  # the code becomes the last bits of 1024
+            wide = (_half(codes >> lowest & 0xFF | 0x6400) - (zero + 1024)) * scale
+        elif tl.float16 == DTYPE:  # or of 64, if it is the upper half of a byte
+            zero += 1024 >> lowest % 8
+            # As a constant, it would cost CDNA an instruction for each pair.
+            exponent = zero.to(tl.int16, bitcast=True) & 0x7C00
+            wide = (_half(codes >> lowest // 8 * 8 & 15 << lowest % 8 | exponent) - zero) * scale
         else:  # where it lies, it is a float32 of code * 2^(lowest - 149)
-            field = codes.to(tl.uint16, bitcast=True).to(tl.uint32) & 2**FORM.bits - 1 << lowest
-            factor = scale.to(tl.float32) * (_BEFORE_CUTTING * 2.0 ** (120 - lowest))
+            field = _unsigned(codes) & 2**FORM.bits - 1 << lowest
+            factor, gain = scale.to(tl.float32), _BEFORE_CUTTING * 2.0 ** (120 - lowest)
+            factor = tl.fma(factor, gain, 0.0) if is_lean() else factor * gain  # that widens too
             less = -factor * (zero.to(tl.int32) << lowest).to(tl.float32, bitcast=True)
             wide = _cut(tl.fma(field.to(tl.float32, bitcast=True), factor, less))
     elif FORM.bits == 4 and not is_lean():
@@ -111,8 +117,23 @@ def _step(
         small = _half(top >> 3 & -0x7200 if FORM.bits == 4 else top >> 1 & -0x4080)
         if tl.float16 == DTYPE:
             wide = small * scale
+        elif is_lean() and FORM.stages == 1:
+            # Fenced in, the shifts take pairs, and one instruction widens and multiplies.
+            exact = tl.fma(widened_once(small).to(tl.float32), scale.to(tl.float32), 0.0)
+            wide = _cut(widened_once(exact))
         else:  # the product is exact
             wide = _cut(tl.fma(small.to(tl.float32), scale.to(tl.float32), 0.0))
+    return wide
+
+
+@triton.jit
+def _unsigned(codes: tl.tensor) -> tl.tensor:
+    """uint32, with any upper bits. From whole registers, AMD's cards mask out a field at once."""
+    wide = codes.to(tl.uint16, bitcast=True).to(tl.uint32)
+    if is_lean():
+        low, high = wide.reshape(codes.shape[0], _STEP // 2, 2).split()
+        words = low | high << 16
+        wide = tl.interleave(words, words >> 16)
     return wide
 
 
