@@ -172,7 +172,7 @@ def test_small_weights_survive_matrix_cores_that_flush_subnormal_halves(monkeypa
     ("arch", "dtype", "cache_dtype", "size"),
     [
         ("gfx942", "float16", "float8_e4m3fnuz", 32),
-        ("gfx1100", "float16", "float8_e4m3fn", 32),
+        ("gfx1100", "float16", "float8_e4m3fn", 80),
         ("gfx1100", "float16", "float8_e4m3fn", 272),
         ("gfx1201", "float32", "float32", 32),
     ],

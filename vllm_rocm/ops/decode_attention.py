@@ -88,6 +88,8 @@ class DecodeAttention(Attention):
             most = most if self.cache.is_scaled else min(most, 32)  # and so does a shared prefix
             keys, warps = (most, 8) if queries == 16 else (32, 16)
             return Tiles(queries, keys, warps, stages=1, score_dims=64)
+        if is_tight and self.cache.is_scaled and 64 < size < 128 and queries == 16:
+            return Tiles(queries, 64, warps=4, stages=1, score_dims=32)  # runs skip the padding
         if is_tight and padded(size) > size:
             times = 1  # the masks take registers too
         runs = 64 if is_tight and self.cache.is_scaled and size == 128 else 0  # so does widening
