@@ -65,17 +65,17 @@ def test_and_with_an_fp8_cache(kind, shape, cache_dtype):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles only its own branches")
 @pytest.mark.parametrize(
-    ("arch", "kind", "cache_dtype"),
+    ("arch", "kind", "heads", "cache_dtype"),
     [
-        ("gfx942", "sparse decode", "float8_e4m3fnuz"),
-        ("gfx942", "sparse decode", None),
-        ("gfx942", "prefill", None),
-        ("gfx1100", "sparse decode", "float8_e4m3fn"),
-        ("gfx1100", "sparse decode", None),
-        ("gfx1100", "prefill", None),
+        ("gfx942", "sparse decode", 18, "float8_e4m3fnuz"),
+        ("gfx942", "sparse decode", 18, None),
+        ("gfx942", "prefill", 2, None),
+        ("gfx1100", "sparse decode", 3, "float8_e4m3fn"),
+        ("gfx1100", "sparse decode", 34, None),
+        ("gfx1100", "prefill", 2, None),
     ],
 )
-def test_and_in_the_launch_shapes_of_amd_cards(arch, kind, cache_dtype):
-    """Decoding has more heads than a Radeon's program, and a run of dimensions and a bit."""
-    shape = ODD if kind == "prefill" else LatentShape(18, 160, 40, 8, 24)
+def test_and_in_the_launch_shapes_of_amd_cards(arch, kind, heads, cache_dtype):
+    """Decoding has a run of dimensions and a bit, and with 34 more heads than a program."""
+    shape = ODD if kind == "prefill" else LatentShape(heads, 160, 40, 8, 24)
     assert_passes_its_probe(kind, shape, "float16", cache_dtype, CARDS[arch])

@@ -71,9 +71,12 @@ class CompressedAttention(Attention):
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[Tiles]:
         shapes = latent_tiles(self, device, search=search)
         if self.dtype != "float32" and device.wave_width == 64 and self.heads >= 64:
-            return [Tiles(64, 32, 8, 1, matrix_size=16, waves=2, score_dims=64), *shapes]
-        if self.cache.dtype.endswith("16") and device.doubles_operands:  # longer runs would spill
-            return [replace(shapes[0], score_dims=32)]
+            keys = 64 if self.cache.is_scaled else 32
+            return [Tiles(64, keys, 8, 1, matrix_size=16, waves=2, score_dims=64), *shapes]
+        if self.dtype != "float32" and device.matrix_instructions == "wmma" and self.heads >= 64:
+            return [Tiles(64, 32, warps=16, stages=1, score_dims=64), shapes[1]]
+        if self.cache.dtype.endswith("16") and device.doubles_operands:  # the others would spill
+            return shapes[:1]
         if self.dtype != "float32" and has_hoppers_lds(device) and self.heads > 16:
             return [*shapes, Tiles(16, 64, warps=4, stages=3), Tiles(64, 64, warps=8, stages=2)]
         return shapes

@@ -1,7 +1,7 @@
 """Attention of one token a row over latents: a program for each part and some heads, then a merge.
 
-A latent is both key and value, and is loaded once. Keys are the rows of every product, since the
-heads are too few to give all warps work.
+A latent is both key and value. Keys are the rows of the products, unless there are enough heads
+to give all warps work.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.latents import DecodeArguments
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.decode_attention import merge_parts
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims, load_keys
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, _dot, load_dims, load_keys
 from vllm_rocm.kernels.triton.pointers import of_any_size
 from vllm_rocm.kernels.triton.target import flushes_halves, is_lean
 
@@ -28,15 +28,35 @@ def true_scale(scale: float, FNUZ: tl.constexpr) -> float:
     return scale * 0.5 if FNUZ and not is_lean() else scale
 
 
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor | None = None) -> tl.tensor:
-    return tl.dot(a, b, onto, input_precision="ieee")
-
-
 @triton.constexpr_function
 def lift(dtype: tl.dtype) -> float:
     """Of the weights, as a power of 2. The many small ones may add up to most of the result."""
     return 15.0 if flushes_halves() and dtype == tl.float16 else 0.0
+
+
+@triton.jit
+def _scored_in_runs(
+    rows: tl.tensor,
+    query: tl.tensor,
+    score: tl.tensor,
+    FIRST: tl.constexpr,
+    DIMS: tl.constexpr,
+    RUN: tl.constexpr,
+    HALF: tl.constexpr,
+    FNUZ: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """So many dimensions of the latents, and `score` plus theirs. Joining only names registers."""
+    if DIMS <= RUN:
+        run = FIRST + tl.arange(0, DIMS)[None, :]
+        asked = tl.trans(load_dims(query + run, run, HALF))
+        latents = load_keys(rows + run, run, asked.dtype, HALF, FNUZ)
+        score = _dot(latents, asked, score, False)
+    else:
+        each: tl.constexpr = DIMS // 2
+        low, score = _scored_in_runs(rows, query, score, FIRST, each, RUN, HALF, FNUZ)
+        high, score = _scored_in_runs(rows, query, score, FIRST + each, each, RUN, HALF, FNUZ)
+        latents = tl.join(low, high).permute(0, 2, 1).reshape(low.shape[0], DIMS)
+    return latents, score
 
 
 @triton.jit
@@ -62,9 +82,15 @@ def attend_latents(
     cache_ptr, blocks_ptr, half_stride, block_stride = paged
     dtype: tl.constexpr = query.dtype.element_ty
     KEYS: tl.constexpr = total.shape[0]
-    dim = tl.arange(0, low.shape[0])[None, :]
+    DIMS: tl.constexpr = low.shape[0]
+    dim = tl.arange(0, DIMS)[None, :]
     widens: tl.constexpr = is_lean() and cache_ptr.dtype.element_ty == tl.int8
-    for tile in tl.range(start, end, KEYS, num_stages=1 if widens else None):
+    # With heads as rows, a lane holds one head's scores, and finds their maximum almost alone.
+    # Triton then shares out the keys too, but only if the scores come from a loop of their own.
+    by_head: tl.constexpr = SCORE_DIMS > 0 and total.shape[1] > 16
+    keeps_runs: tl.constexpr = SCORE_DIMS > 0 and widens and not by_head  # to widen them only once
+    stages: tl.constexpr = 1 if widens else None
+    for tile in tl.range(start, end, KEYS, num_stages=stages, disable_licm=keeps_runs):
         key = tile + tl.arange(0, KEYS)
         position = tl.minimum(key, end - 1)  # what lies past the end may be NaN
         if chosen_ptr is not None:
@@ -80,24 +106,32 @@ def attend_latents(
         if ANGLES:
             turn = tl.arange(0, turns[0].shape[0])[None, :]
             keys = [load_keys(each + HALF + turn, turn, dtype, ANGLES, FNUZ) for each in rows]
-            score = _dot(keys[1], turns[1], _dot(keys[0], turns[0]))
+            score = _dot(keys[1], turns[1], _dot(keys[0], turns[0], None, by_head), by_head)
             if cache_ptr.dtype.element_ty == tl.int8:
                 score *= key_gain
-        if SCORE_DIMS:  # whole queries would not fit in registers, so latents are loaded twice
+        if keeps_runs:
+            latents = ()
+            for half in tl.static_range(2):
+                kept, score = _scored_in_runs(
+                    rows[half], query + half * HALF, score, 0, DIMS, SCORE_DIMS, HALF, FNUZ
+                )
+                latents += (kept,)
+        elif SCORE_DIMS:  # whole queries would not fit in registers, so latents are loaded twice
             for base in range(0, HALF, SCORE_DIMS):
                 run = base + tl.arange(0, SCORE_DIMS)[None, :]
                 for half in tl.static_range(2):
                     asked = tl.trans(load_dims(query + half * HALF + run, run, HALF))
-                    score = _dot(load_keys(rows[half] + run, run, dtype, HALF, FNUZ), asked, score)
+                    loaded = load_keys(rows[half] + run, run, dtype, HALF, FNUZ)
+                    score = _dot(loaded, asked, score, by_head)
             latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
         else:
-            score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score))
+            score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score, False), False)
         score = tl.where((key < end)[:, None], score * factor, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 0) - lift(dtype))
         weight, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
         top, total = new_top, total * fade + weight
-        low = _dot(tl.trans(latents[0]), weight.to(dtype), low * fade)
-        high = _dot(tl.trans(latents[1]), weight.to(dtype), high * fade)
+        low = _dot(tl.trans(latents[0]), weight.to(dtype), low * fade, by_head)
+        high = _dot(tl.trans(latents[1]), weight.to(dtype), high * fade, by_head)
     return top, total, low, high
 
 

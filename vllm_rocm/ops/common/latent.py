@@ -54,8 +54,10 @@ def latent_tiles(use: Attention, device: DeviceSpec, *, search: bool) -> list[Ti
         small, large = (Tiles(16, keys, 8, stages=1, score_dims=64) for keys in (32, 64))
         shapes = [large, small] if is_scaled else [small, large]
         if device.doubles_operands:  # longer runs save instructions, but take every register
-            runs = (64, 32) if is_scaled or heads > 16 else (32, 64)
-            shapes = [replace(small, score_dims=dims) for dims in runs]
+            shapes = [replace(small, score_dims=d) for d in ((64, 32) if is_scaled else (32, 64))]
+        if heads > 16:  # more keys would spill
+            keys = 16 if device.doubles_operands else 32
+            shapes = [replace(small, queries=heads, keys=keys), shapes[0]]
     elif has_hoppers_lds(device):  # 16 keys have faulted an H100
         shapes = [Tiles(heads, 64, warps=4, stages=3)]
     else:
