@@ -65,6 +65,11 @@ class PagedBatch:
     has_idle_rows: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)  # what a kernel keeps from layer to layer
 
+    def room_for_parts(self, query: Tensor) -> tuple[Tensor, Tensor]:
+        """For each part's attention [heads, size], and the base-2 logarithm of its weight."""
+        results = query.new_empty(self.parts.shape[0], *query.shape[1:], dtype=torch.float32)
+        return results, results.new_empty(results.shape[:2])
+
     def of_last_tokens(self, lasts: Tensor) -> "PagedBatch":
         """For queries that are each row's last alone, which were at these indices."""
         return replace(

@@ -17,6 +17,7 @@ from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.common.site import Site
 from vllm_rocm.ops.rope_and_cache import rotated
+from vllm_rocm.ops.turn_heads import random_angles
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ class IndexCache(CacheOperation):
 
         def arguments(cache: Tensor, places: Tensor) -> tuple[Any, ...]:
             key = inputs.random(len(places), size + self.heads, seed=2).add_(1)[:, :size]
-            turns = inputs.random(len(places), max(1, size // 4), seed=3).float() * 3
+            angles = random_angles(inputs, len(places), 2 * max(1, size // 4))
             query = inputs.random(len(places), self.heads, size)
-            return query, key, Angles(turns.cos(), turns.sin()), cache, places, norm
+            return query, key, angles, cache, places, norm
 
         def outputs(kernel: Kernel) -> list[Tensor]:
             cache, places = self.large_cache(inputs), self.far_places(inputs)

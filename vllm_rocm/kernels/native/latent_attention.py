@@ -3,8 +3,6 @@
 import ctypes
 from typing import Any
 
-import torch
-
 from vllm_rocm.kernels.latents import DecodeArguments, heads_at_once
 from vllm_rocm.kernels.native.library import DTYPE_CODES, Library, address, struct_fields
 from vllm_rocm.kernels.native.paged_attention import AttentionArgs
@@ -28,8 +26,7 @@ def latent_decode(*arguments: Any, library: Library) -> None:
     assert (rank, query.stride(2), turned.stride(2)) == (512, 1, 1)
     assert chosen is None or chosen.is_contiguous()
     latent_scale, key_scale = params.cache_scales
-    partial = query.new_empty(num_parts, heads, rank, dtype=torch.float32)
-    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    partial, log_total = batch.room_for_parts(query)
     common = AttentionArgs(
         *map(address, (query, cache, out, partial, log_total, None, None, batch.block_table)),
         *map(address, (batch.seq_lens, batch.parts, batch.merges)),

@@ -2,7 +2,6 @@
 
 import ctypes
 
-import torch
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import AttentionParams, PagedBatch
@@ -33,8 +32,7 @@ def decode_attention(
     assert query.stride()[1:] == (size, 1)
     assert params.cap is None
     key_scale, value_scale = params.cache_scales
-    partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
-    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    partial, log_total = batch.room_for_parts(query)
     prefix = batch.shared.results(query) if batch.shared else (None, None)
     arguments = AttentionArgs(
         *map(address, (query, cache, out, partial, log_total, *prefix, batch.block_table)),

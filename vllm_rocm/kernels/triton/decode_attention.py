@@ -1,6 +1,5 @@
 """Attention of one new token a row: a program for each part and KV head, then a merge."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -151,8 +150,7 @@ def decode_attention(
     _, heads, size = query.shape
     kv_heads, block_size = cache.shape[2:4]
     num_parts = batch.parts.shape[0]
-    partial = query.new_empty(num_parts, heads, size, dtype=torch.float32)
-    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    partial, log_total = batch.room_for_parts(query)
     _decode_attention[(num_parts * kv_heads,)](
         query,
         of_any_size(fp8.as_bytes(cache)),

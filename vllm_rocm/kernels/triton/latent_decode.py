@@ -6,7 +6,6 @@ to give all warps work.
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -243,8 +242,7 @@ def _latent_decode(
 def latent_decode(*arguments: Any, tiles: Tiles) -> None:
     query, turned, cache, batch, params, chosen, out = DecodeArguments(*arguments)
     (_, heads, rank), angles, num_parts = query.shape, turned.shape[2] // 2, len(batch.parts)
-    partial = query.new_empty(num_parts, heads, rank, dtype=torch.float32)
-    log_total = query.new_empty(num_parts, heads, dtype=torch.float32)
+    partial, log_total = batch.room_for_parts(query)
     _latent_decode[(num_parts * -(-heads // tiles.queries),)](
         *(query, turned, of_any_size(fp8.as_bytes(cache)), out, partial, log_total),
         *(of_any_size(batch.block_table), batch.seq_lens, batch.parts, chosen),

@@ -105,7 +105,8 @@ def _step(
         else:  # where it lies, it is a float32 of code * 2^(lowest - 149)
             field = _unsigned(codes) & 2**FORM.bits - 1 << lowest
             factor, gain = scale.to(tl.float32), _BEFORE_CUTTING * 2.0 ** (120 - lowest)
-            factor = tl.fma(factor, gain, 0.0) if is_lean() else factor * gain  # that widens too
+            # AMD's fused instruction also widens the scale.
+            factor = tl.fma(factor, gain, 0.0) if is_lean() else factor * gain
             less = -factor * (zero.to(tl.int32) << lowest).to(tl.float32, bitcast=True)
             wide = _cut(tl.fma(field.to(tl.float32, bitcast=True), factor, less))
     elif FORM.bits == 4 and not is_lean():
