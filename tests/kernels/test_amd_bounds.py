@@ -20,24 +20,17 @@ MOST_FOR_PACKED = {"gfx90a": math.inf, "gfx942": 0.65, "gfx950": 0.90}
 # Triton's GEMMs miss that for some of these models, and must get no worse. They only serve the
 # steps that are too large for the native ones.
 PACKED_MISSES = {
-    ("gfx942", "awq"): 0.90,
-    ("gfx942", "int4-experts"): 1.10,
-    ("gfx942", "mxfp4-experts"): 1.35,
-    ("gfx950", "awq"): 1.00,
-    ("gfx950", "int4-experts"): 1.35,
+    ("gfx942", "int4-experts"): 0.70,
+    ("gfx942", "mxfp4-experts"): 0.95,
+    ("gfx950", "int4-experts"): 1.05,
     ("gfx950", "mxfp4-experts"): 1.00,
-    **{(arch, "mxfp4-experts"): 0.65 for arch in ("gfx1100", "gfx1201")},  # with the newest Triton
 }
 # Triton's decoding of an FP8 cache misses that at these head sizes, and must get no worse.
-# Any larger tile spills on RDNA 3.
-MISSES_ON_RADEONS = {96: 0.80, 256: 0.55}
-# So does that of FP8 latents. With no room for the queries, it loads and widens them twice.
-LATENT_MISSES = {"gfx1100": 0.90, "gfx1201": 0.65}
-# A Radeon's workgroup has room for 16 heads, so all 64 of V4 Flash read each entry four times. No
-# Radeon holds that model alone.
-COMPRESSED_MISSES = {"deepseek-v4": 1.40, "deepseek-v4-fp8-cache": 0.95}
-# With the newest Triton. The only smaller tile would be over the budget.
-SPILLS = {("gfx1100", "_latent_decode", "kimi-linear"): 2}
+MISSES_ON_RADEONS = {96: 0.60, 256: 0.55}
+# So does that of FP8 latents and entries on RDNA 3, where four waves repeat each softmax.
+LATENT_MISSES = {"gfx1100": 0.65}
+COMPRESSED_MISSES = {"deepseek-v4": 0.50, "deepseek-v4-fp8-cache": 0.65}
+SPILLS = {}
 # Their loops read neither weights nor the cache. Any other loop must be counted.
 STREAM_ACTIVATIONS = {
     *("all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs", "_top_k"),
