@@ -109,12 +109,12 @@ def attend_latents(
             if cache_ptr.dtype.element_ty == tl.int8:
                 score *= key_gain
         if keeps_runs:
-            latents = ()
+            latents = []
             for half in tl.static_range(2):
                 kept, score = _scored_in_runs(
                     rows[half], query + half * HALF, score, 0, DIMS, SCORE_DIMS, HALF, FNUZ
                 )
-                latents += (kept,)
+                latents += [kept]
         elif SCORE_DIMS:  # whole queries would not fit in registers, so latents are loaded twice
             for base in range(0, HALF, SCORE_DIMS):
                 run = base + tl.arange(0, SCORE_DIMS)[None, :]
