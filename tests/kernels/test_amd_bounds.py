@@ -30,7 +30,6 @@ MISSES_ON_RADEONS = {96: 0.60, 256: 0.55}
 # So does that of FP8 latents and entries on RDNA 3, where four waves repeat each softmax.
 LATENT_MISSES = {"gfx1100": 0.65}
 COMPRESSED_MISSES = {"deepseek-v4": 0.50, "deepseek-v4-fp8-cache": 0.65}
-SPILLS = {}
 # Their loops read neither weights nor the cache. Any other loop must be counted.
 STREAM_ACTIVATIONS = {
     *("all_reduce", "merge_parts", "_merge_parts", "_sample", "_group_pairs", "_top_k"),
@@ -41,9 +40,7 @@ STREAM_ACTIVATIONS = {
 
 def faults_of(count):
     is_cdna = CARDS[count.arch].wave_width == 64
-    if count.spills > max(
-        SPILLS.get((count.arch, count.kernel, each), 0) for each in count.models or [0]
-    ):
+    if count.spills:
         yield "spills"
     if count.kind == "other":
         if count.matrix_instructions or (count.streams and count.kernel not in STREAM_ACTIVATIONS):

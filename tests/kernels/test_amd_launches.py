@@ -154,10 +154,10 @@ def test_nvidias_branches_of_attention_are_right_and_keep_nan(cache_dtype, monke
 
 @interpreted
 def test_small_weights_survive_matrix_cores_that_flush_subnormal_halves(monkeypatch):
-    def flushing(a, b, onto, transposed, dot=flash._dot):
+    def flushing(a, b, onto, transposed, dot=flash.dot):
         return dot(tl.where(tl.abs(a) < 2.0**-14, 0.0, a).to(a.dtype), b, onto, transposed)
 
-    monkeypatch.setattr(flash, "_dot", flushing)
+    monkeypatch.setattr(flash, "dot", flushing)
     cache = nan_cache(64, 1, 16, 16, "float16")
     case = attention_case(cache, 1, [1024], blocks=range(64), target_parts=1)
     case.query.fill_(1)

@@ -89,7 +89,7 @@ def test_ranks_sleep_and_take_new_weights_however_long_that_takes(ranks, experts
     ranks.sleep(2)
     ranks.wake_up()
     with monkeypatch.context() as patch:
-        patch.setattr(ranks._engine.executor.ranks, "_seconds", 0.01)  # a step's limit
+        patch.setattr(ranks._engine.executor.ranks, "_step_timeout", 0.01)
         ranks.collective_rpc("load_slowly", args=(0.2, firsts))
     with pytest.raises(RuntimeError, match="have not been loaded again"):
         assert_runs(ranks, new)

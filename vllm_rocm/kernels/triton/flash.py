@@ -105,7 +105,7 @@ def attend(
             weight *= _LIFT
         if not KEEPS_TOP:
             out *= fade[:, None]
-        out = _dot(weight.to(value.dtype), value, out, TRANSPOSED)
+        out = dot(weight.to(value.dtype), value, out, TRANSPOSED)
     if TRANSPOSED:
         total = tl.sum(total, 1)
     if lifts:
@@ -152,16 +152,16 @@ def _scores(
             dim = first + tl.arange(0, SCORE_DIMS)[None, :]
             run = load_dims(query + dim, dim, SIZE)
             key = load_keys(keys_ptr + (at + dim), dim, run.dtype, SIZE, FNUZ)
-            score = _dot(run, tl.trans(key), score, TRANSPOSED)
+            score = dot(run, tl.trans(key), score, TRANSPOSED)
     else:
         dim = tl.arange(0, query.shape[1])[None, :]
         key = load_keys(keys_ptr + (at + dim), dim, query.dtype, SIZE, FNUZ)
-        score = _dot(query, tl.trans(key), None, TRANSPOSED)
+        score = dot(query, tl.trans(key), None, TRANSPOSED)
     return score
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     if TRANSPOSED:
         turned = None if onto is None else tl.trans(onto)
         out = tl.trans(tl.dot(tl.trans(b), tl.trans(a), turned, input_precision="ieee"))

@@ -14,7 +14,7 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.latents import DecodeArguments
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.decode_attention import merge_parts
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, _dot, load_dims, load_keys
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, dot, load_dims, load_keys
 from vllm_rocm.kernels.triton.pointers import of_any_size
 from vllm_rocm.kernels.triton.target import flushes_halves, is_lean
 
@@ -49,7 +49,7 @@ def _scored_in_runs(
         run = FIRST + tl.arange(0, DIMS)[None, :]
         asked = tl.trans(load_dims(query + run, run, HALF))
         latents = load_keys(rows + run, run, asked.dtype, HALF, FNUZ)
-        score = _dot(latents, asked, score, False)
+        score = dot(latents, asked, score, False)
     else:
         each: tl.constexpr = DIMS // 2
         low, score = _scored_in_runs(rows, query, score, FIRST, each, RUN, HALF, FNUZ)
@@ -105,7 +105,7 @@ def attend_latents(
         if ANGLES:
             turn = tl.arange(0, turns[0].shape[0])[None, :]
             keys = [load_keys(each + HALF + turn, turn, dtype, ANGLES, FNUZ) for each in rows]
-            score = _dot(keys[1], turns[1], _dot(keys[0], turns[0], None, by_head), by_head)
+            score = dot(keys[1], turns[1], dot(keys[0], turns[0], None, by_head), by_head)
             if cache_ptr.dtype.element_ty == tl.int8:
                 score *= key_gain
         if keeps_runs:
@@ -121,16 +121,16 @@ def attend_latents(
                 for half in tl.static_range(2):
                     asked = tl.trans(load_dims(query + half * HALF + run, run, HALF))
                     loaded = load_keys(rows[half] + run, run, dtype, HALF, FNUZ)
-                    score = _dot(loaded, asked, score, by_head)
+                    score = dot(loaded, asked, score, by_head)
             latents = [load_keys(each + dim, dim, dtype, HALF, FNUZ) for each in rows]
         else:
-            score = _dot(latents[1], queries[1], _dot(latents[0], queries[0], score, False), False)
+            score = dot(latents[1], queries[1], dot(latents[0], queries[0], score, False), False)
         score = tl.where((key < end)[:, None], score * factor, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 0) - lift(dtype))
         weight, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
         top, total = new_top, total * fade + weight
-        low = _dot(tl.trans(latents[0]), weight.to(dtype), low * fade, by_head)
-        high = _dot(tl.trans(latents[1]), weight.to(dtype), high * fade, by_head)
+        low = dot(tl.trans(latents[0]), weight.to(dtype), low * fade, by_head)
+        high = dot(tl.trans(latents[1]), weight.to(dtype), high * fade, by_head)
     return top, total, low, high
 
 
