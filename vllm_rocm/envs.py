@@ -98,8 +98,8 @@ class Env:
     triton_lora: Switch = _switch("VLLM_ROCM_TRITON_LORA", doc="Apply adapters in Triton kernels.")
     triton_gemm: Switch = _switch(
         "VLLM_ROCM_TRITON_GEMM",
-        doc="Use Triton's GEMM in steps of 17 to 64 tokens. Use it above 1,024 tokens too, for the "
-        "first GEMM of a gated MLP. There it includes the activation.",
+        doc="Use Triton's GEMM in steps of 17 to 64 tokens. With 0, it is also off in larger "
+        "steps, where it otherwise competes for the first GEMM of a gated MLP.",
     )
     other_blas: Switch = _switch(
         "VLLM_ROCM_OTHER_BLAS",

@@ -11,13 +11,17 @@ from tests.support.tiny_models import write_model
 from vllm_rocm import envs
 from vllm_rocm.kernels.arguments import GELU, SILU
 from vllm_rocm.kernels.cases import relative_error
+from vllm_rocm.kernels.encodings.plain import Plain
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.kernels.triton import gemm
-from vllm_rocm.ops import gated_linear
+from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.gated import activated
+from vllm_rocm.ops.gated_linear import GatedLinear
+from vllm_rocm.ops.linear import PlainLinear
 from vllm_rocm.platforms.detect import detect_device
+from vllm_rocm.platforms.rocm import CARDS
 
-TILES = GemmTiles(64, 64, 64, 4, 2)
+TILES, PLAIN = GemmTiles(64, 64, 64, 4, 2), Plain("float16")
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -41,7 +45,6 @@ def test_it_takes_ragged_edges_and_padded_rows(dtype, tiles, tokens, gate):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_model_uses_it_at_its_sizes_unless_it_has_biases(tmp_path, monkeypatch, bias):
     sizes = {"hidden_size": 48, "intermediate_size": 32}
-    monkeypatch.setattr(gated_linear, "_MANY_ROWS", (100, 128))  # which the interpreter can afford
     model, seen, logits = write_model(tmp_path, "llama", mlp_bias=bias, **sizes), [], []
     real = gemm.gated_linear
     monkeypatch.setattr(
@@ -49,10 +52,25 @@ def test_a_model_uses_it_at_its_sizes_unless_it_has_biases(tmp_path, monkeypatch
     )
     for flag in "01":
         monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", flag)
-        llm = start(model, dtype="float16", enforce_eager=True, max_num_batched_tokens=128)
+        llm = start(model, dtype="float16", enforce_eager=True)
         logits.append(record_logits(worker_of(llm)))
         seen.clear()
-        for prompt in random_prompts(16, 17, 65, 100):
+        for prompt in random_prompts(16, 17, 64, 65):
             tokens_of(llm, [prompt], greedy(1))
-        assert set(seen) == ({17, 100} if flag == "1" and not bias else set())
+        assert set(seen) == ({17, 64} if flag == "1" and not bias else set())
     assert relative_error(*map(torch.cat, logits)) < 5e-3
+
+
+def test_large_steps_default_to_it_only_with_descriptors_and_enough_tiles(monkeypatch):
+    def defaults(card, outputs):
+        operation = GatedLinear("float16", PlainLinear("float16", (outputs, 4096), PLAIN), SILU)
+        return {site.rows: site.default for site in operation.sites(Setup(card, envs.read()))}
+
+    amd = CARDS["gfx942"]
+    hopper = replace(amd, copies_tiles=True, compute_units=132)
+    for flag in ("", "1"):
+        monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", flag)
+        assert defaults(amd, 28672) == {(17, 32): "triton", (33, 64): "triton", (1025, 0): "apart"}
+    assert defaults(hopper, 28672)[1056, 0] == defaults(hopper, 2048)[14784, 0] == "triton"
+    monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "0")
+    assert defaults(hopper, 28672) == {}

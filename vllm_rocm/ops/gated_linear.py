@@ -14,12 +14,15 @@ from vllm_rocm.ops.common.gemm import copies_of, in_short_runs
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import APART, OTHER_BLAS, TRITON, Site
+from vllm_rocm.ops.common.site import APART, OTHER_BLAS, TRITON, RowRange, Site
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.linear import MIDDLE_ROWS, PlainLinear
 
-_MANY_ROWS = (1025, 0)  # with fewer, the last round of tiles leaves much of a card idle
-_TWO_TILES = (225, 256)  # unless the tokens nearly fill them. Full batches often have this size.
+_LEAST_TOKENS, _LEAST_ROUNDS = (
+    1025,
+    7,
+)  # of a large step. Its last round of tiles leaves units idle.
+_TWO_TILES = (225, 256)  # of tokens, and nearly full. Full batches often have this size.
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,23 @@ class GatedLinear(Operation):
         env, (n, k) = setup.env, self.gemm.weight
         fits = setup.runs_triton(self.dtype) and self.dtype != "float32" and n % 16 == k % 8 == 0
         gives_way = env.triton_activation is False or env.other_blas
-        own = Rival(TRITON, fits and not gives_way, env.triton_gemm)
         vendors = Rival(APART, fits=True), self.gemm.other_blas(setup)
-        is_quick = setup.device.copies_tiles
-        for rows in (*MIDDLE_ROWS, *[_TWO_TILES] * is_quick, _MANY_ROWS) if setup.rank(own) else ():
-            leads = rows in MIDDLE_ROWS or (is_quick and rows == _MANY_ROWS)
-            rivals = setup.rank(own, *vendors) if leads else setup.rank(*vendors, own)
-            yield Site(self.name, rivals, rows, (n, k), yields_to_pins=True)
+        for rows, leads in self._ranges(setup.device):
+            # The flag forces only the small steps, for the vendor's GEMM is often faster above.
+            flag = env.triton_gemm if rows in MIDDLE_ROWS or not env.triton_gemm else None
+            if setup.rank(own := Rival(TRITON, fits and not gives_way, flag)):
+                rivals = setup.rank(own, *vendors) if leads else setup.rank(*vendors, own)
+                yield Site(self.name, rivals, rows, (n, k), yields_to_pins=True)
+
+    def _ranges(self, device: DeviceSpec) -> list[tuple[RowRange, bool]]:
+        """Each with whether Triton's kernel is the default there."""
+        middle = [(rows, True) for rows in MIDDLE_ROWS]
+        if not device.copies_tiles:
+            return [*middle, ((_LEAST_TOKENS, 0), False)]
+        tiles = resident_tiles(device)
+        filling = _LEAST_ROUNDS * tiles.resident * tiles.tokens * tiles.outputs
+        fewest = max(_LEAST_TOKENS, filling // self.gemm.weight[0])
+        return [*middle, (_TWO_TILES, False), ((fewest, 0), True)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import activate

@@ -19,6 +19,7 @@ from vllm_rocm.ops.common.torch_attention import attend
 _SHORT_ROWS = (1, 512)
 # Lengths and new tokens of the steps that are timed.
 _SHORT_STEPS = [([length], [length]) for length in (16, 48, 100, 200)]
+_SHORT_STEPS += [([2048] * 8, [64] * 8)]  # after cached prefixes
 _LONG_STEPS = [([2048] * 8, [128] * 8), ([4096, 1024, 512, 512], [4096, 1024, 512, 512])]
 
 
@@ -61,6 +62,9 @@ class PrefillAttention(Attention):
         from vllm_rocm.kernels.triton.prefill_attention import prefill_attention
 
         return partial(prefill_attention, chiplets=setup.device.chiplets)
+
+    def warm_up_prompts(self) -> list[int]:
+        return [_SHORT_ROWS[1] + 1]
 
     def fits_prompt_graphs(self, kernel: str) -> bool:
         return kernel.startswith(TRITON)
