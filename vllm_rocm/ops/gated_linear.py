@@ -18,10 +18,8 @@ from vllm_rocm.ops.common.site import APART, OTHER_BLAS, TRITON, RowRange, Site
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.linear import MIDDLE_ROWS, PlainLinear
 
-_LEAST_TOKENS, _LEAST_ROUNDS = (
-    1025,
-    7,
-)  # of a large step. Its last round of tiles leaves units idle.
+_LEAST_TOKENS = 1025  # of a large step
+_LEAST_ROUNDS = 7  # of tiles over the card, since the last round leaves units idle
 _TWO_TILES = (225, 256)  # of tokens, and nearly full. Full batches often have this size.
 
 
