@@ -174,8 +174,8 @@ ROWS = [
         *("moonshotai/Kimi-K3", "MI355X", 8, 1561, kimi_models.wrapped(kimi_models.K3)),
         lambda folder, _: kimi_models.write_k3(folder),
         "compressed-tensors MXFP4 in routed experts",
-        "Its arithmetic is read from vLLM and from a copy of its maker's code. Our own reference "
-        "is the oracle.",
+        "Its arithmetic is read from vLLM and from a copy of its maker's code. The tests compare "
+        "it only with our own reference.",
     ),
     Row(
         *("MiniMaxAI/MiniMax-M3-MXFP8", "MI355X", 4, 444, minimax_m3.published_config()),
@@ -245,7 +245,8 @@ ROWS = [
             **{"num_hidden_layers": 6, "intermediate_size": 160, "moe_intermediate_size": 96},
         ),
         "compressed-tensors INT4 in attention and stacked experts, groups of 32",
-        "Symmetry and wide layers are inferred from its size. Later uploads may not stack.",
+        "Symmetry and wide layers are inferred from its size. Later uploads may not stack the "
+        "experts.",
     ),
     Row(
         *("amd/Qwen3.8-27B-Quark-AWQ-MXFP4", "Radeon AI PRO R9700", 1, 19.8),
