@@ -81,7 +81,7 @@ class MachineCode:
 
         Those of a loop inside it come `inner_turns` times.
         """
-        blocks, flow = [[]], networkx.DiGraph()
+        blocks, flow = [[]], networkx.DiGraph({0: []})
         for line in self.listing.splitlines():
             at = len(blocks) - 1
             blocks[at].append(line)
@@ -92,6 +92,8 @@ class MachineCode:
             elif "s_endpgm" not in line:
                 continue
             blocks.append([])
+        # The empty block behind a jump would look like a second way into the loop that follows it.
+        flow = flow.subgraph(networkx.descendants(flow, 0) | {0})
         for nodes in _cycles(flow):
             entries = {to for _, to in networkx.edge_boundary(flow, set(flow) - nodes, nodes)}
             inner = set().union(*_cycles(flow.subgraph(nodes - entries)))
