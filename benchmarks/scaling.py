@@ -70,10 +70,8 @@ def start(folder: Path, model_config: dict) -> LLM:
         llm = LLM(
             folder, load_format="dummy", dtype="float32", num_gpu_blocks_override=10_000, **limits
         )
-    model, logits = (
-        llm.llm_engine.text_engine.executor.worker.runner.model,
-        torch.randn(SLOTS, VOCABULARY),
-    )
+    model = llm.llm_engine.text_engine.executor.worker.runner.model
+    logits = torch.randn(SLOTS, VOCABULARY)
     model.forward = lambda step: only(step.wanted, step.token_ids)[:, None]
     model.logits = lambda hidden: logits[hidden[:, 0] % SLOTS]
     return llm

@@ -153,10 +153,8 @@ def _warm_up(config, needs, choices):
             else kernel(x, weight, bias)
         )
 
-    kernels, cpu = (
-        Kernels(Setup(config.device, config.env), choices, without_results),
-        torch.device("cpu"),
-    )
+    kernels = Kernels(Setup(config.device, config.env), choices, without_results)
+    cpu = torch.device("cpu")
     ctx = layer_context(config, Group(), cpu, kernels=kernels)
     model = FAMILIES[config.model.architecture](ctx, config.model.hf_config, tied=True)
     layout = cache_layout(config, needs)

@@ -59,11 +59,9 @@ def cases(args: argparse.Namespace, bench: Bench) -> Iterator[Row]:
 
 def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple[str, Row]]:
     batch, length, heads, kv_heads, size = (case[name] for name in SIZES)
-    dtype, block_size, window = (
-        DTYPE_NAMES[case["dtype"]],
-        case["block_size"],
-        case["sliding_window"],
-    )
+    dtype = DTYPE_NAMES[case["dtype"]]
+    block_size = case["block_size"]
+    window = case["sliding_window"]
     if heads % kv_heads or block_size & (block_size - 1):
         yield "", sweep.skip("KV heads must divide query heads, and blocks be a power of two")
         return
@@ -88,10 +86,8 @@ def measure(case: Row, args: argparse.Namespace, bench: Bench) -> Iterator[tuple
     out = inputs.query.new_empty(inputs.query.shape)
     operation = DecodeAttention(dtype, heads, need)
     kernels, skipped = bench.kernels(operation, batch), dict(bench.skipped(operation, batch))
-    expected, moved = (
-        inputs.run(kernels["torch"]),
-        batch * min(window or length, length) * token_bytes,
-    )
+    expected = inputs.run(kernels["torch"])
+    moved = batch * min(window or length, length) * token_bytes
     for name in ["native"] if args.custom_paged_attn else ["native", "triton", "torch"]:
         if name not in kernels:
             yield name, skipped[name]

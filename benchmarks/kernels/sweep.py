@@ -174,10 +174,8 @@ class Bench:
         (rows, k), encoding = gemm.weight, gemm.encoding
         copies = min(self.copies(rows * k), max(1, 2**14 // tokens))
         wide = torch.randn(tokens, k, dtype=encoding.torch_dtype, device=self.device.torch_device)
-        x, weight = (
-            quantized(wide, encoding.input_form),
-            encoding.for_probes((rows, k), wide.device, seed),
-        )
+        x = quantized(wide, encoding.input_form)
+        weight = encoding.for_probes((rows, k), wide.device, seed)
         weights = [weight, *(copy_of(weight) for _ in range(copies - 1))]
         kernels = self.kernels(gemm, tokens)
         expected = kernels["torch"](x, weight, None)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_rocm.kernels.tiles import padded
+
 COLUMNS = 64  # of all adapters' ranks side by side, kernels take so many at a time
 
 
 def held_rank(rank: int) -> int:
     """It divides `COLUMNS` or is a multiple of them, and suits matrix instructions."""
-    return max(16, 1 << (rank - 1).bit_length()) if rank < COLUMNS else rank + -rank % COLUMNS
+    return padded(rank) if rank < COLUMNS else rank + -rank % COLUMNS
 
 
 class AdapterStacks(NamedTuple):

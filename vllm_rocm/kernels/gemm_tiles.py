@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.encodings.fp8 import BLOCK
-from vllm_rocm.kernels.tiles import shape_name, triton_options
+from vllm_rocm.kernels.tiles import padded, shape_name, triton_options
 
 _MAX_SPLITS = 8
 _SHALLOWEST_SPLIT = 256
@@ -88,7 +88,7 @@ def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     roomy = device.lds_bytes > 2**17 and device.matrix_instructions == "mma"
     # Widening costs the same for any number of tokens. Larger tiles spill registers on a Radeon.
     tallest = 256 if roomy and gemm.widens else 64 if device.matrix_instructions == "wmma" else 128
-    tokens = min(tallest, max(16, 1 << (gemm.tokens - 1).bit_length()))
+    tokens = min(tallest, padded(gemm.tokens))
     if tokens < 128:
         sizes = [(tokens, 64), (tokens, 128)]
     elif gemm.widens:
@@ -102,7 +102,7 @@ def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
 
 def _packed_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     """While one program widens, the matrix cores need another. So each takes few stages."""
-    tokens = min(128, max(16, 1 << (gemm.tokens - 1).bit_length()))
+    tokens = min(128, padded(gemm.tokens))
     stages = 4 if tokens <= 32 and gemm.may_split else 3
     # Tokens, outputs, and the programs that splits should bring to each unit.
     shapes = [(tokens, 64, 4), (tokens, 128, 2)]

@@ -52,9 +52,13 @@ def triton_options(
     return {"num_warps": warps, "num_stages": stages} | {n: v for n, v in for_amd.items() if v}
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def padded(size: int) -> int:
     """The next size that `tl.dot` takes."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))
 
 
 def is_hopper_class(device: DeviceSpec) -> bool:

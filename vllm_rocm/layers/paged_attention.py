@@ -43,11 +43,9 @@ class PagedAttention:
         """
         share = ctx.shard("attention heads", heads)
         kv_share = ctx.shard("KV heads", kv_heads, replicate=True)
-        self._heads, self._rotates, dtype = (
-            share.stop - share.start,
-            bool(rotation),
-            ctx.shape.dtype,
-        )
+        self._heads = share.stop - share.start
+        self._rotates = bool(rotation)
+        dtype = ctx.shape.dtype
         need = self.need = CacheNeed(
             kv_share.stop - kv_share.start,
             head_size,

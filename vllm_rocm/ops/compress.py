@@ -84,10 +84,8 @@ class Compress(Attention):
         pooling = Pooling(inputs.random(size) / 4, 1e-6, bias, scale)
         x = inputs.random(tokens, width + 16, seed=1)[:, 16:]
         kept = case.cache, table[slots, index] * need.block_size + row, table, slots, seen
-        angles, places = (
-            random_angles(inputs, tokens, self.rope_size),
-            blocks * need.block_size + row,
-        )
+        angles = random_angles(inputs, tokens, self.rope_size)
+        places = blocks * need.block_size + row
         given = x, angles, cache, places, need.block_size, pooling
         return CompressArguments(*given, *kept) if self.kept else CompressArguments(*given)
 

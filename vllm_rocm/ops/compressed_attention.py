@@ -102,10 +102,8 @@ class CompressedAttention(Attention):
         if need := self.entries:
             compressed = others[0]._replace(every=need.every, block_step=need.block_step)
         if need and self.top_k:
-            index, counts = (
-                torch.arange(self.top_k, device=seen.device),
-                seen[:, None] // need.every,
-            )
+            index = torch.arange(self.top_k, device=seen.device)
+            counts = seen[:, None] // need.every
             chosen = (index * 7919 % counts.clamp(min=1)).masked_fill_(index >= counts, -1).int()
         query = inputs.random(len(seen), self.heads + 1, size)[:, :-1]
         params = replace(cases[0].params, scale=size**-0.5)

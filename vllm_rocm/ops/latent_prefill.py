@@ -51,10 +51,8 @@ class LatentPrefill(LatentOperation):
         first, nope = batch.num_decodes, up.shape[1] - out.shape[2]
         to_keys, to_values = up.float().tensor_split([nope], dim=1)
         for row, (count, length) in enumerate(batch.prompt_sizes, first):
-            at, blocks = (
-                torch.arange(length, device=out.device),
-                batch.block_table[batch.slots[row]],
-            )
+            at = torch.arange(length, device=out.device)
+            blocks = batch.block_table[batch.slots[row]]
             held = read_latents(cache, blocks, at, up.shape[2], params.cache_scales)
             for some in at[-count:].split(max(1, _MOST_SCORES // (len(up) * length))):
                 tokens, first = slice(first, first + len(some)), first + len(some)
@@ -116,10 +114,8 @@ class LatentPrefill(LatentOperation):
         shape, tokens = self.shape, len(case.query)
         query = inputs.random(tokens, self.heads, size := shape.nope_size + shape.rope_size)
         up = inputs.random(self.heads, shape.nope_size + shape.value_size, shape.rank, seed=1)
-        params, out = (
-            replace(case.params, scale=size**-0.5),
-            query.new_zeros(tokens, self.heads, shape.value_size),
-        )
+        params = replace(case.params, scale=size**-0.5)
+        out = query.new_zeros(tokens, self.heads, shape.value_size)
         return (
             query,
             case.cache,

@@ -45,10 +45,8 @@ class StepSampler:
     ) -> None:
         self._group, self._verifier, self._beams = group, verifier, beams
         self._model, self._sample, self._tables = model, model.sample, tables
-        self._rules, self._scorer = (
-            LogitRules(tables, model.vocab_size),
-            SampleScorer(logprobs_mode),
-        )
+        self._rules = LogitRules(tables, model.vocab_size)
+        self._scorer = SampleScorer(logprobs_mode)
 
     def prepare(
         self,

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.kernels.adapters import COLUMNS, AdapterStacks, AdapterTiles
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.target import finished
 
@@ -110,7 +111,7 @@ def add_adapters(
     assert out.is_contiguous()
     (parts, count, rank, inputs), (tokens, outputs) = stacks.down.shape, out.shape
     width, token_tiles = count * rank, -(-tokens // tiles.down_tokens)
-    columns = min(COLUMNS, 1 << (width - 1).bit_length())
+    columns = min(COLUMNS, power_of_two(width))
     runs = max(1, tiles.runs * 16 // min(rank, COLUMNS))  # whose sums a program must hold
     low = x.new_empty(parts, tokens, runs, rank, dtype=torch.float32)
     _adapters_down[parts * -(-width // columns), token_tiles, runs](

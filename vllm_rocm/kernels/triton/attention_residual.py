@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
@@ -54,7 +55,7 @@ def attention_residual(
 ) -> Tensor:
     assert x.is_contiguous()
     (tokens, count, size), out = sums.shape, x.new_empty(x.shape)
-    block = 1 << (size - 1).bit_length()
+    block = power_of_two(size)
     _attention_residual[(tokens,)](
         *(x, of_any_size(sums), weight, query, out, eps, sums.stride(0), count - 1, int(begins)),
         SIZE=size,

@@ -11,8 +11,8 @@ from vllm_rocm.kernels.compressed import AttendArguments, Entries
 from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.decode_attention import merge_parts
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims
-from vllm_rocm.kernels.triton.latent_decode import attend_latents, lift, store_part, true_scale
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, lift, load_dims, true_scale
+from vllm_rocm.kernels.triton.latent_decode import attend_latents, store_part
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _MOST_PARTS = 32
@@ -59,10 +59,8 @@ def _compressed_attention(
     groups: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
     part, head = tl.program_id(0) // groups, tl.program_id(0) % groups * QUERIES
     token, index = (part // parts).to(tl.int64), part % parts
-    length, blocks = (
-        tl.load(lens_ptr + token),
-        tl.load(slots_ptr + token).to(tl.int64) * table_stride,
-    )
+    length = tl.load(lens_ptr + token)
+    blocks = tl.load(slots_ptr + token).to(tl.int64) * table_stride
     recent, entries = tl.minimum(length, WINDOW), 0 if entries_ptr is None else length // EVERY
     if TOP_K:
         entries = tl.minimum(entries, TOP_K)
@@ -94,10 +92,8 @@ def _compressed_attention(
             first, end = tl.maximum(start - before, 0), tl.minimum(start - before + share, entries)
         else:
             paged = cache_ptr, table_ptr + blocks, half_stride, block_stride
-            first, end = (
-                length - recent + start,
-                tl.minimum(length - recent + start + share, length),
-            )
+            first = length - recent + start
+            end = tl.minimum(length - recent + start + share, length)
         sums = attend_latents(
             sums,
             query,
@@ -130,11 +126,9 @@ def _paged(held: Entries | None) -> tuple[Any, ...]:
 def compressed_attention(*arguments: Any, programs: int, tiles: Tiles) -> Tensor:
     """So many `programs` keep the device busy."""
     query, slots, lens, recent, compressed, chosen, params = AttendArguments(*arguments)
-    (tokens, heads, size), out, last = (
-        query.shape,
-        query.new_empty(query.shape),
-        compressed or recent,
-    )
+    tokens, heads, size = query.shape
+    out = query.new_empty(query.shape)
+    last = compressed or recent
     groups = -(-heads // tiles.queries)
     parts = max(1, min(programs // (tokens * groups), _MOST_PARTS))
     room = tokens * parts if parts > 1 else 1

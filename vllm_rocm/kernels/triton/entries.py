@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.kernels.compressed import CompressArguments
 from vllm_rocm.kernels.encodings import fp8
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.flash import LOWEST
 from vllm_rocm.kernels.triton.fp8 import narrow
@@ -63,7 +64,7 @@ def _turn_heads(
 def turn_heads(x: Tensor, angles: Angles, eps: float | None, sign: int) -> None:
     turning = 2 * angles.cos.shape[1]
     tokens, heads, size = (x := x[..., -turning:] if eps is None else x).shape
-    rows = triton.next_power_of_2(min(heads, -(-_AT_ONCE // size)))
+    rows = power_of_two(min(heads, -(-_AT_ONCE // size)))
     sizes = heads, size, turning // 2, sign, rows
     _turn_heads[tokens, -(-heads // rows)](x, *angles[:2], eps, *x.stride()[:2], *sizes, **EARLY)
 
@@ -156,7 +157,7 @@ def compress(*arguments: Any) -> None:
         sizes = x.stride(0), *kept.stride()[:2], kept.shape[4], block_size
         _keep_inputs[len(x), 2](x, source := of_any_size(kept), kept_places, *sizes, **EARLY)
         strides, table = (kept.stride(0), kept.stride(1), table.stride(0)), of_any_size(table)
-    rows = min(pooling.span, max(1, _AT_ONCE // triton.next_power_of_2(size)))
+    rows = min(pooling.span, max(1, _AT_ONCE // power_of_two(size)))
     _compress[(len(x),)](
         *(source, *angles[:2], of_any_size(fp8.as_bytes(cache)), places),
         *(pooling.weight, pooling.bias, table, slots, lens, pooling.eps, pooling.cache_scale),

@@ -8,9 +8,17 @@ from vllm_rocm.kernels.triton.fp8 import unscaled, widen, widened_once
 from vllm_rocm.kernels.triton.target import converts_fp8, flushes_halves, is_lean, is_rdna3
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_LIFT = tl.constexpr(2.0**15)  # the most that keeps a weight of 1 finite in float16
 # The running maximum starts finite: with -inf, a row that sees no key of a tile would give NaN.
 LOWEST = tl.constexpr(-1e30)
+
+
+@triton.constexpr_function
+def lift(dtype: tl.dtype) -> float:
+    """The power of 2 that keeps small weights from being flushed, and a weight of 1 finite.
+
+    In a long context, the many small ones may add up to most of the result.
+    """
+    return 15.0 if flushes_halves() and dtype == tl.float16 else 0.0
 
 
 @triton.jit
@@ -62,10 +70,9 @@ def attend(
         scale, out = scale * 2, out * 0.5
     if TRANSPOSED:  # a row's keys lie in several warps, which add them up only once
         total = tl.broadcast_to(total[:, None] / KEYS, [query.shape[0], KEYS])
-    # In a long context, the many small weights may add up to most of the result.
-    lifts: tl.constexpr = flushes_halves() and dtype == tl.float16
-    if lifts:
-        out *= _LIFT
+    gain: tl.constexpr = 2.0 ** lift(dtype)
+    if gain > 1:
+        out *= gain
     widens: tl.constexpr = is_lean() and keys_ptr.dtype.element_ty == tl.int8
     stop = end if gap_len is None else end - gap_len
     stages: tl.constexpr = 1 if widens or IS_RARE else None  # see `widened_once`
@@ -101,15 +108,15 @@ def attend(
             value = widened_once(unscaled(value, dtype, FNUZ))
         elif value.dtype == tl.int8:
             value = widen(value, 1.0).to(dtype)
-        if lifts:
-            weight *= _LIFT
+        if gain > 1:
+            weight *= gain
         if not KEEPS_TOP:
             out *= fade[:, None]
         out = dot(weight.to(value.dtype), value, out, TRANSPOSED)
     if TRANSPOSED:
         total = tl.sum(total, 1)
-    if lifts:
-        out *= 1 / _LIFT
+    if gain > 1:
+        out *= 1 / gain
     if FNUZ and is_lean():
         out *= 2
     return top, total, out
@@ -178,6 +185,12 @@ def load_keys(
     if key.dtype == tl.int8:  # unscaled: the callers fold the scales in
         key = _widened_keys(key, dim, dtype, FNUZ)
     return key
+
+
+@triton.jit
+def true_scale(scale: float, FNUZ: tl.constexpr) -> float:
+    """For what `load_keys` returns, which outside AMD's branches takes every byte for e4m3fn."""
+    return scale * 0.5 if FNUZ and not is_lean() else scale
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.encodings import fp8 as formats
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import Scaled
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.target import COMPILED, converts_fp8, narrows_fp8
 
 _SMALLEST_PEAK = tl.constexpr(formats.SMALLEST_PEAK)
@@ -107,7 +108,7 @@ def row_output(
     x: Tensor, size: int, fp8: Fp8Config | None, *, whole_rows: bool = False
 ) -> tuple[Matrix, int, dict[str, Any]]:
     """For a kernel that ends in `store_row`: its result, its programs, and its last arguments."""
-    whole = 1 << (size - 1).bit_length()
+    whole = power_of_two(size)
     block = whole if whole_rows or (fp8 and not fp8.blockwise) else min(whole, _COLUMNS)
     out = formats.empty_activations(x, size, fp8) if fp8 else x.new_empty(len(x), size)
     arguments = {

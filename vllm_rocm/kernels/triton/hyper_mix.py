@@ -25,20 +25,16 @@ def _renew_streams(
     COLUMNS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    token, column = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS),
-    )
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at, inside = token * (STREAMS * SIZE) + column, column < SIZE
     stream = tl.arange(0, STREAMS)
     shares = mixture_ptr + token * (STREAMS * STREAMS + STREAMS) + stream
     x = tl.load(branch_ptr + token * SIZE + column, inside)
     x *= tl.load(shares + STREAMS * STREAMS)[:, None]
     for old in tl.static_range(STREAMS):
-        x += (
-            tl.load(streams_ptr + at + old * SIZE, inside)
-            * tl.load(shares + old * STREAMS)[:, None]
-        )
+        before = tl.load(streams_ptr + at + old * SIZE, inside)
+        x += before * tl.load(shares + old * STREAMS)[:, None]
     tl.store(out_ptr + stream[:, None] * SIZE + at, x, inside)
 
 
@@ -106,10 +102,8 @@ def hyper_mix(
         old, streams, grid = streams, torch.empty_like(streams), (tokens, -(-size // _COLUMNS))
         _renew_streams[grid](old, branch, mixture, streams, count, size, _COLUMNS, **EARLY)
     run = 1024 if tiles <= 16 else size
-    products, out = (
-        products_in_runs(streams.flatten(1), how.halves, tiles, run),
-        streams.new_empty(tokens, size),
-    )
+    products = products_in_runs(streams.flatten(1), how.halves, tiles, run)
+    out = streams.new_empty(tokens, size)
     mixture = None if how.is_last else products.new_empty(tokens, count + 1, count)
     _hyper_gates[tokens, 1 if how.is_last else 2](
         *(streams, products, how.scales, how.bias, how.gain, out, mixture, how.norm_eps, how.eps),

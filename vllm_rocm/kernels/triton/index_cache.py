@@ -8,6 +8,7 @@ from vllm_rocm.kernels.arguments import Angles
 from vllm_rocm.kernels.latents import IndexNorm
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.pointers import of_any_size
+from vllm_rocm.kernels.triton.rope import pairing
 
 
 @triton.jit(do_not_specialize_on_alignment=["places_ptr"])
@@ -33,12 +34,9 @@ def _index_cache(
     wait_for_inputs()
     token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SIZE))
     head, turns = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], dim < 2 * ANGLES
-    if INTERLEAVED:
-        angle, partner, is_first = dim // 2, dim ^ 1, dim % 2 == 0
-    else:
-        angle, partner, is_first = dim % ANGLES, (dim + ANGLES) % (2 * ANGLES), dim < ANGLES
+    angle, partner, sign = pairing(dim, ANGLES, INTERLEAVED)
     cos = tl.load(cos_ptr + token * ANGLES + angle, turns, 1.0)
-    sin = tl.load(sin_ptr + token * ANGLES + angle, turns, 0.0) * tl.where(is_first, -1.0, 1.0)
+    sin = tl.load(sin_ptr + token * ANGLES + angle, turns, 0.0) * sign
     queries, inside = query_ptr + (token * HEADS + head) * SIZE, (head < HEADS) & turns
     query = tl.load(queries + dim, inside) * cos + tl.load(queries + partner, inside) * sin
     place, is_real, key_ptr = tl.load(places_ptr + token), dim < SIZE, key_ptr + token * key_stride
@@ -48,9 +46,8 @@ def _index_cache(
     scale = tl.rsqrt(tl.sum(key * key) / SIZE + eps)
     key = key * scale * tl.load(weight_ptr + dim, is_real) + tl.load(bias_ptr + dim, is_real)
     other = (tl.load(key_ptr + partner, turns, 0.0).to(tl.float32) - mean) * scale
-    other = other * tl.load(weight_ptr + partner, turns, 0.0) + tl.load(
-        bias_ptr + partner, turns, 0.0
-    )
+    other *= tl.load(weight_ptr + partner, turns, 0.0)
+    other += tl.load(bias_ptr + partner, turns, 0.0)
     tl.debug_barrier()  # other lanes read what this one overwrites
     tl.store(queries + dim, query, inside)
     half: tl.constexpr = SIZE // 2

@@ -10,6 +10,7 @@ from vllm_rocm.kernels.latents import LatentNorm
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import narrow
 from vllm_rocm.kernels.triton.pointers import of_any_size
+from vllm_rocm.kernels.triton.rope import pairing
 
 
 @triton.jit(do_not_specialize=["kv_stride"], do_not_specialize_on_alignment=["places_ptr"])
@@ -44,12 +45,9 @@ def _latent_cache(
     kv, place = kv_ptr + token * kv_stride, tl.load(places_ptr + token)
     key = tl.load(kv + RANK + at, is_real).to(tl.float32)
     if cos_ptr is not None:
-        if INTERLEAVED:
-            angle, partner, is_first = at // 2, at ^ 1, at % 2 == 0
-        else:
-            angle, partner, is_first = at % ANGLES, (at + ANGLES) % (2 * ANGLES), at < ANGLES
+        angle, partner, sign = pairing(at, ANGLES, INTERLEAVED)
         cos = tl.load(cos_ptr + token * ANGLES + angle, is_real)
-        sin = tl.load(sin_ptr + token * ANGLES + angle, is_real) * tl.where(is_first, -1.0, 1.0)
+        sin = tl.load(sin_ptr + token * ANGLES + angle, is_real) * sign
         queries = turned_ptr + token * token_stride + head * head_stride
         inside = (head < HEADS) & is_real
         query, other = tl.load(queries + at, mask=inside), tl.load(queries + partner, mask=inside)

@@ -14,23 +14,19 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.latents import DecodeArguments
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.triton.decode_attention import merge_parts
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, dot, load_dims, load_keys
+from vllm_rocm.kernels.triton.flash import (
+    LOG2_E,
+    LOWEST,
+    dot,
+    lift,
+    load_dims,
+    load_keys,
+    true_scale,
+)
 from vllm_rocm.kernels.triton.pointers import of_any_size
-from vllm_rocm.kernels.triton.target import flushes_halves, is_lean
+from vllm_rocm.kernels.triton.target import is_lean
 
 _PART_FIELDS = tl.constexpr(PART_FIELDS)
-
-
-@triton.jit
-def true_scale(scale: float, FNUZ: tl.constexpr) -> float:
-    """For what `load_keys` returns, which outside AMD's branches takes every byte for e4m3fn."""
-    return scale * 0.5 if FNUZ and not is_lean() else scale
-
-
-@triton.constexpr_function
-def lift(dtype: tl.dtype) -> float:
-    """Of the weights, as a power of 2. The many small ones may add up to most of the result."""
-    return 15.0 if flushes_halves() and dtype == tl.float16 else 0.0
 
 
 @triton.jit

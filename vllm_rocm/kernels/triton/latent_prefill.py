@@ -18,10 +18,9 @@ from vllm_rocm.kernels.encodings import fp8
 from vllm_rocm.kernels.tiles import Tiles, padded
 from vllm_rocm.kernels.transfer import upload
 from vllm_rocm.kernels.triton.chiplets import renumbered
-from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, load_dims, load_keys
-from vllm_rocm.kernels.triton.latent_decode import true_scale
+from vllm_rocm.kernels.triton.flash import LOG2_E, LOWEST, lift, load_dims, load_keys, true_scale
 from vllm_rocm.kernels.triton.pointers import of_any_size
-from vllm_rocm.kernels.triton.target import finished, flushes_halves
+from vllm_rocm.kernels.triton.target import finished
 
 _GATHERED_KEYS = 16  # by a program
 
@@ -63,9 +62,8 @@ def _gather_latents(
     dim = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     turn = tl.arange(0, triton.next_power_of_2(ANGLES))[None, :]
     latent = load_keys(rows + dim, dim, tl.float32, HALF, FNUZ) * true_scale(latent_scale, FNUZ)
-    key = load_keys(rows + HALF + turn, turn, tl.float32, ANGLES, FNUZ) * true_scale(
-        key_scale, FNUZ
-    )
+    key = load_keys(rows + HALF + turn, turn, tl.float32, ANGLES, FNUZ)
+    key *= true_scale(key_scale, FNUZ)
     tl.store(room + half * HALF + dim, latent, mask=dim < HALF)
     tl.store(room + 2 * HALF + half * ANGLES + turn, key, mask=turn < ANGLES)
 
@@ -99,7 +97,6 @@ def _attend(
 ) -> tl.tuple:
     top, total, out = sums
     dim = tl.arange(0, DIMS[3])[None, :]
-    lift: tl.constexpr = 15.0 if flushes_halves() and query[0].dtype == tl.float16 else 0.0
     for tile in range(start, end, KEYS):
         at = tile + tl.arange(0, KEYS)
         loaded = (tl.minimum(at, end - 1) if MASKED else at)[:, None]
@@ -110,7 +107,7 @@ def _attend(
             score = tl.dot(query[part], tl.trans(key[part]), score, input_precision="ieee")
         if MASKED:
             score = tl.where(at <= position[:, None], score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1) * factor - lift)
+        new_top = tl.maximum(top, tl.max(score, 1) * factor - lift(query[0].dtype))
         weight, fade = tl.exp2(score * factor - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weight, 1)
         value = load_dims(expanded + (SIZES[1] + SIZES[2]) + dim, dim, SIZES[3])
@@ -149,10 +146,8 @@ def _latent_prefill(
     nope: tl.constexpr = SIZES[1] + SIZES[2]
     strides: tl.constexpr = HEADS * (nope + SIZES[3]), RANK + SIZES[0]
     queries = (query_ptr + token * query_stride + head * (nope + SIZES[0]))[:, None]
-    query, position = (
-        _parts(queries, queries + nope, SIZES, DIMS),
-        tl.minimum(lowest + own, end - 1),
-    )
+    query = _parts(queries, queries + nope, SIZES, DIMS)
+    position = tl.minimum(lowest + own, end - 1)
     keys = (
         expanded_ptr + place * strides[0] + head * (nope + SIZES[3]),
         room_ptr + place * strides[1] + RANK,

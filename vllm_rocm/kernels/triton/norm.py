@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_rocm.config import Fp8Config
 from vllm_rocm.kernels.arguments import HeadNorm, Sandwich
 from vllm_rocm.kernels.encodings.base import Matrix
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import row_output, store_row
 
@@ -110,7 +111,7 @@ def joint_norm(
 ) -> None:
     assert qkv.is_contiguous()
     weights, launch = (norm.query_weight, norm.key_weight), _joint_norm[(len(qkv), 2)]
-    sizes = (*map(len, weights), 1 << (len(weights[0]) - 1).bit_length(), ranks)
+    sizes = (*map(len, weights), power_of_two(len(weights[0])), ranks)
     # Each twice, as the custom all-reduce takes only multiples of 16 bytes.
     means = qkv.new_empty(len(qkv), 4, dtype=torch.float32)
     launch(qkv, *weights, means, norm.eps, *sizes, True, **EARLY)

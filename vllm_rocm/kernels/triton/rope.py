@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Angles, RopeParams
 from vllm_rocm.kernels.encodings import fp8
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 from vllm_rocm.kernels.triton.fp8 import in_range, narrow
 from vllm_rocm.kernels.triton.pointers import of_any_size
@@ -121,6 +122,16 @@ def _inverse_rms(first: tl.tensor, second: tl.tensor, size: tl.constexpr, eps: f
 
 
 @triton.jit
+def pairing(dim: tl.tensor, ANGLES: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tuple:
+    """Each dimension's angle, the dimension that it turns with, and the sign of its sine."""
+    if INTERLEAVED:
+        angle, partner, is_first = dim // 2, dim ^ 1, dim % 2 == 0
+    else:
+        angle, partner, is_first = dim % ANGLES, (dim + ANGLES) % (2 * ANGLES), dim < ANGLES
+    return angle, partner, tl.where(is_first, -1.0, 1.0)
+
+
+@triton.jit
 def _weight(
     query_ptr: tl.tensor, key_ptr: tl.tensor, is_query: tl.tensor, at: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
@@ -157,6 +168,6 @@ def rope_and_cache(
         NARROW=cache is not None and cache.itemsize == 1,
         FNUZ=cache is not None and cache.dtype == fp8.FNUZ,
         TILE_HEADS=tile_heads,
-        TILE_HALF=1 << (size // 2 - 1).bit_length(),
+        TILE_HALF=power_of_two(size // 2),
         **EARLY,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import FoldedNorm
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _TILE_BYTES = 2**14  # of each operand in a turn of the loop. Few tokens want few turns.
@@ -101,7 +102,7 @@ def folded_router(x: Tensor, weight: Tensor, norm: FoldedNorm) -> tuple[Tensor, 
 def _by_rows(x: Tensor, weight: Tensor, *norm: Tensor | float | None) -> Tensor:
     assert x.is_contiguous()
     (experts, size), out = weight.shape, x.new_empty(len(x), len(weight), dtype=torch.float32)
-    block = 1 << (size - 1).bit_length()
+    block = power_of_two(size)
     warps = 4 if block <= 2048 else 8
     _router_rows[(experts, len(x))](x, weight, out, *norm, size, block, num_warps=warps, **EARLY)
     return out

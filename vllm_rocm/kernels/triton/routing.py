@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_rocm.kernels.arguments import Routes, Routing
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.early import EARLY, wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))
@@ -101,20 +102,16 @@ def route(logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> 
     assert logits.stride(1) == 1
     (tokens, experts), (groups, kept) = logits.shape, routing.groups
     ids = logits.new_empty(tokens, routing.top_k + routing.shared, dtype=torch.int32)
-    weights, lanes = torch.empty_like(ids, dtype=torch.float32), _power_of_two(experts // groups)
+    weights, lanes = torch.empty_like(ids, dtype=torch.float32), power_of_two(experts // groups)
     _route[(tokens,)](
         *(logits, routing.bias, routing.scales, routing.table, token_ids, ids, weights),
         *(*(routing.held or (0, experts)), logits.stride(0), routing.factor),
         *(routing.least_total, routing.shares, int(routing.shared), routing.top_k),
-        *(kept, groups, experts // groups, lanes, _power_of_two(groups) * lanes),
+        *(kept, groups, experts // groups, lanes, power_of_two(groups) * lanes),
         num_warps=1 + (experts > 512),  # one would spill on RDNA 3
         **EARLY,
     )
     return ids, weights
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 @triton.jit(do_not_specialize=["pairs"])

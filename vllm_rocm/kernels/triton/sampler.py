@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_rocm.kernels import arguments
 from vllm_rocm.kernels.arguments import Setting
+from vllm_rocm.kernels.tiles import power_of_two
 from vllm_rocm.kernels.triton.pointers import of_any_size
 
 _BLOCK = 8192
@@ -171,7 +172,7 @@ def _sample(
 def sample(logits: Tensor, settings: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
-    block = min(_BLOCK, 1 << (vocab_size - 1).bit_length())
+    block = min(_BLOCK, power_of_two(vocab_size))
     _sample[(rows,)](
         logits,
         of_any_size(settings),

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_rocm.kernels.tiles import power_of_two
+
 _LOWEST, _INFINITY = tl.constexpr(-(2**31)), tl.constexpr(0x7F800000)
 
 
@@ -66,10 +68,8 @@ def _top_k(
         at = tl.max_contiguous(start + lane, 1)  # the stores' layout, which saves trips to the LDS
         bits = tl.load(source + at, at < count)
         earlier = tl.load(source + width // 2 + at, at < tl.where(rounds > 0, count, 0))
-        values, position = (
-            _ordered(bits, at < count),
-            tl.where(rounds > 0, earlier, chunk * CHUNK + at),
-        )
+        values = _ordered(bits, at < count)
+        position = tl.where(rounds > 0, earlier, chunk * CHUNK + at)
         marks = tl.where(values == bar, 1 << 16, (values > bar).to(tl.int32))
         ahead = before + tl.cumsum(marks, 0) - marks
         place = (ahead & 0xFFFF) + tl.minimum(ahead >> 16, ties)
@@ -84,7 +84,7 @@ def _top_k(
 
 def top_k(scores: Tensor, lens: Tensor, out: Tensor, *, wave_width: int) -> None:
     (count, k), left, rounds = out.shape, scores.shape[2], 0
-    chunk, sides = 8 * max(32, triton.next_power_of_2(k)), scores.view(out.dtype).unbind()
+    chunk, sides = 8 * max(32, power_of_two(k)), scores.view(out.dtype).unbind()
     while left:
         chunks = -(-left // chunk)
         _top_k[(count, chunks)](

@@ -65,11 +65,9 @@ def walk(
     )
     query, key = _unit(query, shape) * shape.key_size**-0.5, _unit(key, shape)
     value = value.unflatten(1, (shape.value_heads, -1))
-    decays, strengths, results = (
-        _decays(time_steps, params),
-        strengths.sigmoid(),
-        torch.empty_like(value),
-    )
+    decays = _decays(time_steps, params)
+    strengths = strengths.sigmoid()
+    results = torch.empty_like(value)
     matrices = state.matrices.clone() if drafting else state.matrices
     if not start:
         matrices.zero_()
