@@ -21,7 +21,7 @@ def saved(engine: TextEngine, prompts: list[list[int]], params: SamplingParams) 
     while engine.has_unfinished_requests():
         engine.step()
         held += scheduler.kv.pool.num_pages - scheduler.kv.pool.num_free
-        unshared += sum(len(sequence.blocks) for sequence in scheduler.running)
+        unshared += sum(len(scheduler.kv.pages_held(each)) for each in scheduler.running)
     return 1 - held / unshared
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
+from benchmarks.kv_sharing import saved
 from tests.support.engines import (
     force_triton,
     greedy,
@@ -262,3 +263,11 @@ def test_the_nan_of_a_slot_that_no_beam_was_found_for_fails_nothing(tmp_path, mo
     params = BeamSearchParams(3, 6, structured_outputs=grammar, allowed_token_ids=[34, 35, 36])
     (output,) = start(tmp_path).beam_search([[0]], params)
     assert sorted(beam.text for beam in output.sequences) == ["AABABA", "CAABAB"]
+
+
+@pytest.mark.parametrize(("width", "share"), [(1, 0), (4, 1 - (6 + 4) / (4 * 7))])
+def test_the_benchmark_of_sharing_counts_the_blocks_that_samples_save(ending, width, share):
+    """Samples share the prompt's six full blocks, and each has a seventh of its own."""
+    engine = start(ending, enable_prefix_caching=False).llm_engine.text_engine
+    params = SamplingParams(n=width, max_tokens=12, ignore_eos=True, seed=0)
+    assert saved(engine, [PROMPT], params) == pytest.approx(share, abs=0.02)
