@@ -34,7 +34,7 @@ def warm_up(
     for length in sorted({min(n, longest) for each in operations for n in each.warm_up_prompts()}):
         prompts = min(limits.max_num_seqs, -(-budget // length))
         _step(runner, _lengths(budget, prompts, length), _PLAIN)
-    _step(runner, [1, min(2, longest)][: limits.max_num_seqs], _PLAIN)
+    _step(runner, [1, min(2, longest, budget - 1)][: limits.max_num_seqs], _PLAIN)
     if (drafts := limits.speculation) and (rows := drafts.num_speculative_tokens + 1) < longest:
         count = min(limits.max_num_seqs, drafts.disable_by_batch_size, budget // rows)
         for sequences in {1, count} if count else ():
