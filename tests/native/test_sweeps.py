@@ -30,7 +30,11 @@ pytestmark = pytest.mark.usefixtures("native_device")
         ("packed_gemm", "--tokens 1 3 70 --rows 40 --k 160 --weights awq mxfp4", 8),
         ("gated_delta", "--sequences 1 --tokens 9 --key-heads 1 --value-heads 1 --head-size 16", 3),
         ("indexer", "--operation decodes prompts top_k --tokens 2 --seq-len 300 --top-k 9", 3),
-        ("moe", "--tokens 3 --experts 2 --hidden 256 --inner 128 --weights wide block int4", 5),
+        (
+            "moe",
+            "--tokens 3 --experts 2 --top-k 2 --hidden 256 --inner 128 --weights wide block int4",
+            5,
+        ),
     ],
 )
 @pytest.mark.slow
