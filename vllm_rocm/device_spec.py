@@ -25,7 +25,6 @@ class DeviceSpec:
     runs_onednn: bool = False
     times_both_blas: bool = False  # either of the vendor's two GEMM libraries may be the faster
     launches_early: bool = False  # a kernel can start before the last one has ended
-    copies_tiles: bool = False  # an engine fetches a whole tile from its descriptor: Hopper's TMA
     shares_host_memory: bool = False  # an integrated GPU, whose allocations the host loses
 
     @property

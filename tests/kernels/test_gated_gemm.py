@@ -1,4 +1,4 @@
-"""The GEMM that applies a gated MLP's activation, with pointers and with descriptors."""
+"""The GEMM that applies a gated MLP's activation."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.engines import greedy, random_prompts, record_logits, start, tokens_of, worker_of
-from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
+from tests.support.kernels import DTYPES, assert_close, randn
 from tests.support.tiny_models import write_model
 from vllm_rocm import envs
 from vllm_rocm.kernels.arguments import GELU, SILU
@@ -18,7 +18,6 @@ from vllm_rocm.ops.common.setup import Setup
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.gated_linear import GatedLinear
 from vllm_rocm.ops.linear import PlainLinear
-from vllm_rocm.platforms.detect import detect_device
 from vllm_rocm.platforms.rocm import CARDS
 
 TILES, PLAIN = GemmTiles(64, 64, 64, 4, 2), Plain("float16")
@@ -27,16 +26,9 @@ TILES, PLAIN = GemmTiles(64, 64, 64, 4, 2), Plain("float16")
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(
     ("tiles", "tokens", "gate"),
-    [
-        (TILES, 70, GELU),
-        (replace(TILES, splits=2), 17, SILU),
-        (replace(TILES, resident=3), 17, GELU),
-        (replace(TILES, resident=3), 1100, SILU),  # more than one band of tiles
-    ],
+    [(TILES, 70, GELU), (replace(TILES, splits=2), 17, SILU)],
 )
 def test_it_takes_ragged_edges_and_padded_rows(dtype, tiles, tokens, gate):
-    if tiles.resident and DEVICE != "cpu" and not detect_device(envs.read()).copies_tiles:
-        pytest.skip("this card has no engine that copies tiles")
     x, weight = randn(tokens, 200, dtype=dtype), randn(80, 264, dtype=dtype, seed=1) / 16
     out = gemm.gated_linear(x, weight[:, :200], gate=gate, tiles=tiles)
     assert_close(out, activated(gate, x.double() @ weight[:, :200].double().T, None), dtype)
@@ -61,16 +53,14 @@ def test_a_model_uses_it_at_its_sizes_unless_it_has_biases(tmp_path, monkeypatch
     assert relative_error(*map(torch.cat, logits)) < 5e-3
 
 
-def test_large_steps_default_to_it_only_with_descriptors_and_enough_tiles(monkeypatch):
-    def defaults(card, outputs):
-        operation = GatedLinear("float16", PlainLinear("float16", (outputs, 4096), PLAIN), SILU)
-        return {site.rows: site.default for site in operation.sites(Setup(card, envs.read()))}
+def test_large_steps_default_to_the_vendors_gemm(monkeypatch):
+    def defaults():
+        operation = GatedLinear("float16", PlainLinear("float16", (28672, 4096), PLAIN), SILU)
+        sites = operation.sites(Setup(CARDS["gfx942"], envs.read()))
+        return {site.rows: site.default for site in sites}
 
-    amd = CARDS["gfx942"]
-    hopper = replace(amd, copies_tiles=True, compute_units=132)
     for flag in ("", "1"):
         monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", flag)
-        assert defaults(amd, 28672) == {(17, 32): "triton", (33, 64): "triton", (1025, 0): "apart"}
-    assert defaults(hopper, 28672)[1056, 0] == defaults(hopper, 2048)[14784, 0] == "triton"
+        assert defaults() == {(17, 32): "triton", (33, 64): "triton", (1025, 0): "apart"}
     monkeypatch.setenv("VLLM_ROCM_TRITON_GEMM", "0")
-    assert defaults(hopper, 28672) == {}
+    assert defaults() == {}

@@ -27,7 +27,6 @@ class GemmTiles:
     waves: int = 0  # on a SIMD, for which registers are dealt; 0: likewise
     streams: bool = False  # weights are loaded as not worth keeping in the caches
     chiplets: int = 1  # the card's, and so no part of the name
-    resident: int = 0  # programs that take tile after tile, by descriptors; 0: one for each tile
 
     def __str__(self) -> str:
         sizes = self.tokens, self.outputs, self.depth, self.warps, self.stages, self.splits
@@ -77,11 +76,6 @@ def proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:
     if device.matrix_instructions == "wmma":
         return [_widening_once(device, gemm, first), second]
     return [first, second]
-
-
-def resident_tiles(device: DeviceSpec) -> GemmTiles:
-    """For many tokens, on a card that `copies_tiles`. Their four stages fill its shared memory."""
-    return GemmTiles(128, 256, 64, warps=8, stages=4, resident=device.compute_units)
 
 
 def _plain_proposals(device: DeviceSpec, gemm: GemmSize) -> list[GemmTiles]:

@@ -9,18 +9,16 @@ from torch import Tensor
 from vllm_rocm.device_spec import DeviceSpec
 from vllm_rocm.kernels.arguments import Gate
 from vllm_rocm.kernels.encodings.base import Matrix, times, widened
-from vllm_rocm.kernels.gemm_tiles import GemmTiles, resident_tiles
+from vllm_rocm.kernels.gemm_tiles import GemmTiles
 from vllm_rocm.ops.common.gemm import copies_of, in_short_runs
 from vllm_rocm.ops.common.operation import Operation
 from vllm_rocm.ops.common.probe import Calls, Inputs, Kernel, Probe
 from vllm_rocm.ops.common.setup import Rival, Setup
-from vllm_rocm.ops.common.site import APART, OTHER_BLAS, TRITON, RowRange, Site
+from vllm_rocm.ops.common.site import APART, OTHER_BLAS, TRITON, Site
 from vllm_rocm.ops.gated import activated
 from vllm_rocm.ops.linear import MIDDLE_ROWS, PlainLinear
 
-_LEAST_TOKENS = 1025  # of a large step
-_LEAST_ROUNDS = 7  # of tiles over the card, since the last round leaves units idle
-_TWO_TILES = (225, 256)  # of tokens, and nearly full. Full batches often have this size.
+_LARGE_STEPS = (1025, 0)
 
 
 @dataclass(frozen=True)
@@ -41,22 +39,13 @@ class GatedLinear(Operation):
         fits = setup.runs_triton(self.dtype) and self.dtype != "float32" and n % 16 == k % 8 == 0
         gives_way = env.triton_activation is False or env.other_blas
         vendors = Rival(APART, fits=True), self.gemm.other_blas(setup)
-        for rows, leads in self._ranges(setup.device):
+        for rows in (*MIDDLE_ROWS, _LARGE_STEPS):
             # The flag forces only the small steps, for the vendor's GEMM is often faster above.
-            flag = env.triton_gemm if rows in MIDDLE_ROWS or not env.triton_gemm else None
+            leads = rows in MIDDLE_ROWS
+            flag = env.triton_gemm if leads or not env.triton_gemm else None
             if setup.rank(own := Rival(TRITON, fits and not gives_way, flag)):
                 rivals = setup.rank(own, *vendors) if leads else setup.rank(*vendors, own)
                 yield Site(self.name, rivals, rows, (n, k), yields_to_pins=True)
-
-    def _ranges(self, device: DeviceSpec) -> list[tuple[RowRange, bool]]:
-        """Each with whether Triton's kernel is the default there."""
-        middle = [(rows, True) for rows in MIDDLE_ROWS]
-        if not device.copies_tiles:
-            return [*middle, ((_LEAST_TOKENS, 0), False)]
-        tiles = resident_tiles(device)
-        filling = _LEAST_ROUNDS * tiles.resident * tiles.tokens * tiles.outputs
-        fewest = max(_LEAST_TOKENS, filling // self.gemm.weight[0])
-        return [*middle, (_TWO_TILES, False), ((fewest, 0), True)]
 
     def kernel(self, name: str, setup: Setup) -> Kernel:
         from vllm_rocm.kernels.triton.activation import activate
@@ -68,8 +57,6 @@ class GatedLinear(Operation):
         return lambda x, weight: activate(self.gate, gemm(x, weight, None), None)
 
     def launch_shapes(self, site: Site, device: DeviceSpec, *, search: bool) -> list[GemmTiles]:
-        if site.rows not in MIDDLE_ROWS and device.copies_tiles:
-            return [resident_tiles(device)]
         return self.gemm.launch_shapes(site, device, search=search)
 
     def probe(self, site: Site, inputs: Inputs) -> Probe:

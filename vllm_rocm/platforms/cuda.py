@@ -27,6 +27,5 @@ def describe(properties: Any) -> DeviceSpec:
         runs_triton=capability >= 80,
         runs_fused_attention=capability >= 80,
         launches_early=capability >= 90,
-        copies_tiles=capability == 90,
         shares_host_memory=bool(properties.is_integrated),
     )

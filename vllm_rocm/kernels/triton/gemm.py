@@ -9,7 +9,6 @@ from vllm_rocm.kernels.arguments import Gate
 from vllm_rocm.kernels.encodings.base import Matrix
 from vllm_rocm.kernels.encodings.fp8 import BLOCK, parts_of
 from vllm_rocm.kernels.gemm_tiles import GemmTiles
-from vllm_rocm.kernels.triton import gated_gemm
 from vllm_rocm.kernels.triton.activation import activate, gated
 from vllm_rocm.kernels.triton.chiplets import banded
 from vllm_rocm.kernels.triton.early import wait_for_inputs
@@ -85,8 +84,6 @@ def linear(
 
 
 def gated_linear(x: Tensor, weight: Tensor, *, gate: Gate, tiles: GemmTiles) -> Matrix:
-    if tiles.resident:
-        return gated_gemm.gated_linear(x, weight, gate, tiles)
     if tiles.splits > 1:  # no program has a whole sum
         return activate(gate, linear(x, weight, None, tiles=tiles), None)
     return linear(x, weight, None, tiles=tiles, gate=gate)
